@@ -1,0 +1,194 @@
+"""The interface that a framework implements."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fe_slicing.errors import SlicingError
+
+if TYPE_CHECKING:
+    from fe_slicing.backend._training import Trainer
+
+Tensor = Any
+Shape = tuple[int, ...]
+
+
+class Backend(ABC):
+    """The array operations of one framework.
+
+    Set `name` and `xp`, and implement `owns`, `to_numpy` and `from_numpy`. The other methods are written
+    against `xp`; override those where the framework departs from NumPy. Dtypes are names, like "float32".
+
+    Attributes:
+        name: What `to_tensor` calls this framework.
+        xp: A namespace with NumPy's functions.
+        mutable: Whether its arrays can be written to, so that a model needs a copy of its own.
+
+    Example:
+        >>> class Tagged(np.ndarray): ...
+        >>> class TaggedBackend(fs.Backend):
+        ...     name, xp = "tagged", np
+        ...     def owns(self, x): return isinstance(x, Tagged)
+        ...     def to_numpy(self, x): return np.asarray(x)
+        ...     def from_numpy(self, array, device=None): return array.view(Tagged)
+        >>> fs.register_backend(TaggedBackend())
+        >>> fs.sliced(abs, fs.ConcatSlicer(2))(fs.to_tensor([-1, 2, -3], "tagged"))
+        Tagged([1, 2, 3])
+    """
+
+    name: str
+    xp: Any
+    mutable = True
+
+    @abstractmethod
+    def owns(self, x: Any) -> bool:
+        """Whether `x` is a dense array of this framework. The answer must depend on its type alone."""
+
+    @abstractmethod
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        """`x` on the host. It may share memory with `x`."""
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, device: Any = None) -> Tensor:
+        """`array` in this framework. It may share memory with `array` only if `mutable`."""
+
+    def shape(self, x: Tensor) -> Shape:
+        return tuple(x.shape)
+
+    def dtype(self, x: Tensor) -> str:
+        return str(x.dtype.name)
+
+    def device(self, x: Tensor) -> Any:
+        """Where `x` is, in the form that `from_numpy` and `move` take. None is the default device."""
+        return None
+
+    def move(self, x: Tensor, device: Any) -> Tensor:
+        if device not in (None, "cpu"):
+            raise SlicingError(
+                f"{self.name} arrays cannot go to device={device!r}. Pass the data as tensors of the model's "
+                "framework, or pass the torch module or Keras model itself."
+            )
+        return x
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if self.dtype(x) == dtype else x.astype(dtype)
+
+    def copy(self, x: Tensor) -> Tensor:
+        return x.copy() if self.mutable else x
+
+    def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        return self.xp.full(shape, value, dtype=dtype)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return self.xp.reshape(x, shape)
+
+    def concat(self, xs: Sequence[Tensor], axis: int) -> Tensor:
+        return self.xp.concatenate(list(xs), axis)
+
+    def stack(self, xs: Sequence[Tensor], axis: int) -> Tensor:
+        return self.xp.stack(list(xs), axis)
+
+    def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return self.xp.flip(x, tuple(axes))
+
+    def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+        return self.xp.take(x, indices, axis=axis)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self.xp.where(condition, a, b)
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.xp.maximum(a, b)
+
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.xp.minimum(a, b)
+
+    def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        return self.xp.sum(x, axis=tuple(axes), keepdims=keepdims)
+
+    # The rest is internal: what the built-in backends add for speed, gradients and training.
+
+    _writes_in_place = False
+    _channels_first = False
+    _host: Any = None
+
+    def _supported(self, dtype: str, device: Any = None) -> str:
+        """The dtype that stands in for `dtype` where the framework lacks it."""
+        return dtype
+
+    def _on_host(self, x: Tensor) -> bool:
+        return True
+
+    def _is_traced(self, x: Tensor) -> bool:
+        return False
+
+    def _is_tracing(self) -> bool:
+        return False
+
+    def _is_live(self, x: Tensor, gradients: bool) -> bool:
+        """Whether a graph, compiled or recorded for gradients, must see what is done to `x`."""
+        return self._is_traced(x)
+
+    def _detach(self, x: Tensor) -> Tensor:
+        return x
+
+    def _stop_gradient(self, x: Tensor) -> Tensor:
+        return self._detach(x)
+
+    def _adopt(self, array: np.ndarray, device: Any = None) -> Tensor:
+        """Like `from_numpy`, for an array that nobody will write to again, which saves the copy."""
+        return self.from_numpy(array, device)
+
+    def _holds(self, dtype: np.dtype[Any]) -> bool:
+        return dtype.kind not in "OSUTMm" and dtype.names is None
+
+    def _lender(self, x: Tensor) -> Callable[[], Tensor]:
+        """A source of `x` for one call after another, through which no call can change it."""
+        return lambda: self.copy(x)
+
+    def _buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        """An array to write into: filled with `value`, or left as it is for None."""
+        raise NotImplementedError
+
+    def _combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
+        """Apply "add" (of `x`, or of `x * weight`), "max", "min" or "set" to `target` in place."""
+        raise NotImplementedError
+
+    def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+        """A view of the windows along `axis`, numbered by a new first axis."""
+        raise NotImplementedError
+
+    def _sort(self, x: Tensor) -> Tensor:
+        """`x` sorted along its first axis."""
+        return self.xp.sort(x, axis=0)
+
+    def _log(self, x: Tensor) -> Tensor:
+        return self.xp.log(x)
+
+    def _softplus(self, x: Tensor) -> Tensor:
+        return self.xp.logaddexp(x, 0)
+
+    def _log_softmax(self, x: Tensor, axis: int) -> Tensor:
+        shifted = x - self.xp.max(x, axis=axis, keepdims=True)
+        return shifted - self.xp.log(self.xp.sum(self.xp.exp(shifted), axis=axis, keepdims=True))
+
+    def _check(self, condition: Tensor, message: str) -> None:
+        """Raise unless every element of `condition` holds."""
+        if not self._is_traced(condition) and not bool(condition.all()):
+            raise SlicingError(message)
+
+    def _is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+    def _no_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as the framework's tracer would treat it if no code of ours stood in between."""
+        return fn
+
+    def _trainer(self) -> "Trainer | None":
+        return None

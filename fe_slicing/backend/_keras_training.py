@@ -1,0 +1,188 @@
+"""Calling and training Keras models on TensorFlow."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from numbers import Number
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fe_slicing import nest
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._tensorflow import BACKEND
+from fe_slicing.backend._training import Accumulator, Gradients, Trainer
+from fe_slicing.errors import SlicingError
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, tf.Tensor) and x.dtype.is_floating
+
+
+def _widened(x: Any) -> Any:
+    return tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x
+
+
+def _built(model: Any, optimizer: Any) -> Any:
+    if not optimizer.built:
+        with tf.init_scope():  # Variables made while tracing would have the step traced twice.
+            optimizer.build(model.trainable_variables)
+    return optimizer
+
+
+def _loss_scale(optimizer: Any) -> Tensor | None:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor:
+        return optimizer.scale_loss(tf.constant(1.0))
+    return None
+
+
+def _scaled(gradients: Gradients, factor: Tensor) -> Gradients:
+    return [None if g is None else tf.convert_to_tensor(g) * tf.cast(factor, g.dtype) for g in gradients]
+
+
+@contextlib.contextmanager
+def _without_optimizers(model: Any) -> Iterator[None]:
+    """Keras saves and loads the state of any optimizer that it finds among a model's attributes."""
+    hidden = {
+        name: vars(model).pop(name) for name in ("optimizer", "current_optimizer") if name in vars(model)
+    }
+    try:
+        yield
+    finally:
+        vars(model).update(hidden)
+
+
+class KerasTrainer(Trainer):
+    weights_suffix = ".weights.h5"
+
+    def owns(self, model: Any) -> bool:
+        return isinstance(model, keras.Layer) and keras.backend.backend() == "tensorflow"
+
+    def placement(self, model: Any) -> tuple[Any, str | None]:
+        floats = (weight.dtype for weight in model.weights if "float" in weight.dtype)
+        return None, next(floats, model.variable_dtype)
+
+    def has_batch_norm(self, model: Any) -> bool:
+        return any(
+            isinstance(p, keras.layers.BatchNormalization) and p.trainable for p in model._flatten_layers()
+        )
+
+    def mix_precision(self, model: Any) -> None:
+        for layer in model._flatten_layers():
+            if layer.dtype_policy.name == "float32" and not isinstance(layer, keras.layers.InputLayer):
+                layer.dtype_policy = "mixed_float16"
+
+    def optimizer(self, model: Any, recipe: str | Callable[..., Any], mixed_precision: bool) -> Any:
+        optimizer = keras.optimizers.get(recipe) if isinstance(recipe, str) else recipe()
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise TypeError(f"optimizer_fn must return a Keras optimizer, not {type(optimizer).__name__}.")
+        if mixed_precision and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return keras.optimizers.LossScaleOptimizer(optimizer)
+        return optimizer
+
+    def save_weights(self, model: Any, path: str) -> None:
+        with _without_optimizers(model):
+            model.save_weights(path)
+
+    def load_weights(self, model: Any, path: str) -> None:
+        with _without_optimizers(model):
+            model.load_weights(path)
+
+    def call(self, model: Any, inputs: list[Any], *, training: bool, frozen: bool, gradients: bool) -> Any:
+        scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if frozen and gradients and model.built:
+            scope = keras.StatelessScope([(w, tf.stop_gradient(w.value)) for w in model.trainable_variables])
+        with scope:
+            outputs = BACKEND._user_code(model)(inputs[0] if len(inputs) == 1 else inputs, training=training)
+        if getattr(model, "mixed_precision", False):
+            outputs = nest.map_leaves(lambda x: _widened(x) if _is_float(x) else x, outputs)
+        return (
+            outputs
+            if gradients
+            else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
+        )
+
+    def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
+        return tf.GradientTape(persistent=True) if on else contextlib.nullcontext()
+
+    def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+        with tape.stop_recording():
+            scale = _loss_scale(_built(model, optimizer))
+            seed = None if scale is None else tf.cast(scale, loss.dtype)
+            found = tape.gradient(loss, model.trainable_variables, output_gradients=seed)
+            return found if scale is None else _scaled(found, 1 / scale)
+
+    def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None:
+        weights = model.trainable_variables
+        if len(weights) != len(gradients):
+            raise SlicingError(f"Got {len(gradients)} gradients for {len(weights)} trainable weights.")
+        if (scale := _loss_scale(_built(model, optimizer))) is not None:
+            gradients = _scaled(gradients, scale)  # The optimizer takes the scale off again.
+        optimizer.apply_gradients([(g, w) for g, w in zip(gradients, weights, strict=True) if g is not None])
+
+    def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
+        return _KerasAccumulator(self, model, optimizer)
+
+    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(step, autograph=False)
+
+    def operand(self, value: Any) -> Any:
+        if isinstance(value, Number | str | bytes | list) and np.asarray(value).dtype != object:
+            return tf.constant(value, tf.int64 if np.asarray(value).dtype.kind == "i" else None)
+        return value
+
+
+class _KerasAccumulator(Accumulator):
+    """Kept in variables, so that a traced step can add to it."""
+
+    def __init__(self, trainer: KerasTrainer, model: Any, optimizer: Any) -> None:
+        self._trainer, self._model, self._optimizer = trainer, model, optimizer
+        self._totals: dict[int, Any] = {}
+        with tf.init_scope():
+            self._weight = tf.Variable(0.0, trainable=False, dtype=tf.float64)
+            self._pieces = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self._compiled_step = trainer.compile(self._step)
+
+    def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
+        weight = tf.cast(weight, tf.float64)
+        self._pieces.assign_add(pieces)
+        self._weight.assign_add(weight)
+        for position, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            gradient = _widened(tf.convert_to_tensor(gradient))
+            if position not in self._totals:
+                with tf.init_scope():
+                    shape = self._model.trainable_variables[position].shape
+                    self._totals[position] = tf.Variable(tf.zeros(shape, gradient.dtype), trainable=False)
+                self._compiled_step = self._trainer.compile(self._step)
+            self._totals[position].assign_add(
+                tf.math.multiply_no_nan(gradient, tf.cast(weight, gradient.dtype))
+            )
+
+    def step(self, after: int = 1) -> None:
+        if self._totals:
+            _built(self._model, self._optimizer)
+            (self._step if tf.inside_function() else self._compiled_step)(after)
+
+    def _step(self, after: int) -> None:
+        def finish() -> None:
+            tf.cond(self._weight > 0, self._apply, lambda: None)
+            self.clear()
+
+        tf.cond(self._pieces >= after, finish, lambda: None)
+
+    def _apply(self) -> None:
+        weights = self._model.trainable_variables
+        means: list[Tensor | None] = [None] * len(weights)
+        for position, total in self._totals.items():
+            means[position] = tf.cast(total / tf.cast(self._weight, total.dtype), weights[position].dtype)
+        self._trainer.step(self._model, self._optimizer, means)
+
+    def clear(self) -> None:
+        for variable in (self._weight, self._pieces, *self._totals.values()):
+            variable.assign(tf.zeros_like(variable))
+
+
+TRAINER = KerasTrainer()

@@ -1,0 +1,165 @@
+"""Moving values between frameworks and devices, and choosing where to work on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._numpy import NUMPY, native
+from fe_slicing.backend._registry import backend_of, find, mixed_frameworks
+from fe_slicing.errors import SlicingError
+
+
+def is_lazy(x: Any) -> bool:
+    """Whether `x` is an array only in that it can be sliced, as Zarr, h5py and Dask arrays can."""
+    return find(x) is None and all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+def is_array(x: Any) -> bool:
+    return find(x) is not None or is_lazy(x)
+
+
+def shape_of(x: Any) -> Shape:
+    backend = find(x)
+    if backend is not None:
+        return backend.shape(x)
+    return tuple(x.shape) if hasattr(x, "shape") else (len(x),) if isinstance(x, list) else ()
+
+
+def dtype_of(x: Any) -> str:
+    backend = find(x)
+    return backend.dtype(x) if backend is not None else str(np.dtype(x.dtype).name)
+
+
+def as_tensor(x: Any) -> Tensor:
+    """A tensor as it is; Python data and lazy arrays as NumPy."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("A masked array would lose its mask. Pass x.filled(value) and the mask separately.")
+    if find(x) is not None:
+        return x
+    if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or hasattr(x, "__array__"):
+        return native(np.asarray(x))
+    return backend_of(x)  # Raises.
+
+
+def in_memory(x: Any) -> Any:
+    return as_tensor(x) if is_lazy(x) else x
+
+
+def read(array: Any, index: tuple[Any, ...]) -> Tensor:
+    part = array[index]
+    return part if find(part) is not None else np.asarray(part)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (slice(None),) * axis + (index,)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where values should be. A field of None leaves that aspect of a value as it is."""
+
+    backend: Backend | None = None
+    device: Any = None
+    floats: str | None = None
+
+    @classmethod
+    def of(cls, x: Any) -> "Place":
+        backend = find(x)
+        return cls(NUMPY) if backend is None else cls(backend, backend.device(x))
+
+    def put(self, x: Any, *, private: bool = False, ours: bool = False) -> Any:
+        """`x` in this place. What is not a tensor, or cannot live here (strings in torch), stays as it is.
+
+        Args:
+            x: Any leaf.
+            private: The result must share no writable memory with `x`.
+            ours: Nobody else holds `x`, so it can be handed on without a copy.
+        """
+        source = find(x)
+        if source is None:
+            return list(x) if private and isinstance(x, list) else x
+        target = self.backend or source
+        if target is not source:
+            return self._import(x, source, target, private, ours)
+        placed = self._cast(source, x if self.device is None else source.move(x, self.device))
+        return source.copy(x) if private and not ours and placed is x else placed
+
+    def _import(self, x: Tensor, source: Backend, target: Backend, private: bool, ours: bool) -> Tensor:
+        if source._is_traced(x):
+            raise mixed_frameworks(source, target)
+        array = source.to_numpy(x)
+        ours = ours and array.flags.writeable
+        if not ours and (private or not target.mutable or not array.flags.writeable):
+            array, ours = NUMPY.copy(array), True
+        if not target._holds(array.dtype):
+            return array
+        return self._cast(target, (target._adopt if ours else target.from_numpy)(array, self.device))
+
+    def _cast(self, backend: Backend, x: Tensor) -> Tensor:
+        if self.floats is None or dtypes.kind(backend.dtype(x)) != "f":
+            return x
+        return backend.cast(x, self.floats)
+
+    def lender(self, x: Any) -> Callable[[], Any]:
+        """A source of `x` in this place for one call after another, through which none can change it."""
+        placed = self.put(x)
+        backend = find(placed)
+        return (lambda: placed) if backend is None else backend._lender(placed)
+
+
+class Bench:
+    """Where values like a given one are worked on.
+
+    Immutable arrays in host memory are worked on through NumPy views, where writing in place is possible.
+    So are torch's integers, because NumPy has every operation for every width. Values that are being
+    traced or differentiated, and immutable arrays on an accelerator, stay where they are and are only
+    ever combined into new arrays.
+    """
+
+    def __init__(self, sample: Tensor, gradients: bool) -> None:
+        self.origin = origin = backend_of(sample)
+        self.origin_device = origin.device(sample)
+        self.dtype = origin.dtype(sample)
+        self._raw_dtype = sample.dtype
+        self._gradients = gradients
+        live = origin._is_live(sample, gradients)
+        stays = origin._writes_in_place and dtypes.kind(self.dtype) in "fc"
+        self.backend = origin if live or stays or not origin._on_host(sample) else NUMPY
+        self.device = self.origin_device if self.backend is origin else None
+        self.in_place = self.backend._writes_in_place and not live
+
+    def take(self, x: Tensor) -> Tensor:
+        """`x`, which must be like the sample, ready to be worked on. It is borrowed, not copied."""
+        if find(x) is not self.origin:
+            x = as_tensor(x)
+            if (other := backend_of(x)) is not self.origin:
+                raise mixed_frameworks(self.origin, other)
+        if x.dtype != self._raw_dtype and self.origin.dtype(x) != self.dtype:
+            raise SlicingError(
+                f"expected dtype {self.dtype}, like the first piece, but got {self.origin.dtype(x)}. "
+                "Return the same dtype for every piece."
+            )
+        if self.backend is not self.origin:
+            return self.origin.to_numpy(x)
+        return x if self._gradients else self.origin._detach(x)
+
+    def give(self, x: Tensor) -> Tensor:
+        """A result of ours in the sample's framework."""
+        if self.backend is not NUMPY:
+            return x
+        return self.origin._adopt(np.asarray(x), self.origin_device)
+
+    def supported(self, dtype: str) -> str:
+        return self.backend._supported(dtype, self.device)
+
+    def constant(self, array: np.ndarray, dtype: str) -> Tensor:
+        """A host array as an operand."""
+        return self.backend.from_numpy(array.astype(self.supported(dtype)), self.device)
+
+    def scalar(self, value: Any, dtype: str) -> Tensor:
+        return self.backend.full((), value, dtype, self.device)

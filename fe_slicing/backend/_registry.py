@@ -1,0 +1,116 @@
+"""Finding the backend of a tensor, a model or a name, without importing a framework that is not in use."""
+
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from fe_slicing.backend._base import Backend
+from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.errors import SlicingError, require
+
+_MODULES = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
+_registered: dict[str, Backend] = {}
+_by_type: dict[type, Backend | None] = {}
+
+T = TypeVar("T", bound=type)
+
+
+def register_backend(backend: Backend) -> None:
+    """Add a framework. It is asked before the built-in ones, and replaces an added one of the same name.
+
+    Args:
+        backend: An instance of a `Backend` subclass. That class has a full example.
+
+    Example:
+        >>> fs.register_backend(np)
+        Traceback (most recent call last):
+        TypeError: register_backend takes an instance of a Backend subclass, but got module.
+    """
+    if not isinstance(backend, Backend):
+        raise TypeError(
+            f"register_backend takes an instance of a Backend subclass, but got {type(backend).__name__}."
+        )
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or name in ("", NUMPY.name, *_MODULES):
+        raise SlicingError(f"{type(backend).__name__}.name is {name!r}. Give it a name of its own.")
+    _registered[name] = backend
+    _by_type.clear()
+
+
+def _built_in(module: str) -> Backend:
+    name = f"fe_slicing.backend._{module}"
+    return getattr(sys.modules.get(name), "BACKEND", None) or importlib.import_module(name).BACKEND
+
+
+def loaded() -> Iterator[Backend]:
+    """The backends whose frameworks the program has imported."""
+    yield from reversed(list(_registered.values()))
+    yield NUMPY
+    yield from (_built_in(module) for module in _MODULES.values() if sys.modules.get(module))
+
+
+def named(name: str) -> Backend:
+    if name == NUMPY.name:
+        return NUMPY
+    if name in _registered:
+        return _registered[name]
+    if name not in _MODULES:
+        raise SlicingError(
+            f"Unknown framework {name!r}. Choose from {[NUMPY.name, *_MODULES, *_registered]}."
+        )
+    require(_MODULES[name], _MODULES[name])
+    return _built_in(_MODULES[name])
+
+
+def find(x: Any) -> Backend | None:
+    """The backend of an in-memory tensor; None for anything else."""
+    try:
+        return _by_type[type(x)]
+    except KeyError:
+        backend = _by_type[type(x)] = next((backend for backend in loaded() if backend.owns(x)), None)
+        return backend
+
+
+def backend_of(x: Any) -> Backend:
+    backend = find(x)
+    if backend is None:
+        raise TypeError(
+            f"Expected a NumPy, torch, TensorFlow or JAX array, but got {type(x).__name__}. "
+            "Convert it, or add its framework with register_backend."
+        )
+    return backend
+
+
+def common_backend(xs: Sequence[Any]) -> Backend:
+    backends = {backend_of(x) for x in xs}
+    if len(backends) > 1:
+        raise mixed_frameworks(*backends)
+    return backends.pop()
+
+
+def mixed_frameworks(*backends: Backend) -> TypeError:
+    names = " and ".join(sorted(backend.name for backend in backends))
+    return TypeError(f"Cannot mix frameworks in one call, but got {names}. Convert them with to_tensor.")
+
+
+def of_model(model: Any) -> Backend | None:
+    """The backend of a torch module or a Keras model; None for any other callable."""
+    roots = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    for module, homes in (("torch", {"torch"}), ("tensorflow", {"keras", "tensorflow"})):
+        if roots & homes and sys.modules.get(module):
+            backend = _built_in(module)
+            trainer = backend._trainer()
+            if trainer is not None and trainer.owns(model):
+                return backend
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(backend._is_out_of_memory(error) for backend in loaded())
+
+
+def never_rewritten(cls: T) -> T:
+    """Keep TensorFlow's AutoGraph from rewriting calls to instances: their control flow is all static."""
+    cls.autograph_info__ = None  # type: ignore[attr-defined]
+    return cls

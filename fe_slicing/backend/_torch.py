@@ -1,0 +1,165 @@
+"""PyTorch."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._numpy import NUMPY, aligned, native
+from fe_slicing.backend._torch_training import TorchTrainer
+from fe_slicing.backend._training import Trainer
+
+# NumPy asks the kernel for huge pages from this size on, which makes first touch several times cheaper.
+_HUGE = 1 << 22
+# torch stores these, but implements few operations for them.
+_SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+@cache
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    twin = _SIGNED_TWIN.get(x.dtype)
+    return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    xp = torch
+    _writes_in_place = True
+    _channels_first = True
+    _host = torch.device("cpu")
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        if x.dtype != torch.bfloat16:
+            return x.numpy(force=True)
+        try:
+            import ml_dtypes
+        except ImportError:  # NumPy has no bfloat16 of its own, and float32 holds every value of it.
+            return x.float().numpy(force=True)
+        return x.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+
+    def from_numpy(self, array: np.ndarray, device: Any = None) -> Tensor:
+        array = native(array)
+        if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+            array = NUMPY.copy(array)
+        if NUMPY.dtype(array) == "bfloat16":
+            return self.move(torch.from_numpy(array.view(np.int16)).view(torch.bfloat16), device)
+        return self.move(torch.from_numpy(array), device)
+
+    def dtype(self, x: Tensor) -> str:
+        return _name(x.dtype)
+
+    def device(self, x: Tensor) -> Any:
+        return x.device
+
+    def move(self, x: Tensor, device: Any) -> Tensor:
+        return x if device is None or x.device == device else x.to(device)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
+
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
+
+    def concat(self, xs: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(xs), axis)
+
+    def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return _rearranged(x, lambda t: t.flip(tuple(axes)))
+
+    def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+        return _rearranged(x, lambda t: t.index_select(axis, self.from_numpy(indices, x.device)))
+
+    def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        return x.sum(tuple(axes), keepdim=keepdims) if len(axes) else x  # No axes means all, to torch.
+
+    def _supported(self, dtype: str, device: Any = None) -> str:
+        return "float32" if dtype == "float64" and getattr(device, "type", None) == "mps" else dtype
+
+    def _on_host(self, x: Tensor) -> bool:
+        return x.is_cpu
+
+    def _is_live(self, x: Tensor, gradients: bool) -> bool:
+        return gradients and x.requires_grad
+
+    def _detach(self, x: Tensor) -> Tensor:
+        return x.detach() if x.requires_grad else x
+
+    def _lender(self, x: Tensor) -> Callable[[], Tensor]:
+        if x.requires_grad or torch.is_inference_mode_enabled():
+            return x.clone
+        lent = x.clone()
+
+        def lend() -> Tensor:
+            nonlocal lent
+            if lent._version:
+                lent = x.clone()
+            return lent
+
+        return lend
+
+    def _buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        kind = getattr(torch, dtype)
+        size = math.prod(shape) * kind.itemsize
+        if size >= _HUGE and device is not None and device.type == "cpu":
+            result = torch.from_numpy(aligned((size,), np.uint8, zeroed=value == 0)).view(kind).view(shape)
+            return result if value is None or value == 0 else result.fill_(value)
+        if value is None:
+            return torch.empty(shape, dtype=kind, device=device)
+        return self.full(shape, value, dtype, device)
+
+    def _combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
+        if op == "set":
+            target.copy_(x)
+        elif op != "add":
+            (torch.maximum if op == "max" else torch.minimum)(target, x, out=target)
+        elif weight is None:
+            target.add_(x)
+        elif isinstance(weight, float):
+            target.add_(x, alpha=weight)
+        else:
+            target.addcmul_(x, weight)
+
+    def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+        shape, strides = x.shape, x.stride()
+        counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
+        return x.as_strided(counted, (strides[axis] * step, *strides))
+
+    def _sort(self, x: Tensor) -> Tensor:
+        return x.sort(0).values if x.dtype != torch.bool else x.byte().sort(0).values.bool()
+
+    def _softplus(self, x: Tensor) -> Tensor:
+        return torch.logaddexp(x, torch.zeros_like(x))
+
+    def _log_softmax(self, x: Tensor, axis: int) -> Tensor:
+        return torch.log_softmax(x, axis)
+
+    def _is_out_of_memory(self, error: BaseException) -> bool:
+        signs = ("out of memory", "can't allocate memory", "not enough memory")
+        return isinstance(error, torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        )
+
+    def _no_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def _trainer(self) -> Trainer:
+        return _TRAINER
+
+
+_TRAINER = TorchTrainer()
+BACKEND = TorchBackend()

@@ -1,0 +1,88 @@
+"""What a framework adds to its backend so that its models can be called and trained."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fe_slicing.backend._base import Tensor
+
+Gradients = Sequence[Tensor | None]
+
+
+class Accumulator(ABC):
+    """A weighted mean of gradients that one optimizer steps on."""
+
+    @abstractmethod
+    def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
+        """Add the mean gradients of some pieces. With a weight of 0 they add nothing, even if they are NaN."""
+
+    @abstractmethod
+    def step(self, after: int = 1) -> None:
+        """If at least `after` pieces have been added, step on their mean and start afresh."""
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+class Trainer(ABC):
+    """Models, optimizers and gradients of one framework."""
+
+    optimizer_names = ("adadelta", "adagrad", "adam", "adamax", "rmsprop", "sgd")
+    weights_suffix: str
+
+    @abstractmethod
+    def owns(self, model: Any) -> bool: ...
+
+    @abstractmethod
+    def placement(self, model: Any) -> tuple[Any, str | None]:
+        """The device and the float dtype that the model's inputs should have."""
+
+    def is_left_in_training(self, model: Any) -> bool:
+        """Whether calling the model as it stands would apply dropout or update batch statistics."""
+        return False
+
+    @abstractmethod
+    def has_batch_norm(self, model: Any) -> bool:
+        """Whether a training step would normalise by the statistics of the batch."""
+
+    def move(self, model: Any, device: Any) -> None:  # noqa: B027 - Keras places its own weights.
+        """Put the model's weights on `device`."""
+
+    @abstractmethod
+    def mix_precision(self, model: Any) -> None: ...
+
+    @abstractmethod
+    def optimizer(self, model: Any, recipe: str | Callable[..., Any], mixed_precision: bool) -> Any: ...
+
+    @abstractmethod
+    def save_weights(self, model: Any, path: str) -> None: ...
+
+    @abstractmethod
+    def load_weights(self, model: Any, path: str) -> None: ...
+
+    @abstractmethod
+    def call(self, model: Any, inputs: list[Any], *, training: bool, frozen: bool, gradients: bool) -> Any:
+        """Run the model. `frozen` keeps gradients from its weights, and not `gradients` from its inputs."""
+
+    @abstractmethod
+    def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of one step. What it yields is the `tape` of `gradients`."""
+
+    @abstractmethod
+    def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+        """The gradient for each trainable weight, free of any loss scale. `keep` allows another call."""
+
+    @abstractmethod
+    def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None: ...
+
+    @abstractmethod
+    def accumulator(self, model: Any, optimizer: Any) -> Accumulator: ...
+
+    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """`step`, which takes and returns nests of tensors, in the form that runs fastest."""
+        return step
+
+    def operand(self, value: Any) -> Any:
+        """A Python value in a form whose changes do not make `compile` trace again."""
+        return value

@@ -1,0 +1,60 @@
+"""Checks that constructors share."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fe_slicing.errors import SlicingError
+
+Key = str | int
+
+
+def integer(value: Any, name: str, minimum: int | None = None) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but got {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise SlicingError(f"{name} must be at least {minimum}, but got {number}.")
+    return number
+
+
+def choice(value: Any, name: str, options: Iterable[str]) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {list(options)}, but got {value!r}.")
+    if value not in options:
+        raise SlicingError(f"{name} must be one of {list(options)}, but got {value!r}.")
+    return value
+
+
+def is_many(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes | Mapping)
+        and getattr(value, "ndim", 1) > 0
+    )
+
+
+def listed(value: Any) -> list[Any]:
+    """None as no items, a collection as its items, and anything else as one item."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [] if value is None else list(value) if is_many(value) else [value]
+
+
+def keys(value: Any, name: str) -> list[Key]:
+    return [key(item, name) for item in listed(value)]
+
+
+def key(value: Any, name: str) -> Key:
+    if not isinstance(value, str):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} takes keys, which are strings or positions, but got {value!r}.")
+        return integer(value, f"A position in {name}", 0)
+    if not value or ":" in value or ";" in value or value.count("|") > 1:
+        raise SlicingError(
+            f"{name} has the key {value!r}. A key must be non-empty, with no ':' or ';' and at most one '|'."
+        )
+    return value

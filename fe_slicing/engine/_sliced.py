@@ -1,0 +1,231 @@
+"""`sliced`: a model and its slicers as one plain callable."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import Place, in_memory
+from fe_slicing.config._arguments import Key, keys, listed
+from fe_slicing.engine._call import Call, apply, as_data, entries
+from fe_slicing.engine._claims import Claims
+from fe_slicing.engine._loop import parse_slices_per_call, run
+from fe_slicing.engine._merging import Merging
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._plan import Plan, Window
+from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._cuttings import Knife
+from fe_slicing.slicer._job import Job
+
+# A Sliced inside a differentiable one must not cut the gradient off.
+_wants_gradients: ContextVar[bool] = ContextVar("wants_gradients", default=False)
+
+
+@registry.never_rewritten
+class Sliced:
+    """A function that runs piece by piece. `sliced` makes one, and describes the arguments.
+
+    It keeps nothing between calls, so threads can share it, and it can be pickled if its function can.
+
+    Example:
+        >>> double = fs.sliced(lambda x: 2 * x, fs.SlidingSlicer((4,), strides=3))
+        >>> double.plan(np.ones(11))
+        <Plan: 4 pieces of shape (4,) from (11,)>
+        >>> double.verify(np.ones(11))
+        0.0
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        slicers: Slicer | Sequence[Slicer],
+        *,
+        slices_per_call: int | str = 1,
+        per_sample: Keys = (),
+        device: Any = None,
+        progress: bool = False,
+        gradients: bool = False,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"sliced takes the model first and the slicers second, but got {fn!r} first.")
+        self._fn, self._slicers = fn, listed(slicers)
+        self._claims = Claims(self._slicers)
+        self._slices_per_call = parse_slices_per_call(slices_per_call)
+        self._per_sample = keys(per_sample, "per_sample")
+        self._device, self._progress, self._gradients = device, bool(progress), bool(gradients)
+        self._has_warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the function on every piece, and return the merged outputs in the structure that it gave."""
+        gradients = self._gradients or _wants_gradients.get()
+        with _differentiable(gradients):
+            job = self._job(as_data(args, kwargs), Knife(gradients))
+            call, results = self._run(job, _home(job), gradients, self._progress)
+        return call.restructured(results)
+
+    def _job(self, data: Mapping[Key, Any], knife: Knife) -> Job:
+        return Job(self._claims.roles(data), data, knife)
+
+    def _run(self, job: Job, home: Place, gradients: bool, progress: bool) -> tuple[Call, dict[Key, Any]]:
+        self._warn_if_training(gradients)
+        call = Call(self._model(), job, self._place(), self._slices_per_call != 1, self._per_sample)
+        merging = Merging(job, call.owners.get, home, gradients)
+        run(job, call, merging, self._slices_per_call, progress)
+        return call, merging.results()
+
+    def _model(self) -> Callable[..., Any]:
+        fn = self._fn
+        for backend in registry.loaded():
+            fn = backend._user_code(fn)
+        return fn
+
+    def _place(self) -> Place:
+        backend = registry.of_model(self._fn)
+        trainer = backend and backend._trainer()
+        if not trainer:
+            return Place(device=self._device)
+        device, floats = trainer.placement(self._fn)
+        return Place(backend, device if self._device is None else self._device, floats)
+
+    def _warn_if_training(self, gradients: bool) -> None:
+        backend = None if gradients or self._has_warned else registry.of_model(self._fn)
+        trainer = backend and backend._trainer()
+        if trainer and trainer.is_left_in_training(self._fn):
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self._fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
+                "agree, and running statistics will change. Call model.eval() first.",
+                stacklevel=4,
+            )
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """How these arguments would be cut, without calling the function. Pieces that `skip` would leave out count."""
+        job = self._job(as_data(args, kwargs), Knife(gradients=False))
+        return job.cuttings[0].plan or _CountOnly(job.count, job.cuttings[0].role.name)
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> float:
+        """Run both whole and sliced, and return the largest absolute difference over all outputs.
+
+        NaN in only one of them counts as infinite. Use a sample that fits in memory but spans several pieces.
+        """
+        in_pieces = entries(self(*args, **kwargs))
+        data = {key: nest.map_leaves(in_memory, value) for key, value in as_data(args, kwargs).items()}
+        place = self._place()
+        with _differentiable(False):
+            whole = entries(apply(self._fn, {key: _own_copy(place, value) for key, value in data.items()}))
+        return max(_difference(key, whole[key], value) for key, value in in_pieces.items())
+
+    def __repr__(self) -> str:
+        name = getattr(self._fn, "__name__", None) or (
+            repr(self._fn) if isinstance(self._fn, Sliced) else type(self._fn).__name__
+        )
+        return f"sliced({name}, {self._slicers})"
+
+
+def _own_copy(place: Place, value: Any) -> Any:
+    return nest.map_leaves(partial(place.put, private=True), value)
+
+
+def _home(job: Job) -> Place:
+    first = job.data[next(iter(job.cut_by))]
+    leaves = [leaf for leaf in nest.leaves(first) if hasattr(leaf, "shape")]
+    return Place.of(leaves[0] if leaves else None)
+
+
+@contextlib.contextmanager
+def _differentiable(gradients: bool) -> Iterator[None]:
+    token = _wants_gradients.set(gradients)
+    try:
+        with contextlib.ExitStack() as stack:
+            for backend in () if gradients else registry.loaded():
+                stack.enter_context(backend._no_gradients())
+            yield
+    finally:
+        _wants_gradients.reset(token)
+
+
+def _difference(key: Key, whole: Any, in_pieces: Any) -> float:
+    largest = 0.0
+    for a, b in zip(nest.leaves(to_number(whole)), nest.leaves(to_number(in_pieces)), strict=True):
+        if np.shape(a) != np.shape(b):
+            raise SlicingError(
+                f"The output {key!r} has shape {np.shape(a)} when run whole, but {np.shape(b)} when sliced, so they "
+                "cannot be compared. Check scale and align, and verify without finish or 'grid'."
+            )
+        a, b = np.ravel(a), np.ravel(b)
+        differs = (a != b) & ((a == a) | (b == b))
+        if differs.any():
+            gaps = (
+                np.abs(a[differs].astype(np.clongdouble) - b[differs].astype(np.clongdouble))
+                if a.dtype.kind not in "OSU"
+                else np.inf
+            )
+            largest = max(largest, float(np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).max()))
+    return largest
+
+
+class _CountOnly(Plan):
+    def __init__(self, count: int, name: str) -> None:
+        self._count, self._name = count, name
+
+    def __len__(self) -> int:
+        return self._count
+
+    def window(self, index: int) -> Window:
+        raise SlicingError(
+            f"{self._name} cuts through the plain hook, which does not say where pieces lie. Give it a _plan."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Plan: {self._summary()} by {self._name}>"
+
+
+def sliced(
+    fn: Callable[..., Any],
+    slicers: Slicer | Sequence[Slicer],
+    *,
+    slices_per_call: int | str = 1,
+    per_sample: Keys = (),
+    device: Any = None,
+    progress: bool = False,
+    gradients: bool = False,
+) -> Sliced:
+    """Wrap a model so that it runs piece by piece.
+
+    Strings name keyword arguments and the entries of a dict output; integers name positional arguments
+    and the entries of a tuple output. A slicer with no keys cuts every positional array, and merges every
+    output that nobody names. Results come back in the framework and on the device of the first cut input.
+
+    Args:
+        fn: Any callable. A torch module or Keras model gets its pieces in its own framework, device and
+            float dtype; anything else gets the input's own kind.
+        slicers: One slicer, or several that run side by side.
+        slices_per_call: How many pieces to join along axis 0 for each call. "auto" starts high, and halves
+            whenever the framework runs out of memory.
+        per_sample: The uncut arguments that have one row for each sample, and must be repeated to match.
+        device: Where pieces go, if not where the model is.
+        progress: Show a progress bar.
+        gradients: Make the result differentiable.
+
+    Example:
+        >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
+        >>> segment(np.zeros((1, 3, 100, 75))).shape
+        (1, 3, 100, 75)
+    """
+    return Sliced(
+        fn,
+        slicers,
+        slices_per_call=slices_per_call,
+        per_sample=per_sample,
+        device=device,
+        progress=progress,
+        gradients=gradients,
+    )

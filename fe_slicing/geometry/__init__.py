@@ -1,0 +1,1 @@
+"""Plans: where the pieces lie, worked out from shapes alone."""

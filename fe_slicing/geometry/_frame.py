@@ -1,0 +1,104 @@
+"""Frames: how the results of a grid's pieces fit into one output."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import unravel
+from fe_slicing.geometry._plan import Shape, Window
+from fe_slicing.geometry._tracks import Track
+
+
+class Slot(NamedTuple):
+    """One piece on one track."""
+
+    number: int
+    target: slice
+    source: slice
+    size: int
+    is_cropped: bool
+
+
+def _slot(track: Track, number: int) -> Slot:
+    start, stop, offset = track.span(number)
+    size = track.size(number)
+    return Slot(number, slice(start, stop), slice(offset, offset + stop - start), size, stop - start != size)
+
+
+class Frame:
+    """The output's layout.
+
+    Args:
+        tracks: One for each cut axis of the input.
+        axes: Where each track lies in the output.
+        shape: The shape of a piece's result.
+        inserted: The output axes that such a result lacks, because they were squeezed away.
+    """
+
+    def __init__(
+        self, tracks: Sequence[Track], axes: Sequence[int], shape: Shape, inserted: Sequence[int] = ()
+    ) -> None:
+        self.tracks, self.axes, self.inserted = tuple(tracks), tuple(axes), tuple(sorted(inserted))
+        self.counts = [track.count for track in tracks]
+        lengths = list(with_axes(shape, inserted))
+        for axis, track in zip(axes, tracks, strict=True):
+            lengths[axis] = track.length
+        self.shape = tuple(lengths)
+        # The first track along which pieces advance. What lies behind the current piece on it is finished.
+        self.sweep = next((number for number, count in enumerate(self.counts) if count > 1), 0)
+        self._slots = [lru_cache(maxsize=4096)(partial(_slot, track)) for track in tracks]
+        self._whole = [slice(None)] * len(lengths)
+        self._unsqueeze = tuple(
+            None if axis in self.inserted else slice(None) for axis in range(len(lengths))
+        )
+
+    def locate(self, index: int) -> list[Slot]:
+        return [slot(number) for slot, number in zip(self._slots, unravel(index, self.counts), strict=True)]
+
+    def index(self, parts: Sequence[slice]) -> Window:
+        """One slice for each track, as an index into the output."""
+        index = self._whole.copy()
+        for axis, part in zip(self.axes, parts, strict=True):
+            index[axis] = part
+        return tuple(index)
+
+    def unsqueeze(self) -> tuple[slice | None, ...]:
+        """The index that gives a piece's result the output's rank."""
+        return self._unsqueeze
+
+    def cut_shape(self, lengths: Sequence[int]) -> Shape:
+        """A shape with these lengths on the tracks, which broadcasts over the other axes."""
+        return self._replaced([1] * len(self.shape), lengths)
+
+    def check(self, slots: Sequence[Slot], shape: Shape) -> None:
+        expected = self._replaced(list(self.shape), [slot.size for slot in slots])
+        if self.inserted:
+            expected = tuple(length for axis, length in enumerate(expected) if axis not in self.inserted)
+        if shape == expected:
+            return
+        whole = with_axes(shape, self.inserted)
+        resized = len(shape) == len(expected) and any(
+            whole[a] != s.size for a, s in zip(self.axes, slots, strict=True)
+        )
+        remedy = (
+            "Shapes cannot tell a rescale from a crop: if the model resizes, give scale; if it crops, use "
+            "HaloSlicer with valid=True. If it moves the cut axes, give out_axes."
+            if resized
+            else "Return the same rank and the same uncut axes for every piece."
+        )
+        raise SlicingError(
+            f"expected the piece to come back with shape {expected}, but got {shape}. {remedy}"
+        )
+
+    def _replaced(self, shape: list[int], lengths: Sequence[int]) -> Shape:
+        for axis, length in zip(self.axes, lengths, strict=True):
+            shape[axis] = length
+        return tuple(shape)
+
+
+def with_axes(shape: Shape, inserted: Sequence[int]) -> Shape:
+    lengths = list(shape)
+    for axis in sorted(inserted):
+        lengths.insert(axis, 1)
+    return tuple(lengths)

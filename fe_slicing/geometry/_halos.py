@@ -1,0 +1,92 @@
+"""Tiles with halos along one axis.
+
+A model with pooling sees a piece as it sees the whole only if the piece starts on a multiple of the total
+stride and has the same remainder as the whole: "same" padding and rounding depend on that remainder. So
+every piece has one length, and pieces at the borders move inward.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._tracks import Span, Track
+from fe_slicing.geometry._windows import ceil_div
+
+
+@dataclass(frozen=True)
+class HaloAxis:
+    length: int
+    step: int
+    halo: int
+    align: int
+    valid: bool
+    pad: int
+    window: int
+    count: int
+
+    @classmethod
+    def place(cls, length: int, tile: int, halo: int, align: int, valid: bool, padded: bool) -> "HaloAxis":
+        tile = ceil_div(tile, align) * align
+        halo = halo if valid else ceil_div(halo, align) * align
+        pad = halo if padded else 0
+        covered = length - 2 * halo if valid and not padded else length
+        if covered < 1:
+            raise SlicingError(
+                f"a valid model with a halo of {halo} leaves nothing of a length of {length}. "
+                "Give a pad_mode, or a longer input."
+            )
+        window = min(tile + 2 * halo + covered % align, length + 2 * pad)
+        count = 1 if window == length + 2 * pad else ceil_div(covered - covered % align, tile)
+        return cls(length, tile, halo, align, valid, pad, window, count)
+
+    @property
+    def lost(self) -> int:
+        """The cells at each end of the input that have no output."""
+        return self.halo if self.valid and not self.pad else 0
+
+    def start(self, index: int) -> int:
+        ideal = index * self.step + self.lost - self.halo
+        return max(-self.pad, min(ideal, self.length + self.pad - self.window))
+
+    def size(self, index: int) -> int:
+        return self.window
+
+    def core(self, index: int) -> tuple[int, int]:
+        """The input cells that the piece stands for."""
+        start = index * self.step + self.lost
+        return start, self.length - self.lost if index == self.count - 1 else start + self.step
+
+
+class HaloTrack(Track):
+    """The cores of a `HaloAxis` in an output, given the length that the model returns for a piece."""
+
+    def __init__(self, axis: HaloAxis, scale: Fraction, returned: int) -> None:
+        self._axis, self._scale, self._returned = axis, scale, returned
+        self.count, self.step = axis.count, int(axis.step * scale)
+        overhang = 0 if axis.valid else int(axis.pad * scale)
+        self.length = self._origin(axis.count - 1) + returned - overhang
+        expected = (axis.window - 2 * axis.halo * axis.valid) * scale
+        # A strided model rounds an odd length up or down, but by less than one stride.
+        if abs(returned - expected) >= axis.align * scale or not self._supplies_cores():
+            raise SlicingError(
+                f"a piece of length {axis.window} should come back with length {float(expected):g}, but came "
+                f"back with {returned}. If the model resizes, give scale (and align, its total stride). If it "
+                "crops, give valid=True and a halo of exactly what it takes from each side."
+            )
+
+    def _origin(self, index: int) -> int:
+        """The output cell at which the piece's result begins."""
+        axis = self._axis
+        return int((axis.start(index) + (axis.pad if axis.valid else 0)) * self._scale)
+
+    def _supplies_cores(self) -> bool:
+        spans = [self.span(index) for index in {0, max(0, self.count - 2), self.count - 1}]
+        return all(span.start <= span.stop <= span.start + self._returned - span.offset for span in spans)
+
+    def size(self, index: int) -> int:
+        return self._returned
+
+    def span(self, index: int) -> Span:
+        start = index * self.step
+        stop = self.length if index == self.count - 1 else start + self.step
+        return Span(start, stop, start - self._origin(index))

@@ -1,0 +1,135 @@
+"""Sliding windows along one axis. An axis is a few integers, however many windows it has."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._tracks import Span, Track
+
+PAD_MODES = ("cover", "nopad", "drop", "partial", "constant", "mirror", "edge")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class WindowAxis(Track):
+    """Evenly spaced windows, of which the last may be moved back, shortened or overhanging."""
+
+    length: int
+    window: int
+    step: int
+    count: int
+    last_start: int
+    last_size: int
+
+    @classmethod
+    def place(cls, length: int, window: int, stride: int, pad_mode: str) -> "WindowAxis":
+        if window > length and pad_mode in ("drop", "nopad"):
+            raise SlicingError(
+                f"a window of {window} does not fit a length of {length} with pad_mode={pad_mode!r}. "
+                "Use pad_mode='cover', which pads it, or a smaller window."
+            )
+        to_reach_edge = ceil_div(max(0, length - window), stride) + 1
+        if pad_mode == "cover":
+            return cls(length, window, stride, to_reach_edge, max(0, length - window), window)
+        count = min(to_reach_edge, ceil_div(length, stride))
+        if pad_mode == "drop" and (count - 1) * stride + window > length:
+            count -= 1
+        start = (count - 1) * stride
+        if pad_mode == "nopad":
+            start = min(start, length - window)
+        size = min(window, length - start) if pad_mode == "partial" else window
+        return cls(length, window, stride, count, start, size)
+
+    def start(self, index: int) -> int:
+        return self.last_start if index == self.count - 1 else index * self.step
+
+    def size(self, index: int) -> int:
+        return self.last_size if index == self.count - 1 else self.window
+
+    def span(self, index: int) -> Span:
+        start = self.start(index)
+        return Span(start, min(start + self.size(index), self.length))
+
+    def core(self, index: int) -> tuple[int, int]:
+        """The input cells that the piece stands for."""
+        return self.span(index)[:2]
+
+    @property
+    def has_gaps(self) -> bool:
+        if self.last_start + self.last_size < self.length:
+            return True
+        return self.count > 1 and self.start(1) > self.window
+
+    @property
+    def is_moved(self) -> bool:
+        return self.last_start != (self.count - 1) * self.step
+
+    @property
+    def depth(self) -> int:
+        return min(self.count, ceil_div(self.window, self.step) + self.is_moved)
+
+    @property
+    def interior(self) -> range:
+        """The windows that overlap their neighbours just as they would on an endless axis."""
+        first_irregular = self.last_start if self.is_moved else self.count * self.step
+        stop = min(self.count - 1, (first_irregular - self.window) // self.step + 1)
+        start = ceil_div(self.window, self.step) - 1
+        return range(start, max(start, stop))
+
+    def scaled(self, scale: Fraction) -> "WindowAxis":
+        """The same windows, counted in the cells of an output that has `scale` cells per input cell."""
+        unit = scale.denominator
+        if self.last_start % unit or self.last_size % unit:
+            check_scale(self.window, self.step, scale)
+            raise SlicingError(
+                f"with scale={scale}, a length of {self.length} puts the last window between output cells. "
+                f"Use pad_mode='constant', 'mirror' or 'edge', or a length that is a multiple of {unit}."
+            )
+        window, step, start, size = (
+            int(n * scale) for n in (self.window, self.step, self.last_start, self.last_size)
+        )
+        reaches_edge = self.last_start + self.last_size >= self.length
+        length = (math.ceil if reaches_edge else math.floor)(self.length * scale)
+        return WindowAxis(length, window, step, self.count, start, size)
+
+
+def check_scale(window: int, stride: int, scale: Fraction) -> None:
+    unit = scale.denominator
+    if window % unit or stride % unit:
+        better = [max(1, round(n / unit)) * unit for n in (window, stride)]
+        raise SlicingError(
+            f"with scale={scale}, a window of {window} and a stride of {stride} fall between output cells. "
+            f"Both must be multiples of {unit}: try window {better[0]} and stride {better[1]}."
+        )
+
+
+class CropTrack(Track):
+    """Each cell goes to the window whose centre is nearest, and to the earlier window on a tie."""
+
+    def __init__(self, windows: WindowAxis) -> None:
+        self._windows = windows
+        self.count, self.length, self.step = windows.count, windows.length, windows.step
+
+    def size(self, index: int) -> int:
+        return self._windows.size(index)
+
+    def span(self, index: int) -> Span:
+        whole = self._windows.span(index)
+        start = max(whole.start, self._border(index - 1)) if index else whole.start
+        stop = min(whole.stop, self._border(index)) if index < self.count - 1 else whole.stop
+        return Span(start, stop, start - whole.start)
+
+    def _border(self, index: int) -> int:
+        """The first cell that the next window owns."""
+        windows = self._windows
+        doubled_centres = (2 * windows.start(i) + windows.size(i) for i in (index, index + 1))
+        middle = (sum(doubled_centres) + 2) // 4
+        return min(max(middle, windows.start(index + 1)), windows.span(index).stop)
+
+    @property
+    def has_gaps(self) -> bool:
+        return self._windows.has_gaps

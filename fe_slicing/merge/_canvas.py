@@ -1,0 +1,167 @@
+"""The merger for pieces on a grid: it sweeps one axis, and hands on rows as soon as they are finished."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._frame import Frame
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._output import Output, resting_device
+from fe_slicing.merge._rules import Rule, rule_for
+
+# Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
+_SLAB_CELLS_ON_HOST = 1 << 21
+_SLAB_CELLS_ON_DEVICE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one key is merged. `frame` lays the output out, given the shape of the first result."""
+
+    frame: Callable[[Shape], Frame]
+    mode: str
+    fill: Any
+    finish: Callable[[Tensor], Tensor] | None = None
+    shape: Shape | None = None
+
+
+class CanvasMerger(Merger):
+    _borrows = True
+
+    def __init__(self, recipe: Recipe, context: MergeContext) -> None:
+        self._recipe, self._context = recipe, context
+        self._rule: Rule | None = None
+        self._output: Output | None = None
+        self._done = 0
+
+    def _start(self, value: Tensor) -> Rule:
+        recipe, context = self._recipe, self._context
+        self._bench = bench = Bench(value, context._gradients)
+        if dtypes.kind(bench.dtype) == "O":
+            raise SlicingError(f"windows of dtype {bench.dtype} cannot be merged. Use StackUnslicer.")
+        self._frame = frame = recipe.frame(shape_of(value))
+        self._axis = frame.axes[frame.sweep]
+        if recipe.finish is None:
+            self._check_declared(frame.shape)
+        may_be_whole = recipe.finish is None and resting_device(bench, context._home) == bench.device
+        self._rule = rule_for(recipe.mode, frame, bench, context.may_skip, may_be_whole)
+        self._slab_cells = (
+            _SLAB_CELLS_ON_HOST if bench.in_place and bench.origin._on_host(value) else _SLAB_CELLS_ON_DEVICE
+        )
+        return self._rule
+
+    def add(self, index: int, value: Tensor) -> None:
+        rule = self._rule or self._start(value := as_tensor(value))
+        self._place(rule, index, self._bench.take(value))
+
+    def _place(self, rule: Rule, index: int, value: Tensor) -> None:
+        frame = self._frame
+        slots = frame.locate(index)
+        frame.check(slots, self._bench.backend.shape(value))
+        self._advance(rule, slots[frame.sweep].target.start)
+        if frame.inserted:
+            value = value[frame.unsqueeze()]
+        if any(slot.is_cropped for slot in slots):
+            if any(slot.target.start == slot.target.stop for slot in slots):
+                return
+            value = value[frame.index([slot.source for slot in slots])]
+        rule.add(slots, value)
+
+    def _learn(self, index: int, value: Tensor) -> None:
+        self._start(value := as_tensor(value))
+        self._frame.check(self._frame.locate(index), shape_of(value))
+
+    def _advance(self, rule: Rule, stop: int) -> None:
+        """Finish the rows before `stop`, which no later piece touches."""
+        while self._done < stop and rule.whole is None:
+            start, end = self._done, stop
+            if self._bench.in_place:
+                row = math.prod(self._frame.shape) // self._frame.shape[self._axis]
+                ring_end = start - start % rule.rows + rule.rows
+                end = min(stop, ring_end, start + max(1, self._slab_cells // max(1, row)))
+            self._emit(rule, start, end)
+            rule.release(start, end)
+            self._done = end
+
+    def _emit(self, rule: Rule, start: int, stop: int) -> None:
+        bench = self._bench
+        received = rule.received(start, stop) if rule.has_holes else None
+        slab = rule.values(start, stop, received)
+        covered = None if received is None else received > 0
+        if (
+            covered is not None
+            and not bench.backend._is_traced(covered)
+            and bench.backend.to_numpy(covered).all()
+        ):
+            covered = None
+        if self._recipe.finish is not None:
+            slab = self._finished(slab if covered is None else _filled(bench, slab, covered, 0))
+        else:
+            slab = bench.give(slab)
+        output = self._output or self._start_output(slab)
+        slab = self._out_bench.take(slab)
+        self._check_slab(slab)
+        output.write(
+            start,
+            stop,
+            slab if covered is None else _filled(self._out_bench, slab, covered, self._recipe.fill),
+        )
+
+    def _finished(self, slab: Tensor) -> Tensor:
+        before = shape_of(slab)
+        finish: Any = self._recipe.finish
+        result = as_tensor(self._bench.origin._user_code(finish)(self._bench.give(slab)))
+        after = shape_of(result)
+        if len(after) != len(before) or any(after[axis] != before[axis] for axis in self._frame.axes):
+            raise SlicingError(
+                f"finish must keep the rank and the cut axes {list(self._frame.axes)}, but turned shape {before} "
+                f"into {after}. For a reduction over channels, pass keepdims=True."
+            )
+        return result
+
+    def _start_output(self, slab: Tensor) -> Output:
+        self._out_bench = Bench(slab, self._context._gradients)
+        self._out_shape = self._with_whole_axis(shape_of(slab))
+        self._check_declared(self._out_shape)
+        self._output = Output(self._out_bench, self._out_shape, self._axis, self._context._home)
+        return self._output
+
+    def _check_declared(self, shape: Shape) -> None:
+        declared = self._recipe.shape
+        if declared is not None and (
+            len(declared) != len(shape)
+            or any(want not in (-1, have) for want, have in zip(declared, shape, strict=True))
+        ):
+            raise SlicingError(
+                f"unslice_shape is {declared}, but the pieces merge to {shape}. Give -1 for a length that varies, "
+                "such as the batch's, or leave unslice_shape out."
+            )
+
+    def _with_whole_axis(self, shape: Shape) -> Shape:
+        return (*shape[: self._axis], self._frame.shape[self._axis], *shape[self._axis + 1 :])
+
+    def _check_slab(self, slab: Tensor) -> None:
+        if self._with_whole_axis(shape_of(slab)) != self._out_shape:
+            raise SlicingError(
+                f"finish gave shape {shape_of(slab)} for one region of an output of shape {self._out_shape}. "
+                "It must work cell by cell, with the same channels for every region."
+            )
+
+    def result(self) -> Tensor:
+        rule: Any = self._rule
+        if rule.whole is not None:
+            return self._bench.give(rule.whole)
+        self._advance(rule, self._frame.shape[self._axis])
+        output: Any = self._output
+        return output.result()
+
+
+def _filled(bench: Bench, slab: Tensor, covered: Tensor, fill: Any) -> Tensor:
+    dtype = bench.backend.dtype(slab)
+    covered = Place(bench.backend, bench.device).put(covered)
+    return bench.backend.where(covered, slab, bench.scalar(dtypes.representable(fill, dtype, "fill"), dtype))

@@ -1,0 +1,113 @@
+"""Mergers that put results next to each other."""
+
+from typing import Any
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._places import Bench, Place, along, as_tensor, shape_of
+from fe_slicing.backend._registry import find
+from fe_slicing.backend._rows import join, joining_axis, part, shape_mismatch
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._tracks import Track
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._output import Output
+
+
+class JoinMerger(Merger):
+    """Joins whatever arrives, of any length and any kind of leaf. Skipped pieces are simply absent."""
+
+    _borrows = True
+
+    def __init__(self, axis: int, stack: bool, context: MergeContext) -> None:
+        self._axis, self._stack, self._gradients = axis, stack, context._gradients
+        self._values: list[Any] = []
+        self._is_empty = False
+
+    def add(self, index: int, value: Tensor) -> None:
+        backend = find(value)
+        if backend is not None and not self._gradients:
+            value = backend._detach(value)
+        self._values.append(Place().put(value, private=True))
+
+    def _learn(self, index: int, value: Tensor) -> None:
+        self.add(index, value)
+        self._is_empty = True
+
+    def result(self) -> Tensor:
+        joined = join(self._values, self._axis, self._stack)
+        return part(joined, self._axis % len(shape_of(joined)), slice(0, 0)) if self._is_empty else joined
+
+
+class ChunkMerger(Merger):
+    """Writes each result to the place that its piece came from, on one axis without overlap."""
+
+    _borrows = True
+
+    def __init__(self, track: Track, axis: int, stack: bool, context: MergeContext) -> None:
+        self._track, self._axis, self._stack, self._context = track, axis, stack, context
+        self._output: Output | None = None
+        self._others: JoinMerger | None = None
+        self._done = 0
+
+    def _start(self, value: Tensor) -> Output:
+        self._bench = Bench(value, self._context._gradients)
+        shape = shape_of(value)
+        self._axis = axis = joining_axis(self._axis, shape, self._stack)
+        self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
+        self._unsqueeze = along(axis, None)
+        self._output = Output(self._bench, self._shape(self._track.length), axis, self._context._home)
+        return self._output
+
+    def _shape(self, length: int) -> Shape:
+        return (*self._before, length, *self._after)
+
+    def add(self, index: int, value: Tensor) -> None:
+        if self._output is None and (self._others is not None or find(value) is None):
+            return self._add_other(index, value)
+        output = self._output or self._start(value)
+        value = self._bench.take(value)
+        start, stop, _ = self._track.span(index)
+        expected = self._before + self._after if self._stack else self._shape(stop - start)
+        if (shape := self._bench.backend.shape(value)) != expected:
+            self._check_length(index, shape)
+            raise shape_mismatch(expected, shape)
+        if start > self._done:
+            self._fill_to(start)
+        output.write(start, stop, value[self._unsqueeze] if self._stack else value)
+        self._done = stop
+        return None
+
+    def _add_other(self, index: int, value: Any) -> None:
+        """Leaves that have no place in one dense array are collected, then joined in their own way."""
+        if self._context.may_skip:
+            value = as_tensor(value)
+            self._start(value)
+            return self.add(index, value)
+        self._others = self._others or JoinMerger(self._axis, self._stack, self._context)
+        self._check_length(index, shape_of(value))
+        return self._others.add(index, value)
+
+    def _check_length(self, index: int, shape: Shape) -> None:
+        size = self._track.size(index)
+        if not self._stack and shape[joining_axis(self._axis, shape, False)] != size:
+            raise SlicingError(
+                f"expected length {size} on axis {self._axis}, like the piece, but got shape {shape}. To join "
+                "results of any length use ConcatUnslicer; to average a per-piece value use MeanUnslicer."
+            )
+
+    def _learn(self, index: int, value: Tensor) -> None:
+        self._start(as_tensor(value))
+
+    def _fill_to(self, stop: int) -> None:
+        bench = self._bench
+        fill = dtypes.representable(self._context._fill, bench.dtype, "fill")
+        if self._output is not None:
+            block = bench.backend.full(self._shape(stop - self._done), fill, bench.dtype, bench.device)
+            self._output.write(self._done, stop, block)
+
+    def result(self) -> Tensor:
+        if self._output is None:
+            return self._others and self._others.result()
+        if self._done < self._track.length:
+            self._fill_to(self._track.length)
+        return self._output.result()

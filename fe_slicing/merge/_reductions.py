@@ -1,0 +1,149 @@
+"""Mergers that reduce results of one shape to a single one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Backend, Tensor
+from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
+from fe_slicing.backend._registry import backend_of
+from fe_slicing.backend._rows import shape_mismatch
+from fe_slicing.errors import SlicingError
+from fe_slicing.merge._base import MergeContext, Merger
+
+# Up to this many cells, float64 costs nothing, and a loss may be averaged over millions of pieces.
+_FEW_CELLS = 4096
+
+
+def combined(backend: Backend, op: str, a: Tensor, b: Tensor) -> Tensor:
+    return a + b if op == "add" else backend.maximum(a, b) if op == "max" else backend.minimum(a, b)
+
+
+class _Reduction(Merger):
+    _borrows = True
+
+    def __init__(self, context: MergeContext) -> None:
+        self._context = context
+        self._total: Tensor = None
+
+    def _take(self, value: Any) -> Tensor:
+        if self._total is None:
+            value = as_tensor(value)
+            self._bench, self._shape = Bench(value, self._context._gradients), shape_of(value)
+        elif type(value) in (bool, int, float) and self._bench.origin is NUMPY:
+            value = self._like_the_others(value)
+        value = self._bench.take(value)
+        if (shape := self._bench.backend.shape(value)) != self._shape:
+            raise shape_mismatch(self._shape, shape)
+        return value
+
+    def _like_the_others(self, number: float) -> Tensor:
+        """Python's own numbers mix freely: `0` for one piece and `0.5` for the next."""
+        dtype = np.result_type(self._bench.dtype, number)
+        if dtype.name != self._bench.dtype:
+            self._bench = Bench(np.zeros((), dtype), gradients=False)
+            self._total = np.asarray(self._total, np.result_type(self._total, dtype))
+        return np.asarray(number, dtype)
+
+
+class ReduceMerger(_Reduction):
+    """The sum ("add"), "max" or "min"."""
+
+    def __init__(self, op: str, context: MergeContext) -> None:
+        super().__init__(context)
+        self._op = op
+
+    def add(self, index: int, value: Tensor) -> None:
+        value = self._take(value)
+        bench, backend = self._bench, self._bench.backend
+        if self._op != "add":
+            dtypes.extremes(bench.dtype)
+        dtype = bench.supported(dtypes.sum_dtype(bench.dtype)) if self._op == "add" else bench.dtype
+        if self._total is None:
+            self._total = backend.copy(backend.cast(value, dtype))
+        elif bench.in_place:
+            backend._combine_into(self._op, self._total, value)
+        else:
+            self._total = combined(backend, self._op, self._total, backend.copy(backend.cast(value, dtype)))
+
+    def result(self) -> Tensor:
+        return self._bench.give(self._total)
+
+
+class MeanMerger(_Reduction):
+    """A weighted mean. A piece of weight 0 adds nothing, and the mean of no weight at all is 0."""
+
+    def __init__(self, context: MergeContext) -> None:
+        super().__init__(context)
+        self._weight: Any = 0.0
+        self._unit = 0.0
+        self._origin: Tensor = None
+
+    def add(self, index: int, value: Tensor) -> None:
+        value = self._take(value)
+        bench, backend = self._bench, self._bench.backend
+        wide = self._wide_dtype()
+        value = backend.cast(value, wide)
+        weight = self._checked(self._context.weight(index), wide)
+        if self._total is None:
+            self._total = backend.xp.zeros_like(value)
+            if dtypes.is_exact(bench.dtype):
+                self._origin = value  # Averaging differences from it keeps a mean of equal integers exact.
+        if self._origin is not None:
+            value = value - self._origin
+        if not isinstance(weight, float):
+            value = backend.where(weight != 0, value, backend.xp.zeros_like(value))
+            self._total = self._total + value * weight
+        elif weight:
+            self._total = self._total + (value if weight == 1 else value * weight)
+        self._weight = self._weight + weight
+
+    def _wide_dtype(self) -> str:
+        bench = self._bench
+        is_few = None not in self._shape and math.prod(self._shape) <= _FEW_CELLS
+        if dtypes.is_exact(bench.dtype) or (is_few and dtypes.kind(bench.dtype) == "f"):
+            return bench.supported("float64")
+        return dtypes.sum_dtype(bench.dtype)
+
+    def _checked(self, weight: Any, dtype: str) -> Any:
+        """The weight as a float where it can be one, else as a tensor beside the values."""
+        bench = self._bench
+        if not isinstance(weight, int | float):
+            weight = as_tensor(weight)
+            source, shape = backend_of(weight), shape_of(weight)
+            is_scalar = all(length == 1 for length in shape)
+            if not is_scalar and shape != self._shape:
+                raise SlicingError(
+                    f"a weight must be one number, or have the value's shape {self._shape}, but has shape "
+                    f"{shape}. Sum it first."
+                )
+            weight = source.reshape(weight, ()) if is_scalar else weight
+            source._check(
+                source.cast(weight, "float32") >= 0, "a weight is negative or NaN. Weights must be 0 or more."
+            )
+            if not is_scalar or source._is_live(weight, self._context._gradients):
+                weight = bench.backend.copy(
+                    bench.backend.cast(Place(bench.backend, bench.device).put(weight), dtype)
+                )
+                self._unit = self._unit or 1.0
+                return weight / self._unit
+            weight = source.to_numpy(weight)
+        if not float(weight) >= 0:
+            raise SlicingError(f"a weight is {weight}. Weights must be 0 or more.")
+        self._unit = self._unit or float(weight)  # Equal weights all become 1, which adds no rounding.
+        return float(weight) / self._unit if weight else 0.0
+
+    def result(self) -> Tensor:
+        bench, backend, weight = self._bench, self._bench.backend, self._weight
+        if isinstance(weight, float):
+            mean = self._total / (weight or 1.0)
+            mean = mean + self._origin if self._origin is not None and weight else mean
+        else:
+            zero = backend.xp.zeros_like(weight)
+            mean = self._total / backend.where(weight != 0, weight, zero + 1)
+            if self._origin is not None:
+                mean = backend.where(weight != 0, mean + self._origin, zero)
+        return bench.give(backend.cast(mean, bench.supported(dtypes.mean_dtype(bench.dtype))))

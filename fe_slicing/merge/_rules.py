@@ -1,0 +1,205 @@
+"""Rules: what becomes of a cell that several windows cover."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._places import Bench
+from fe_slicing.geometry._frame import Frame, Slot
+from fe_slicing.geometry._tapers import BLENDS, Shares
+from fe_slicing.merge._fold import Fold
+from fe_slicing.merge._sheets import Band, Sheet
+from fe_slicing.merge._weights import Weights, outer
+
+MODES = (*BLENDS, "sum", "max", "min", "vote", "crop", "grid")
+
+
+class Rule(ABC):
+    """Keeps the sheets of one output.
+
+    Attributes:
+        rows: How many rows of the swept axis its bands hold.
+        whole: The output itself, if pieces are written straight into it and nothing is left to do.
+    """
+
+    def __init__(self, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> None:
+        self._frame, self._bench, self._backend = frame, bench, bench.backend
+        self._may_skip = may_skip
+        self.has_holes = may_skip or any(track.has_gaps for track in frame.tracks)
+        self._may_be_whole = may_be_whole and bench.in_place and not self.has_holes
+        swept = frame.tracks[frame.sweep]
+        self.rows = max(1, min(swept.size(0), swept.length))
+        self.whole: Tensor = None
+        self._sheets: list[Sheet] = []
+        self._tally: Sheet | None = None
+        self._counts: dict[int, np.ndarray] = {}
+
+    @abstractmethod
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None: ...
+
+    @abstractmethod
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        """Finished rows, in the output's dtype. `received` is None unless there are holes."""
+
+    def received(self, start: int, stop: int) -> Tensor:
+        """For each cell of those rows, the weight of the pieces that reached it."""
+        if self._tally is not None:
+            return self._tally.take(start, stop)
+        frame = self._frame
+        for number, track in enumerate(frame.tracks):
+            if number == frame.sweep:
+                self._counts[number] = track.received(start, stop)
+            elif number not in self._counts:
+                self._counts[number] = track.received(0, track.length)
+        return outer(frame, self._bench, [self._counts[n] for n in range(len(frame.tracks))], "float32")
+
+    def release(self, start: int, stop: int) -> None:
+        for sheet in self._sheets:
+            sheet.release(start, stop)
+
+    def _sheet(self, op: str, blank: Any, dtype: str, shape: Shape | None = None) -> Sheet:
+        arguments = (self._bench, self._frame, shape or self._frame.shape, op, blank, dtype)
+        self._sheets.append(Band(*arguments, self.rows) if self._bench.in_place else Fold(*arguments))
+        return self._sheets[-1]
+
+    def _final_sheet(self, op: str, blank: Any, dtype: str) -> Sheet:
+        """A sheet whose cells need no further work."""
+        if not self._may_be_whole:
+            return self._sheet(op, blank, dtype)
+        frame = self._frame
+        band = Band(
+            self._bench, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length)
+        )
+        self.whole = band.array
+        return band
+
+    def _start_tally(self, dtype: str = "float32") -> None:
+        """With pieces missing, what a cell receives is no longer a product over axes, and must be counted."""
+        if self._may_skip:
+            shape = self._frame.cut_shape([track.length for track in self._frame.tracks])
+            self._tally = self._sheet("add", 0, dtype, shape)
+
+    def _count(self, slots: Sequence[Slot]) -> None:
+        if self._tally is not None:
+            shape = self._frame.cut_shape([slot.target.stop - slot.target.start for slot in slots])
+            self._tally.put(slots, self._backend.full(shape, 1, "float32", self._bench.device))
+
+    def _divided(self, total: Tensor, received: Tensor) -> Tensor:
+        backend = self._backend
+        received = backend.where(received > 0, received, backend.xp.ones_like(received))
+        return total / backend.cast(received, backend.dtype(total))
+
+
+class Combine(Rule):
+    """A sum ("add"), "max", "min", or "set" for spans that do not overlap."""
+
+    def __init__(self, op: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> None:
+        super().__init__(frame, bench, may_skip, may_be_whole)
+        dtype = bench.supported(dtypes.sum_dtype(bench.dtype)) if op == "add" else bench.dtype
+        blank = dtypes.extremes(dtype)[op == "min"] if op in ("max", "min") else 0
+        self._cells = self._final_sheet(op, None if op == "set" and not self.has_holes else blank, dtype)
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        self._cells.put(slots, value)
+        self._count(slots)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        return self._cells.take(start, stop)
+
+
+class Blend(Rule):
+    """A weighted mean, in one multiply-add for each window."""
+
+    def __init__(
+        self, shares: Sequence[Shares], frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool
+    ) -> None:
+        super().__init__(frame, bench, may_skip, may_be_whole)
+        self._dtype = bench.supported(dtypes.mean_dtype(bench.dtype))
+        wide = dtypes.sum_dtype(self._dtype)
+        real = "float64" if wide in ("float64", "complex128") else "float32"
+        self._weights = Weights(frame, bench, shares, wide if not bench.in_place else real)
+        self._cells = (self._final_sheet if wide == self._dtype else self._sheet)("add", 0, wide)
+        self._start_tally(real)
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        weight = self._weights.of(slots)
+        self._cells.put(slots, value, weight)
+        if self._tally is not None:
+            self._tally.put(slots, abs(weight))
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        total = self._cells.take(start, stop)
+        return self._backend.cast(self._divided(total, received) if self._may_skip else total, self._dtype)
+
+
+class ExactMean(Rule):
+    """The plain mean of integers. Weights of 1/3 would round, so it adds first and divides once."""
+
+    def __init__(self, frame: Frame, bench: Bench, may_skip: bool) -> None:
+        super().__init__(frame, bench, may_skip, may_be_whole=False)
+        self._float = bench.supported("float64")
+        if dtypes.bits(bench.dtype) == 64 and bench.backend is NUMPY:
+            self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
+        self._cells = self._sheet("add", 0, self._float)
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        self._cells.put(slots, value)
+        self._count(slots)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        counts = self.received(start, stop) if received is None else received
+        mean = self._divided(self._cells.take(start, stop), counts)
+        return self._backend.cast(mean, self._bench.supported(dtypes.mean_dtype(self._bench.dtype)))
+
+
+class Vote(Rule):
+    """The commonest label, and the smallest of those that tie.
+
+    Windows that cannot overlap share a layer, so the cost does not depend on how many labels there are.
+    """
+
+    def __init__(self, frame: Frame, bench: Bench, may_skip: bool) -> None:
+        super().__init__(frame, bench, may_skip, may_be_whole=False)
+        self._depths = [track.depth for track in frame.tracks]
+        highest = dtypes.extremes(bench.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
+        layers = itertools.product(*map(range, self._depths))
+        self._layers = {layer: self._sheet("set", highest, bench.dtype) for layer in layers}
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        layer = tuple(slot.number % depth for slot, depth in zip(slots, self._depths, strict=True))
+        self._layers[layer].put(slots, value)
+        self._count(slots)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        backend = self._backend
+        counts = self.received(start, stop) if received is None else received
+        votes = backend._sort(backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0))
+        winner = votes[0]
+        one = streak = longest = self._bench.scalar(1, "int32")
+        for rank in range(1, len(self._layers)):
+            streak = backend.where(votes[rank] == votes[rank - 1], streak + one, one)
+            leads = (streak > longest) & (counts > rank)
+            winner, longest = backend.where(leads, votes[rank], winner), backend.where(leads, streak, longest)
+        return winner
+
+
+def rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> Rule:
+    if mode == "vote":
+        return Vote(frame, bench, may_skip)
+    if mode == "avg" and dtypes.is_exact(bench.dtype):
+        return ExactMean(frame, bench, may_skip)
+    if mode in BLENDS:
+        return Blend(
+            [Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole
+        )
+    op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
+    return Combine(op, frame, bench, may_skip, may_be_whole)

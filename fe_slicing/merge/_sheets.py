@@ -1,0 +1,69 @@
+"""Sheets: the running state of an output's cells, kept only until the sweep has passed them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._places import Bench, along
+from fe_slicing.geometry._frame import Frame, Slot
+
+
+class Sheet(ABC):
+    """Cells that start as `blank`, and take each value through `op`: "add", "max", "min" or "set"."""
+
+    def __init__(self, bench: Bench, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str) -> None:
+        self._bench, self._backend, self._frame = bench, bench.backend, frame
+        self._shape, self._op, self._blank, self._dtype = shape, op, blank, dtype
+        self._axis = frame.axes[frame.sweep]
+
+    @abstractmethod
+    def put(self, slots: Sequence[Slot], value: Tensor, weight: Tensor = None) -> None: ...
+
+    @abstractmethod
+    def take(self, start: int, stop: int) -> Tensor:
+        """The next finished rows of the swept axis. They are valid until `release`."""
+
+    def release(self, start: int, stop: int) -> None:  # noqa: B027 - only some sheets reuse memory.
+        """Those rows are no longer needed."""
+
+
+class Band(Sheet):
+    """A ring of `rows` rows along the swept axis, written in place. With all rows, it is the output itself."""
+
+    def __init__(
+        self, bench: Bench, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str, rows: int
+    ) -> None:
+        super().__init__(bench, frame, shape, op, blank, dtype)
+        self._rows = rows
+        ring = (*shape[: self._axis], rows, *shape[self._axis + 1 :])
+        self.array = self._backend._buffer(ring, blank, dtype, bench.device)
+
+    def put(self, slots: Sequence[Slot], value: Tensor, weight: Tensor = None) -> None:
+        for target, rows in self._targets([slot.target for slot in slots]):
+            if rows is None:
+                self._backend._combine_into(self._op, target, value, weight)
+            else:
+                part = along(self._axis, rows)
+                self._backend._combine_into(
+                    self._op, target, value[part], None if weight is None else weight[part]
+                )
+
+    def _targets(self, parts: list[slice]) -> Iterator[tuple[Tensor, slice | None]]:
+        """The ring's cells for a box: in one go, or, where it wraps, in two with the box's rows for each."""
+        sweep = self._frame.sweep
+        start, size = parts[sweep].start % self._rows, parts[sweep].stop - parts[sweep].start
+        room = self._rows - start
+        parts[sweep] = slice(start, start + min(size, room))
+        yield self.array[self._frame.index(parts)], None if size <= room else slice(0, room)
+        if size > room:
+            parts[sweep] = slice(0, size - room)
+            yield self.array[self._frame.index(parts)], slice(room, size)
+
+    def take(self, start: int, stop: int) -> Tensor:
+        first = start % self._rows
+        return self.array[along(self._axis, slice(first, first + stop - start))]
+
+    def release(self, start: int, stop: int) -> None:
+        if self._blank is not None and start + self._rows < self._shape[self._axis]:
+            self.take(start, stop)[...] = self._blank

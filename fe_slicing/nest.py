@@ -1,0 +1,128 @@
+"""Nested containers: mappings, tuples, lists and dataclasses.
+
+Tree libraries treat an unregistered dict subclass (what Hugging Face models return) as a leaf and split a
+list of strings into its items. Batches need the opposite on both counts, so the walk is done here.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from numbers import Number
+from typing import Any
+
+from fe_slicing.errors import SlicingError
+
+
+@lru_cache(maxsize=256)
+def _is_container_type(kind: type) -> bool:
+    if hasattr(kind, "shape") and not issubclass(kind, tuple):  # A SciPy DOK matrix is a dict.
+        return False
+    return issubclass(kind, Mapping | tuple | list) or dataclasses.is_dataclass(kind)
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(item, str | bytes | Number) or _is_plain_list(item) for item in value
+    )
+
+
+def is_nest(value: Any) -> bool:
+    """Whether to look inside. A list of numbers or strings is data, like an array, and so is a leaf."""
+    kind: type = type(value)
+    return _is_container_type(kind) and not _is_plain_list(value)
+
+
+def children(container: Any) -> dict[Any, Any]:
+    """The entries of one container, by name or position."""
+    if isinstance(container, Mapping):
+        return dict(container.items())
+    if isinstance(container, tuple | list):
+        return dict(enumerate(container))
+    return {field.name: getattr(container, field.name) for field in dataclasses.fields(container)}
+
+
+def rebuilder(container: Any) -> Callable[[dict[Any, Any]], Any]:
+    """A function from entries to a container of this type. It keeps no reference to the old entries."""
+    kind = type(container)
+    if isinstance(container, defaultdict):
+        factory = container.default_factory
+        return lambda entries: kind(factory, entries)
+    if dataclasses.is_dataclass(kind):
+        return lambda entries: kind(**entries)
+    if isinstance(container, Mapping):
+        return kind
+    if hasattr(kind, "_fields"):
+        return lambda entries: kind(*entries.values())
+    return lambda entries: kind(list(entries.values()))
+
+
+class Structure:
+    """The form of a nest without its leaves."""
+
+    def __init__(self, value: Any) -> None:
+        self.is_leaf = not is_nest(value)
+        self._kind = type(value)
+        self._parts = {} if self.is_leaf else {k: Structure(v) for k, v in children(value).items()}
+        self._rebuild = None if self.is_leaf else rebuilder(value)
+
+    def paths(self, root: str = "") -> list[str]:
+        """Where each leaf is, written as Python would index it."""
+        if self.is_leaf:
+            return [root]
+        return [path for name, part in self._parts.items() for path in part.paths(root + self._step(name))]
+
+    def leaves(self, value: Any, root: str = "") -> list[Any]:
+        """The leaves of a nest that must have this form. Mapping entries are matched by name."""
+        if self.is_leaf:
+            if is_nest(value):
+                raise self._mismatch(value, root)
+            return [value]
+        if type(value) is not self._kind or (entries := children(value)).keys() != self._parts.keys():
+            raise self._mismatch(value, root)
+        found: list[Any] = []
+        for name, part in self._parts.items():
+            entry = entries[name]
+            if part.is_leaf and not is_nest(entry):
+                found.append(entry)
+            else:
+                found += part.leaves(entry, root + self._step(name))
+        return found
+
+    def build(self, leaves: Iterable[Any]) -> Any:
+        return self._build(iter(leaves))
+
+    def _build(self, leaves: Iterator[Any]) -> Any:
+        if self._rebuild is None:
+            return next(leaves)
+        return self._rebuild({name: part._build(leaves) for name, part in self._parts.items()})
+
+    def _step(self, name: Any) -> str:
+        fields = getattr(self._kind, "_fields", None)
+        return f".{fields[name]}" if fields else f"[{name!r}]"
+
+    def _mismatch(self, value: Any, root: str) -> SlicingError:
+        expected = "a single value" if self.is_leaf else f"a {self._kind.__name__} of {list(self._parts)}"
+        came = f"a {type(value).__name__}" + (f" of {list(children(value))}" if is_nest(value) else "")
+        return SlicingError(
+            f"the structure differs at {root or 'the top level'}: expected {expected}, like the first one, "
+            f"but got {came}. Give them all the same structure."
+        )
+
+
+def leaves(value: Any) -> list[Any]:
+    if not is_nest(value):
+        return [value]
+    return [leaf for child in children(value).values() for leaf in leaves(child)]
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    if not is_nest(value):
+        return fn(value)
+    return rebuilder(value)({name: map_leaves(fn, child) for name, child in children(value).items()})
+
+
+def map_columns(fn: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
+    """Call `fn` on the matching leaves of several nests, giving one nest."""
+    structure = Structure(values[0])
+    return structure.build(map(fn, zip(*map(structure.leaves, values), strict=True)))

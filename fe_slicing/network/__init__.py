@@ -1,0 +1,1 @@
+"""Ops, losses, `build` and Network."""

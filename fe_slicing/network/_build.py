@@ -1,0 +1,114 @@
+"""`build`: a model together with its optimizer."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._training import Trainer
+from fe_slicing.config._arguments import choice
+from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Scheduler
+from fe_slicing.errors import SlicingError
+
+_unnamed = itertools.count()
+
+
+def trainer_of(model: Any) -> Trainer | None:
+    backend = registry.of_model(model)
+    return backend._trainer() if backend else None
+
+
+def build(
+    model_fn: Callable[[], Any],
+    optimizer_fn: Any,
+    weights_path: Any = None,
+    model_name: Any = None,
+    mixed_precision: bool = False,
+) -> Any:
+    """Make a model and its optimizer, and return the model.
+
+    The model gains the attributes `optimizer`, `current_optimizer`, `model_name` and `mixed_precision`.
+
+    Args:
+        model_fn: Returns a torch module, a Keras model, or any callable if it is not to be trained. If it
+            returns a list of models, the next three arguments may be lists too, and a list comes back.
+        optimizer_fn: None; one of "adadelta", "adagrad", "adam", "adamax", "rmsprop" and "sgd"; a function
+            of the parameters (torch) or of nothing (Keras); or a scheduler of those.
+        weights_path: A file of weights to load: a torch state dict, or a Keras ".weights.h5".
+        model_name: The name in logs and saved files.
+        mixed_precision: Compute in 16 bits, with float32 weights and outputs, and scale the loss.
+
+    Example:
+        >>> import torch
+        >>> model = fs.build(lambda: torch.nn.Linear(2, 1), "adam", model_name="line")
+        >>> type(model.current_optimizer).__name__
+        'Adam'
+    """
+    if registry.of_model(model_fn) or not callable(model_fn):
+        raise TypeError(
+            f"model_fn must be a function that makes the model, such as `lambda: model`, not a {type(model_fn).__name__}."
+        )
+    made = model_fn()
+    if not isinstance(made, list | tuple):
+        return _prepared(made, optimizer_fn, weights_path, model_name, mixed_precision)
+    columns = [
+        value if isinstance(value, list | tuple) else [value] * len(made)
+        for value in (optimizer_fn, weights_path, model_name)
+    ]
+    if any(len(column) != len(made) for column in columns):
+        raise SlicingError(
+            f"model_fn made {len(made)} models. Give that many optimizers, weights paths and names, or one of each."
+        )
+    return [_prepared(model, *row, mixed_precision) for model, *row in zip(made, *columns, strict=True)]  # type: ignore[call-arg]
+
+
+def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixed_precision: bool) -> Any:
+    if not callable(model):
+        raise TypeError(f"model_fn must return a model, but returned {type(model).__name__}.")
+    trainer, optimizer = trainer_of(model), None
+    if trainer is None and (recipe is not None or weights_path is not None or mixed_precision):
+        raise SlicingError(
+            f"A {type(model).__name__} can only run inference: training, weights_path and mixed_precision need a torch "
+            "module or a Keras model on TensorFlow. Pass optimizer_fn=None."
+        )
+    if trainer is not None:
+        if mixed_precision:
+            trainer.mix_precision(model)
+        if weights_path is not None:
+            trainer.load_weights(model, os.fspath(weights_path))
+        optimizer = _optimizer(trainer, model, recipe, mixed_precision)
+    name = name or f"model{next(_unnamed) or ''}"
+    with contextlib.suppress(TypeError):  # A built-in function takes no attributes, and needs none.
+        # Written past __setattr__, where Keras would start to track the optimizer as part of the model.
+        vars(model).update(optimizer=optimizer, model_name=name, mixed_precision=bool(mixed_precision))
+        select_optimizer(model, 1)
+    return model
+
+
+def _optimizer(trainer: Trainer, model: Any, recipe: Any, mixed_precision: bool) -> Any:
+    def make(one: Any) -> Any:
+        return _optimizer(trainer, model, one, mixed_precision)
+
+    if recipe is None:
+        return None
+    if isinstance(recipe, EpochScheduler):
+        return EpochScheduler({epoch: make(one) for epoch, one in recipe.epoch_dict.items()})
+    if isinstance(recipe, RepeatScheduler):
+        return RepeatScheduler([make(one) for one in recipe.repeat_list])
+    if not isinstance(recipe, str) and not callable(recipe):
+        raise TypeError(
+            f"optimizer_fn must be a name, a function that makes the optimizer, or a scheduler, but got {recipe!r}."
+        )
+    if isinstance(recipe, str):
+        recipe = choice(recipe.lower(), "optimizer_fn", trainer.optimizer_names)
+    return trainer.optimizer(model, recipe, mixed_precision)
+
+
+def select_optimizer(model: Any, epoch: int) -> Any:
+    optimizer = model.optimizer
+    vars(model)["current_optimizer"] = (
+        optimizer.get_current_value(epoch) if isinstance(optimizer, Scheduler) else optimizer
+    )
+    return model.current_optimizer

@@ -1,0 +1,125 @@
+"""The flow of keys through ops and slicers, worked out before anything runs."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.network._ops import Delete, Op
+from fe_slicing.slicer._job import require_keys
+from fe_slicing.slicer._roles import Role
+
+
+def needed_inputs(ops: Iterable[Op]) -> list[str]:
+    """The keys that the ops read before any of them writes them, in order of first use."""
+    needed: dict[str, None] = {}
+    written: set[str] = set()
+    for op in ops:
+        needed.update(dict.fromkeys(key for key in op.inputs if key not in written))
+        written.update(op.outputs)
+    return list(needed)
+
+
+def unread_outputs(ops: Iterable[Op]) -> list[str]:
+    """The keys that no op reads after they are last written, in op order."""
+    unread: list[str] = []
+    for op in ops:
+        unread = [key for key in unread if key not in op.inputs and key not in op.outputs] + op.outputs
+    return unread
+
+
+def not_merged(key: str, reason: str) -> str:
+    return (
+        f"The key {key!r} is made piece by piece and {reason}, but no slicer unslices it. Add it to a slicer's "
+        f"`unslice`, or add an unslicer: MeanUnslicer({key!r}) for a loss, ConcatUnslicer({key!r}) for rows."
+    )
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What happens to the keys of one kind of batch.
+
+    Attributes:
+        is_sliced: Whether any slicer cuts.
+        reads: The batch's keys that the ops read.
+        outputs: The keys that a step hands back.
+        owners: The role that merges each key, which may also be a key of the batch that no op writes.
+        intermediates: Keys that exist only piece by piece.
+        deleted: The batch's keys that a Delete removes.
+        available: Every key of the result.
+    """
+
+    is_sliced: bool
+    reads: tuple[str, ...]
+    outputs: tuple[str, ...]
+    owners: dict[Any, Role]
+    intermediates: frozenset[str]
+    deleted: frozenset[str]
+    available: tuple[str, ...]
+
+
+def _keys_after(ops: Sequence[Op], present: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The keys there are after the ops, and those among them that the ops wrote."""
+    there = dict.fromkeys(present, False)
+    for op in ops:
+        for key in op.inputs:
+            if key not in there:
+                raise op._missing(key, there)
+        if isinstance(op, Delete):
+            there = {key: is_written for key, is_written in there.items() if key not in op.inputs}
+        there.update(dict.fromkeys(op.outputs, True))
+    return list(there), [key for key, is_written in there.items() if is_written]
+
+
+def trace_flow(
+    ops: Sequence[Op],
+    pops: Sequence[Op],
+    roles: Sequence[Role],
+    present: Collection[str],
+    desired: Collection[str] | None,
+) -> Flow:
+    reads = needed_inputs(ops)
+    for role in roles:
+        require_keys(role, [key for key in role.cuts if key in reads], dict.fromkeys(present))
+    there, written = _keys_after(ops, present)
+    cut = {key for role in roles for key in role.cuts if key in present}
+    asked = {*needed_inputs([op for op in pops if not isinstance(op, Delete)]), *(desired or ())}
+    wanted = [key for key in there if desired is None or key in asked or any(key in op.inputs for op in pops)]
+    owners: dict[Any, Role] = {key: role for role in roles for key in role.merges if cut and key in wanted}
+    weights = [key for role in owners.values() for key in written if key == role.slicer._weight_key]
+    unmerged = [key for key in written if cut and key not in owners and key not in cut]
+    dropped = {key for op in pops if isinstance(op, Delete) for key in op.inputs}
+    for key in unmerged:
+        if key in asked:
+            raise MissingKeyError(not_merged(key, "is needed whole"))
+        if desired is None and key in unread_outputs(ops) and key not in weights and key not in dropped:
+            raise SlicingError(not_merged(key, "no later op reads it"))
+    outputs = [key for key in written if (key in owners or key in weights if cut else key in wanted)]
+    kept = [key for key in there if key in present or key in owners or (not cut and key in wanted)]
+    available, _ = _keys_after(pops, [*kept, *(dropped & set(there))])
+    for key in desired or ():
+        if key not in available:
+            raise MissingKeyError(
+                f"The key {key!r} is asked for, but the keys there will be are {available}. Correct it."
+            )
+    deleted = frozenset(present) - set(there)
+    return Flow(
+        bool(cut),
+        tuple(reads),
+        tuple(outputs),
+        owners,
+        frozenset(unmerged) - set(kept),
+        deleted,
+        tuple(available),
+    )
+
+
+class Results(dict[str, Any]):
+    """What a Network returns: a dict that explains why an intermediate key is not in it."""
+
+    intermediates: frozenset[str] = frozenset()
+
+    def __missing__(self, key: str) -> Any:
+        if key in self.intermediates:
+            raise MissingKeyError(not_merged(key, "is read by a later op"))
+        raise KeyError(key)

@@ -1,0 +1,63 @@
+"""ModelOp."""
+
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._places import Place
+from fe_slicing.config._filters import Filter
+from fe_slicing.network._build import trainer_of
+from fe_slicing.network._ops import Names, State, TensorOp
+
+
+class ModelOp(TensorOp):
+    """Calls a model. A torch module or Keras model is in training mode only when the Network's mode is "train".
+
+    Args:
+        model: What `build` returned, or any callable.
+        inputs: The keys to pass. Floats are cast to the model's float dtype.
+        outputs: A key for each output. The entries of a dict output are matched by name.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        trainable: If False, this call runs in inference mode, and gives the weights no gradient.
+        gradients: If False, no gradient flows through this call at all.
+
+    Example:
+        >>> fs.Network([fs.ModelOp(np.square, "x", "y")]).transform({"x": np.arange(3)}, "infer")["y"]
+        array([0, 1, 4])
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Names = None,
+        outputs: Names = None,
+        mode: Filter = None,
+        ds_id: Filter = None,
+        trainable: bool = True,
+        gradients: bool = True,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        if not callable(model):
+            raise TypeError(f"model must be what build returned, or a callable, but got {model!r}.")
+        self.model, self.trainable, self.gradients = model, bool(trainable), bool(gradients)
+
+    def forward(self, data: Any, state: State) -> Any:
+        inputs = list(data) if self.in_list else [data]
+        trainer = trainer_of(self.model)
+        if trainer is None:
+            result = self.model(*inputs)
+            return result if self.gradients else nest.map_leaves(_without_gradient, result)
+        place = Place(registry.of_model(self.model), *trainer.placement(self.model))
+        return trainer.call(
+            self.model,
+            [nest.map_leaves(place.put, value) for value in inputs],
+            training=state["mode"] == "train" and self.trainable,
+            frozen=not self.trainable,
+            gradients=self.gradients,
+        )
+
+
+def _without_gradient(x: Any) -> Any:
+    backend = registry.find(x)
+    return x if backend is None else backend._stop_gradient(x)

@@ -1,0 +1,159 @@
+"""Network."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._places import Place
+from fe_slicing.config._arguments import choice, integer, listed
+from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
+from fe_slicing.config._traceable import traceable
+from fe_slicing.engine._loop import parse_slices_per_call
+from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import trainer_of
+from fe_slicing.network._model_op import ModelOp
+from fe_slicing.network._ops import NumpyOp, TensorOp, names
+from fe_slicing.network._stage import Stage
+from fe_slicing.network._step import Step
+from fe_slicing.network._update_op import UpdateOp
+from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._roles import roles_on
+
+
+def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list[Any]:
+    found = [item for item in listed(items) if item is not None]
+    for item in ever_scheduled(found):
+        if not isinstance(item, kind):
+            raise TypeError(
+                f"{argument} takes {kind.__name__}s and schedulers of them, but got {item!r}.{hint}"
+            )
+    return found
+
+
+@traceable()
+class Network:
+    """Runs ops on a batch, piece by piece if it has slicers.
+
+    Args:
+        ops: TensorOps, or schedulers of them.
+        pops: NumpyOps that run afterwards, on the merged batch.
+        slicers: Slicers that run side by side, or schedulers of them.
+        slices_per_call: How many pieces each ModelOp sees at once, or "auto". Other ops see one at a time.
+        device: Where the torch models and the pieces go. By default, pieces go where the first model is.
+
+    Example:
+        >>> network = fs.Network(
+        ...     ops=[fs.ModelOp(np.square, "x", "y"), fs.LambdaOp(np.mean, "y", "level")],
+        ...     slicers=[fs.ConcatSlicer(2, slice="x", unslice="y"), fs.MeanUnslicer("level")],
+        ... )
+        >>> network.transform({"x": np.array([1.0, 2.0, 4.0])}, mode="infer")
+        {'x': array([1., 2., 4.]), 'y': array([ 1.,  4., 16.]), 'level': array(7.)}
+    """
+
+    def __init__(
+        self,
+        ops: Any,
+        pops: Any = None,
+        slicers: Any = None,
+        *,
+        slices_per_call: int | str = 1,
+        device: Any = None,
+    ) -> None:
+        self.ops = checked_items(
+            ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp."
+        )
+        self.pops = checked_items(pops, NumpyOp, "pops")
+        self.slicers = checked_items(slicers, Slicer, "slicers")
+        for slicer in ever_scheduled(self.slicers):
+            keys = slicer.slice_inputs + slicer.unslice_inputs
+            if not keys or not all(isinstance(key, str) for key in keys):
+                raise SlicingError(
+                    f"{type(slicer).__name__} has the keys {keys}. In a Network, name its keys with `slice` or `unslice`."
+                )
+        self._slices_per_call, self._device = parse_slices_per_call(slices_per_call), device
+        models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
+        self.models = list({id(model): model for model in models}.values())
+        if len(backends := {backend for model in self.models if (backend := registry.of_model(model))}) > 1:
+            raise TypeError(
+                "its models must share one framework, but it has both torch and Keras models. Use a Network for each."
+            )
+        for model in self.models if device is not None and backends else ():
+            if trainer := trainer_of(model):
+                trainer.move(model, device)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._steps: dict[Any, Step] = {}
+        self._entered = threading.local()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_entered")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def _place(self) -> Place:
+        for model in self.models:
+            if trainer := trainer_of(model):
+                return Place(
+                    registry.of_model(model),
+                    trainer.placement(model)[0] if self._device is None else self._device,
+                )
+        return Place(device=self._device)
+
+    def _stage(
+        self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None
+    ) -> Stage:
+        mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
+        return Stage(
+            ops=current(self.ops, mode, epoch, ds_id),
+            pops=current(self.pops, mode, epoch, ds_id),
+            roles=[role.cutting(()) for role in roles_on(scheduled(self.slicers, epoch), mode, ds_id)],
+            state={"mode": mode, "epoch": epoch, "ds_id": ds_id},
+            desired=desired,
+            place=self._place(),
+            slices_per_call=self._slices_per_call,
+            steps=self._steps,
+        )
+
+    @contextlib.contextmanager
+    def __call__(
+        self, mode: str, epoch: int = 1, ds_id: str = "", desired_output_keys: Collection[str] | None = None
+    ) -> Iterator["Network"]:
+        """Fix the mode, epoch and dataset for `run_step`, in this thread.
+
+        With `desired_output_keys`, no other output is merged or needs an unslicer.
+        """
+        desired = None if desired_output_keys is None else names(desired_output_keys, "desired_output_keys")
+        before = getattr(self._entered, "stage", None)
+        self._entered.stage = self._stage(mode, epoch, ds_id, desired)
+        try:
+            yield self
+        finally:
+            self._entered.stage = before
+
+    def run_step(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Like `transform` for one batch, inside `with network(mode, epoch, ds_id):`."""
+        stage: Stage | None = getattr(self._entered, "stage", None)
+        if stage is None:
+            raise SlicingError(
+                "run_step needs a mode. Call it inside `with network(mode, epoch, ds_id):`, or use transform."
+            )
+        return stage.run(batch)
+
+    def transform(self, data: Any, mode: str, epoch: int = 1, ds_id: str = "") -> Any:
+        """Run the ops on a batch, or on each batch of a list or a Pipeline.
+
+        Returns:
+            A new dict, or a list of them, with the inputs, the outputs (with slicers on, those that are
+            unsliced) and what `pops` wrote. Outputs are detached, and in the model's framework.
+        """
+        stage = self._stage(mode, epoch, ds_id)
+        if hasattr(data, "_batches"):
+            return [stage.run(batch) for batch in data._batches(mode, epoch, ds_id)]
+        if isinstance(data, Sequence) and not isinstance(data, str):
+            return [stage.run(batch) for batch in data]
+        return stage.run(data)

@@ -1,0 +1,188 @@
+"""A stage: a Network as it stands in one mode, epoch and dataset."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._places import Place, in_memory
+from fe_slicing.backend._registry import find
+from fe_slicing.engine._bundles import Joined
+from fe_slicing.engine._call import lender, row_scale
+from fe_slicing.engine._feed import Group
+from fe_slicing.engine._loop import run
+from fe_slicing.engine._merging import Merging, Outputs, WeightOf
+from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import select_optimizer
+from fe_slicing.network._flow import Flow, Results, trace_flow
+from fe_slicing.network._model_op import ModelOp
+from fe_slicing.network._ops import Delete, Op, run_numpy_ops
+from fe_slicing.network._step import Grouping, Parcel, Step
+from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.slicer._cuttings import Knife
+from fe_slicing.slicer._job import Job
+from fe_slicing.slicer._roles import Role, check_roles
+
+
+class Stage:
+    """`steps` is the Network's cache of steps, which keeps what has been traced."""
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        pops: Sequence[Op],
+        roles: Sequence[Role],
+        state: Mapping[str, Any],
+        desired: Collection[str] | None,
+        place: Place,
+        slices_per_call: int | str,
+        steps: dict[Any, Step],
+    ) -> None:
+        check_roles(roles)
+        for role in roles:
+            role.slicer._check_keys(role.cuts, role.merges)
+        self.ops, self.pops, self.roles, self._state, self._desired = ops, pops, roles, state, desired
+        self._place, self._slices_per_call, self._steps = place, slices_per_call, steps
+        self._trainer = place.backend._trainer() if place.backend else None
+        self.updates = [op for op in ops if isinstance(op, UpdateOp)]
+        self._flows: dict[tuple[str, ...], Flow] = {}
+
+    def flow(self, present: Collection[str]) -> Flow:
+        if (known := tuple(present)) not in self._flows:
+            flow = trace_flow(self.ops, self.pops, self.roles, known, self._desired)
+            if (
+                flow.is_sliced
+                and self._slices_per_call != 1
+                and any(op.merge_grad == 1 for op in self.updates)
+            ):
+                raise SlicingError(
+                    "slices_per_call joins pieces for the model, but merge_grad=1 steps the optimizer between them. "
+                    "Give the UpdateOp merge_grad='batch', or use slices_per_call=1."
+                )
+            self._flows[known] = flow
+        return self._flows[known]
+
+    def run(self, batch: Mapping[str, Any]) -> Results:
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"A batch is a dict from keys to arrays, but got {type(batch).__name__}.")
+        flow = self.flow(batch)
+        try:
+            made = self._in_pieces(flow, batch, self.roles) if flow.is_sliced else self._at_once(flow, batch)
+            for op in self.updates:
+                if flow.is_sliced or op.merge_grad == BATCH:
+                    op._flush()
+        except BaseException:
+            for op in self.updates:
+                op._discard()
+            raise
+        results = Results({key: value for key, value in batch.items() if key not in flow.deleted})
+        results.update(made)
+        results.intermediates = flow.intermediates
+        for pop in self.pops:
+            if isinstance(pop, Delete):  # It may name a key that was never merged.
+                results.update({key: None for key in pop.inputs if key not in results})
+            run_numpy_ops([pop], results, dict(self._state), _as_own_numpy)
+        return results
+
+    def _step(self, flow: Flow) -> Step:
+        optimizers = [select_optimizer(op.model, self._state["epoch"]) for op in self.updates]
+        scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
+        mode, ds_id = self._state["mode"], self._state["ds_id"]
+        name = (*map(id, (*self.ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
+        if name not in self._steps:
+            self._steps[name] = Step(self.ops, flow.outputs, scales, self._place.backend, mode, ds_id)
+        return self._steps[name]
+
+    def _whole(self, value: Any) -> Any:
+        value = nest.map_leaves(in_memory, value)
+        return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
+
+    def _reads(self, flow: Flow) -> list[str]:
+        return [
+            key
+            for key in flow.reads
+            if any(key in op.inputs for op in self.ops if not isinstance(op, Delete))
+        ]
+
+    def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
+        whole = {key: self._whole(batch[key])() for key in self._reads(flow)}
+        made = self._step(flow)(Parcel({}, {}, whole, {}), None, Grouping(), self._state["epoch"])
+        return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
+
+    def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
+        data: dict[Any, Any] = dict(batch)
+        for role in roles:
+            if any(not type(level.slicer).__module__.startswith("fe_slicing.") for level in role.flattened()):
+                # A plugin is written for the model's framework.
+                data.update(
+                    {
+                        key: nest.map_leaves(Place(self._place.backend).put, data[key])
+                        for key in role.cuts
+                        if key in data
+                    }
+                )
+        job = Job(roles, data, Knife(gradients=False))
+        home = self._place if self._place.backend else Place.of(nest.leaves(data[next(iter(job.cut_by))])[0])
+        owners = {
+            key: roles[self.roles.index(role)] if roles is not self.roles else role
+            for key, role in flow.owners.items()
+        }
+        merging = Merging(job, owners.get, home, gradients=False)
+        whole = {key: self._whole(data[key]) for key in self._reads(flow) if key not in job.cut_by}
+        counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
+        call = partial(self._call, flow, self._step(flow), whole, self._joinable(flow, job))
+        run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
+        return merging.results()
+
+    def _joinable(self, flow: Flow, job: Job) -> dict[str, bool]:
+        """For each cut key that ops read, whether only models do, so that it can be cut ready-joined."""
+        readers = {
+            key: [op for op in self.ops if key in op.inputs] for key in self._reads(flow) if key in job.cut_by
+        }
+        return {
+            key: self._slices_per_call != 1 and all(isinstance(op, ModelOp) for op in ops)
+            for key, ops in readers.items()
+        }
+
+    def _call(
+        self, flow: Flow, step: Step, whole: Mapping[str, Any], joinable: Mapping[str, bool], group: Group
+    ) -> Outputs:
+        count, joins, place = len(group.numbers), self._slices_per_call != 1, self._place
+        grouping = Grouping(count, joins, joins and group.feed.stacks[group.feed.first_key])
+        inputs = Parcel({}, {}, {key: lend() for key, lend in whole.items()}, {})
+        for key, is_joinable in joinable.items():
+            if is_joinable:
+                inputs.joined[key] = group.joined(key, place)
+            else:
+                inputs.apart[key] = group.copies(key, place)
+        made = step(inputs, self._sizes(group), grouping, self._state["epoch"])
+        outputs: dict[Any, Any] = {
+            **made.apart,
+            **{WeightOf(key): weights for key, weights in made.weights.items()},
+        }
+        outputs.update({key: Joined(value, grouping.joint(value)) for key, value in made.joined.items()})
+        for key in flow.owners.keys() - outputs.keys():
+            outputs[key] = group.views(key) if key in group.job.cut_by else [group.job.data[key]] * count
+        return outputs
+
+    def _sizes(self, group: Group) -> list[Any] | None:
+        if self._trainer is None or all(op.merge_grad == 1 for op in self.updates):
+            return None
+        return [
+            self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))
+        ]
+
+
+def _detached_copy(leaf: Any) -> Any:
+    backend = find(leaf)
+    return (
+        leaf
+        if backend is None or not hasattr(leaf, "shape") or (not leaf.shape and backend is NUMPY)
+        else backend.copy(backend._detach(leaf))
+    )
+
+
+def _as_own_numpy(value: Any) -> Any:
+    return nest.map_leaves(lambda leaf: Place(NUMPY).put(in_memory(leaf), private=True), value)

@@ -1,0 +1,133 @@
+"""UpdateOp."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fe_slicing.backend._functions import reduce_mean
+from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._training import Accumulator, Gradients, Trainer
+from fe_slicing.config._arguments import integer
+from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import trainer_of
+from fe_slicing.network._ops import State, TensorOp, names
+
+BATCH = "batch"
+
+
+class UpdateOp(TensorOp):
+    """Steps a model's optimizer on the gradient of a loss.
+
+    When gradients are merged, each piece's is weighted by its `weight` key; else, for a built-in loss, by
+    its number of valid targets; else by its unpadded size.
+
+    Args:
+        model: What `build` returned.
+        loss_name: The key of the loss. A loss that is not a scalar is averaged.
+        gradients: A key that holds ready-made gradients, one for each trainable weight, to use instead.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        merge_grad: 1 steps on every piece. A larger number steps on the mean of that many, and on what is
+            left at the end of a sliced batch. "batch" steps once, on the mean of all the batch's pieces.
+        defer: Step only after the piece's other ops have run.
+        weight: A key with each piece's weight in the merged gradient.
+
+    Example:
+        >>> import torch
+        >>> model = fs.build(lambda: torch.nn.Linear(2, 1), "sgd")
+        >>> network = fs.Network(
+        ...     [
+        ...         fs.ModelOp(model, "x", "guess"),
+        ...         fs.MeanSquaredError(("guess", "y"), "loss"),
+        ...         fs.UpdateOp(model, "loss", merge_grad="batch"),
+        ...     ],
+        ...     slicers=[fs.ConcatSlicer(4, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")],
+        ... )
+        >>> batch = {"x": np.ones((10, 2)), "y": np.full((10, 1), 5.0)}
+        >>> bool(network.transform(batch, "train")["loss"] > network.transform(batch, "train")["loss"])
+        True
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss_name: str,
+        gradients: str | None = None,
+        mode: Filter = "train",
+        ds_id: Filter = None,
+        merge_grad: int | str = 1,
+        defer: bool = False,
+        *,
+        weight: str | None = None,
+    ) -> None:
+        if not isinstance(loss_name, str):
+            raise TypeError(
+                f"loss_name must be one key, but got {loss_name!r}. Add several losses up with a LambdaOp."
+            )
+        super().__init__([gradients or loss_name, *names(weight, "weight")], None, mode, ds_id)
+        if trainer_of(model) is None or "model_name" not in vars(model) or model.optimizer is None:
+            raise SlicingError("the model has no optimizer. Make it with build(model_fn, optimizer_fn).")
+        if isinstance(merge_grad, str) and merge_grad != BATCH:
+            raise SlicingError(f"merge_grad must be a number or 'batch', but got {merge_grad!r}.")
+        self.merge_grad = BATCH if merge_grad == BATCH else integer(merge_grad, "merge_grad", 1)
+        if weight is not None and self.merge_grad == 1:
+            raise SlicingError(
+                "weight applies to merged gradients. Give merge_grad='batch', or a number above 1."
+            )
+        self.model, self.loss_name, self.gradients, self.defer, self.weight = (
+            model,
+            loss_name,
+            gradients,
+            bool(defer),
+            weight,
+        )
+        self._accumulators: dict[int, Accumulator] = {}
+
+    @property
+    def _trainer(self) -> Trainer:
+        trainer: Any = trainer_of(self.model)
+        return trainer
+
+    def forward(self, data: Any, state: State) -> None:
+        if "tape" not in state:
+            raise SlicingError("UpdateOp runs only inside a Network, which records the gradients for it.")
+        optimizer = self.model.current_optimizer
+        if optimizer is None:  # Scheduled off.
+            return
+        gradients = data[0] if self.gradients else self._gradients(data[0], optimizer, state)
+        step = self._stage(optimizer, gradients, state)
+        if self.defer:
+            state["deferred"].append(step)
+        else:
+            step()
+
+    def _gradients(self, loss: Any, optimizer: Any, state: State) -> Gradients:
+        loss = reduce_mean(loss) if shape_of(loss) else loss
+        gradients = self._trainer.gradients(self.model, optimizer, loss, state["tape"], state["keep_graph"])
+        if all(gradient is None for gradient in gradients):
+            raise SlicingError(
+                f"UpdateOp: the loss {self.loss_name!r} does not depend on any trainable weight of "
+                f"{self.model.model_name}. Check trainable and gradients on its ModelOp, and on any `sliced` in between."
+            )
+        return gradients
+
+    def _stage(self, optimizer: Any, gradients: Gradients, state: State) -> Callable[[], None]:
+        """Take the gradients in, and return what is left to do for this piece."""
+        if self.merge_grad == 1:
+            return lambda: self._trainer.step(self.model, optimizer, gradients)
+        if id(optimizer) not in self._accumulators:
+            self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer)
+        accumulator, after = self._accumulators[id(optimizer)], self.merge_grad
+        accumulator.add(gradients, state["weight"], state["pieces"])
+        return (lambda: None) if isinstance(after, str) else (lambda: accumulator.step(after))
+
+    def _flush(self) -> None:
+        for accumulator in self._accumulators.values():
+            accumulator.step()
+
+    def _discard(self) -> None:
+        for accumulator in self._accumulators.values():
+            accumulator.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_accumulators": {}}

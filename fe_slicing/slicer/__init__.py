@@ -1,0 +1,1 @@
+"""The Slicer base, the built-in slicers, and iterating over pieces."""

@@ -1,0 +1,148 @@
+"""The Slicer base class."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend._base import Tensor
+from fe_slicing.config._arguments import Key, keys
+from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
+from fe_slicing.config._traceable import traceable
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.slicer import _by_hand as by_hand
+from fe_slicing.slicer import _hooks as hooks
+
+Keys = Key | Iterable[Key] | None
+
+
+@traceable()
+class Slicer:
+    """Cuts some keys of a batch into pieces, and merges some keys of the results.
+
+    A subclass implements cutting, merging or both, at either of two levels. The plain hooks,
+    `_slice_batch` and `_unslice_batch`, handle all pieces at once. The streaming hooks, `_plan` and
+    `_merger`, handle one piece at a time, and give the plain hooks for free.
+
+    Args:
+        slice: The keys to cut. None, for `sliced` only, means every positional array.
+        unslice: The keys to merge. The default means the `slice` keys; None or `[]` means none.
+        mode: The modes in which it is on, such as "eval" or "!train". None means all.
+        ds_id: The datasets for which it is on, written likewise.
+
+    Attributes:
+        slice_inputs: The keys to cut, as a list.
+        unslice_inputs: The keys to merge, as a list.
+        minibatch_size: The number of pieces last cut.
+
+    Example:
+        >>> class Halves(fs.Slicer):
+        ...     def _slice_batch(self, batch):
+        ...         return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+        ...     def _unslice_batch(self, slices, key):
+        ...         return fs.concat(slices)
+        >>> fs.sliced(np.cumsum, Halves())(np.ones(4, int))
+        array([1, 2, 1, 2])
+    """
+
+    _defines_defaults = True
+    _levels: tuple["Slicer", ...] = ()
+    _skip: Callable[[Any], Any] | None = None
+    _weight_key: Key | None = None
+    _needs_plan = True
+
+    def __init__(
+        self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None
+    ) -> None:
+        self.slice_inputs = keys(slice, "slice")
+        if slice is not None and not self.slice_inputs:
+            raise SlicingError(f"slice={slice!r} names no key. Name the keys to cut, or leave it as None.")
+        follows_slice = isinstance(unslice, tuple) and not unslice
+        self.unslice_inputs = list(self.slice_inputs) if follows_slice else keys(unslice, "unslice")
+        self.mode = parse_modes(mode)
+        self.ds_id = parse_ds_ids(ds_id)
+        self.minibatch_size = 0
+        can_cut, can_merge = hooks.cut_level(self) is not None, hooks.merge_level(self) is not None
+        name = type(self).__name__
+        if self.slice_inputs and not can_cut:
+            raise NotImplementedError(
+                f"{name} has keys to slice, but no _slice_batch or _plan. Implement one."
+            )
+        if self.unslice_inputs and not can_merge:
+            raise NotImplementedError(
+                f"{name} has keys to unslice, but no _unslice_batch or _merger. Implement one, or pass unslice=None."
+            )
+        if not can_cut and not can_merge:
+            raise TypeError(
+                "this class is abstract. Subclass it, and implement _slice_batch, _unslice_batch or both."
+            )
+        # Whether, in `sliced`, it merges the outputs that no slicer names.
+        self._claims_rest = (
+            can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
+        )
+
+    def slice_batches(self, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """Cut one batch for each slice key, giving one tuple for each piece."""
+        return by_hand.cut_several(self, batches)
+
+    def _slice_batch(self, batch: Tensor) -> list[Tensor]:
+        """Cut one tensor into a list of pieces, leaving it unchanged."""
+        if not hooks.can_plan(self):
+            raise NotImplementedError(f"{type(self).__name__} does not cut.")
+        return by_hand.cut_one(self, batch)
+
+    def _unslice_batch(self, slices: Sequence[Tensor], key: Key) -> Tensor:
+        """Merge the results of the pieces, in order, into one tensor."""
+        return by_hand.merge_one(self, slices, key)
+
+    def _plan(self, context: PlanContext) -> Plan:
+        """Say where the pieces lie, from shapes alone. Keep nothing about the batch on the slicer."""
+        raise NotImplementedError(f"{type(self).__name__} has no _plan.")
+
+    def _merger(self, context: MergeContext) -> Merger:
+        """Make a merger for one output."""
+        raise NotImplementedError(f"{type(self).__name__} does not merge.")
+
+    def _fill_for(self, key: Key) -> Any:
+        return 0
+
+    def _row_scale(self, key: Key) -> Fraction:
+        """The declared rows of an output for each row of a piece, on axis 0."""
+        return Fraction(1)
+
+    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+        """Refuse any argument that is given by key and names none of these."""
+
+    def _check_joinable(self) -> None:
+        """Refuse if pieces may not be joined along axis 0 for one call."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_fe_memory"}
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self) or not isinstance(other, Slicer):
+            return NotImplemented
+        ours, theirs = (
+            {**one.__getstate__(), "minibatch_size": 0, "_fe_call": None} for one in (self, other)
+        )
+        return _same(ours, theirs)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if hasattr(a, "__dataclass_fields__") and type(a) is type(b):
+        return _same(vars(a), vars(b))
+    if hasattr(a, "shape") or hasattr(b, "shape"):
+        return np.array_equal(a, b)
+    return bool(a == b or (a != a and b != b))

@@ -1,0 +1,22 @@
+"""What AxisSlicer and ConcatSlicer share."""
+
+from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._joins import ChunkMerger, JoinMerger
+from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._plans import ChunkPlan
+
+
+class ChunkingSlicer(Slicer):
+    _needs_plan = False
+    _axis: int
+    _size: int
+    _drops_axis: bool
+
+    def _plan(self, context: PlanContext) -> Plan:
+        return ChunkPlan(context, self._axis, self._size, self._drops_axis)
+
+    def _merger(self, context: MergeContext) -> Merger:
+        if isinstance(context.plan, ChunkPlan):
+            return ChunkMerger(context.plan.track, self._axis, self._drops_axis, context)
+        return JoinMerger(self._axis, self._drops_axis, context)

@@ -1,0 +1,37 @@
+"""ConcatSlicer."""
+
+from fe_slicing.config._arguments import integer
+from fe_slicing.config._filters import Filter
+from fe_slicing.slicer._base import Keys
+from fe_slicing.slicer._chunking import ChunkingSlicer
+
+
+class ConcatSlicer(ChunkingSlicer):
+    """Cuts an axis into chunks, of which the last may be short, and joins the results along it again.
+
+    Each result must be as long as its chunk. ConcatUnslicer joins results of any length.
+
+    Args:
+        size: The length of a chunk.
+        axis: The axis to cut.
+        slice: The keys to cut.
+        unslice: The keys to merge.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+
+    Example:
+        >>> fs.sliced(np.cumsum, fs.ConcatSlicer(2))(np.ones(5, int))
+        array([1, 2, 1, 2, 1])
+    """
+
+    def __init__(
+        self,
+        size: int,
+        axis: int = 0,
+        slice: Keys = None,
+        unslice: Keys = (),
+        mode: Filter = None,
+        ds_id: Filter = None,
+    ) -> None:
+        super().__init__(slice, unslice, mode, ds_id)
+        self._axis, self._size, self._drops_axis = integer(axis, "axis"), integer(size, "size", 1), False

@@ -1,0 +1,124 @@
+"""HaloSlicer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from fe_slicing.config._arguments import Key, choice, integer
+from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._frame import Frame
+from fe_slicing.geometry._halos import HaloAxis, HaloTrack
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._canvas import CanvasMerger, Recipe
+from fe_slicing.slicer._base import Keys
+from fe_slicing.slicer._options import per_axis, sizes
+from fe_slicing.slicer._plans import GridPlan
+from fe_slicing.slicer._tiling import TilingSlicer
+
+
+class HaloSlicer(TilingSlicer):
+    """Tiles with the same result as the whole array, for a model that reaches at most `halo` cells.
+
+    Each piece carries real neighbours around its core, and only the core is kept. Pieces at the borders
+    move inward instead of being padded, so the model's own padding acts as it would on the whole.
+
+    `halo`, `align` and `scale` take one number for all cut axes, or one entry per input axis. `pad_val`,
+    `scale`, `out_axes` and `fill` also take a dict by key.
+
+    Args:
+        tile_size: The core: one entry for each input axis; -1 for an axis that is not cut.
+        halo: How far the model's receptive field reaches on each side, in input cells.
+        slice: The keys to cut.
+        unslice: The keys to merge.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        valid: The model itself takes `halo` cells off each side.
+        pad_mode: "constant", "mirror" or "edge": treat the array as padded by `halo`, and keep its size.
+        pad_val: The value of constant padding.
+        align: The model's total stride. `tile_size` and, unless `valid`, `halo` round up to it.
+        scale: Output cells for each input cell.
+        out_axes: For each cut axis, where it lies in the output.
+        skip: Takes the first key's piece, halo included, and returns True if the model should not see it.
+        fill: The value of skipped cores; by default `pad_val`.
+
+    Example:
+        >>> def blur(x): return np.convolve(x, [1, 1, 1], mode="same")
+        >>> fs.sliced(blur, fs.HaloSlicer((4,), halo=1))(np.arange(8))
+        array([ 1,  3,  6,  9, 12, 15, 18, 13])
+    """
+
+    _size_name = "tile_size"
+
+    def __init__(
+        self,
+        tile_size: Sequence[int],
+        halo: int | Sequence[int],
+        slice: Keys = None,
+        unslice: Keys = (),
+        mode: Filter = None,
+        ds_id: Filter = None,
+        *,
+        valid: bool = False,
+        pad_mode: str | None = None,
+        pad_val: float | Mapping[Any, float] = 0.0,
+        align: int | Sequence[int] = 1,
+        scale: Any = 1,
+        out_axes: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
+        skip: Callable[[Any], Any] | None = None,
+        fill: float | Mapping[Any, float] | None = None,
+    ) -> None:
+        super().__init__(slice, unslice, mode, ds_id)
+        self._tile = tile = sizes(tile_size, "tile_size")
+        cut = [axis for axis, size in enumerate(tile) if size != -1]
+        self._configure(len(tile), cut, (), pad_val, scale, out_axes, skip, fill)
+        self._halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
+        self._align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
+        self._valid = bool(valid)
+        self._pad_mode = (
+            pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
+        )
+        for scales in self._scale.values():
+            for axis, factor in scales.items():
+                if self._align[axis] % factor.denominator:
+                    raise SlicingError(
+                        f"align={self._align[axis]} times scale={factor} is not whole, so tiles would start between "
+                        f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
+                    )
+        if self.slice_inputs and self.unslice_inputs:
+            self._check_keys(self.slice_inputs, self.unslice_inputs)
+
+    def _plan(self, context: PlanContext) -> Plan:
+        lengths, padded = self._lengths(context), self._pad_mode is not None
+        try:
+            axes = {
+                at: HaloAxis.place(
+                    length, self._tile[at], self._halo[at], self._align[at], self._valid, padded
+                )
+                for at, length in lengths.items()
+            }
+        except SlicingError as error:
+            raise SlicingError(
+                f"key {next(iter(context.shapes))} has shape {context.shape}: {error}"
+            ) from None
+        return GridPlan(context.shape, axes, (), self._pad_mode or "constant", self._pad_val)
+
+    def _merger(self, context: MergeContext) -> Merger:
+        if not isinstance(context.plan, GridPlan):
+            raise self._no_plan()
+        tiles = [axis for axis in context.plan.axes.values() if isinstance(axis, HaloAxis)]
+        fill = self._fill_among_others(context.key, context._fill)
+        return CanvasMerger(Recipe(partial(self._frame, context.key, tiles), "crop", fill), context)
+
+    def _frame(self, key: Key, tiles: Sequence[HaloAxis], shape: Shape) -> Frame:
+        axes, _ = self._output_axes(key, shape)
+        placed = zip(tiles, self._scale[key].values(), axes, strict=True)
+        return Frame([HaloTrack(tile, scale, shape[axis]) for tile, scale, axis in placed], axes, shape)
+
+    def _check_joinable(self) -> None:
+        if self._halo.get(0):
+            raise SlicingError(
+                "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
+                "model would see across the joins. Give the data a batch axis, or use slices_per_call=1."
+            )

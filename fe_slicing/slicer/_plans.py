@@ -1,0 +1,95 @@
+"""The plans of the built-in slicers: geometry, together with the way to cut along it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._places import dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._rows import part
+from fe_slicing.config._arguments import Key
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import Axis, Grid, cut_lengths
+from fe_slicing.geometry._plan import PlanContext
+from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.slicer._options import ByKey
+from fe_slicing.slicer._reading import LazyBox, Padding, read_box
+
+
+class GridPlan(Grid):
+    """Windows or tiles, padded where they hang over."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        axes: Mapping[int, Axis],
+        dropped: Sequence[int] = (),
+        pad_mode: str = "constant",
+        pad_val: ByKey | None = None,
+    ) -> None:
+        super().__init__(shape, axes, dropped)
+        self._padding, self._pad_val = Padding(pad_mode), pad_val
+        self._squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(shape))), ...)
+
+    def for_leaf(self, key: Key, leaf: Any) -> "GridPlan":
+        """This plan, ready to cut one array."""
+        if not is_array(leaf):
+            raise TypeError(
+                f"windows are cut from dense arrays, but got {type(leaf).__name__}. Convert it to one."
+            )
+        overhangs = any(
+            axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
+            for axis in self.axes.values()
+        )
+        if not overhangs or self._padding.mode != "constant" or self._pad_val is None:
+            return self
+        own = copy.copy(self)
+        own._padding = Padding(
+            "constant", dtypes.representable(self._pad_val[key], dtype_of(leaf), "pad_val")
+        )
+        return own
+
+    def cut(self, array: Any, index: int) -> Tensor:
+        box = read_box(array, shape_of(array), self.extents(index), self._padding)
+        return box[self._squeeze] if self.dropped else box
+
+    def view(self, array: Any, index: int) -> Any:
+        """Like `cut`, but a piece of a lazy array stays lazy."""
+        return (
+            LazyBox(array, self.extents(index), self.dropped, self._padding)
+            if is_lazy(array)
+            else self.cut(array, index)
+        )
+
+
+class ChunkPlan(GridPlan):
+    """Consecutive chunks of one axis. The arrays may differ in rank, and need not be dense."""
+
+    def __init__(self, context: PlanContext, axis: int, size: int, drop: bool) -> None:
+        [length] = cut_lengths(context.shapes, [axis])
+        self.track = WindowAxis.place(length, size, size, "partial")
+        at = axis % len(context.shape)
+        super().__init__(context.shape, {at: self.track}, [at] if drop else [])
+        self._context, self._axis, self._at = context, axis, at
+
+    def for_leaf(self, key: Key, leaf: Any) -> "ChunkPlan":
+        shape = shape_of(leaf)
+        if not is_array(leaf) and self._axis % len(shape):
+            raise SlicingError(
+                f"a {type(leaf).__name__} like this can only be cut on axis 0, not axis {self._axis}."
+            )
+        if len(shape) == len(self.shape):
+            return self
+        return ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.track.window, bool(self.dropped))
+
+    def cut(self, array: Any, index: int) -> Tensor:
+        size = self.track.window
+        return part(
+            array,
+            self._at,
+            index if self.dropped else slice(index * size, min((index + 1) * size, self.track.length)),
+        )
+
+    def weight(self, index: int) -> float:
+        return self.track.size(index)

@@ -1,0 +1,81 @@
+"""Roles: which keys each slicer cuts and merges in one run."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from fe_slicing.config._arguments import Key
+from fe_slicing.config._filters import is_on
+from fe_slicing.errors import SlicingError
+
+if TYPE_CHECKING:
+    from fe_slicing.slicer._base import Slicer
+
+
+@dataclass(frozen=True)
+class Role:
+    """`levels` holds the outer and the inner role of a NestedSlicer."""
+
+    slicer: "Slicer"
+    cuts: tuple[Key, ...]
+    merges: tuple[Key, ...]
+    levels: tuple["Role", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return type(self.slicer).__name__
+
+    def cutting(self, keys: Iterable[Key]) -> "Role":
+        """This role with `keys` to cut wherever it names none of its own."""
+        cuts = self.cuts or tuple(keys)
+        return replace(self, cuts=cuts, levels=tuple(level.cutting(cuts) for level in self.levels))
+
+    def flattened(self) -> list["Role"]:
+        return [self, *(role for level in self.levels for role in level.flattened())]
+
+
+def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None) -> Role:
+    """The slicer's role, with any level that is off for this mode and dataset left out."""
+    if not hasattr(slicer, "_levels"):
+        raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
+    levels = tuple(role for level in slicer._levels for role in roles_on([level], mode, ds_id))
+    cuts, merges = tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs)
+    if len(levels) == 1:
+        return replace(levels[0].cutting(cuts), merges=merges)
+    return Role(slicer, cuts, merges, levels)
+
+
+def roles_on(slicers: Iterable["Slicer"], mode: str | None, ds_id: str | None) -> list[Role]:
+    """The roles of the slicers that are on. A mode of None leaves them all on."""
+
+    def applies(slicer: "Slicer") -> bool:
+        return mode is None or (
+            is_on(slicer, mode, ds_id) and (not slicer._levels or any(map(applies, slicer._levels)))
+        )
+
+    return [role_of(slicer, mode, ds_id) for slicer in slicers if applies(slicer)]
+
+
+def check_roles(roles: Sequence[Role]) -> None:
+    for verb, remedy, keys_of in (
+        ("sliced", "To cut a key twice over, use NestedSlicer.", lambda role: role.cuts),
+        (
+            "unsliced",
+            "Give each key one unslicer: `unslice` defaults to the `slice` keys.",
+            lambda role: role.merges,
+        ),
+    ):
+        owners: dict[Key, str] = {}
+        for role in roles:
+            for key in keys_of(role):  # type: ignore[no-untyped-call]
+                if key in owners:
+                    raise SlicingError(
+                        f"Key {key!r} is {verb} twice, by {owners[key]} and {role.name}. {remedy}"
+                    )
+                owners[key] = role.name
+    merging = next((role for role in roles if role.merges), None)
+    if merging is not None and not any(role.cuts for role in roles):
+        raise SlicingError(
+            f"{merging.name} unslices {list(merging.merges)}, but nothing is sliced. Add a slicer that cuts, "
+            "or give both the same mode and ds_id."
+        )

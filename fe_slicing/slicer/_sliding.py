@@ -1,0 +1,198 @@
+"""SlidingSlicer."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from fe_slicing.config._arguments import Key, choice, integer, is_many, listed
+from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._frame import Frame
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape
+from fe_slicing.geometry._tracks import Track
+from fe_slicing.geometry._windows import PAD_MODES, CropTrack, WindowAxis, check_scale
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._canvas import CanvasMerger, Recipe
+from fe_slicing.merge._rules import MODES
+from fe_slicing.slicer._base import Keys
+from fe_slicing.slicer._options import ByKey, fraction, function, per_axis, sizes
+from fe_slicing.slicer._plans import GridPlan
+from fe_slicing.slicer._tiling import TilingSlicer
+
+
+class SlidingSlicer(TilingSlicer):
+    """Slides a window over some axes, and blends the results where windows overlap.
+
+    `pad_val`, `unslice_mode`, `unslice_shape`, `scale`, `out_axes`, `fill` and `finish` also take a dict by
+    key. `strides`, `overlap` and `scale` take one number for all cut axes, or one entry per input axis.
+
+    Args:
+        window_size: One entry for each input axis; -1 for an axis that is not cut.
+        strides: The distance between windows; by default the window's size. 0 leaves an axis uncut.
+        pad_mode: What to do with a last window that would hang over the edge. "cover" ends it at the edge,
+            and pads only an axis shorter than the window. "nopad" moves it back, "drop" leaves it out,
+            "partial" shortens it, and "constant", "mirror" and "edge" pad it.
+        pad_val: The value of constant padding.
+        slice: The keys to cut. They must agree on the cut axes.
+        unslice: The keys to merge.
+        unslice_mode: "avg", "gaussian" or "hann" blend; "sum", "max" and "min" do as they say; "vote" takes
+            the commonest label; "crop" gives each cell to the nearest window; "grid" keeps one value for
+            each window.
+        unslice_shape: The shape that the merged output must have, with -1 for any length.
+        squeeze_window: Remove the axes whose window is 1 from each piece, and put them back afterwards.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        overlap: The share of a window that the next one repeats, instead of `strides`.
+        scale: Output cells for each input cell.
+        out_axes: For each cut axis, where it lies in the merged output.
+        skip: Takes the first key's piece, and returns True if the model should not see it.
+        fill: The value of cells that no piece covered, after `finish`; by default `pad_val`.
+        finish: A cell-by-cell function, such as an argmax over channels, that is applied to each region as
+            soon as it is complete, so that the blended scores never exist whole.
+
+    Example:
+        >>> windows = fs.SlidingSlicer((-1, 4), overlap=0.5, unslice_mode="gaussian")
+        >>> fs.sliced(lambda x: 2 * x, windows)(np.arange(7.0)[None])
+        array([[ 0.,  2.,  4.,  6.,  8., 10., 12.]])
+    """
+
+    _size_name = "window_size"
+
+    def __init__(
+        self,
+        window_size: Sequence[int],
+        strides: int | Sequence[int] = (),
+        pad_mode: str = "cover",
+        pad_val: float | Mapping[Any, float] = 0.0,
+        slice: Keys = None,
+        unslice: Keys = (),
+        unslice_mode: str | Mapping[Any, str] = "avg",
+        unslice_shape: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
+        squeeze_window: bool = False,
+        mode: Filter = None,
+        ds_id: Filter = None,
+        *,
+        overlap: float | Sequence[float] | None = None,
+        scale: Any = 1,
+        out_axes: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
+        skip: Callable[[Any], Any] | None = None,
+        fill: float | Mapping[Any, float] | None = None,
+        finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
+    ) -> None:
+        super().__init__(slice, unslice, mode, ds_id)
+        self._window = window = sizes(window_size, "window_size")
+        self._strides = _strides(window, strides, overlap)
+        self._pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
+        squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
+        self._configure(len(window), list(self._strides), squeezed, pad_val, scale, out_axes, skip, fill)
+        self._rule = ByKey.parse(
+            unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg"
+        )
+        self._finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
+        self._shape = ByKey.parse(
+            unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
+        )
+        self._by_output += [self._rule, self._finish, self._shape]
+        self._check_options()
+
+    def _check_options(self) -> None:
+        for scales in self._scale.values():
+            for axis, scale in scales.items():
+                check_scale(self._window[axis], self._strides[axis], scale)
+        for option, neutral in ((self._scale, self._parse_scale(1)), (self._out_axes, None)):
+            is_for_grid = [
+                self._rule[key] == "grid" and value != neutral for key, value in option.named.items()
+            ]
+            if any(is_for_grid) or (self._rule.default == "grid" and option.default != neutral):
+                raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
+        if self.slice_inputs and self.unslice_inputs:
+            self._check_keys(self.slice_inputs, self.unslice_inputs)
+
+    def _plan(self, context: PlanContext) -> Plan:
+        lengths = self._lengths(context)
+        for label, shape in context.shapes.items():
+            for axis, size in enumerate(self._window):
+                if axis not in lengths and size not in (-1, shape[axis]):
+                    raise SlicingError(
+                        f"key {label} has shape {shape}, and a stride of 0 leaves axis {axis} uncut, but its window "
+                        f"is {size}. Give that axis a window of -1, or a stride."
+                    )
+        try:
+            axes = {
+                at: WindowAxis.place(n, self._window[at], self._strides[at], self._pad_mode)
+                for at, n in lengths.items()
+            }
+        except SlicingError as error:
+            raise SlicingError(
+                f"key {next(iter(context.shapes))} has shape {context.shape}: {error}"
+            ) from None
+        for scales in self._scale.named.values() or [self._scale.default]:
+            for at, placed in axes.items():
+                placed.scaled(scales[at])
+        padding = self._pad_mode if self._pad_mode in ("mirror", "edge") else "constant"
+        return GridPlan(context.shape, axes, self._squeezed, padding, self._pad_val)
+
+    def _merger(self, context: MergeContext) -> Merger:
+        key = context.key
+        plan = context.plan or self._plan_from_unslice_shape(key)
+        if not isinstance(plan, GridPlan):
+            raise self._no_plan()
+        axes = [axis for axis in plan.axes.values() if isinstance(axis, WindowAxis)]
+        fill = self._fill_among_others(key, context._fill)
+        recipe = Recipe(
+            partial(self._frame, key, axes), self._rule[key], fill, self._finish[key], self._shape[key]
+        )
+        return CanvasMerger(recipe, context)
+
+    def _plan_from_unslice_shape(self, key: Key) -> Plan | None:
+        shape, scales = self._shape[key], self._scale[key]
+        if shape is None or self._rule[key] == "grid":
+            return None
+        at = self._out_axes[key] or self._cut
+        if max(at) >= len(shape) or any(shape[axis] == -1 for axis in at):
+            return None
+        lengths = {
+            axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._cut, at, strict=True)
+        }
+        return self._plan(
+            PlanContext(
+                {repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._window))}
+            )
+        )
+
+    def _frame(self, key: Key, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
+        if self._rule[key] == "grid":
+            cells = [WindowAxis.place(axis.count, 1, 1, "partial") for axis in windows]
+            added = range(len(shape), len(shape) + len(cells))
+            return Frame(cells, added, shape, added)
+        scaled = [axis.scaled(scale) for axis, scale in zip(windows, self._scale[key].values(), strict=True)]
+        tracks: Sequence[Track] = list(map(CropTrack, scaled)) if self._rule[key] == "crop" else scaled
+        axes, inserted = self._output_axes(key, shape)
+        return Frame(tracks, axes, shape, inserted)
+
+    def _row_scale(self, key: Key) -> Fraction:
+        return Fraction(1) if self._rule[key] == "grid" else super()._row_scale(key)
+
+
+def _strides(window: Sequence[int], strides: Any, overlap: Any) -> dict[int, int]:
+    """The stride of each cut axis."""
+    sized = [axis for axis, size in enumerate(window) if size != -1]
+    if not listed(strides):
+        shares = per_axis(0 if overlap is None else overlap, "overlap", len(window), sized, _overlap, 0)
+        return {axis: max(1, math.floor(window[axis] * (1 - share))) for axis, share in shares.items()}
+    if overlap is not None:
+        raise SlicingError("strides and overlap say the same thing. Give only one of them.")
+    lowest = 0 if is_many(strides) else 1
+    steps = per_axis(strides, "strides", len(window), sized, lambda n: integer(n, "A stride", lowest), None)
+    return {axis: step for axis, step in steps.items() if step}
+
+
+def _overlap(value: Any) -> Fraction:
+    share = fraction(value, "overlap")
+    if not 0 <= value < 1:
+        raise SlicingError(
+            f"overlap must be at least 0 and below 1, but got {value!r}. For half a window, give 0.5."
+        )
+    return share

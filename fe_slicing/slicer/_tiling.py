@@ -1,0 +1,112 @@
+"""What SlidingSlicer and HaloSlicer share: their per-key arguments, and where the cut axes lie in an output."""
+
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from fe_slicing.config._arguments import Key, integer, listed
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import cut_lengths
+from fe_slicing.geometry._plan import PlanContext, Shape
+from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._options import ByKey, fraction, function, number, per_axis
+
+
+class TilingSlicer(Slicer):
+    _size_name: str
+
+    def _configure(
+        self,
+        rank: int,
+        cut: Sequence[int],
+        squeezed: Sequence[int],
+        pad_val: Any,
+        scale: Any,
+        out_axes: Any,
+        skip: Any,
+        fill: Any,
+    ) -> None:
+        if not cut:
+            raise SlicingError(f"{self._size_name} cuts no axis. Give a size for at least one.")
+        self._rank, self._cut, self._squeezed = rank, tuple(cut), tuple(squeezed)
+        self._skip = function(skip, "skip")
+        self._pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
+        self._fill = ByKey.parse(
+            fill, "fill", lambda value: None if value is None else number(value, "fill"), None
+        )
+        self._scale = ByKey.parse(scale, "scale", self._parse_scale, 1)
+        self._out_axes = ByKey.parse(out_axes, "out_axes", self._parse_out_axes, None)
+        self._by_output = [self._fill, self._scale, self._out_axes]
+
+    def _parse_scale(self, value: Any) -> dict[int, Fraction]:
+        scales = per_axis(value, "scale", self._rank, self._cut, partial(fraction, name="scale"), 1)
+        if min(scales.values()) <= 0:
+            raise SlicingError(f"scale must be above 0, but got {value!r}.")
+        squeezed = [axis for axis in self._cut if axis in self._squeezed]
+        if len(listed(value)) > 1 and any(scales[axis] != 1 for axis in squeezed):
+            raise SlicingError(
+                f"scale={value!r} resizes a squeezed axis, which the model never sees. Give it 1."
+            )
+        return {**scales, **dict.fromkeys(squeezed, Fraction(1))}
+
+    def _parse_out_axes(self, value: Any) -> tuple[int, ...] | None:
+        if value is None:
+            return None
+        axes = tuple(integer(axis, "Each entry of out_axes") for axis in listed(value))
+        if len(axes) != len(self._cut) or len(set(axes)) != len(axes):
+            raise SlicingError(
+                f"out_axes={value!r} must give a different axis for each of the cut axes {list(self._cut)}."
+            )
+        return axes
+
+    def _lengths(self, context: PlanContext) -> dict[int, int]:
+        for label, shape in context.shapes.items():
+            if len(shape) != self._rank:
+                raise SlicingError(
+                    f"key {label} has shape {shape}, but {self._size_name} has {self._rank} entries. Give one "
+                    "entry for each axis, batch and channels too, with -1 for an axis that is not cut."
+                )
+        return dict(zip(self._cut, cut_lengths(context.shapes, self._cut), strict=True))
+
+    def _output_axes(self, key: Key, shape: Shape) -> tuple[Sequence[int], Sequence[int]]:
+        """Where the cut axes lie in the merged output, and which of its axes a result of `shape` lacks."""
+        declared = self._out_axes[key]
+        if declared is None:
+            if len(shape) != self._rank - len(self._squeezed):
+                raise SlicingError(
+                    f"expected a result of rank {self._rank - len(self._squeezed)}, like the piece, but got shape "
+                    f"{shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
+                    "SlidingSlicer's unslice_mode='grid', or MeanUnslicer."
+                )
+            return self._cut, self._squeezed
+        rank = len(shape) + sum(axis in self._squeezed for axis in self._cut)
+        axes = [axis % rank for axis in declared if -rank <= axis < rank]
+        if len(set(axes)) != len(declared):
+            raise SlicingError(
+                f"out_axes={declared} does not fit a result of shape {shape}. Name distinct axes that it has."
+            )
+        return axes, [at for at, axis in zip(axes, self._cut, strict=True) if axis in self._squeezed]
+
+    def _no_plan(self) -> SlicingError:
+        return SlicingError(
+            "there is no shape to merge into, because this slicer has cut nothing. Give it a `slice` key that "
+            "is present; by hand, cut first or pass original_data."
+        )
+
+    def _fill_for(self, key: Key) -> Any:
+        return self._pad_val[key] if self._fill[key] is None else self._fill[key]
+
+    def _fill_among_others(self, key: Key, theirs: Any) -> Any:
+        """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
+        is_unset = self._skip is None and self._fill[key] is None and self._pad_val[key] == 0
+        return theirs if is_unset else self._fill_for(key)
+
+    def _row_scale(self, key: Key) -> Fraction:
+        return self._scale[key].get(0, Fraction(1))
+
+    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+        merged = list(merged)
+        self._pad_val.check_keys([*cut, *merged])
+        for option in self._by_output:
+            option.check_keys(merged)

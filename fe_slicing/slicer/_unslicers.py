@@ -1,0 +1,110 @@
+"""Slicers that only merge. They run beside a slicer that cuts."""
+
+from fe_slicing.config._arguments import Key, integer, key
+from fe_slicing.config._filters import Filter
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._joins import JoinMerger
+from fe_slicing.merge._reductions import MeanMerger, ReduceMerger
+from fe_slicing.slicer._base import Keys, Slicer
+
+
+class _Unslicer(Slicer):
+    _needs_plan = False
+
+    def __init__(self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None) -> None:
+        super().__init__(slice=None, unslice=unslice, mode=mode, ds_id=ds_id)
+
+
+class MeanUnslicer(_Unslicer):
+    """Averages the pieces' results, weighted so that a mean of means is the whole mean.
+
+    A piece weighs what its `weight` key says; else, for a built-in loss, its number of valid targets; else
+    its unpadded size. A piece of weight 0 adds nothing, even if its value is NaN.
+
+    Args:
+        unslice: The keys to merge. None, for `sliced` only, means every output that nobody names.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        weight: An output or input key with each piece's weight: one number, or one for each cell.
+
+    Example:
+        >>> fs.sliced(np.mean, [fs.ConcatSlicer(2), fs.MeanUnslicer()])(np.array([1.0, 2.0, 6.0]))
+        array(3.)
+    """
+
+    def __init__(
+        self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None, *, weight: Key | None = None
+    ) -> None:
+        super().__init__(unslice, mode, ds_id)
+        self._weight_key = None if weight is None else key(weight, "weight")
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return MeanMerger(context)
+
+
+class SumUnslicer(_Unslicer):
+    """Adds the pieces' results, in float32 or wider, or in the framework's widest integer.
+
+    Example:
+        >>> fs.sliced(np.max, [fs.ConcatSlicer(1), fs.SumUnslicer()])(np.array([200, 200], np.uint8))
+        array(400)
+    """
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return ReduceMerger("add", context)
+
+
+class MaxUnslicer(_Unslicer):
+    """Takes the largest of the pieces' results, cell by cell.
+
+    Example:
+        >>> fs.sliced(np.sum, [fs.ConcatSlicer(2), fs.MaxUnslicer()])(np.array([1, 2, 3, 4]))
+        array(7)
+    """
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return ReduceMerger("max", context)
+
+
+class MinUnslicer(_Unslicer):
+    """Takes the smallest of the pieces' results, cell by cell.
+
+    Example:
+        >>> fs.sliced(np.sum, [fs.ConcatSlicer(2), fs.MinUnslicer()])(np.array([1, 2, 3, 4]))
+        array(3)
+    """
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return ReduceMerger("min", context)
+
+
+class _JoinUnslicer(_Unslicer):
+    def __init__(
+        self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None
+    ) -> None:
+        super().__init__(unslice, mode, ds_id)
+        self._axis = integer(axis, "axis")
+
+
+class ConcatUnslicer(_JoinUnslicer):
+    """Joins the pieces' results along an existing axis, on which their lengths may differ.
+
+    Example:
+        >>> fs.sliced(lambda x: x[x > 1], [fs.ConcatSlicer(2), fs.ConcatUnslicer()])(np.arange(5))
+        array([2, 3, 4])
+    """
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return JoinMerger(self._axis, False, context)
+
+
+class StackUnslicer(_JoinUnslicer):
+    """Stacks the pieces' results on a new axis, with one entry for each piece that ran.
+
+    Example:
+        >>> fs.sliced(np.sum, [fs.ConcatSlicer(2), fs.StackUnslicer()])(np.arange(5))
+        array([1, 5, 4])
+    """
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return JoinMerger(self._axis, True, context)

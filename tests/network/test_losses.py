@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import fe_slicing as fs
+from tests.support import close, every_backend, noise
+
+LOGITS, LABELS = noise(4, 3, 5), noise(4, 5, dtype="int32") % 3
+ONE_HOT = np.moveaxis(np.eye(3, dtype="float32")[LABELS], -1, 1)
+TERMS = functional.cross_entropy(torch.tensor(LOGITS), torch.tensor(LABELS).long(), reduction="none").numpy()
+PROBABILITIES = torch.tensor(LOGITS).softmax(1).numpy()
+
+
+def loss(cls, backend, prediction, truth, **options):
+    return cls(("p", "y"), "loss", **options).forward(list(fs.to_tensor((prediction, truth), backend)), {})
+
+
+@every_backend
+@pytest.mark.parametrize("truth", [LABELS, LABELS[:, None], LABELS.astype("float32"), ONE_HOT])
+def test_cross_entropy_forms(backend, truth):
+    close(loss(fs.CrossEntropy, backend, LOGITS, truth, from_logits=True, channel_axis=1), TERMS.mean())
+    close(
+        loss(fs.CrossEntropy, backend, PROBABILITIES, truth, channel_axis=1, average_loss=False),
+        TERMS.mean(1),
+    )
+    weighted = (TERMS * np.where(LABELS == 2, 5, 1)).mean()
+    close(
+        loss(fs.CrossEntropy, backend, PROBABILITIES, truth, channel_axis=1, class_weights={2: 5.0}), weighted
+    )
+
+
+@every_backend
+def test_the_default_channel_axis(backend):
+    logits = LOGITS if backend == "torch" else np.moveaxis(LOGITS, 1, -1)
+    close(
+        loss(fs.CrossEntropy, backend, logits, LABELS, from_logits=True, ignore_index=1),
+        TERMS[LABELS != 1].mean(),
+    )
+
+
+@every_backend
+def test_binary_cross_entropy(backend):
+    logits, truth = noise(6, 1) * 30, np.int32([0, 1, 1, 0, 9, 1])
+    terms = np.logaddexp(0, np.where(truth == 1, -logits[:, 0], logits[:, 0])) * np.where(truth == 1, 2, 1)
+    close(
+        loss(fs.CrossEntropy, backend, logits, truth, from_logits=True, ignore_index=9, class_weights={1: 2}),
+        terms[truth != 9].mean(),
+    )
+    close(
+        loss(fs.CrossEntropy, backend, np.float32([0.25, 0.5]), np.int32([0, 1])), -np.log([0.75, 0.5]).mean()
+    )
+
+
+@every_backend
+def test_squared_error_and_dice(backend):
+    close(
+        loss(fs.MeanSquaredError, backend, LOGITS[:, :1, 0], LABELS[:, 0]),
+        ((LOGITS[:, 0, 0] - LABELS[:, 0]) ** 2).mean(),
+    )
+    overlap = 2 * (PROBABILITIES * ONE_HOT).sum(2)
+    close(
+        loss(fs.DiceLoss, backend, PROBABILITIES, ONE_HOT, channel_axis=1),
+        -(overlap / (PROBABILITIES + ONE_HOT).sum(2)).mean(),
+    )
+    options = {"soft_dice": True, "average_loss": False, "channel_average": False, "channel_weights": {0: 2}}
+    expected = -overlap / (PROBABILITIES**2 + ONE_HOT).sum(2) * [2, 1, 1]
+    close(loss(fs.DiceLoss, backend, PROBABILITIES, ONE_HOT, channel_axis=1, **options), expected)
+
+
+@every_backend
+def test_mistakes_are_refused(backend):
+    with pytest.raises(fs.SlicingError, match=r"MeanSquaredError.*shape \(4, 3\).*\(4, 1\)"):
+        loss(fs.MeanSquaredError, backend, noise(4, 3), noise(4, 1))
+    with pytest.raises(fs.SlicingError, match="not one of the classes 0 to 2"):
+        loss(fs.CrossEntropy, backend, PROBABILITIES, LABELS + 1, channel_axis=1)
+    with pytest.raises(fs.SlicingError, match="from_logits=True"):
+        loss(fs.CrossEntropy, backend, LOGITS, LABELS, channel_axis=1)
