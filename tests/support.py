@@ -108,9 +108,7 @@ def naive_spans(length, window, stride, pad_mode):
 def naive_sliding(fn, x, window, strides, pad_mode="cover", rule="avg", pad_val=0, skip=None, fill=0):
     """Every axis is cut. Each cell lists what it received, and is then worked out on its own."""
     pads = [(0, size) for size in window]
-    how = {"mirror": {"mode": "reflect"}, "edge": {"mode": "edge"}}.get(
-        pad_mode, {"constant_values": pad_val}
-    )
+    how = {"mirror": {"mode": "reflect"}, "edge": {"mode": "edge"}}.get(pad_mode, {"constant_values": pad_val})
     padded, cells = np.pad(x, pads, **how), {}
     for box in itertools.product(*map(naive_spans, x.shape, window, strides, [pad_mode] * x.ndim)):
         piece = padded[tuple(slice(*span) for span in box)]

@@ -44,9 +44,7 @@ def _scaled(gradients: Gradients, factor: Tensor) -> Gradients:
 @contextlib.contextmanager
 def _without_optimizers(model: Any) -> Iterator[None]:
     """Keras saves and loads the state of any optimizer that it finds among a model's attributes."""
-    hidden = {
-        name: vars(model).pop(name) for name in ("optimizer", "current_optimizer") if name in vars(model)
-    }
+    hidden = {name: vars(model).pop(name) for name in ("optimizer", "current_optimizer") if name in vars(model)}
     try:
         yield
     finally:
@@ -64,9 +62,7 @@ class KerasTrainer(Trainer):
         return None, next(floats, model.variable_dtype)
 
     def has_batch_norm(self, model: Any) -> bool:
-        return any(
-            isinstance(p, keras.layers.BatchNormalization) and p.trainable for p in model._flatten_layers()
-        )
+        return any(isinstance(p, keras.layers.BatchNormalization) and p.trainable for p in model._flatten_layers())
 
     def mix_precision(self, model: Any) -> None:
         for layer in model._flatten_layers():
@@ -97,11 +93,7 @@ class KerasTrainer(Trainer):
             outputs = BACKEND._user_code(model)(inputs[0] if len(inputs) == 1 else inputs, training=training)
         if getattr(model, "mixed_precision", False):
             outputs = nest.map_leaves(lambda x: _widened(x) if _is_float(x) else x, outputs)
-        return (
-            outputs
-            if gradients
-            else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
-        )
+        return outputs if gradients else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
 
     def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
         return tf.GradientTape(persistent=True) if on else contextlib.nullcontext()
@@ -120,6 +112,10 @@ class KerasTrainer(Trainer):
         if (scale := _loss_scale(_built(model, optimizer))) is not None:
             gradients = _scaled(gradients, scale)  # The optimizer takes the scale off again.
         optimizer.apply_gradients([(g, w) for g, w in zip(gradients, weights, strict=True) if g is not None])
+
+    def prepare(self, model: Any, optimizer: Any) -> None:
+        if model.built:
+            _built(model, optimizer)
 
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
         return _KerasAccumulator(self, model, optimizer)
@@ -143,6 +139,14 @@ class _KerasAccumulator(Accumulator):
             self._weight = tf.Variable(0.0, trainable=False, dtype=tf.float64)
             self._pieces = tf.Variable(0, trainable=False, dtype=tf.int64)
         self._compiled_step = trainer.compile(self._step)
+        self._stores: list[Any] = []
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Make a total for each weight that lacks one. A model may only get its weights on its first call."""
+        with tf.init_scope():
+            for weight in self._model.trainable_variables[len(self._stores) :]:
+                self._stores.append(tf.Variable(_widened(tf.zeros(weight.shape, weight.dtype)), trainable=False))
 
     def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
         weight = tf.cast(weight, tf.float64)
@@ -153,13 +157,10 @@ class _KerasAccumulator(Accumulator):
                 continue
             gradient = _widened(tf.convert_to_tensor(gradient))
             if position not in self._totals:
-                with tf.init_scope():
-                    shape = self._model.trainable_variables[position].shape
-                    self._totals[position] = tf.Variable(tf.zeros(shape, gradient.dtype), trainable=False)
+                self._allocate()
+                self._totals[position] = self._stores[position]
                 self._compiled_step = self._trainer.compile(self._step)
-            self._totals[position].assign_add(
-                tf.math.multiply_no_nan(gradient, tf.cast(weight, gradient.dtype))
-            )
+            self._totals[position].assign_add(tf.math.multiply_no_nan(gradient, tf.cast(weight, gradient.dtype)))
 
     def step(self, after: int = 1) -> None:
         if self._totals:

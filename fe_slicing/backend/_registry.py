@@ -28,9 +28,7 @@ def register_backend(backend: Backend) -> None:
         TypeError: register_backend takes an instance of a Backend subclass, but got module.
     """
     if not isinstance(backend, Backend):
-        raise TypeError(
-            f"register_backend takes an instance of a Backend subclass, but got {type(backend).__name__}."
-        )
+        raise TypeError(f"register_backend takes an instance of a Backend subclass, but got {type(backend).__name__}.")
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or name in ("", NUMPY.name, *_MODULES):
         raise SlicingError(f"{type(backend).__name__}.name is {name!r}. Give it a name of its own.")
@@ -56,9 +54,7 @@ def named(name: str) -> Backend:
     if name in _registered:
         return _registered[name]
     if name not in _MODULES:
-        raise SlicingError(
-            f"Unknown framework {name!r}. Choose from {[NUMPY.name, *_MODULES, *_registered]}."
-        )
+        raise SlicingError(f"Unknown framework {name!r}. Choose from {[NUMPY.name, *_MODULES, *_registered]}.")
     require(_MODULES[name], _MODULES[name])
     return _built_in(_MODULES[name])
 

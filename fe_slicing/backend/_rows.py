@@ -33,9 +33,7 @@ def join(values: Sequence[Any], axis: int, stack: bool) -> Any:
                 f"expected dtype {backend.dtype(tensors[0])}, like the first piece, but got "
                 f"{backend.dtype(tensor)}. Return the same dtype for every piece."
             )
-        if shape != first and (
-            stack or len(shape) != len(first) or _without(shape, axis) != _without(first, axis)
-        ):
+        if shape != first and (stack or len(shape) != len(first) or _without(shape, axis) != _without(first, axis)):
             raise shape_mismatch(first, shape)
     return (backend.stack if stack else backend.concat)(tensors, axis)
 
@@ -56,6 +54,5 @@ def joining_axis(axis: int, shape: tuple[int, ...], stack: bool) -> int:
 
 def shape_mismatch(expected: tuple[int, ...], came: tuple[int, ...]) -> SlicingError:
     return SlicingError(
-        f"expected shape {expected}, going by the first piece, but got {came}. Return matching shapes for "
-        "every piece."
+        f"expected shape {expected}, going by the first piece, but got {came}. Return matching shapes for every piece."
     )

@@ -49,9 +49,7 @@ class TensorFlowBackend(Backend):
     def from_numpy(self, array: np.ndarray, device: Any = None) -> Tensor:
         with _on(device):
             # Copied first, because TensorFlow may share an aligned buffer that the caller can still change.
-            return tf.convert_to_tensor(
-                native(array).copy(), tf.string if array.dtype.kind in "OSU" else None
-            )
+            return tf.convert_to_tensor(native(array).copy(), tf.string if array.dtype.kind in "OSU" else None)
 
     def shape(self, x: Tensor) -> Shape:
         if x.shape.rank is None:
@@ -115,12 +113,7 @@ class TensorFlowBackend(Backend):
 
     def _adopt(self, array: np.ndarray, device: Any = None) -> Tensor:
         # DLPack aborts the whole process on a buffer that is not aligned.
-        if (
-            array.dtype.kind in "fiu"
-            and array.dtype.isnative
-            and is_adoptable(array)
-            and not self._is_tracing()
-        ):
+        if array.dtype.kind in "fiu" and array.dtype.isnative and is_adoptable(array) and not self._is_tracing():
             return self.move(tf.experimental.dlpack.from_dlpack(array.__dlpack__()), device)
         return self.from_numpy(array, device)
 

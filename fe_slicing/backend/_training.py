@@ -76,6 +76,9 @@ class Trainer(ABC):
     @abstractmethod
     def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None: ...
 
+    def prepare(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch needs nothing.
+        """Make the optimizer's state ahead of the first step."""
+
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator: ...
 

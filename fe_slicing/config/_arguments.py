@@ -31,9 +31,7 @@ def choice(value: Any, name: str, options: Iterable[str]) -> str:
 
 def is_many(value: Any) -> bool:
     return (
-        isinstance(value, Iterable)
-        and not isinstance(value, str | bytes | Mapping)
-        and getattr(value, "ndim", 1) > 0
+        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
     )
 
 

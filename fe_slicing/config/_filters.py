@@ -35,9 +35,7 @@ def parse_ds_ids(ds_id: Filter) -> set[str]:
     names, negated = _names(ds_id, "ds_id")
     for name in names:
         if not name or name.startswith("!") or set(name) & set(":;|"):
-            raise SlicingError(
-                f"ds_id={ds_id!r} is not valid. An id must be non-empty, with no ':', ';' or '|'."
-            )
+            raise SlicingError(f"ds_id={ds_id!r} is not valid. An id must be non-empty, with no ':', ';' or '|'.")
     return {f"!{name}" for name in names} if negated else names
 
 

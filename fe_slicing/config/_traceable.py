@@ -148,16 +148,12 @@ def _repr(self: Any) -> str:
     parameters = _signature(type(self)).parameters
     starred = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
     arguments = arguments_of(self)
-    by_position = (
-        list(parameters)[: list(parameters).index(starred)] if starred and arguments[starred] else []
-    )
+    by_position = list(parameters)[: list(parameters).index(starred)] if starred and arguments[starred] else []
     parts: list[str] = []
     for name, value in arguments.items():
         if name == starred:
             parts += map(describe, value)
-        elif name in by_position or (
-            name in parameters and parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY
-        ):
+        elif name in by_position or (name in parameters and parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY):
             parts.append(describe(value))
         else:
             parts.append(f"{name}={describe(value)}")

@@ -49,16 +49,12 @@ def lender(place: Place, value: Any) -> Callable[[], Any]:
 class Call:
     """Runs `fn` on one group after another."""
 
-    def __init__(
-        self, fn: Callable[..., Any], job: Job, place: Place, joins: bool, per_sample: Sequence[Key]
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], job: Job, place: Place, joins: bool, per_sample: Sequence[Key]) -> None:
         self._fn, self._job, self._place, self._joins, self._per_sample = fn, job, place, joins, per_sample
         for key in per_sample:
             if key not in job.data or key in job.cut_by:
                 uncut = [name for name in job.data if name not in job.cut_by]
-                raise SlicingError(
-                    f"per_sample names {key!r}, but the uncut arguments are {uncut}. Name only those."
-                )
+                raise SlicingError(f"per_sample names {key!r}, but the uncut arguments are {uncut}. Name only those.")
         self._uncut = {key: lender(place, value) for key, value in job.data.items() if key not in job.cut_by}
         self.owners: dict[Key, Role] = {}
         self._rebuild: Callable[[dict[Key, Any]], Any] | None = None
@@ -69,7 +65,8 @@ class Call:
             self._first(output, found)
         elif found.keys() != self.owners.keys():
             raise SlicingError(
-                f"Expected the outputs {list(self.owners)}, like the first piece, but got {list(found)}. Return the same for every piece."
+                f"Expected the outputs {list(self.owners)}, like the first piece, but got {list(found)}. Return "
+                "the same for every piece."
             )
         if not self._joins:
             return {key: [value] for key, value in found.items()}
@@ -90,9 +87,7 @@ class Call:
 
     def _first(self, output: Any, found: Mapping[Key, Any]) -> None:
         if output is None:
-            raise SlicingError(
-                "The function returned None, so there is nothing to merge. Have it return its result."
-            )
+            raise SlicingError("The function returned None, so there is nothing to merge. Have it return its result.")
         owner = owners(self._job.roles, found)
         self.owners.update({key: owner[key] for key in found})
         self._row_scales = {key: row_scale(role, key) for key, role in owner.items()}

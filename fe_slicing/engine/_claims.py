@@ -38,11 +38,7 @@ class Claims:
             check_roles(self._roles)
         for cuts, kind in ((True, "slicers"), (False, "unslicers")):
             if (
-                len(
-                    rivals := [
-                        role.name for role in self._roles if role.slicer._claims_rest and _cuts(role) == cuts
-                    ]
-                )
+                len(rivals := [role.name for role in self._roles if role.slicer._claims_rest and _cuts(role) == cuts])
                 > 1
             ):
                 raise SlicingError(
@@ -53,11 +49,7 @@ class Claims:
     def roles(self, data: Mapping[Key, Any]) -> list[Role]:
         """The roles for one call. A slicer that names nothing to cut takes the positional arrays left over."""
         taken = {key for role in self._roles for key in role.cuts}
-        free = [
-            key
-            for key, value in data.items()
-            if isinstance(key, int) and key not in taken and _has_array(value)
-        ]
+        free = [key for key, value in data.items() if isinstance(key, int) and key not in taken and _has_array(value)]
         roles = [role.cutting(free) if _cuts(role) else role for role in self._roles]
         for role in roles:
             require_keys(role, role.cuts, data)

@@ -53,8 +53,11 @@ class Group(ABC):
             return Joint(len(self.numbers), None)
         return Joint(len(self.numbers), self._rows(key))
 
+    def _first_shape(self, key: Key) -> tuple[int, ...]:
+        return next(shape_of(leaf) for leaf in nest.leaves(self.views(key)[0]) if leaf is not None)
+
     def _rows(self, key: Key) -> int:
-        shape = next(shape_of(leaf) for leaf in nest.leaves(self.views(key)[0]) if leaf is not None)
+        shape = self._first_shape(key)
         if not shape or shape[0] is None:
             raise SlicingError(
                 f"The pieces of key {key!r} have shape {shape}, and cannot be joined without a known length on "
@@ -93,10 +96,15 @@ class _Ranged(Group):
     def views(self, key: Key) -> list[Any]:
         return [self._cutting(key).read(key, number) for number in self.numbers]
 
-    def _rows(self, key: Key) -> int:
-        return _Listed(
-            self.feed, [Piece(0, (), {key: self._cutting(key).read(key, self.numbers[0])}, False)]
-        )._rows(key)
+    def joined(self, key: Key, place: Place) -> Any:
+        cutters, joint = self._cutting(key).cutters[key], self.joint(key)
+        if nest.is_nest(self.job.data[key]) or not getattr(cutters[0], "cuts_groups", False):
+            return super().joined(key, place)
+        return cutters[0].group(self.numbers, joint.rows is None, place)
+
+    def _first_shape(self, key: Key) -> tuple[int, ...]:
+        cutter = next(cutter for cutter in self._cutting(key).cutters[key] if hasattr(cutter, "plan"))
+        return cutter.plan.piece_shape(shape_of(cutter.array), self.numbers[0])
 
 
 class Feed(ABC):
@@ -159,9 +167,7 @@ class _PieceFeed(Feed):
         waiting, count = self._waiting, 0
         while count < size:
             if count == len(waiting):
-                if (count and self._ends_outer_piece(waiting[-1])) or (
-                    piece := next(self._source, None)
-                ) is None:
+                if (count and self._ends_outer_piece(waiting[-1])) or (piece := next(self._source, None)) is None:
                     break
                 waiting.append(piece)
             if count and _shapes(waiting[count]) != _shapes(waiting[0]):
@@ -171,9 +177,7 @@ class _PieceFeed(Feed):
 
     def _ends_outer_piece(self, piece: Piece) -> bool:
         def ends(ticket: Any) -> bool:
-            return not isinstance(ticket, int) and (
-                ticket.is_last or ends(ticket.inner) or ends(ticket.outer)
-            )
+            return not isinstance(ticket, int) and (ticket.is_last or ends(ticket.inner) or ends(ticket.outer))
 
         return self._stops_at_outer_pieces and any(map(ends, piece.tickets))
 

@@ -35,9 +35,7 @@ def parse_slices_per_call(value: Any) -> int | str:
 
 def refuse_under_tracing(what: str, data: Any) -> None:
     if any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data))):
-        raise SlicingError(
-            f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model."
-        )
+        raise SlicingError(f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model.")
 
 
 def run(
@@ -65,9 +63,7 @@ def run(
                     _annotate(error, group)
                     raise
                 size = len(group.numbers) // 2
-                logger.warning(
-                    "Out of memory with %d pieces in a call. Going on with %d.", len(group.numbers), size
-                )
+                logger.warning("Out of memory with %d pieces in a call. Going on with %d.", len(group.numbers), size)
                 continue
             merging.add(group, outputs)
             feed.advance(group)
@@ -96,9 +92,7 @@ def _annotate(error: Exception, group: Group) -> None:
             for part in cutting.plan.window(first)
         )
         where = f", {'at' if first == last else 'from'} [{', '.join(bounds)}]"
-    error.add_note(
-        f"fe_slicing: raised on {which} of {job.count} (from 0), cut by {cutting.role.name}{where}."
-    )
+    error.add_note(f"fe_slicing: raised on {which} of {job.count} (from 0), cut by {cutting.role.name}{where}.")
     if is_out_of_memory(error):
         advice = (
             "One piece does not fit in memory: use smaller pieces."

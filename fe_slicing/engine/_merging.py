@@ -94,17 +94,12 @@ class Merging:
 
     def results(self) -> dict[Key, Any]:
         return {
-            key: nest.map_leaves(self._at_home, merger.result())
-            for key, (merger, _) in (self._mergers or {}).items()
+            key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in (self._mergers or {}).items()
         }
 
     def _at_home(self, leaf: Any) -> Any:
         backend = find(leaf)
-        if (
-            backend is not None
-            and backend is not self._home.backend
-            and backend._is_live(leaf, self._gradients)
-        ):
+        if backend is not None and backend is not self._home.backend and backend._is_live(leaf, self._gradients):
             return leaf  # Another framework could not carry its gradient.
         return self._home.put(leaf, ours=True)
 

@@ -49,9 +49,7 @@ class Frame:
         self.sweep = next((number for number, count in enumerate(self.counts) if count > 1), 0)
         self._slots = [lru_cache(maxsize=4096)(partial(_slot, track)) for track in tracks]
         self._whole = [slice(None)] * len(lengths)
-        self._unsqueeze = tuple(
-            None if axis in self.inserted else slice(None) for axis in range(len(lengths))
-        )
+        self._unsqueeze = tuple(None if axis in self.inserted else slice(None) for axis in range(len(lengths)))
 
     def locate(self, index: int) -> list[Slot]:
         return [slot(number) for slot, number in zip(self._slots, unravel(index, self.counts), strict=True)]
@@ -78,18 +76,14 @@ class Frame:
         if shape == expected:
             return
         whole = with_axes(shape, self.inserted)
-        resized = len(shape) == len(expected) and any(
-            whole[a] != s.size for a, s in zip(self.axes, slots, strict=True)
-        )
+        resized = len(shape) == len(expected) and any(whole[a] != s.size for a, s in zip(self.axes, slots, strict=True))
         remedy = (
             "Shapes cannot tell a rescale from a crop: if the model resizes, give scale; if it crops, use "
             "HaloSlicer with valid=True. If it moves the cut axes, give out_axes."
             if resized
             else "Return the same rank and the same uncut axes for every piece."
         )
-        raise SlicingError(
-            f"expected the piece to come back with shape {expected}, but got {shape}. {remedy}"
-        )
+        raise SlicingError(f"expected the piece to come back with shape {expected}, but got {shape}. {remedy}")
 
     def _replaced(self, shape: list[int], lengths: Sequence[int]) -> Shape:
         for axis, length in zip(self.axes, lengths, strict=True):

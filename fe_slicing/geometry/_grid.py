@@ -45,8 +45,7 @@ def cut_lengths(shapes: Mapping[str, Shape], positions: Sequence[int]) -> list[i
                 )
             if shape[position] == 0:
                 raise SlicingError(
-                    f"key {label} has shape {shape}, which is empty on cut axis {position}. "
-                    "Leave out empty batches."
+                    f"key {label} has shape {shape}, which is empty on cut axis {position}. Leave out empty batches."
                 )
             if shape[position] != first[position]:
                 raise SlicingError(

@@ -89,9 +89,7 @@ class WindowAxis(Track):
                 f"with scale={scale}, a length of {self.length} puts the last window between output cells. "
                 f"Use pad_mode='constant', 'mirror' or 'edge', or a length that is a multiple of {unit}."
             )
-        window, step, start, size = (
-            int(n * scale) for n in (self.window, self.step, self.last_start, self.last_size)
-        )
+        window, step, start, size = (int(n * scale) for n in (self.window, self.step, self.last_start, self.last_size))
         reaches_edge = self.last_start + self.last_size >= self.length
         length = (math.ceil if reaches_edge else math.floor)(self.length * scale)
         return WindowAxis(length, window, step, self.count, start, size)

@@ -1,7 +1,7 @@
 """The merger for pieces on a grid: it sweeps one axis, and hands on rows as soon as they are finished."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from fe_slicing.geometry._frame import Frame
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output, resting_device
 from fe_slicing.merge._rules import Rule, rule_for
+from fe_slicing.merge._runs import Run, find_runs
 
 # Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
 _SLAB_CELLS_ON_HOST = 1 << 21
@@ -59,18 +60,33 @@ class CanvasMerger(Merger):
         rule = self._rule or self._start(value := as_tensor(value))
         self._place(rule, index, self._bench.take(value))
 
-    def _place(self, rule: Rule, index: int, value: Tensor) -> None:
-        frame = self._frame
+    def _add_group(self, indices: Sequence[int], values: Tensor) -> None:
+        rule = self._rule or self._start(values[0])
+        values = self._bench.take(values)
+        if not rule.takes_runs or not isinstance(indices, range):
+            for position, index in enumerate(indices):
+                self._place(rule, index, values[position])
+            return
+        for index, run in find_runs(self._frame, indices, math.prod(values.shape[1:])):
+            first = index - indices.start
+            self._place(rule, index, values[first] if run is None else values[first : first + run.windows], run)
+
+    def _place(self, rule: Rule, index: int, value: Tensor, run: Run | None = None) -> None:
+        frame, leading = self._frame, () if run is None else (slice(None),)
         slots = frame.locate(index)
-        frame.check(slots, self._bench.backend.shape(value))
-        self._advance(rule, slots[frame.sweep].target.start)
+        frame.check(slots, self._bench.backend.shape(value)[len(leading) :])
+        if rule.whole is None:
+            self._advance(rule, slots[frame.sweep].target.start)
         if frame.inserted:
-            value = value[frame.unsqueeze()]
+            value = value[(*leading, *frame.unsqueeze())]
         if any(slot.is_cropped for slot in slots):
             if any(slot.target.start == slot.target.stop for slot in slots):
                 return
-            value = value[frame.index([slot.source for slot in slots])]
-        rule.add(slots, value)
+            value = value[(*leading, *frame.index([slot.source for slot in slots]))]
+        if run is None:
+            rule.add(slots, value)
+        else:
+            rule.add_run(slots, run, value)
 
     def _learn(self, index: int, value: Tensor) -> None:
         self._start(value := as_tensor(value))
@@ -78,7 +94,7 @@ class CanvasMerger(Merger):
 
     def _advance(self, rule: Rule, stop: int) -> None:
         """Finish the rows before `stop`, which no later piece touches."""
-        while self._done < stop and rule.whole is None:
+        while self._done < stop:
             start, end = self._done, stop
             if self._bench.in_place:
                 row = math.prod(self._frame.shape) // self._frame.shape[self._axis]
@@ -93,11 +109,7 @@ class CanvasMerger(Merger):
         received = rule.received(start, stop) if rule.has_holes else None
         slab = rule.values(start, stop, received)
         covered = None if received is None else received > 0
-        if (
-            covered is not None
-            and not bench.backend._is_traced(covered)
-            and bench.backend.to_numpy(covered).all()
-        ):
+        if covered is not None and not bench.backend._is_traced(covered) and bench.backend.to_numpy(covered).all():
             covered = None
         if self._recipe.finish is not None:
             slab = self._finished(slab if covered is None else _filled(bench, slab, covered, 0))

@@ -32,11 +32,7 @@ class Fold(Sheet):
         value = backend.copy(value) if weight is None else value * weight
         slots = [slots[number] for number in self._order]
         if self._last:
-            self._close(
-                next(
-                    n for n, (a, b) in enumerate(zip(slots, self._last, strict=True)) if a.number != b.number
-                )
-            )
+            self._close(next(n for n, (a, b) in enumerate(zip(slots, self._last, strict=True)) if a.number != b.number))
         self._last = slots
         self._strips[-1].put(slots[-1].target, value, self._filler(len(slots) - 1))
 
@@ -88,9 +84,7 @@ class _Strip:
         shared = self._end - target.start
         if shared:
             old = self._joined(self._split(target.start))
-            self._segments.append(
-                (target.start, combined(self._backend, self._op, old, self._part(value, 0, shared)))
-            )
+            self._segments.append((target.start, combined(self._backend, self._op, old, self._part(value, 0, shared))))
         if target.stop > self._end:
             self._segments.append((self._end, self._part(value, shared, None) if shared else value))
             self._end = target.stop

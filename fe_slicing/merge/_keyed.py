@@ -16,9 +16,7 @@ class _Nothing(Merger):
 
     def add(self, index: int, value: Tensor) -> None:
         if value is not None:
-            raise SlicingError(
-                "expected None, like the first piece, but got a value. Return one or the other."
-            )
+            raise SlicingError("expected None, like the first piece, but got a value. Return one or the other.")
 
     def _add_group(self, indices: Sequence[int], values: Tensor) -> None:
         self.add(0, values)
@@ -57,9 +55,7 @@ class KeyMerger(Merger):
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
-                    raise SlicingError(
-                        "expected a value, like the first piece, but got None. Return one or the other."
-                    )
+                    raise SlicingError("expected a value, like the first piece, but got None. Return one or the other.")
                 getattr(merger, method)(index, leaf if merger._borrows else self._given(leaf))
         except (SlicingError, TypeError) as error:
             self._blame(error, position)

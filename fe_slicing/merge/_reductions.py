@@ -125,9 +125,7 @@ class MeanMerger(_Reduction):
                 source.cast(weight, "float32") >= 0, "a weight is negative or NaN. Weights must be 0 or more."
             )
             if not is_scalar or source._is_live(weight, self._context._gradients):
-                weight = bench.backend.copy(
-                    bench.backend.cast(Place(bench.backend, bench.device).put(weight), dtype)
-                )
+                weight = bench.backend.copy(bench.backend.cast(Place(bench.backend, bench.device).put(weight), dtype))
                 self._unit = self._unit or 1.0
                 return weight / self._unit
             weight = source.to_numpy(weight)

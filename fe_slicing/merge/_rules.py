@@ -14,6 +14,7 @@ from fe_slicing.backend._places import Bench
 from fe_slicing.geometry._frame import Frame, Slot
 from fe_slicing.geometry._tapers import BLENDS, Shares
 from fe_slicing.merge._fold import Fold
+from fe_slicing.merge._runs import Run
 from fe_slicing.merge._sheets import Band, Sheet
 from fe_slicing.merge._weights import Weights, outer
 
@@ -37,11 +38,26 @@ class Rule(ABC):
         self.rows = max(1, min(swept.size(0), swept.length))
         self.whole: Tensor = None
         self._sheets: list[Sheet] = []
+        self._cells: Any = None
         self._tally: Sheet | None = None
         self._counts: dict[int, np.ndarray] = {}
 
-    @abstractmethod
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None: ...
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        weight = self._weight(slots)
+        self._cells.put(slots, value, weight)
+        self._count(slots, weight)
+
+    @property
+    def takes_runs(self) -> bool:
+        """A run along the swept axis would not fit in a ring."""
+        is_along_sweep = self._frame.sweep == len(self._frame.tracks) - 1
+        return isinstance(self._cells, Band) and self._tally is None and (self.whole is not None or not is_along_sweep)
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        self._cells.put_run(slots, run, values, self._weight(slots))
+
+    def _weight(self, slots: Sequence[Slot]) -> Tensor:
+        return None
 
     @abstractmethod
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
@@ -73,9 +89,7 @@ class Rule(ABC):
         if not self._may_be_whole:
             return self._sheet(op, blank, dtype)
         frame = self._frame
-        band = Band(
-            self._bench, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length)
-        )
+        band = Band(self._bench, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length))
         self.whole = band.array
         return band
 
@@ -85,8 +99,10 @@ class Rule(ABC):
             shape = self._frame.cut_shape([track.length for track in self._frame.tracks])
             self._tally = self._sheet("add", 0, dtype, shape)
 
-    def _count(self, slots: Sequence[Slot]) -> None:
-        if self._tally is not None:
+    def _count(self, slots: Sequence[Slot], weight: Tensor = None) -> None:
+        if self._tally is not None and weight is not None:
+            self._tally.put(slots, abs(weight))  # A weight for complex values may itself be complex.
+        elif self._tally is not None:
             shape = self._frame.cut_shape([slot.target.stop - slot.target.start for slot in slots])
             self._tally.put(slots, self._backend.full(shape, 1, "float32", self._bench.device))
 
@@ -106,10 +122,6 @@ class Combine(Rule):
         self._cells = self._final_sheet(op, None if op == "set" and not self.has_holes else blank, dtype)
         self._start_tally()
 
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        self._cells.put(slots, value)
-        self._count(slots)
-
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         return self._cells.take(start, stop)
 
@@ -128,11 +140,8 @@ class Blend(Rule):
         self._cells = (self._final_sheet if wide == self._dtype else self._sheet)("add", 0, wide)
         self._start_tally(real)
 
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        weight = self._weights.of(slots)
-        self._cells.put(slots, value, weight)
-        if self._tally is not None:
-            self._tally.put(slots, abs(weight))
+    def _weight(self, slots: Sequence[Slot]) -> Tensor:
+        return self._weights.of(slots)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         total = self._cells.take(start, stop)
@@ -149,10 +158,6 @@ class ExactMean(Rule):
             self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
         self._cells = self._sheet("add", 0, self._float)
         self._start_tally()
-
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        self._cells.put(slots, value)
-        self._count(slots)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         counts = self.received(start, stop) if received is None else received
@@ -198,8 +203,6 @@ def rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole
     if mode == "avg" and dtypes.is_exact(bench.dtype):
         return ExactMean(frame, bench, may_skip)
     if mode in BLENDS:
-        return Blend(
-            [Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole
-        )
+        return Blend([Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole)
     op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
     return Combine(op, frame, bench, may_skip, may_be_whole)

@@ -7,6 +7,7 @@ from typing import Any
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, along
 from fe_slicing.geometry._frame import Frame, Slot
+from fe_slicing.merge._runs import Run
 
 
 class Sheet(ABC):
@@ -31,9 +32,7 @@ class Sheet(ABC):
 class Band(Sheet):
     """A ring of `rows` rows along the swept axis, written in place. With all rows, it is the output itself."""
 
-    def __init__(
-        self, bench: Bench, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str, rows: int
-    ) -> None:
+    def __init__(self, bench: Bench, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str, rows: int) -> None:
         super().__init__(bench, frame, shape, op, blank, dtype)
         self._rows = rows
         ring = (*shape[: self._axis], rows, *shape[self._axis + 1 :])
@@ -45,9 +44,20 @@ class Band(Sheet):
                 self._backend._combine_into(self._op, target, value, weight)
             else:
                 part = along(self._axis, rows)
-                self._backend._combine_into(
-                    self._op, target, value[part], None if weight is None else weight[part]
-                )
+                self._backend._combine_into(self._op, target, value[part], None if weight is None else weight[part])
+
+    def put_run(self, slots: Sequence[Slot], run: Run, values: Tensor, weight: Tensor = None) -> None:
+        """`slots` are those of the run's first window, and `values` has the windows on a new first axis."""
+        parts = [slot.target for slot in slots]
+        parts[-1] = slice(parts[-1].start, parts[-1].start + (run.windows - 1) * run.step + run.size)
+        for target, rows in self._targets(parts):
+            windows = self._backend._windows(target, self._frame.axes[-1], run.size, run.step)
+            own_values, own_weight = values, weight
+            if rows is not None:
+                own_values = values[along(self._axis + 1, rows)]
+                own_weight = None if weight is None else weight[along(self._axis, rows)]
+            for phase in run.phases:
+                self._backend._combine_into(self._op, windows[phase], own_values[phase], own_weight)
 
     def _targets(self, parts: list[slice]) -> Iterator[tuple[Tensor, slice | None]]:
         """The ring's cells for a box: in one go, or, where it wraps, in two with the box's rows for each."""

@@ -44,9 +44,7 @@ class Weights:
             # The sweep never returns to a variant that it has left.
             if key[self._frame.sweep] != self._swept or self._cells > _MOST_CACHED_CELLS:
                 self._cache, self._cells, self._swept = {}, 0, key[self._frame.sweep]
-            vectors = [
-                shares.of(slot.number)[slot.source] for shares, slot in zip(self._shares, slots, strict=True)
-            ]
+            vectors = [shares.of(slot.number)[slot.source] for shares, slot in zip(self._shares, slots, strict=True)]
             weight = self._cache[key] = outer(self._frame, self._bench, vectors, self._dtype)
             self._cells += math.prod(map(len, vectors))
         return weight

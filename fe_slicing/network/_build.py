@@ -48,7 +48,8 @@ def build(
     """
     if registry.of_model(model_fn) or not callable(model_fn):
         raise TypeError(
-            f"model_fn must be a function that makes the model, such as `lambda: model`, not a {type(model_fn).__name__}."
+            "model_fn must be a function that makes the model, such as `lambda: model`, not a "
+            f"{type(model_fn).__name__}."
         )
     made = model_fn()
     if not isinstance(made, list | tuple):

@@ -41,9 +41,7 @@ def _table(weights: Any, name: str) -> dict[int, float] | None:
     if weights is None:
         return None
     if not isinstance(weights, Mapping) or not all(isinstance(value, Real) for value in weights.values()):
-        raise TypeError(
-            f"{name} must be a dict from index to weight, such as {{0: 1.0, 1: 5.0}}, but got {weights!r}."
-        )
+        raise TypeError(f"{name} must be a dict from index to weight, such as {{0: 1.0, 1: 5.0}}, but got {weights!r}.")
     return {integer(index, f"An index in {name}", 0): float(value) for index, value in weights.items()}
 
 
@@ -103,9 +101,7 @@ class Loss(TensorOp):
         total = backend.sum(backend.where(valid, terms, backend.xp.zeros_like(terms)), axes)
         valid = backend.cast(valid, "int64")
         count = backend.cast(backend.sum(valid, axes), backend.dtype(terms))
-        return total / backend.maximum(count, backend.xp.ones_like(count)), backend.sum(
-            valid, range(len(shape))
-        )
+        return total / backend.maximum(count, backend.xp.ones_like(count)), backend.sum(valid, range(len(shape)))
 
 
 class MeanSquaredError(Loss):
@@ -189,11 +185,7 @@ class CrossEntropy(Loss):
         shape = shape_of(prediction)
         axis = channel_axis_of(self.channel_axis, prediction)
         form = self.form or (
-            "binary"
-            if len(shape) < 2 or shape[axis] == 1
-            else "categorical"
-            if shape_of(truth) == shape
-            else "sparse"
+            "binary" if len(shape) < 2 or shape[axis] == 1 else "categorical" if shape_of(truth) == shape else "sparse"
         )
         if not self.from_logits:
             backend._check(
@@ -204,9 +196,7 @@ class CrossEntropy(Loss):
             return self._binary(
                 backend, prediction, backend.cast(matched(truth, prediction), backend.dtype(prediction))
             )
-        logs = (
-            backend._log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
-        )
+        logs = backend._log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
         if self.class_weights:
             logs = logs * _along(
                 _vector(self.class_weights, shape[axis], "class_weights"), logs, axis, backend.dtype(logs)
@@ -306,9 +296,7 @@ class DiceLoss(Loss):
 
     def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
         truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
-        score = dice(
-            prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon
-        )
+        score = dice(prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon)
         samples, channels = shape_of(score)
         if self.channel_weights:
             score = score * _along(

@@ -26,9 +26,7 @@ def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list
     found = [item for item in listed(items) if item is not None]
     for item in ever_scheduled(found):
         if not isinstance(item, kind):
-            raise TypeError(
-                f"{argument} takes {kind.__name__}s and schedulers of them, but got {item!r}.{hint}"
-            )
+            raise TypeError(f"{argument} takes {kind.__name__}s and schedulers of them, but got {item!r}.{hint}")
     return found
 
 
@@ -61,16 +59,15 @@ class Network:
         slices_per_call: int | str = 1,
         device: Any = None,
     ) -> None:
-        self.ops = checked_items(
-            ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp."
-        )
+        self.ops = checked_items(ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp.")
         self.pops = checked_items(pops, NumpyOp, "pops")
         self.slicers = checked_items(slicers, Slicer, "slicers")
         for slicer in ever_scheduled(self.slicers):
             keys = slicer.slice_inputs + slicer.unslice_inputs
             if not keys or not all(isinstance(key, str) for key in keys):
                 raise SlicingError(
-                    f"{type(slicer).__name__} has the keys {keys}. In a Network, name its keys with `slice` or `unslice`."
+                    f"{type(slicer).__name__} has the keys {keys}. In a Network, name its keys with `slice` or "
+                    "`unslice`."
                 )
         self._slices_per_call, self._device = parse_slices_per_call(slices_per_call), device
         models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
@@ -104,9 +101,7 @@ class Network:
                 )
         return Place(device=self._device)
 
-    def _stage(
-        self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None
-    ) -> Stage:
+    def _stage(self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None) -> Stage:
         mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
         return Stage(
             ops=current(self.ops, mode, epoch, ds_id),

@@ -21,9 +21,7 @@ def names(value: Names, argument: str) -> list[str]:
 
 @traceable()
 class Op:
-    def __init__(
-        self, inputs: Names = None, outputs: Names = None, mode: Filter = None, ds_id: Filter = None
-    ) -> None:
+    def __init__(self, inputs: Names = None, outputs: Names = None, mode: Filter = None, ds_id: Filter = None) -> None:
         self.inputs, self.outputs = names(inputs, "inputs"), names(outputs, "outputs")
         self.mode, self.ds_id = parse_modes(mode), parse_ds_ids(ds_id)
         self.in_list, self.out_list = is_many(inputs) or inputs is None, is_many(outputs)
@@ -55,9 +53,7 @@ class Op:
         values = result if isinstance(result, list | tuple) else [result]
         if len(values) != len(outputs):
             came = f"the keys {list(result)}" if isinstance(result, Mapping) else f"{len(values)} value(s)"
-            raise SlicingError(
-                f"{name} has the outputs {outputs}, but gave {came}. Name one output for each value."
-            )
+            raise SlicingError(f"{name} has the outputs {outputs}, but gave {came}. Name one output for each value.")
         return dict(zip(outputs, values, strict=True))
 
     def _missing(self, key: str, present: Iterable[Any]) -> MissingKeyError:
@@ -134,9 +130,7 @@ class Delete(TensorOp, NumpyOp):
         super().__init__(keys, None, mode, ds_id)
 
 
-def run_numpy_ops(
-    ops: Iterable[Op], data: dict[str, Any], state: State, prepare: Callable[[Any], Any]
-) -> None:
+def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State, prepare: Callable[[Any], Any]) -> None:
     """Apply the ops to `data`. `prepare` gives an op its own copy of a value."""
     for op in ops:
         for key in op.inputs:

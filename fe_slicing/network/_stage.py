@@ -15,7 +15,6 @@ from fe_slicing.engine._feed import Group
 from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging, Outputs, WeightOf
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import select_optimizer
 from fe_slicing.network._flow import Flow, Results, trace_flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Delete, Op, run_numpy_ops
@@ -52,11 +51,7 @@ class Stage:
     def flow(self, present: Collection[str]) -> Flow:
         if (known := tuple(present)) not in self._flows:
             flow = trace_flow(self.ops, self.pops, self.roles, known, self._desired)
-            if (
-                flow.is_sliced
-                and self._slices_per_call != 1
-                and any(op.merge_grad == 1 for op in self.updates)
-            ):
+            if flow.is_sliced and self._slices_per_call != 1 and any(op.merge_grad == 1 for op in self.updates):
                 raise SlicingError(
                     "slices_per_call joins pieces for the model, but merge_grad=1 steps the optimizer between them. "
                     "Give the UpdateOp merge_grad='batch', or use slices_per_call=1."
@@ -87,7 +82,7 @@ class Stage:
         return results
 
     def _step(self, flow: Flow) -> Step:
-        optimizers = [select_optimizer(op.model, self._state["epoch"]) for op in self.updates]
+        optimizers = [op._prepare(self._state["epoch"]) for op in self.updates]
         scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         name = (*map(id, (*self.ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
@@ -100,11 +95,7 @@ class Stage:
         return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
 
     def _reads(self, flow: Flow) -> list[str]:
-        return [
-            key
-            for key in flow.reads
-            if any(key in op.inputs for op in self.ops if not isinstance(op, Delete))
-        ]
+        return [key for key in flow.reads if any(key in op.inputs for op in self.ops if not isinstance(op, Delete))]
 
     def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
         whole = {key: self._whole(batch[key])() for key in self._reads(flow)}
@@ -126,21 +117,19 @@ class Stage:
         job = Job(roles, data, Knife(gradients=False))
         home = self._place if self._place.backend else Place.of(nest.leaves(data[next(iter(job.cut_by))])[0])
         owners = {
-            key: roles[self.roles.index(role)] if roles is not self.roles else role
-            for key, role in flow.owners.items()
+            key: roles[self.roles.index(role)] if roles is not self.roles else role for key, role in flow.owners.items()
         }
         merging = Merging(job, owners.get, home, gradients=False)
         whole = {key: self._whole(data[key]) for key in self._reads(flow) if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
         call = partial(self._call, flow, self._step(flow), whole, self._joinable(flow, job))
         run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
-        return merging.results()
+        merged = merging.results()
+        return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
 
     def _joinable(self, flow: Flow, job: Job) -> dict[str, bool]:
         """For each cut key that ops read, whether only models do, so that it can be cut ready-joined."""
-        readers = {
-            key: [op for op in self.ops if key in op.inputs] for key in self._reads(flow) if key in job.cut_by
-        }
+        readers = {key: [op for op in self.ops if key in op.inputs] for key in self._reads(flow) if key in job.cut_by}
         return {
             key: self._slices_per_call != 1 and all(isinstance(op, ModelOp) for op in ops)
             for key, ops in readers.items()
@@ -170,9 +159,7 @@ class Stage:
     def _sizes(self, group: Group) -> list[Any] | None:
         if self._trainer is None or all(op.merge_grad == 1 for op in self.updates):
             return None
-        return [
-            self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))
-        ]
+        return [self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))]
 
 
 def _detached_copy(leaf: Any) -> Any:

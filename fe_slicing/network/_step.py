@@ -53,9 +53,7 @@ class Grouping(NamedTuple):
 def _rows(value: Any) -> int:
     shape = next((shape_of(leaf) for leaf in nest.leaves(value) if leaf is not None), (0,))
     if not shape:
-        raise SlicingError(
-            "A model's input is a scalar, so pieces cannot be joined for it. Use slices_per_call=1."
-        )
+        raise SlicingError("A model's input is a scalar, so pieces cannot be joined for it. Use slices_per_call=1.")
     return shape[0]
 
 
@@ -109,9 +107,7 @@ class Step:
 
     def _run(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping) -> Parcel:
         values, state = _Values(inputs, grouping), self._state()
-        recording = (
-            self._trainer.recording(bool(self._updates)) if self._trainer else contextlib.nullcontext()
-        )
+        recording = self._trainer.recording(bool(self._updates)) if self._trainer else contextlib.nullcontext()
         with recording as state["tape"]:
             for op in self._ops:
                 if isinstance(op, UpdateOp):
@@ -119,11 +115,7 @@ class Step:
                     self._update(op, values, sizes, state)
                 elif isinstance(op, Delete):
                     continue  # The flow has already left its keys out.
-                elif (
-                    grouping.joins
-                    and isinstance(op, ModelOp)
-                    and not all(key in values.whole for key in op.inputs)
-                ):
+                elif grouping.joins and isinstance(op, ModelOp) and not all(key in values.whole for key in op.inputs):
                     self._together(op, values, state)
                 else:
                     self._one_by_one(op, values, state)
@@ -150,9 +142,7 @@ class Step:
 
     def _together(self, op: Op, values: "_Values", state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
-        first = next(
-            value for key, value in zip(op.inputs, arguments, strict=True) if key not in values.whole
-        )
+        first = next(value for key, value in zip(op.inputs, arguments, strict=True) if key not in values.whole)
         joint = values.grouping.joint(first)
         for key, value in self._forward(op, arguments, state).items():
             own = joint.scaled(self._row_scales.get(key, Fraction(1)))
@@ -162,9 +152,7 @@ class Step:
     def _update(self, op: UpdateOp, values: "_Values", sizes: list[Any] | None, state: State) -> None:
         rows = values.rows(op.inputs)
         weights = (
-            [row[1] for row in rows]
-            if op.weight
-            else values.weights.get(op.loss_name) or sizes or [1.0] * len(rows)
+            [row[1] for row in rows] if op.weight else values.weights.get(op.loss_name) or sizes or [1.0] * len(rows)
         )
         if op.weight:
             weights = [_one_number(op, weight) for weight in weights]
@@ -194,9 +182,7 @@ def _one_number(op: UpdateOp, weight: Any) -> Any:
         raise SlicingError(
             f"UpdateOp: weight={op.weight!r} must be one number for each piece, but has shape {shape}. Sum it first."
         )
-    backend._check(
-        backend.cast(weight, "float32") >= 0, f"UpdateOp: weight={op.weight!r} is negative or NaN."
-    )
+    backend._check(backend.cast(weight, "float32") >= 0, f"UpdateOp: weight={op.weight!r} is negative or NaN.")
     return backend._stop_gradient(backend.reshape(weight, ()))
 
 
@@ -208,9 +194,7 @@ def _weighted_mean(losses: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, 
     shares = backend.stack([backend.cast(place.put(as_tensor(weight)), dtype) for weight in weights], 0)
     terms = backend.where(shares > 0, backend.stack(means, 0), backend.xp.zeros_like(shares))
     total = backend.sum(shares, [0])
-    return backend.sum(terms * shares, [0]) / backend.where(
-        total > 0, total, backend.xp.ones_like(total)
-    ), total
+    return backend.sum(terms * shares, [0]) / backend.where(total > 0, total, backend.xp.ones_like(total)), total
 
 
 class _Values:
@@ -221,9 +205,7 @@ class _Values:
         self.whole = dict(inputs.whole)
         self.weights: dict[str, list[Any]] = {}
         self._bundles: dict[str, Bundle] = {**inputs.apart}
-        self._bundles.update(
-            {key: Joined(value, grouping.joint(value)) for key, value in inputs.joined.items()}
-        )
+        self._bundles.update({key: Joined(value, grouping.joint(value)) for key, value in inputs.joined.items()})
 
     def set(self, key: str, bundle: Bundle, weights: list[Any] | None) -> None:
         self.whole.pop(key, None)

@@ -9,7 +9,7 @@ from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import trainer_of
+from fe_slicing.network._build import select_optimizer, trainer_of
 from fe_slicing.network._ops import State, TensorOp, names
 
 BATCH = "batch"
@@ -61,9 +61,7 @@ class UpdateOp(TensorOp):
         weight: str | None = None,
     ) -> None:
         if not isinstance(loss_name, str):
-            raise TypeError(
-                f"loss_name must be one key, but got {loss_name!r}. Add several losses up with a LambdaOp."
-            )
+            raise TypeError(f"loss_name must be one key, but got {loss_name!r}. Add several losses up with a LambdaOp.")
         super().__init__([gradients or loss_name, *names(weight, "weight")], None, mode, ds_id)
         if trainer_of(model) is None or "model_name" not in vars(model) or model.optimizer is None:
             raise SlicingError("the model has no optimizer. Make it with build(model_fn, optimizer_fn).")
@@ -71,9 +69,7 @@ class UpdateOp(TensorOp):
             raise SlicingError(f"merge_grad must be a number or 'batch', but got {merge_grad!r}.")
         self.merge_grad = BATCH if merge_grad == BATCH else integer(merge_grad, "merge_grad", 1)
         if weight is not None and self.merge_grad == 1:
-            raise SlicingError(
-                "weight applies to merged gradients. Give merge_grad='batch', or a number above 1."
-            )
+            raise SlicingError("weight applies to merged gradients. Give merge_grad='batch', or a number above 1.")
         self.model, self.loss_name, self.gradients, self.defer, self.weight = (
             model,
             loss_name,
@@ -107,7 +103,8 @@ class UpdateOp(TensorOp):
         if all(gradient is None for gradient in gradients):
             raise SlicingError(
                 f"UpdateOp: the loss {self.loss_name!r} does not depend on any trainable weight of "
-                f"{self.model.model_name}. Check trainable and gradients on its ModelOp, and on any `sliced` in between."
+                f"{self.model.model_name}. Check trainable and gradients on its ModelOp, and on any `sliced` in "
+                "between."
             )
         return gradients
 
@@ -115,11 +112,18 @@ class UpdateOp(TensorOp):
         """Take the gradients in, and return what is left to do for this piece."""
         if self.merge_grad == 1:
             return lambda: self._trainer.step(self.model, optimizer, gradients)
-        if id(optimizer) not in self._accumulators:
-            self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer)
         accumulator, after = self._accumulators[id(optimizer)], self.merge_grad
         accumulator.add(gradients, state["weight"], state["pieces"])
         return (lambda: None) if isinstance(after, str) else (lambda: accumulator.step(after))
+
+    def _prepare(self, epoch: int) -> Any:
+        """Switch to the epoch's optimizer, and return it."""
+        optimizer = select_optimizer(self.model, epoch)
+        if optimizer is not None and id(optimizer) not in self._accumulators:
+            self._trainer.prepare(self.model, optimizer)
+            if self.merge_grad != 1:
+                self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer)
+        return optimizer
 
     def _flush(self) -> None:
         for accumulator in self._accumulators.values():

@@ -54,9 +54,7 @@ class Slicer:
     _weight_key: Key | None = None
     _needs_plan = True
 
-    def __init__(
-        self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None
-    ) -> None:
+    def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
         self.slice_inputs = keys(slice, "slice")
         if slice is not None and not self.slice_inputs:
             raise SlicingError(f"slice={slice!r} names no key. Name the keys to cut, or leave it as None.")
@@ -68,21 +66,15 @@ class Slicer:
         can_cut, can_merge = hooks.cut_level(self) is not None, hooks.merge_level(self) is not None
         name = type(self).__name__
         if self.slice_inputs and not can_cut:
-            raise NotImplementedError(
-                f"{name} has keys to slice, but no _slice_batch or _plan. Implement one."
-            )
+            raise NotImplementedError(f"{name} has keys to slice, but no _slice_batch or _plan. Implement one.")
         if self.unslice_inputs and not can_merge:
             raise NotImplementedError(
                 f"{name} has keys to unslice, but no _unslice_batch or _merger. Implement one, or pass unslice=None."
             )
         if not can_cut and not can_merge:
-            raise TypeError(
-                "this class is abstract. Subclass it, and implement _slice_batch, _unslice_batch or both."
-            )
+            raise TypeError("this class is abstract. Subclass it, and implement _slice_batch, _unslice_batch or both.")
         # Whether, in `sliced`, it merges the outputs that no slicer names.
-        self._claims_rest = (
-            can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
-        )
+        self._claims_rest = can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
 
     def slice_batches(self, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Cut one batch for each slice key, giving one tuple for each piece."""
@@ -125,9 +117,7 @@ class Slicer:
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self) or not isinstance(other, Slicer):
             return NotImplemented
-        ours, theirs = (
-            {**one.__getstate__(), "minibatch_size": 0, "_fe_call": None} for one in (self, other)
-        )
+        ours, theirs = ({**one.__getstate__(), "minibatch_size": 0, "_fe_call": None} for one in (self, other))
         return _same(ours, theirs)
 
     def __hash__(self) -> int:

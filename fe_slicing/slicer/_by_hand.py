@@ -43,16 +43,13 @@ def cut_one(slicer: "Slicer", batch: Any) -> list[Any]:
     key = next(iter(slicer.slice_inputs), 0) if key is None else key
     data = {key: batch}
     return [
-        piece[key]
-        for piece in _cut_all(slicer, streaming_cutting(_role_for(slicer, [key]), data, Knife(judges=False)))
+        piece[key] for piece in _cut_all(slicer, streaming_cutting(_role_for(slicer, [key]), data, Knife(judges=False)))
     ]
 
 
 def cut_several(slicer: "Slicer", batches: Sequence[Any]) -> list[tuple[Any, ...]]:
     if not isinstance(batches, tuple | list) or not batches:
-        raise TypeError(
-            f"slice_batches takes a tuple with one batch for each key, but got {type(batches).__name__}."
-        )
+        raise TypeError(f"slice_batches takes a tuple with one batch for each key, but got {type(batches).__name__}.")
     keys = slicer.slice_inputs if len(slicer.slice_inputs) == len(batches) else list(range(len(batches)))
     role, data, knife = _role_for(slicer, keys), dict(zip(keys, batches, strict=True)), Knife(judges=False)
     if hooks.cut_level(slicer, batches=False) == hooks.PLAIN:
@@ -73,9 +70,7 @@ def merge_one(slicer: "Slicer", slices: Sequence[Any], key: Key) -> Tensor:
         and isinstance(record.layout, PlannedLayout)
     ):
         record = Record(record.layout, range(len(slices)), record.context)
-    if record is None or (
-        not slicer._needs_plan and (record.context is None or len(slices) != len(record.tickets))
-    ):
+    if record is None or (not slicer._needs_plan and (record.context is None or len(slices) != len(record.tickets))):
         record = Record(PlannedLayout(slicer, None, len(slices)), range(len(slices)))
     return _replay(
         slicer,
@@ -191,9 +186,7 @@ def reverse_slicers(
     roles, original = _roles(slicers), dict[Any, Any](original_data or {})
     pieces: Sequence[Mapping[Any, Any]] = data
     # Only a slicer that can plan is asked to cut again: a plugin's own hook may keep state.
-    replanned = [
-        role for role in roles if hooks.can_plan(role.slicer) and any(key in original for key in role.cuts)
-    ]
+    replanned = [role for role in roles if hooks.can_plan(role.slicer) and any(key in original for key in role.cuts)]
     job = Job(replanned, original, Knife()) if replanned else None
     records = _surveyed(job, keep_data=False)[1] if job else {}
     result: dict[Any, Any] = {
@@ -206,9 +199,7 @@ def reverse_slicers(
             context = MergeContext(key=key, count=len(values), _fill=job.fill_for(key) if job else 0)
             if (weight := role.slicer._weight_key) is not None:
                 context = replace(context, weight=_column(role, pieces, weight).__getitem__)
-            result[key] = _replay(
-                role.slicer, records.get(id(role)) or _remembered(role, len(values)), values, context
-            )
+            result[key] = _replay(role.slicer, records.get(id(role)) or _remembered(role, len(values)), values, context)
     return result
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, shape_of
 from fe_slicing.backend._registry import find, loaded
@@ -95,9 +96,7 @@ def _verdict(role: Role, skip: Callable[[Any], Any], piece: Any) -> bool:
         )
     verdict = skip(nest.map_leaves(lambda leaf: Place().put(as_tensor(leaf), private=True), piece))
     if verdict is None or any(length != 1 for length in shape_of(verdict)):
-        raise TypeError(
-            f"{role.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any."
-        )
+        raise TypeError(f"{role.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any.")
     return bool(verdict)
 
 
@@ -136,7 +135,8 @@ def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
         return shape
     if is_array(leaf) or isinstance(leaf, int | float | complex | str | bytes):
         raise SlicingError(
-            f"key {label} is a scalar, which cannot be cut. Leave it out of `slice`: it then goes whole into every call."
+            f"key {label} is a scalar, which cannot be cut. Leave it out of `slice`: it then goes whole into "
+            "every call."
         )
     raise TypeError(f"key {label} holds a {type(leaf).__name__}, which cannot be cut. Pass an array.")
 
@@ -159,6 +159,14 @@ class LeafCutter:
                 and backend._on_host(leaf)
             ):
                 self.origin, self.array = Place.of(leaf), backend.to_numpy(leaf)
+        source = find(self.array)
+        self.cuts_groups = (
+            isinstance(plan, GridPlan)
+            and source is not None
+            and source._writes_in_place
+            and not source._is_live(self.array, knife.gradients)
+            and dtypes.kind(source.dtype(self.array)) != "O"
+        )
         self._is_lazy = is_lazy(leaf) and not knife.lazily
 
     def __call__(self, index: int) -> Any:
@@ -166,6 +174,16 @@ class LeafCutter:
         if self.origin is not None:
             return self.origin.put(NUMPY.copy(piece), ours=True)
         return as_tensor(piece) if self._is_lazy else piece
+
+    def group(self, indices: range, stacks: bool, place: Place) -> Any:
+        """Pieces joined for one call, in memory of their own."""
+        plan: Any = self.plan
+        group = plan.cut_group(self.array, indices)
+        if not stacks:
+            group = group.reshape(group.shape[0] * group.shape[1], *group.shape[2:])
+        if self.origin is not None and place.backend is None:
+            group = self.origin.put(group, ours=True)
+        return place.put(group, ours=True)
 
 
 def _nothing(index: int) -> None:

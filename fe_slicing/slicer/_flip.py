@@ -64,9 +64,7 @@ class FlipPlan(Plan):
         self.shape, self.axes, self.lengths = context.shape, axes, cut_lengths(context.shapes, axes)
         for label, shape in context.shapes.items():
             if len({axis % len(shape) for axis in axes}) != len(axes):
-                raise SlicingError(
-                    f"axes={axes} names an axis of key {label}, of shape {shape}, twice. Name it once."
-                )
+                raise SlicingError(f"axes={axes} names an axis of key {label}, of shape {shape}, twice. Name it once.")
 
     def __len__(self) -> int:
         return 1 << len(self.axes)
@@ -80,9 +78,7 @@ class FlipPlan(Plan):
     def _locate(self, index: int, inner: Window) -> Window:
         located = list(super()._locate(index, inner))
         for axis in self.flipped(index):
-            located[axis] = slice(
-                self.shape[axis] - located[axis].stop, self.shape[axis] - located[axis].start
-            )
+            located[axis] = slice(self.shape[axis] - located[axis].stop, self.shape[axis] - located[axis].start)
         return tuple(located)
 
     def weight(self, index: int) -> float:

@@ -76,9 +76,7 @@ class HaloSlicer(TilingSlicer):
         self._halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
         self._align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
         self._valid = bool(valid)
-        self._pad_mode = (
-            pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
-        )
+        self._pad_mode = pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
         for scales in self._scale.values():
             for axis, factor in scales.items():
                 if self._align[axis] % factor.denominator:
@@ -93,15 +91,11 @@ class HaloSlicer(TilingSlicer):
         lengths, padded = self._lengths(context), self._pad_mode is not None
         try:
             axes = {
-                at: HaloAxis.place(
-                    length, self._tile[at], self._halo[at], self._align[at], self._valid, padded
-                )
+                at: HaloAxis.place(length, self._tile[at], self._halo[at], self._align[at], self._valid, padded)
                 for at, length in lengths.items()
             }
         except SlicingError as error:
-            raise SlicingError(
-                f"key {next(iter(context.shapes))} has shape {context.shape}: {error}"
-            ) from None
+            raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
         return GridPlan(context.shape, axes, (), self._pad_mode or "constant", self._pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:

@@ -40,14 +40,10 @@ class Job:
 
     def __init__(self, roles: Sequence[Role], data: Data, knife: Knife) -> None:
         self.roles, self.data = roles, data
-        self.cuttings = [
-            cutting_for(role, data, knife) for role in roles if any(key in data for key in role.cuts)
-        ]
+        self.cuttings = [cutting_for(role, data, knife) for role in roles if any(key in data for key in role.cuts)]
         counts = [cutting.layout.count for cutting in self.cuttings]
         if len(set(counts)) > 1:
-            made = ", ".join(
-                f"{c.role.name} cuts {list(c.data)} into {c.layout.count}" for c in self.cuttings
-            )
+            made = ", ".join(f"{c.role.name} cuts {list(c.data)} into {c.layout.count}" for c in self.cuttings)
             raise SlicingError(
                 f"Slicers in one list run side by side and must make equal numbers of pieces, but {made}. "
                 "Adjust their sizes, or use NestedSlicer to run one inside the other."

@@ -100,9 +100,7 @@ class _Collector(Merger):
             )
         weights = self._weights
         context = replace(self._context, weight=lambda index: weights.get(index, 1.0))
-        record = Record(
-            under or PlannedLayout(layout.slicer, None, layout.count), tickets, context, self._is_probe
-        )
+        record = Record(under or PlannedLayout(layout.slicer, None, layout.count), tickets, context, self._is_probe)
         with memory_of(layout.slicer).holding(record=record):
             return layout.slicer._unslice_batch(self._values, self._context.key)
 

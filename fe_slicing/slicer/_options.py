@@ -24,9 +24,7 @@ class ByKey:
     def parse(cls, value: Any, name: str, check: Callable[[Any], Any], default: Any) -> "ByKey":
         if not isinstance(value, Mapping):
             return cls(name, check(value), {})
-        return cls(
-            name, check(default), dict(zip(keys(list(value), name), map(check, value.values()), strict=True))
-        )
+        return cls(name, check(default), dict(zip(keys(list(value), name), map(check, value.values()), strict=True)))
 
     def __getitem__(self, key: Key) -> Any:
         return self.named.get(key, self.default)
@@ -68,14 +66,10 @@ def fraction(value: Any, name: str) -> Fraction:
 def sizes(value: Any, name: str) -> tuple[int, ...]:
     """A window or tile size: one entry for each input axis."""
     if not is_many(value):
-        raise TypeError(
-            f"{name} needs one entry per input axis, such as (-1, -1, 64, 64), but got {value!r}."
-        )
+        raise TypeError(f"{name} needs one entry per input axis, such as (-1, -1, 64, 64), but got {value!r}.")
     entries = tuple(integer(entry, f"Each entry of {name}") for entry in value)
     if any(entry < 1 and entry != -1 for entry in entries) or not entries:
-        raise SlicingError(
-            f"{name}={entries} is not valid. Each entry must be at least 1, or -1 for an uncut axis."
-        )
+        raise SlicingError(f"{name}={entries} is not valid. Each entry must be at least 1, or -1 for an uncut axis.")
     return entries
 
 
@@ -87,12 +81,8 @@ def per_axis(
         return dict.fromkeys(cut, check(value))
     entries = list(value)
     if len(entries) != rank:
-        raise SlicingError(
-            f"{name}={value!r} must be one number, or have one entry for each of the {rank} input axes."
-        )
+        raise SlicingError(f"{name}={value!r} must be one number, or have one entry for each of the {rank} input axes.")
     for axis, entry in enumerate(entries):
         if axis not in cut and neutral is not None and entry not in (neutral, 0, -1, None):
-            raise SlicingError(
-                f"{name}={value!r} sets axis {axis}, which is not cut. Give that axis {neutral}."
-            )
+            raise SlicingError(f"{name}={value!r} sets axis {axis}, which is not cut. Give that axis {neutral}.")
     return {axis: check(entries[axis]) for axis in cut}

@@ -25,9 +25,7 @@ class PlainCutting(Cutting):
         count = len(next(iter(self._columns.values())))
         self.record = record = record or self._record_from_shapes(count)
         self.layout = (
-            HookLayout(role.slicer, count, record.layout, record.tickets)
-            if record
-            else HookLayout(role.slicer, count)
+            HookLayout(role.slicer, count, record.layout, record.tickets) if record else HookLayout(role.slicer, count)
         )
         plan = getattr(record and record.layout, "plan", None)
         if plan is not None and len(plan) == count and self._has_shapes_of(plan):
@@ -69,9 +67,7 @@ class PlainCutting(Cutting):
                 f"{self.role.name}, key {label}: {hook} must return a list, but returned {type(pieces).__name__}."
             )
         if not (found := list(pieces)):
-            raise SlicingError(
-                f"{self.role.name}, key {label}: {hook} returned no pieces. Leave out empty batches."
-            )
+            raise SlicingError(f"{self.role.name}, key {label}: {hook} returned no pieces. Leave out empty batches.")
         return found
 
     def _record_from_shapes(self, count: int) -> Record | None:
@@ -88,9 +84,7 @@ class PlainCutting(Cutting):
         if not isinstance(plan, Grid):
             return True
         shape = shape_of(nest.leaves(next(iter(self.data.values())))[0])
-        return all(
-            shape_of(nest.leaves(piece)[0]) == plan.piece_shape(shape, i) for i, piece in enumerate(pieces)
-        )
+        return all(shape_of(nest.leaves(piece)[0]) == plan.piece_shape(shape, i) for i, piece in enumerate(pieces))
 
     def cuts(self) -> Iterator[Cut]:
         for index in range(self.layout.count):

@@ -7,10 +7,11 @@ from typing import Any
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._registry import backend_of
 from fe_slicing.backend._rows import part
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._grid import Axis, Grid, cut_lengths
+from fe_slicing.geometry._grid import Axis, Grid, cut_lengths, runs
 from fe_slicing.geometry._plan import PlanContext
 from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.slicer._options import ByKey
@@ -35,9 +36,7 @@ class GridPlan(Grid):
     def for_leaf(self, key: Key, leaf: Any) -> "GridPlan":
         """This plan, ready to cut one array."""
         if not is_array(leaf):
-            raise TypeError(
-                f"windows are cut from dense arrays, but got {type(leaf).__name__}. Convert it to one."
-            )
+            raise TypeError(f"windows are cut from dense arrays, but got {type(leaf).__name__}. Convert it to one.")
         overhangs = any(
             axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
             for axis in self.axes.values()
@@ -45,14 +44,30 @@ class GridPlan(Grid):
         if not overhangs or self._padding.mode != "constant" or self._pad_val is None:
             return self
         own = copy.copy(self)
-        own._padding = Padding(
-            "constant", dtypes.representable(self._pad_val[key], dtype_of(leaf), "pad_val")
-        )
+        own._padding = Padding("constant", dtypes.representable(self._pad_val[key], dtype_of(leaf), "pad_val"))
         return own
 
     def cut(self, array: Any, index: int) -> Tensor:
         box = read_box(array, shape_of(array), self.extents(index), self._padding)
         return box[self._squeeze] if self.dropped else box
+
+    def cut_group(self, array: Tensor, indices: range) -> Tensor:
+        """Copies of equal-shaped pieces on a new first axis. The windows of a row are copied in one go."""
+        backend, (at, axis) = backend_of(array), next(reversed(self.axes.items()))
+        shape = backend.shape(array)
+        stacked = (len(indices), *self.piece_shape(shape, indices[0]))
+        group = backend._buffer(stacked, None, backend.dtype(array), backend.device(array))
+        regular = range(0)
+        if isinstance(axis, WindowAxis):
+            is_last_regular = not axis.is_moved and axis.last_size == axis.window
+            regular = range(axis.count - (not is_last_regular))
+        for index, many in runs(indices, self.counts, regular):
+            extents, first = self.extents(index), index - indices.start
+            start, size = extents[at][0], extents[at][1] - extents[at][0]
+            extents[at] = start, start + (many - 1) * axis.step + size
+            windows = backend._windows(read_box(array, shape, extents, self._padding), at, size, axis.step)
+            group[first : first + many] = windows[(slice(None), *self._squeeze)] if self.dropped else windows
+        return group
 
     def view(self, array: Any, index: int) -> Any:
         """Like `cut`, but a piece of a lazy array stays lazy."""
@@ -76,9 +91,7 @@ class ChunkPlan(GridPlan):
     def for_leaf(self, key: Key, leaf: Any) -> "ChunkPlan":
         shape = shape_of(leaf)
         if not is_array(leaf) and self._axis % len(shape):
-            raise SlicingError(
-                f"a {type(leaf).__name__} like this can only be cut on axis 0, not axis {self._axis}."
-            )
+            raise SlicingError(f"a {type(leaf).__name__} like this can only be cut on axis 0, not axis {self._axis}.")
         if len(shape) == len(self.shape):
             return self
         return ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.track.window, bool(self.dropped))

@@ -49,9 +49,7 @@ def _blanked(box: Tensor, axis: int, cells: np.ndarray, length: int, value: Any)
     backend = backend_of(box)
     device = backend.device(box)
     is_real = ((cells >= 0) & (cells < length)).reshape([-1] + [1] * (len(shape_of(box)) - axis - 1))
-    return backend.where(
-        backend.from_numpy(is_real, device), box, backend.full((), value, backend.dtype(box), device)
-    )
+    return backend.where(backend.from_numpy(is_real, device), box, backend.full((), value, backend.dtype(box), device))
 
 
 class LazyBox:
@@ -66,9 +64,7 @@ class LazyBox:
 
     def __getitem__(self, index: Any) -> Tensor:
         parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not ...]
-        if not all(
-            isinstance(part, int) or (isinstance(part, slice) and part.step is None) for part in parts
-        ):
+        if not all(isinstance(part, int) or (isinstance(part, slice) and part.step is None) for part in parts):
             return self[()][index]
         extents, after = dict(self._extents), dict.fromkeys(self._extents, 0)
         after.update(dict.fromkeys(self._kept, slice(None)))  # type: ignore[arg-type]

@@ -69,9 +69,7 @@ def check_roles(roles: Sequence[Role]) -> None:
         for role in roles:
             for key in keys_of(role):  # type: ignore[no-untyped-call]
                 if key in owners:
-                    raise SlicingError(
-                        f"Key {key!r} is {verb} twice, by {owners[key]} and {role.name}. {remedy}"
-                    )
+                    raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {role.name}. {remedy}")
                 owners[key] = role.name
     merging = next((role for role in roles if role.merges), None)
     if merging is not None and not any(role.cuts for role in roles):

@@ -87,9 +87,7 @@ class SlidingSlicer(TilingSlicer):
         self._pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
         squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
         self._configure(len(window), list(self._strides), squeezed, pad_val, scale, out_axes, skip, fill)
-        self._rule = ByKey.parse(
-            unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg"
-        )
+        self._rule = ByKey.parse(unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg")
         self._finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
         self._shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
@@ -102,9 +100,7 @@ class SlidingSlicer(TilingSlicer):
             for axis, scale in scales.items():
                 check_scale(self._window[axis], self._strides[axis], scale)
         for option, neutral in ((self._scale, self._parse_scale(1)), (self._out_axes, None)):
-            is_for_grid = [
-                self._rule[key] == "grid" and value != neutral for key, value in option.named.items()
-            ]
+            is_for_grid = [self._rule[key] == "grid" and value != neutral for key, value in option.named.items()]
             if any(is_for_grid) or (self._rule.default == "grid" and option.default != neutral):
                 raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
         if self.slice_inputs and self.unslice_inputs:
@@ -125,9 +121,7 @@ class SlidingSlicer(TilingSlicer):
                 for at, n in lengths.items()
             }
         except SlicingError as error:
-            raise SlicingError(
-                f"key {next(iter(context.shapes))} has shape {context.shape}: {error}"
-            ) from None
+            raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
         for scales in self._scale.named.values() or [self._scale.default]:
             for at, placed in axes.items():
                 placed.scaled(scales[at])
@@ -141,9 +135,7 @@ class SlidingSlicer(TilingSlicer):
             raise self._no_plan()
         axes = [axis for axis in plan.axes.values() if isinstance(axis, WindowAxis)]
         fill = self._fill_among_others(key, context._fill)
-        recipe = Recipe(
-            partial(self._frame, key, axes), self._rule[key], fill, self._finish[key], self._shape[key]
-        )
+        recipe = Recipe(partial(self._frame, key, axes), self._rule[key], fill, self._finish[key], self._shape[key])
         return CanvasMerger(recipe, context)
 
     def _plan_from_unslice_shape(self, key: Key) -> Plan | None:
@@ -153,13 +145,9 @@ class SlidingSlicer(TilingSlicer):
         at = self._out_axes[key] or self._cut
         if max(at) >= len(shape) or any(shape[axis] == -1 for axis in at):
             return None
-        lengths = {
-            axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._cut, at, strict=True)
-        }
+        lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._cut, at, strict=True)}
         return self._plan(
-            PlanContext(
-                {repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._window))}
-            )
+            PlanContext({repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._window))})
         )
 
     def _frame(self, key: Key, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
@@ -192,7 +180,5 @@ def _strides(window: Sequence[int], strides: Any, overlap: Any) -> dict[int, int
 def _overlap(value: Any) -> Fraction:
     share = fraction(value, "overlap")
     if not 0 <= value < 1:
-        raise SlicingError(
-            f"overlap must be at least 0 and below 1, but got {value!r}. For half a window, give 0.5."
-        )
+        raise SlicingError(f"overlap must be at least 0 and below 1, but got {value!r}. For half a window, give 0.5.")
     return share

@@ -32,9 +32,7 @@ class TilingSlicer(Slicer):
         self._rank, self._cut, self._squeezed = rank, tuple(cut), tuple(squeezed)
         self._skip = function(skip, "skip")
         self._pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
-        self._fill = ByKey.parse(
-            fill, "fill", lambda value: None if value is None else number(value, "fill"), None
-        )
+        self._fill = ByKey.parse(fill, "fill", lambda value: None if value is None else number(value, "fill"), None)
         self._scale = ByKey.parse(scale, "scale", self._parse_scale, 1)
         self._out_axes = ByKey.parse(out_axes, "out_axes", self._parse_out_axes, None)
         self._by_output = [self._fill, self._scale, self._out_axes]
@@ -45,9 +43,7 @@ class TilingSlicer(Slicer):
             raise SlicingError(f"scale must be above 0, but got {value!r}.")
         squeezed = [axis for axis in self._cut if axis in self._squeezed]
         if len(listed(value)) > 1 and any(scales[axis] != 1 for axis in squeezed):
-            raise SlicingError(
-                f"scale={value!r} resizes a squeezed axis, which the model never sees. Give it 1."
-            )
+            raise SlicingError(f"scale={value!r} resizes a squeezed axis, which the model never sees. Give it 1.")
         return {**scales, **dict.fromkeys(squeezed, Fraction(1))}
 
     def _parse_out_axes(self, value: Any) -> tuple[int, ...] | None:

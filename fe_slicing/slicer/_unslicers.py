@@ -79,9 +79,7 @@ class MinUnslicer(_Unslicer):
 
 
 class _JoinUnslicer(_Unslicer):
-    def __init__(
-        self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None
-    ) -> None:
+    def __init__(self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(unslice, mode, ds_id)
         self._axis = integer(axis, "axis")
 

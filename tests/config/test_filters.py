@@ -5,9 +5,7 @@ import fe_slicing as fs
 
 
 def is_on(mode="eval", ds_id="", epoch=1, wrap=lambda op: op, **filters):
-    network = fs.Network(
-        [wrap(fs.LambdaOp(np.abs, "x", "y", mode=filters.get("when"), ds_id=filters.get("where")))]
-    )
+    network = fs.Network([wrap(fs.LambdaOp(np.abs, "x", "y", mode=filters.get("when"), ds_id=filters.get("where")))])
     return "y" in network.transform({"x": np.ones(1)}, mode, epoch, ds_id)
 
 

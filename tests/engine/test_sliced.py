@@ -82,9 +82,7 @@ def test_a_model_may_work_in_place_and_reuse_its_output(backend, slicer, slices_
 def test_pieces_go_to_the_model_and_results_come_home(backend, framework):
     x = noise(5, 3, dtype="float32" if backend == "jax" else "float64")
     model = (
-        torch.nn.Linear(3, 2)
-        if framework == "torch"
-        else keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        torch.nn.Linear(3, 2) if framework == "torch" else keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     )
     result = fs.sliced(model, fs.ConcatSlicer(2))(fs.to_tensor(x, backend))
     assert isinstance(result, KINDS[backend])
@@ -183,9 +181,7 @@ def test_pieces_and_results_are_let_go():
 def test_no_second_array_of_the_outputs_size_is_made():
     x = noise(1001, 1003)
     tracemalloc.start()
-    fs.sliced(identity, fs.SlidingSlicer((64, 64), overlap=0.5, pad_mode="mirror", unslice_mode="gaussian"))(
-        x
-    )
+    fs.sliced(identity, fs.SlidingSlicer((64, 64), overlap=0.5, pad_mode="mirror", unslice_mode="gaussian"))(x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.2 * x.nbytes
@@ -227,9 +223,7 @@ def test_progress(capsys):
 
 
 def test_pickling_and_nesting():
-    tiled = pickle.loads(
-        pickle.dumps(fs.sliced(fs.sliced(np.square, fs.FlipSlicer(0)), fs.SlidingSlicer((4,), 3)))
-    )
+    tiled = pickle.loads(pickle.dumps(fs.sliced(fs.sliced(np.square, fs.FlipSlicer(0)), fs.SlidingSlicer((4,), 3))))
     close(tiled(noise(9)), noise(9) ** 2)
 
 
@@ -275,9 +269,7 @@ def test_what_needs_values_is_refused_under_tracing(compile, backend):
 def test_uncut_axes_may_be_dynamic_but_cut_axes_may_not():
     model = keras.Sequential([keras.Input((None, 2)), keras.layers.Conv1D(3, 3, padding="same")])
     x, signature = noise(2, 9, 2), [tf.TensorSpec((None, 9, 2))]
-    close(
-        tf.function(fs.sliced(model, fs.HaloSlicer((-1, 3, -1), 1)), input_signature=signature)(x), model(x)
-    )
+    close(tf.function(fs.sliced(model, fs.HaloSlicer((-1, 3, -1), 1)), input_signature=signature)(x), model(x))
     gaps = fs.sliced(identity, fs.SlidingSlicer((-1, 2, -1), 3, "constant", fill=7))
     close(tf.function(gaps, input_signature=signature)(x), gaps(x))
     with pytest.raises(fs.SlicingError, match="must be static"):

@@ -25,9 +25,7 @@ def test_placement_matches_the_naive_loop(length, window, stride, pad_mode):
         with pytest.raises(fs.SlicingError, match="does not fit.*cover"):
             plan_of(slicer, length)
         return
-    expected = [
-        (slice(start, min(stop, length)),) for start, stop in naive_spans(length, window, stride, pad_mode)
-    ]
+    expected = [(slice(start, min(stop, length)),) for start, stop in naive_spans(length, window, stride, pad_mode)]
     assert plan_of(slicer, length).windows == expected
 
 
@@ -50,9 +48,7 @@ def test_a_plan_is_stored_per_axis():
     assert len(pickle.dumps(plan)) < 2000
 
 
-@pytest.mark.parametrize(
-    "slicer", [fs.SlidingSlicer((2, 2), 1), fs.NestedSlicer(fs.AxisSlicer(0), fs.AxisSlicer(0))]
-)
+@pytest.mark.parametrize("slicer", [fs.SlidingSlicer((2, 2), 1), fs.NestedSlicer(fs.AxisSlicer(0), fs.AxisSlicer(0))])
 def test_too_many_pieces_are_refused(slicer):
     with pytest.raises(fs.SlicingError, match="Slicer.*100,000,000"):
         plan_of(slicer, 100_000, 100_000)

@@ -31,17 +31,13 @@ def uneven(piece):
 
 @every_backend
 @settings(max_examples=3 * settings().max_examples)
-@given(
-    geometries(), st.sampled_from(RULES), st.sampled_from(["float32", "int32"]), st.booleans(), st.booleans()
-)
+@given(geometries(), st.sampled_from(RULES), st.sampled_from(["float32", "int32"]), st.booleans(), st.booleans())
 def test_merging_matches_the_naive_loop(backend, geometry, rule, dtype, skips, finishes):
     shape, window, strides, pad_mode = geometry
     x = noise(*shape, dtype="int32").astype(dtype)
     skip = (lambda piece: fs.to_number(piece).sum() % 3 == 0) if skips and rule != "crop" else None
     finish = (lambda scores: scores + scores) if finishes else None
-    slicer = fs.SlidingSlicer(
-        window, strides, pad_mode, 5, unslice_mode=rule, skip=skip, fill=-2, finish=finish
-    )
+    slicer = fs.SlidingSlicer(window, strides, pad_mode, 5, unslice_mode=rule, skip=skip, fill=-2, finish=finish)
     expected = naive_sliding(uneven, x, window, strides, pad_mode, rule, 5, skip, fill=-1 if finishes else -2)
     close(run(uneven, slicer, x, backend), expected * (1 + finishes))
 
@@ -63,9 +59,7 @@ def test_the_traced_merge_matches_the_naive_loop(compile, geometry, rule, dtype)
     shape, window, strides, pad_mode = geometry
     x = noise(*shape, dtype="int32").astype(dtype)
     slicer = fs.SlidingSlicer(window, strides, pad_mode, 5, unslice_mode=rule, fill=-2)
-    result = compile(lambda t: fs.sliced(uneven, slicer)(t))(
-        fs.to_tensor(x, "jax" if compile is jax.jit else "tf")
-    )
+    result = compile(lambda t: fs.sliced(uneven, slicer)(t))(fs.to_tensor(x, "jax" if compile is jax.jit else "tf"))
     close(result, naive_sliding(uneven, x, window, strides, pad_mode, rule, 5, fill=-2))
 
 
@@ -136,17 +130,13 @@ def test_the_widest_integers():
 @every_backend
 def test_labels(backend):
     x = np.arange(6, dtype="float32")
-    labels = run(
-        lambda p: np.full(4, p[0], "uint8"), fs.SlidingSlicer((4,), 2, unslice_mode="max"), x, backend
-    )
+    labels = run(lambda p: np.full(4, p[0], "uint8"), fs.SlidingSlicer((4,), 2, unslice_mode="max"), x, backend)
     same(labels, np.array([0, 0, 2, 2, 2, 2], "uint8"))
 
     def scores(piece):
         return np.repeat(np.array([[0.4], [0.6]] if piece[0, 0] else [[0.9], [0.1]], "float32"), 4, 1)
 
-    argmax = fs.SlidingSlicer(
-        (-1, 4), 2, finish=lambda s: fs.to_tensor(fs.to_number(s).argmax(0)[None], backend)
-    )
+    argmax = fs.SlidingSlicer((-1, 4), 2, finish=lambda s: fs.to_tensor(fs.to_number(s).argmax(0)[None], backend))
     assert run(scores, argmax, x[None], backend).tolist() == [[0, 0, 0, 0, 1, 1]]
 
 
@@ -165,9 +155,7 @@ def test_grid(backend):
 
 def test_finish_sees_regions_and_never_the_whole():
     seen = []
-    slicer = fs.SlidingSlicer(
-        (-1, 8, 8), overlap=0.5, finish=lambda s: (seen.append(s.shape), s.argmax(0)[None])[1]
-    )
+    slicer = fs.SlidingSlicer((-1, 8, 8), overlap=0.5, finish=lambda s: (seen.append(s.shape), s.argmax(0)[None])[1])
     x = noise(3, 100, 20)
     same(fs.sliced(identity, slicer)(x), x.argmax(0)[None])
     assert max(shape[1] for shape in seen) <= 8

@@ -99,9 +99,7 @@ def test_a_weight_key_and_nan_at_weight_zero(backend):
 
 def test_weights_for_each_cell():
     x = np.array([[1.0, np.nan], [3.0, 5.0]])
-    result = fs.sliced(lambda row: (row, (row == row) * 1), [fs.AxisSlicer(0), fs.MeanUnslicer(0, weight=1)])(
-        x
-    )
+    result = fs.sliced(lambda row: (row, (row == row) * 1), [fs.AxisSlicer(0), fs.MeanUnslicer(0, weight=1)])(x)
     assert result[0].tolist() == [2, 5]
 
 

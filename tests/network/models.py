@@ -10,9 +10,7 @@ from tests.support import noise
 
 def sgd(backend, rate=0.1):
     return (
-        (lambda weights: torch.optim.SGD(weights, rate))
-        if backend == "torch"
-        else (lambda: keras.optimizers.SGD(rate))
+        (lambda weights: torch.optim.SGD(weights, rate)) if backend == "torch" else (lambda: keras.optimizers.SGD(rate))
     )
 
 

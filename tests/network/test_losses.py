@@ -25,9 +25,7 @@ def test_cross_entropy_forms(backend, truth):
         TERMS.mean(1),
     )
     weighted = (TERMS * np.where(LABELS == 2, 5, 1)).mean()
-    close(
-        loss(fs.CrossEntropy, backend, PROBABILITIES, truth, channel_axis=1, class_weights={2: 5.0}), weighted
-    )
+    close(loss(fs.CrossEntropy, backend, PROBABILITIES, truth, channel_axis=1, class_weights={2: 5.0}), weighted)
 
 
 @every_backend
@@ -47,9 +45,7 @@ def test_binary_cross_entropy(backend):
         loss(fs.CrossEntropy, backend, logits, truth, from_logits=True, ignore_index=9, class_weights={1: 2}),
         terms[truth != 9].mean(),
     )
-    close(
-        loss(fs.CrossEntropy, backend, np.float32([0.25, 0.5]), np.int32([0, 1])), -np.log([0.75, 0.5]).mean()
-    )
+    close(loss(fs.CrossEntropy, backend, np.float32([0.25, 0.5]), np.int32([0, 1])), -np.log([0.75, 0.5]).mean())
 
 
 @every_backend

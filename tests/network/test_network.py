@@ -79,9 +79,7 @@ def test_intermediates_and_unclaimed_keys():
 
 
 def test_absent_keys():
-    network = regression(
-        linear("torch"), fs.ConcatSlicer(2, slice=("x", "y"), unslice="pred"), fs.MeanUnslicer("loss")
-    )
+    network = regression(linear("torch"), fs.ConcatSlicer(2, slice=("x", "y"), unslice="pred"), fs.MeanUnslicer("loss"))
     assert list(network.transform({"x": BATCH["x"]}, "infer")) == ["x", "pred"]
     with pytest.raises(fs.SlicingError, match=r"ConcatSlicer: the key 'y'.*present are \['x'\]"):
         network.transform({"x": BATCH["x"]}, "eval")
@@ -110,12 +108,7 @@ def test_ops_and_pops_may_work_in_place(slicers):
 
 def test_a_sliced_key_comes_back_as_it_went_in_unless_it_is_unsliced():
     x, op = noise(5), fs.LambdaOp(np.square, "x", "x")
-    assert (
-        fs.Network([op], slicers=fs.ConcatSlicer(2, slice="x", unslice=None)).transform({"x": x}, "infer")[
-            "x"
-        ]
-        is x
-    )
+    assert fs.Network([op], slicers=fs.ConcatSlicer(2, slice="x", unslice=None)).transform({"x": x}, "infer")["x"] is x
     same(fs.Network([op], slicers=fs.ConcatSlicer(2, slice="x")).transform({"x": x}, "infer")["x"], x**2)
     same(fs.Network([], slicers=fs.ConcatSlicer(2, slice="x")).transform({"x": x}, "infer")["x"], x)
 
@@ -182,16 +175,12 @@ def test_a_traced_op_sees_the_current_epoch():
 @every_trainer
 def test_dropout_follows_the_mode(backend):
     model = fs.build(
-        lambda: (
-            torch.nn.Dropout(0.5) if backend == "torch" else keras.Sequential([keras.layers.Dropout(0.5)])
-        ),
+        lambda: torch.nn.Dropout(0.5) if backend == "torch" else keras.Sequential([keras.layers.Dropout(0.5)]),
         None,
     )
     for mode, trainable, drops in (("eval", True, False), ("train", True, True), ("train", False, False)):
         network = fs.Network([fs.ModelOp(model, "x", "y", trainable=trainable)])
-        assert (
-            fs.to_number(network.transform({"x": np.ones((9, 9), "float32")}, mode)["y"]) == 0
-        ).any() == drops
+        assert (fs.to_number(network.transform({"x": np.ones((9, 9), "float32")}, mode)["y"]) == 0).any() == drops
 
 
 @every_trainer
@@ -254,6 +243,4 @@ def test_bad_networks():
         fs.Network([fs.ModelOp(model, "x", ("a", "b"))]).transform(BATCH, "infer")
     slicers = fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")
     with pytest.raises(fs.SlicingError, match="merge_grad=1"):
-        regression(model, *slicers, extra=[fs.UpdateOp(model, "loss")], slices_per_call=2).transform(
-            BATCH, "train"
-        )
+        regression(model, *slicers, extra=[fs.UpdateOp(model, "loss")], slices_per_call=2).transform(BATCH, "train")

@@ -113,9 +113,7 @@ def test_a_lazy_input_is_read_only_in_the_innermost_pieces():
 def test_skipping_inside_a_nest():
     x = np.float32([[0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]])
     model = Recorder(lambda p: p + 1)
-    slicer = fs.NestedSlicer(
-        fs.ConcatSlicer(1), fs.SlidingSlicer((-1, 2), skip=lambda p: not p.any(), fill=9)
-    )
+    slicer = fs.NestedSlicer(fs.ConcatSlicer(1), fs.SlidingSlicer((-1, 2), skip=lambda p: not p.any(), fill=9))
     assert fs.sliced(model, slicer)(x).tolist() == [[9] * 4, [2, 2, 9, 9], [9] * 4]
     assert fs.sliced(model, slicer)(0 * x).tolist() == [[9] * 4] * 3
     assert len(model.calls) == 2

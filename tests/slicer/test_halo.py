@@ -64,9 +64,7 @@ TORCH = {
         PLANES,
     ),
     "super": (
-        lambda: nn.Sequential(
-            nn.Conv2d(2, 16, 3, padding=1), nn.PixelShuffle(4), nn.Conv2d(1, 1, 3, padding=1)
-        ),
+        lambda: nn.Sequential(nn.Conv2d(2, 16, 3, padding=1), nn.PixelShuffle(4), nn.Conv2d(1, 1, 3, padding=1)),
         {"halo": 2, "scale": 4},
         10,
         PLANES,
@@ -217,9 +215,7 @@ def test_valid_strided_models_tile_exactly(length, tile, stride, pad_mode):
 @every_backend
 def test_known_values(backend):
     x = np.arange(12, dtype="int32")
-    blurred = run(
-        lambda p: np.convolve(p, np.ones(3, "int32"), "same"), fs.HaloSlicer((4,), 1), x[:8], backend
-    )
+    blurred = run(lambda p: np.convolve(p, np.ones(3, "int32"), "same"), fs.HaloSlicer((4,), 1), x[:8], backend)
     assert blurred.tolist() == [1, 3, 6, 9, 12, 15, 18, 13]
     assert (
         run(lambda p: p[1:-1], fs.HaloSlicer((4,), 1, valid=True, pad_mode="constant"), x, backend).tolist()

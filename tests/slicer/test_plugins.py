@@ -9,9 +9,7 @@ from tests.support import Halves, Recorder, close, every_backend, identity, in_n
 
 
 def through_network(fn, slicer, x, **options):
-    return fs.Network([fs.ModelOp(fn, "x", "y")], slicers=[slicer], **options).transform({"x": x}, "infer")[
-        "y"
-    ]
+    return fs.Network([fs.ModelOp(fn, "x", "y")], slicers=[slicer], **options).transform({"x": x}, "infer")["y"]
 
 
 @every_backend
@@ -186,9 +184,7 @@ def test_forward_and_reverse():
     pieces = fs.forward_slicers(slicers, batch)
     assert [piece["name"] is batch["name"] for piece in pieces] == [True] * 3
     assert slicers[0].minibatch_size == 3
-    result = fs.reverse_slicers(
-        slicers, [{**piece, "loss": i, "new": i} for i, piece in enumerate(pieces)], batch
-    )
+    result = fs.reverse_slicers(slicers, [{**piece, "loss": i, "new": i} for i, piece in enumerate(pieces)], batch)
     same(result["x"], batch["x"])
     same(result["y"], batch["y"])
     assert (result["loss"], result["new"], "absent" in result) == (1, 0, False)
@@ -214,8 +210,6 @@ def test_slicers_that_cannot_run_side_by_side():
         with pytest.raises(ValueError, match=message):
             fs.sanity_assert_slicers(slicers)
     model = Recorder()
-    with pytest.raises(
-        fs.SlicingError, match=r"AxisSlicer cuts \[0\] into 3, ConcatSlicer cuts \[1\] into 2"
-    ):
+    with pytest.raises(fs.SlicingError, match=r"AxisSlicer cuts \[0\] into 3, ConcatSlicer cuts \[1\] into 2"):
         fs.sliced(model, [fs.AxisSlicer(0, 0), fs.ConcatSlicer(2, slice=1)])(noise(3), noise(3))
     assert model.calls == []

@@ -22,16 +22,12 @@ def test_fastestimator_cases(backend, case):
     x = np.arange(np.prod(case["shape"]), dtype="float32").reshape(case["shape"])
     slicer = fs.SlidingSlicer(slice="x", **case["args"])
     pieces = slicer._slice_batch(fs.to_tensor(x, backend))
-    found = [
-        {"shape": list(p.shape), "first": p.flat[0], "last": p.flat[-1]} for p in map(fs.to_number, pieces)
-    ]
+    found = [{"shape": list(p.shape), "first": p.flat[0], "last": p.flat[-1]} for p in map(fs.to_number, pieces)]
     assert found == case["pieces"]
     expected = np.reshape(case["merged"], case["shape"])
     close(slicer._unslice_batch([piece + 100 * i for i, piece in enumerate(pieces)], "x"), expected, 1e-6)
     offsets = iter(range(0, 10_000, 100))
-    close(
-        run(lambda piece: piece + next(offsets), fs.SlidingSlicer(**case["args"]), x, backend), expected, 1e-6
-    )
+    close(run(lambda piece: piece + next(offsets), fs.SlidingSlicer(**case["args"]), x, backend), expected, 1e-6)
 
 
 @every_backend

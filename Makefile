@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format
+.PRECIOUS: $(VENV)/%.installed
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/denoise.py $(if $(PICTURE),"$(PICTURE)")
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/test.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: $(wildcard requirements/*.txt) pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -r requirements/$*.txt -e .
+	touch $@

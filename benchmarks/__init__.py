@@ -1,0 +1,1 @@
+"""Benchmarks. Run them all with `python -m benchmarks`, or name some. Memory figures need Linux."""

@@ -1,0 +1,10 @@
+import subprocess
+import sys
+
+SUITES = ("windows", "frameworks", "scaling")
+
+if unknown := set(sys.argv[1:]) - {*SUITES, "gpu"}:
+    sys.exit(f"Unknown benchmark {sorted(unknown)}. Choose from {[*SUITES, 'gpu']}.")
+for suite in sys.argv[1:] or SUITES:
+    print(f"\n## {suite}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{suite}"], check=True)

@@ -1,0 +1,42 @@
+"""The light jobs with input and model in each framework."""
+
+import jax
+import numpy as np
+import tensorflow as tf
+import torch
+
+import fe_slicing as fs
+from benchmarks.cases import CASES
+from benchmarks.measure import header, row, seconds
+
+FRAMEWORKS = ("torch", "np", "tf", "jax")
+
+
+def light(framework, gains):
+    def model(x):
+        return x[:, :1] * gains
+
+    gains = fs.to_tensor(gains, framework)
+    if framework == "jax":
+        compiled = jax.jit(model)
+        return lambda x: compiled(x).block_until_ready()
+    return model
+
+
+def compare(case):
+    data, ours, floors = case.data(), {}, {}
+    for framework in FRAMEWORKS:
+        x, model = fs.to_tensor(data, framework), light(framework, case.gains())
+        ours[framework] = lambda x=x, tiled=case.sliced(model): tiled(x)
+        floors[f"{framework} floor"] = case.floor(model, lambda piece, to=framework: fs.to_tensor(piece, to), x)
+        np.testing.assert_allclose(fs.to_number(ours[framework]()), data[:, :1] * case.gains(), rtol=1e-4, atol=1e-5)
+    time = seconds(ours | floors)
+    row(case, *(f"{time[name]:.3f} s, {time[name] / time['torch']:.2f}x (floor {time[f'{name} floor']:.3f} s)" for name in FRAMEWORKS))
+
+
+if __name__ == "__main__":
+    tf.config.set_visible_devices([], "GPU")
+    header("job", *FRAMEWORKS)
+    with torch.no_grad():
+        for case in CASES[:3]:
+            compare(case)

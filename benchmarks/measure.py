@@ -1,0 +1,43 @@
+"""Timing and memory."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from pathlib import Path
+
+
+def seconds(contenders, rounds=5):
+    """The median time of each function. They take turns, after one warm-up each, so that drift hits all alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, fn in contenders.items():
+            start = time.perf_counter()
+            result = fn()
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def extra_megabytes(fn):
+    """How far resident memory rises above its level just before the call. The result counts."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _status("VmRSS")
+    fn()
+    return (_status("VmHWM") - before) / 1e6
+
+
+def header(*names):
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)

@@ -1,0 +1,35 @@
+"""Runs: neighbouring small windows of one row, merged with a few strided operations instead of one each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fe_slicing.geometry._frame import Frame
+from fe_slicing.geometry._grid import runs
+from fe_slicing.geometry._windows import WindowAxis, ceil_div
+
+# Above this many cells a window's arithmetic outweighs its overhead, and one at a time suits the cache.
+_SMALL_WINDOW = 1 << 16
+
+
+class Run(NamedTuple):
+    """`windows` windows of length `size`, each `step` further along the last track."""
+
+    windows: int
+    size: int
+    step: int
+
+    @property
+    def phases(self) -> list[slice]:
+        """Sets of the windows such that no two within a set overlap, so that each can be one operation."""
+        apart = ceil_div(self.size, self.step)
+        return [slice(first, None, apart) for first in range(min(apart, self.windows))]
+
+
+def find_runs(frame: Frame, indices: range, cells: int) -> Iterator[tuple[int, Run | None]]:
+    """Split pieces into runs and single windows, each with its first index. A run shares one weight."""
+    track = frame.tracks[-1].windows
+    if cells > _SMALL_WINDOW or track is not frame.tracks[-1] or not isinstance(track, WindowAxis):
+        yield from ((index, None) for index in indices)
+        return
+    for index, many in runs(indices, frame.counts, track.interior):
+        yield index, Run(many, track.window, track.step) if many > 1 else None
