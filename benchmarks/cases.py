@@ -76,7 +76,9 @@ class Case:
         """A function that only calls the model, as often and on the same shapes, with input made beforehand."""
         full, rest = divmod(len(self.sliced(model).plan(x)), self.per_call)
         shape = (self.channels, *[self.window] * len(self.size))
-        group, last = (piece_of(np.random.default_rng(0).standard_normal((n, *shape), "float32")) for n in (self.per_call, rest))
+        group, last = (
+            piece_of(np.random.default_rng(0).standard_normal((n, *shape), "float32")) for n in (self.per_call, rest)
+        )
 
         def run():
             for pieces in [group] * full + [last] * bool(rest):

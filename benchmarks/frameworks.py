@@ -1,5 +1,7 @@
 """The light jobs with input and model in each framework."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import tensorflow as tf
@@ -20,18 +22,24 @@ def light(framework, gains):
     if framework == "jax":
         compiled = jax.jit(model)
         return lambda x: compiled(x).block_until_ready()
-    return model
+    return tf.function(model, jit_compile=True) if framework == "tf" else model
 
 
 def compare(case):
     data, ours, floors = case.data(), {}, {}
     for framework in FRAMEWORKS:
         x, model = fs.to_tensor(data, framework), light(framework, case.gains())
-        ours[framework] = lambda x=x, tiled=case.sliced(model): tiled(x)
+        ours[framework] = partial(case.sliced(model), x)
         floors[f"{framework} floor"] = case.floor(model, lambda piece, to=framework: fs.to_tensor(piece, to), x)
         np.testing.assert_allclose(fs.to_number(ours[framework]()), data[:, :1] * case.gains(), rtol=1e-4, atol=1e-5)
     time = seconds(ours | floors)
-    row(case, *(f"{time[name]:.3f} s, {time[name] / time['torch']:.2f}x (floor {time[f'{name} floor']:.3f} s)" for name in FRAMEWORKS))
+    row(
+        case,
+        *(
+            f"{time[name]:.3f} s, {time[name] / time['torch']:.2f}x (floor {time[f'{name} floor']:.3f} s)"
+            for name in FRAMEWORKS
+        ),
+    )
 
 
 if __name__ == "__main__":

@@ -3,13 +3,12 @@
 import ctypes
 import gc
 import re
-import statistics
 import time
 from pathlib import Path
 
 
 def seconds(contenders, rounds=5):
-    """The median time of each function. They take turns, after one warm-up each, so that drift hits all alike."""
+    """The best time of each function. They take turns, after one warm-up each, so that drift hits all alike."""
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, fn in contenders.items():
@@ -17,7 +16,7 @@ def seconds(contenders, rounds=5):
             result = fn()
             times[name].append(time.perf_counter() - start)
             del result
-    return {name: statistics.median(found[1:]) for name, found in times.items()}
+    return {name: min(found[1:]) for name, found in times.items()}
 
 
 def _status(field):
@@ -40,4 +39,6 @@ def header(*names):
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )

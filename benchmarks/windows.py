@@ -12,7 +12,9 @@ from benchmarks.measure import extra_megabytes, header, row, seconds
 def compare(case):
     x, model = torch.from_numpy(case.data()), case.model()
     tiled = case.sliced(model)
-    network = fs.Network([fs.ModelOp(model, "x", "y")], slicers=case.slicer(slice="x", unslice="y"), slices_per_call=case.per_call)
+    network = fs.Network(
+        [fs.ModelOp(model, "x", "y")], slicers=case.slicer(slice="x", unslice="y"), slices_per_call=case.per_call
+    )
     contenders = {
         "floor": case.floor(model, torch.from_numpy, x),
         "monai": lambda: case.monai(model, x),
@@ -23,14 +25,16 @@ def compare(case):
     for name in ("ours", "network"):
         torch.testing.assert_close(contenders[name](), theirs, rtol=1e-4, atol=1e-5)
     del theirs
-    time = seconds(contenders, rounds=3 if case.labels else 7)
+    time = seconds(contenders, rounds=2 if case.labels else 7)
     memory = [round(extra_megabytes(contenders[name])) for name in ("monai", "ours")]
     ratios = time["monai"] / time["ours"], time["ours"] / time["floor"], time["network"] / time["ours"]
     row(case, time["floor"], time["monai"], time["ours"], *ratios, *memory)
 
 
 if __name__ == "__main__":
-    header("job", "floor, s", "MONAI, s", "ours, s", "speed-up", "ours / floor", "Network / ours", "MONAI, MB", "ours, MB")
+    header(
+        "job", "floor, s", "MONAI, s", "ours, s", "speed-up", "ours / floor", "Network / ours", "MONAI, MB", "ours, MB"
+    )
     with torch.no_grad():
         for case in [CASES[int(number) - 1] for number in sys.argv[1:]] or CASES:
             compare(case)

@@ -161,6 +161,18 @@ class Backend(ABC):
         """A view of the windows along `axis`, numbered by a new first axis."""
         raise NotImplementedError
 
+    def _channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
+        """The same values, laid out in memory as suits a reduction over the other axes."""
+        return x
+
+    def _uploader(self, array: Any, axis: int, device: Any) -> Any:
+        """A host array as a source of pieces for `device`, which are taken in order along `axis`."""
+        return array
+
+    def _downloader(self, target: Tensor, source_device: Any) -> Any:
+        """Something faster to assign to than `target` itself, with a `flush` method; or None."""
+        return None
+
     def _sort(self, x: Tensor) -> Tensor:
         """`x` sorted along its first axis."""
         return self.xp.sort(x, axis=0)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -85,7 +86,10 @@ class KerasTrainer(Trainer):
         with _without_optimizers(model):
             model.load_weights(path)
 
-    def call(self, model: Any, inputs: list[Any], *, training: bool, frozen: bool, gradients: bool) -> Any:
+    def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
+        return partial(self._call, model, training, frozen, gradients)
+
+    def _call(self, model: Any, training: bool, frozen: bool, gradients: bool, inputs: list[Any]) -> Any:
         scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if frozen and gradients and model.built:
             scope = keras.StatelessScope([(w, tf.stop_gradient(w.value)) for w in model.trainable_variables])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._blocks import multiply_add
 from fe_slicing.errors import SlicingError
 
 ALIGNMENT = 64
@@ -89,7 +90,7 @@ class NumpyBackend(Backend):
         elif op != "add":
             (np.maximum if op == "max" else np.minimum)(target, x, out=target)
         elif weight is not None:
-            target += np.multiply(x, weight, dtype=target.dtype)
+            multiply_add(target, x, weight)
         elif target.dtype.kind in "iu" and x.dtype.itemsize == 8:
             _add_without_wrapping(target, x)
         else:

@@ -92,13 +92,12 @@ def mixed_frameworks(*backends: Backend) -> TypeError:
 
 def of_model(model: Any) -> Backend | None:
     """The backend of a torch module or a Keras model; None for any other callable."""
-    roots = {base.__module__.partition(".")[0] for base in type(model).__mro__}
-    for module, homes in (("torch", {"torch"}), ("tensorflow", {"keras", "tensorflow"})):
-        if roots & homes and sys.modules.get(module):
-            backend = _built_in(module)
-            trainer = backend._trainer()
+    for base in type(model).__mro__:
+        module = {"torch": "torch", "keras": "tensorflow"}.get(base.__module__.partition(".")[0])
+        if module and sys.modules.get(module):
+            trainer = _built_in(module)._trainer()
             if trainer is not None and trainer.owns(model):
-                return backend
+                return _built_in(module)
     return None
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._cuda import Downloader, SlabUploader
 from fe_slicing.backend._numpy import NUMPY, aligned, native
 from fe_slicing.backend._torch_training import TorchTrainer
 from fe_slicing.backend._training import Trainer
 
-# NumPy asks the kernel for huge pages from this size on, which makes first touch several times cheaper.
-_HUGE = 1 << 22
+# NumPy asks the kernel for huge pages, which makes first touch several times cheaper. Smaller blocks than
+# this are recycled by malloc, and so have been touched already.
+_HUGE = 1 << 25
 # torch stores these, but implements few operations for them.
 _SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -129,8 +131,6 @@ class TorchBackend(Backend):
             (torch.maximum if op == "max" else torch.minimum)(target, x, out=target)
         elif weight is None:
             target.add_(x)
-        elif isinstance(weight, float):
-            target.add_(x, alpha=weight)
         else:
             target.addcmul_(x, weight)
 
@@ -138,6 +138,22 @@ class TorchBackend(Backend):
         shape, strides = x.shape, x.stride()
         counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
         return x.as_strided(counted, (strides[axis] * step, *strides))
+
+    def _channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
+        # On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy.
+        uncut = [axis for axis in range(x.ndim) if axis not in cut_axes]
+        if not x.is_cpu or not any(1 < x.shape[axis] <= 64 for axis in uncut):
+            return x
+        order = [*sorted(cut_axes), *uncut]
+        return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+    def _uploader(self, array: Any, axis: int, device: Any) -> Any:
+        if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
+            return array
+        return SlabUploader(self, array, axis, torch.device(device))
+
+    def _downloader(self, target: Tensor, source_device: Any) -> Any:
+        return Downloader(target) if target.is_cpu and source_device.type == "cuda" else None
 
     def _sort(self, x: Tensor) -> Tensor:
         return x.sort(0).values if x.dtype != torch.bool else x.byte().sort(0).values.bool()

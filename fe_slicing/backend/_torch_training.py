@@ -28,7 +28,7 @@ def _scaler(model: Any) -> Any:
 
 @contextlib.contextmanager
 def _frozen(model: Any) -> Iterator[None]:
-    weights = _weights(model)
+    weights = _weights(model) if torch.is_grad_enabled() else []
     try:
         for weight in weights:
             weight.requires_grad_(False)
@@ -90,21 +90,25 @@ class TorchTrainer(Trainer):
     def load_weights(self, model: Any, path: str) -> None:
         model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
-    def call(self, model: Any, inputs: list[Any], *, training: bool, frozen: bool, gradients: bool) -> Any:
-        # A model that is already training keeps any part that its owner has put in eval mode.
-        if not model.training if training else any(part.training for part in model.modules()):
-            model.train(training)
-        if len(inputs) > 1 and _takes_one_list(type(model).forward):
-            inputs = [inputs]
-        with contextlib.ExitStack() as stack:
-            if not gradients:
-                stack.enter_context(torch.no_grad())
-            elif frozen and torch.is_grad_enabled():
-                stack.enter_context(_frozen(model))
-            if _scaler(model) is None:
+    def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
+        if not training:
+            model.eval()
+        takes_list, is_mixed = _takes_one_list(type(model).forward), _scaler(model) is not None
+
+        def call(inputs: list[Any]) -> Any:
+            if model.training != training:  # If it is training already, a part that was put in eval mode stays so.
+                model.train(training)
+            inputs = [inputs] if takes_list and len(inputs) > 1 else inputs
+            if gradients and not frozen and not is_mixed:
                 return model(*inputs)
-            device = self.placement(model)[0]
-            stack.enter_context(torch.autocast("cpu" if device is None else device.type))
+            with torch.no_grad() if not gradients else _frozen(model) if frozen else contextlib.nullcontext():
+                return self._in_mixed_precision(model, inputs) if is_mixed else model(*inputs)
+
+        return call
+
+    def _in_mixed_precision(self, model: Any, inputs: list[Any]) -> Any:
+        device = self.placement(model)[0]
+        with torch.autocast("cpu" if device is None else device.type):
             return nest.map_leaves(_widened, model(*inputs))
 
     def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:

@@ -62,8 +62,8 @@ class Trainer(ABC):
     def load_weights(self, model: Any, path: str) -> None: ...
 
     @abstractmethod
-    def call(self, model: Any, inputs: list[Any], *, training: bool, frozen: bool, gradients: bool) -> Any:
-        """Run the model. `frozen` keeps gradients from its weights, and not `gradients` from its inputs."""
+    def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
+        """Runs the model on a list of inputs. `frozen` keeps gradients from its weights; no `gradients`, from all."""
 
     @abstractmethod
     def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:

@@ -5,8 +5,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from fe_slicing import nest
-from fe_slicing.backend._places import as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of
+from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import join, part
 from fe_slicing.errors import SlicingError
 
@@ -37,17 +36,6 @@ class Joint(NamedTuple):
         rows = self.rows
         indices = [i if rows is None else slice(i * rows, (i + 1) * rows) for i in range(self.pieces)]
         return [nest.map_leaves(lambda x, i=i: None if x is None else part(x, 0, i), value) for i in indices]  # type: ignore[misc]
-
-    def stacked(self, value: Any) -> Any:
-        """A view of dense values with the pieces on a new first axis."""
-
-        def reshape(leaf: Any) -> Any:
-            if leaf is None or self.rows is None:
-                return leaf
-            leaf = as_tensor(leaf)
-            return backend_of(leaf).reshape(leaf, (self.pieces, self.rows, *shape_of(leaf)[1:]))
-
-        return nest.map_leaves(reshape, value)
 
 
 class Joined(NamedTuple):

@@ -49,9 +49,7 @@ class Group(ABC):
     def joint(self, key: Key | None = None) -> Joint:
         """How a key is joined. Outputs are split as the first key was joined."""
         key = self.feed.first_key if key is None else key
-        if self.feed.stacks[key]:
-            return Joint(len(self.numbers), None)
-        return Joint(len(self.numbers), self._rows(key))
+        return Joint(len(self.numbers), None if self.feed.stacks[key] else self._rows(key))
 
     def _first_shape(self, key: Key) -> tuple[int, ...]:
         return next(shape_of(leaf) for leaf in nest.leaves(self.views(key)[0]) if leaf is not None)
@@ -83,9 +81,9 @@ class _Ranged(Group):
 
     numbers: range
 
-    def __init__(self, feed: "Feed", numbers: range) -> None:
+    def __init__(self, feed: "Feed", numbers: range, known_rows: dict[Key, int]) -> None:
         super().__init__(feed)
-        self.numbers = numbers
+        self.numbers, self._known_rows = numbers, known_rows
 
     def tickets(self, position: int) -> Sequence[Any]:
         return self.numbers
@@ -101,6 +99,11 @@ class _Ranged(Group):
         if nest.is_nest(self.job.data[key]) or not getattr(cutters[0], "cuts_groups", False):
             return super().joined(key, place)
         return cutters[0].group(self.numbers, joint.rows is None, place)
+
+    def _rows(self, key: Key) -> int:
+        if key not in self._known_rows:
+            self._known_rows[key] = super()._rows(key)
+        return self._known_rows[key]
 
     def _first_shape(self, key: Key) -> tuple[int, ...]:
         cutter = next(cutter for cutter in self._cutting(key).cutters[key] if hasattr(cutter, "plan"))
@@ -132,6 +135,7 @@ class _RangeFeed(Feed):
         super().__init__(job)
         self._plans = plans
         self._alike_until = 0
+        self._known_rows: dict[Key, int] = {}
 
     def peek(self, size: int) -> Group | None:
         start = self.position
@@ -139,7 +143,8 @@ class _RangeFeed(Feed):
             return None
         if start >= self._alike_until:
             self._alike_until = min(plan.alike_until(start) for plan in self._plans)
-        return _Ranged(self, range(start, min(start + size, self._alike_until)))
+            self._known_rows = {}
+        return _Ranged(self, range(start, min(start + size, self._alike_until)), self._known_rows)
 
 
 class _PieceFeed(Feed):

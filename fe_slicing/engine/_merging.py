@@ -86,7 +86,7 @@ class Merging:
             if group.is_probe:
                 merger._learn(tickets[0], apart(bundle)[0])
             elif isinstance(bundle, Joined) and isinstance(tickets[0], int) and _is_dense(bundle.value):
-                merger._add_group(tickets, bundle.joint.stacked(bundle.value))
+                merger._add_group(tickets, bundle.value, bundle.joint.rows)
             else:
                 for ticket, value in zip(tickets, apart(bundle), strict=True):
                     merger.add(ticket, value)

@@ -67,7 +67,7 @@ class Sliced:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
         gradients = self._gradients or _wants_gradients.get()
         with _differentiable(gradients):
-            job = self._job(as_data(args, kwargs), Knife(gradients))
+            job = self._job(as_data(args, kwargs), Knife(gradients, bound_for=self._place()))
             call, results = self._run(job, _home(job), gradients, self._progress)
         return call.restructured(results)
 

@@ -66,10 +66,10 @@ class Merger(ABC):
     def result(self) -> Tensor:
         """The merged output. It is called once, after the last piece."""
 
-    def _add_group(self, indices: Sequence[int], values: Tensor) -> None:
-        """Take the results of several pieces, stacked on a new first axis."""
+    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
+        """Take the results of several pieces: `rows` rows of the first axis each, or stacked on it for None."""
         for position, index in enumerate(indices):
-            self.add(index, values[position])
+            self.add(index, values[position if rows is None else slice(position * rows, (position + 1) * rows)])
 
     def _learn(self, index: int, value: Tensor) -> None:
         """Every piece was skipped. Take the shape and dtype of this result, but none of its values."""

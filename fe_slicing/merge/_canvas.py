@@ -60,9 +60,11 @@ class CanvasMerger(Merger):
         rule = self._rule or self._start(value := as_tensor(value))
         self._place(rule, index, self._bench.take(value))
 
-    def _add_group(self, indices: Sequence[int], values: Tensor) -> None:
-        rule = self._rule or self._start(values[0])
+    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
+        rule = self._rule or self._start(values[0] if rows is None else values[:rows])
         values = self._bench.take(values)
+        if rows is not None:
+            values = self._bench.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
         if not rule.takes_runs or not isinstance(indices, range):
             for position, index in enumerate(indices):
                 self._place(rule, index, values[position])
@@ -127,6 +129,8 @@ class CanvasMerger(Merger):
     def _finished(self, slab: Tensor) -> Tensor:
         before = shape_of(slab)
         finish: Any = self._recipe.finish
+        if self._bench.in_place:
+            slab = self._bench.backend._channels_innermost(slab, self._frame.axes)
         result = as_tensor(self._bench.origin._user_code(finish)(self._bench.give(slab)))
         after = shape_of(result)
         if len(after) != len(before) or any(after[axis] != before[axis] for axis in self._frame.axes):

@@ -18,7 +18,7 @@ class _Nothing(Merger):
         if value is not None:
             raise SlicingError("expected None, like the first piece, but got a value. Return one or the other.")
 
-    def _add_group(self, indices: Sequence[int], values: Tensor) -> None:
+    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         self.add(0, values)
 
     _learn = add
@@ -40,13 +40,13 @@ class KeyMerger(Merger):
     def add(self, index: int, value: Any) -> None:
         self._hand_on("add", index, value)
 
-    def _add_group(self, indices: Sequence[int], values: Any) -> None:
-        self._hand_on("_add_group", indices, values)
+    def _add_group(self, indices: Sequence[int], values: Any, rows: int | None) -> None:
+        self._hand_on("_add_group", indices, values, rows)
 
     def _learn(self, index: int, value: Any) -> None:
         self._hand_on("_learn", index, value)
 
-    def _hand_on(self, method: str, index: Any, value: Any) -> None:
+    def _hand_on(self, method: str, index: Any, value: Any, *more: Any) -> None:
         position = None
         try:
             if self._structure is None:
@@ -56,7 +56,7 @@ class KeyMerger(Merger):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
                     raise SlicingError("expected a value, like the first piece, but got None. Return one or the other.")
-                getattr(merger, method)(index, leaf if merger._borrows else self._given(leaf))
+                getattr(merger, method)(index, leaf if merger._borrows else self._given(leaf), *more)
         except (SlicingError, TypeError) as error:
             self._blame(error, position)
             raise

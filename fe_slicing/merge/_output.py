@@ -20,16 +20,21 @@ class Output:
         self._bench, self._axis = bench, axis
         self._parts: list[Tensor] = []
         self._array: Tensor = None
+        self._downloader = None
         if bench.in_place and dtypes.kind(bench.dtype) != "O":
             self._array = bench.backend._buffer(shape, None, bench.dtype, resting_device(bench, home))
+            self._downloader = bench.backend._downloader(self._array, bench.device)
 
     def write(self, start: int, stop: int, x: Tensor) -> None:
         if self._array is None:
             self._parts.append(self._bench.backend.copy(x))
         else:
-            self._array[along(self._axis, slice(start, stop))] = x
+            target = self._array if self._downloader is None else self._downloader
+            target[along(self._axis, slice(start, stop))] = x
 
     def result(self) -> Tensor:
+        if self._downloader is not None:
+            self._downloader.flush()
         if self._array is not None:
             return self._bench.give(self._array)
         return self._bench.give(self._bench.backend.concat(self._parts, self._axis))

@@ -1,5 +1,6 @@
 """ModelOp."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fe_slicing import nest
@@ -43,19 +44,21 @@ class ModelOp(TensorOp):
         self.model, self.trainable, self.gradients = model, bool(trainable), bool(gradients)
 
     def forward(self, data: Any, state: State) -> Any:
-        inputs = list(data) if self.in_list else [data]
-        trainer = trainer_of(self.model)
+        callers = state.get("callers", {})  # Shared by all the pieces of a batch.
+        if self not in callers:
+            callers[self] = self._caller(state["mode"])
+        return callers[self](list(data) if self.in_list else [data])
+
+    def _caller(self, mode: str) -> Callable[[list[Any]], Any]:
+        model, trainer = self.model, trainer_of(self.model)
+        if trainer is None and self.gradients:
+            return lambda inputs: model(*inputs)
         if trainer is None:
-            result = self.model(*inputs)
-            return result if self.gradients else nest.map_leaves(_without_gradient, result)
-        place = Place(registry.of_model(self.model), *trainer.placement(self.model))
-        return trainer.call(
-            self.model,
-            [nest.map_leaves(place.put, value) for value in inputs],
-            training=state["mode"] == "train" and self.trainable,
-            frozen=not self.trainable,
-            gradients=self.gradients,
-        )
+            return lambda inputs: nest.map_leaves(_without_gradient, model(*inputs))
+        place = Place(registry.of_model(model), *trainer.placement(model))
+        training = mode == "train" and self.trainable
+        call = trainer.caller(model, training=training, frozen=not self.trainable, gradients=self.gradients)
+        return lambda inputs: call([nest.map_leaves(place.put, value) for value in inputs])
 
 
 def _without_gradient(x: Any) -> Any:

@@ -1,7 +1,7 @@
 """A stage: a Network as it stands in one mode, epoch and dataset."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -99,7 +99,8 @@ class Stage:
 
     def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
         whole = {key: self._whole(batch[key])() for key in self._reads(flow)}
-        made = self._step(flow)(Parcel({}, {}, whole, {}), None, Grouping(), self._state["epoch"])
+        step = self._step(flow)
+        made = step(Parcel({}, {}, whole, {}), None, Grouping(), step.batch_state(self._state["epoch"]))
         return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
 
     def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
@@ -114,7 +115,7 @@ class Stage:
                         if key in data
                     }
                 )
-        job = Job(roles, data, Knife(gradients=False))
+        job = Job(roles, data, Knife(gradients=False, bound_for=self._place))
         home = self._place if self._place.backend else Place.of(nest.leaves(data[next(iter(job.cut_by))])[0])
         owners = {
             key: roles[self.roles.index(role)] if roles is not self.roles else role for key, role in flow.owners.items()
@@ -122,7 +123,14 @@ class Stage:
         merging = Merging(job, owners.get, home, gradients=False)
         whole = {key: self._whole(data[key]) for key in self._reads(flow) if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
-        call = partial(self._call, flow, self._step(flow), whole, self._joinable(flow, job))
+        step = self._step(flow)
+        call = partial(
+            self._call,
+            flow,
+            partial(step, state=step.batch_state(self._state["epoch"])),
+            whole,
+            self._joinable(flow, job),
+        )
         run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
         merged = merging.results()
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
@@ -136,7 +144,12 @@ class Stage:
         }
 
     def _call(
-        self, flow: Flow, step: Step, whole: Mapping[str, Any], joinable: Mapping[str, bool], group: Group
+        self,
+        flow: Flow,
+        step: Callable[..., Parcel],
+        whole: Mapping[str, Any],
+        joinable: Mapping[str, bool],
+        group: Group,
     ) -> Outputs:
         count, joins, place = len(group.numbers), self._slices_per_call != 1, self._place
         grouping = Grouping(count, joins, joins and group.feed.stacks[group.feed.first_key])
@@ -146,7 +159,7 @@ class Stage:
                 inputs.joined[key] = group.joined(key, place)
             else:
                 inputs.apart[key] = group.copies(key, place)
-        made = step(inputs, self._sizes(group), grouping, self._state["epoch"])
+        made = step(inputs, self._sizes(group), grouping)
         outputs: dict[Any, Any] = {
             **made.apart,
             **{WeightOf(key): weights for key, weights in made.weights.items()},

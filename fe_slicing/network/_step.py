@@ -19,7 +19,8 @@ from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Delete, Op, State
 from fe_slicing.network._update_op import UpdateOp
 
-_epoch: ContextVar[int] = ContextVar("epoch")
+# The state of the batch in hand. As an argument, every change to it would have the step traced again.
+_shared: ContextVar[Mapping[str, Any]] = ContextVar("shared")
 
 
 class Parcel(NamedTuple):
@@ -89,21 +90,24 @@ class Step:
         self._baked_epoch: int | None = None
         self._compiled: Callable[..., Parcel] | None = None
 
-    def __call__(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping, epoch: int) -> Parcel:
-        if self._compiled is None or self._baked_epoch not in (None, epoch):
+    def batch_state(self, epoch: int) -> dict[str, Any]:
+        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}}
+
+    def __call__(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]) -> Parcel:
+        if self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
             self._baked_epoch = None
             self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
-        token = _epoch.set(epoch)
+        token = _shared.set(state)
         try:
             return self._compiled(inputs, sizes, grouping)
         finally:
-            _epoch.reset(token)
+            _shared.reset(token)
 
     def _state(self) -> State:
-        state = {"mode": self._mode, "epoch": _epoch.get(), "ds_id": self._ds_id, "deferred": []}
+        state = {**_shared.get(), "deferred": []}
         if self._backend is None or not self._backend._is_tracing():
             return state
-        return _WatchedState(state, lambda: setattr(self, "_baked_epoch", _epoch.get()))
+        return _WatchedState(state, lambda: setattr(self, "_baked_epoch", state["epoch"]))
 
     def _run(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping) -> Parcel:
         values, state = _Values(inputs, grouping), self._state()

@@ -134,7 +134,7 @@ def _surveyed(job: Job, keep_data: bool) -> tuple[list[Data], dict[int, Record]]
     return [piece.data for piece in kept], records
 
 
-def forward_slicers(slicers: Sequence["Slicer"], data: Mapping[str, Any]) -> list[dict[str, Any]]:
+def forward_slicers(slicers: Sequence["Slicer"], data: Mapping[str, Any]) -> list[dict[Any, Any]]:
     """Cut a batch with slicers side by side, giving one dict for each piece that is not skipped.
 
     A key that no slicer cuts is the same object in every dict.
@@ -153,7 +153,7 @@ def forward_slicers(slicers: Sequence["Slicer"], data: Mapping[str, Any]) -> lis
     pieces, records = _surveyed(job, keep_data=True)
     for cutting in job.cuttings:
         memory_of(cutting.role.slicer).record = _under_hooks(records[id(cutting.role)])
-    return [{**batch, **{key: _copied(value) for key, value in piece.items()}} for piece in pieces]
+    return [batch | {key: _copied(value) for key, value in piece.items()} for piece in pieces]
 
 
 def _under_hooks(record: Record) -> Record | None:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, shape_of
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, shape_of
 from fe_slicing.backend._registry import find, loaded
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, blame
@@ -41,11 +41,13 @@ class Knife:
         gradients: Whether pieces must stay connected to their arrays for differentiation.
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         judges: Whether to ask the slicer's `skip` about each piece.
+        bound_for: Where the pieces will go, so that their arrays can be sent there slab by slab.
     """
 
     gradients: bool = True
     lazily: bool = False
     judges: bool = True
+    bound_for: Place | None = None
 
 
 class Cutting(ABC):
@@ -61,7 +63,8 @@ class Cutting(ABC):
     has_plain_inner = False
 
     def __init__(self, role: Role, data: Data, knife: Knife) -> None:
-        self.role, self.knife = role, knife
+        # `skip` looks at pieces on the host, so that those it leaves out never travel.
+        self.role, self.knife = role, knife if role.slicer._skip is None else replace(knife, bound_for=None)
         self.data = {key: data[key] for key in role.cuts if key in data}
 
     @abstractmethod
@@ -159,6 +162,7 @@ class LeafCutter:
                 and backend._on_host(leaf)
             ):
                 self.origin, self.array = Place.of(leaf), backend.to_numpy(leaf)
+            self._send_ahead(own, knife)
         source = find(self.array)
         self.cuts_groups = (
             isinstance(plan, GridPlan)
@@ -168,6 +172,15 @@ class LeafCutter:
             and dtypes.kind(source.dtype(self.array)) != "O"
         )
         self._is_lazy = is_lazy(leaf) and not knife.lazily
+
+    def _send_ahead(self, plan: GridPlan, knife: Knife) -> None:
+        place = knife.bound_for
+        if place is None or place.device is None or knife.lazily or not is_array(self.array):
+            return
+        target = place.backend or find(self.array)
+        if target is not None and self.origin is None and dtypes.kind(dtype_of(self.array)) != "O":
+            swept = next((at for at, axis in plan.axes.items() if axis.count > 1), next(iter(plan.axes)))
+            self.array = target._uploader(self.array, swept, place.device)
 
     def __call__(self, index: int) -> Any:
         piece = self._cut(self.array, index)

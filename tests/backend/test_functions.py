@@ -97,9 +97,10 @@ def test_a_registered_backend_can_be_tiled():
 
 
 def test_importing_and_running_on_numpy_loads_no_framework():
-    code = (
-        "import sys, numpy as np, fe_slicing as fs\nfs.sliced(np.abs, "
-        "fs.SlidingSlicer((4,)))(np.ones(9))\nprint(sorted({'torch', 'tensorflow', 'keras', 'jax', 'scipy', 'zarr', 'dask', 'matplotlib'} "
-        "& set(sys.modules)))"
-    )
+    code = """if True:
+        import sys, numpy as np, fe_slicing as fs
+        fs.sliced(np.abs, fs.SlidingSlicer((4,)))(np.ones(9))
+        heavy = {'torch', 'tensorflow', 'keras', 'jax', 'scipy', 'zarr', 'dask', 'matplotlib'}
+        print(sorted(heavy & set(sys.modules)))
+    """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
