@@ -3,6 +3,9 @@
 The names exported here are the public interface. Everything else is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fe_slicing.backend import (
     Backend,
     concat,
@@ -19,15 +22,9 @@ from fe_slicing.backend import (
 from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler
 from fe_slicing.config._traceable import from_config, traceable
 from fe_slicing.engine._sliced import Sliced, sliced
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import QueueClosed, SlicingError
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.network._build import build
-from fe_slicing.network._losses import CrossEntropy, DiceLoss, MeanSquaredError
-from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._network import Network
-from fe_slicing.network._ops import Delete, LambdaOp, NumpyOp, TensorOp
-from fe_slicing.network._update_op import UpdateOp
 from fe_slicing.slicer._axis import AxisSlicer
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._by_hand import forward_slicers, reverse_slicers, sanity_assert_slicers
@@ -45,9 +42,48 @@ from fe_slicing.slicer._unslicers import (
     SumUnslicer,
 )
 
+if TYPE_CHECKING:
+    from fe_slicing.batching._queue import BatchQueue
+    from fe_slicing.batching._shuffle import shuffle_batch
+    from fe_slicing.batching._spec import Spec, spec_of
+    from fe_slicing.batching._streams import batch, unbatch
+    from fe_slicing.network._build import build
+    from fe_slicing.network._losses import CrossEntropy, DiceLoss, MeanSquaredError
+    from fe_slicing.network._model_op import ModelOp
+    from fe_slicing.network._network import Network
+    from fe_slicing.network._ops import Delete, LambdaOp, NumpyOp, TensorOp
+    from fe_slicing.network._update_op import UpdateOp
+
+# What `sliced` does not need is loaded on first use, which keeps the import quick.
+_ON_FIRST_USE = {
+    "batching._queue": ("BatchQueue",),
+    "batching._shuffle": ("shuffle_batch",),
+    "batching._spec": ("Spec", "spec_of"),
+    "batching._streams": ("batch", "unbatch"),
+    "network._build": ("build",),
+    "network._losses": ("CrossEntropy", "DiceLoss", "MeanSquaredError"),
+    "network._model_op": ("ModelOp",),
+    "network._network": ("Network",),
+    "network._ops": ("Delete", "LambdaOp", "NumpyOp", "TensorOp"),
+    "network._update_op": ("UpdateOp",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _ON_FIRST_USE.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"fe_slicing.{module}"), name))
+    raise AttributeError(f"module 'fe_slicing' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "AxisSlicer",
     "Backend",
+    "BatchQueue",
     "ConcatSlicer",
     "ConcatUnslicer",
     "CrossEntropy",
@@ -69,15 +105,18 @@ __all__ = [
     "NumpyOp",
     "Plan",
     "PlanContext",
+    "QueueClosed",
     "RepeatScheduler",
     "Sliced",
     "Slicer",
     "SlicingError",
     "SlidingSlicer",
+    "Spec",
     "StackUnslicer",
     "SumUnslicer",
     "TensorOp",
     "UpdateOp",
+    "batch",
     "build",
     "concat",
     "expand_dims",
@@ -89,10 +128,13 @@ __all__ = [
     "register_backend",
     "reverse_slicers",
     "sanity_assert_slicers",
+    "shuffle_batch",
     "sliced",
+    "spec_of",
     "squeeze",
     "to_number",
     "to_tensor",
     "traceable",
+    "unbatch",
     "zeros_like",
 ]

@@ -21,6 +21,18 @@ class MissingKeyError(KeyError, SlicingError):
         return str(self.args[0])  # KeyError would wrap the whole sentence in quotes.
 
 
+class QueueClosed(Exception):
+    """A BatchQueue is closed, and so can never serve the call.
+
+    Example:
+        >>> queue = fs.BatchQueue(2)
+        >>> queue.close()
+        >>> queue.enqueue(1)
+        Traceback (most recent call last):
+        fe_slicing.errors.QueueClosed: The queue is closed, and takes no more elements.
+    """
+
+
 def blame(error: Exception, where: str) -> None:
     """Prefix one of our own messages with the slicer and key, unless an inner level already has."""
     if not getattr(error, "_blamed", False) and error.args:

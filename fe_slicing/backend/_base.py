@@ -113,11 +113,15 @@ class Backend(ABC):
 
     _writes_in_place = False
     _channels_first = False
+    _has_layouts = False  # Whether its array type also serves for sparse or ragged data.
     _host: Any = None
 
     def _supported(self, dtype: str, device: Any = None) -> str:
         """The dtype that stands in for `dtype` where the framework lacks it."""
         return dtype
+
+    def _is_dense(self, x: Tensor) -> bool:
+        return True
 
     def _on_host(self, x: Tensor) -> bool:
         return True

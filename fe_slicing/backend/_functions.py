@@ -11,8 +11,8 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, as_tensor, is_array, shape_of
-from fe_slicing.backend._registry import backend_of, common_backend, find, named
+from fe_slicing.backend._places import Place, as_tensor, is_tensor_like, shape_of
+from fe_slicing.backend._registry import backend_of, common_backend, find, kind_of, named
 from fe_slicing.errors import SlicingError
 
 
@@ -41,7 +41,7 @@ def get_shape(tensor: Tensor) -> Shape:
         >>> fs.get_shape(np.ones((2, 3)))
         (2, 3)
     """
-    return shape_of(tensor if is_array(tensor) else as_tensor(tensor))
+    return shape_of(tensor if is_tensor_like(tensor) else as_tensor(tensor))
 
 
 def zeros_like(tensor: Tensor, dtype: Any = None) -> Tensor:
@@ -122,7 +122,7 @@ def squeeze(tensor: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
 def to_tensor(data: Any, target_type: str) -> Any:
     """Convert an array, or each array in a nest, to a framework.
 
-    None stays None, and strings stay as they are where the framework has none.
+    None, sparse and ragged tensors stay as they are, and so do strings where the framework has none.
 
     Args:
         data: A tensor, Python numbers, or a nest of those.
@@ -135,8 +135,8 @@ def to_tensor(data: Any, target_type: str) -> Any:
     target = named(target_type)
 
     def convert(leaf: Any) -> Any:
-        if leaf is None:
-            return None
+        if leaf is None or kind_of(leaf) is not None:
+            return leaf
         tensor = as_tensor(leaf)
         if find(tensor) is NUMPY and not target._holds(tensor.dtype):
             return leaf

@@ -1,5 +1,6 @@
 """Moving values between frameworks and devices, and choosing where to work on them."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Number
@@ -9,30 +10,40 @@ import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._kinds import mark_ragged_row, ragged_origin
 from fe_slicing.backend._numpy import NUMPY, native
-from fe_slicing.backend._registry import backend_of, find, mixed_frameworks
+from fe_slicing.backend._registry import backend_of, find, kind_of, mixed_frameworks
 from fe_slicing.errors import SlicingError
 
 
 def is_lazy(x: Any) -> bool:
     """Whether `x` is an array only in that it can be sliced, as Zarr, h5py and Dask arrays can."""
-    return find(x) is None and all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
+    return (
+        find(x) is None and kind_of(x) is None and all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
+    )
 
 
 def is_array(x: Any) -> bool:
     return find(x) is not None or is_lazy(x)
 
 
+def is_tensor_like(x: Any) -> bool:
+    """Whether `x` is an array of any kind: dense, lazy, sparse or ragged."""
+    return is_array(x) or kind_of(x) is not None
+
+
 def shape_of(x: Any) -> Shape:
     backend = find(x)
     if backend is not None:
         return backend.shape(x)
+    if (kind := kind_of(x)) is not None:
+        return kind.shape(x)
     return tuple(x.shape) if hasattr(x, "shape") else (len(x),) if isinstance(x, list) else ()
 
 
 def dtype_of(x: Any) -> str:
     backend = find(x)
-    return backend.dtype(x) if backend is not None else str(np.dtype(x.dtype).name)
+    return backend.dtype(x) if backend is not None else str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -41,7 +52,7 @@ def as_tensor(x: Any) -> Tensor:
         raise TypeError("A masked array would lose its mask. Pass x.filled(value) and the mask separately.")
     if find(x) is not None:
         return x
-    if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or hasattr(x, "__array__"):
+    if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or (hasattr(x, "__array__") and not kind_of(x)):
         return native(np.asarray(x))
     return backend_of(x)  # Raises.
 
@@ -53,6 +64,12 @@ def in_memory(x: Any) -> Any:
 def read(array: Any, index: tuple[Any, ...]) -> Tensor:
     part = array[index]
     return part if find(part) is not None else np.asarray(part)
+
+
+def detached(x: Any) -> Any:
+    if (backend := find(x)) is not None:
+        return backend._detach(x)
+    return x if (kind := kind_of(x)) is None else kind.detach(x)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
@@ -70,7 +87,9 @@ class Place:
     @classmethod
     def of(cls, x: Any) -> "Place":
         backend = find(x)
-        return cls(NUMPY) if backend is None else cls(backend, backend.device(x))
+        if backend is None:  # Sparse and ragged leaves never change framework, so nor does what is made of them.
+            return cls(NUMPY) if kind_of(x) is None else cls()
+        return cls(backend, backend.device(x))
 
     def put(self, x: Any, *, private: bool = False, ours: bool = False) -> Any:
         """`x` in this place. What is not a tensor, or cannot live here (strings in torch), stays as it is.
@@ -82,12 +101,20 @@ class Place:
         """
         source = find(x)
         if source is None:
-            return list(x) if private and isinstance(x, list) else x
+            return self._put_other(x, private)
         target = self.backend or source
         if target is not source:
             return self._import(x, source, target, private, ours)
         placed = self._cast(source, x if self.device is None else source.move(x, self.device))
-        return source.copy(x) if private and not ours and placed is x else placed
+        placed = source.copy(x) if private and not ours and placed is x else placed
+        return placed if source is NUMPY else mark_ragged_row(placed, ragged_origin(x))
+
+    def _put_other(self, x: Any, private: bool) -> Any:
+        kind = kind_of(x)
+        if kind is None:
+            return copy.deepcopy(x) if private and isinstance(x, list) else x
+        is_at_home = self.backend is None or self.backend.name == kind.framework
+        return kind.put(x, self.device, self.floats, private) if is_at_home else kind.put(x, None, None, private)
 
     def _import(self, x: Tensor, source: Backend, target: Backend, private: bool, ours: bool) -> Tensor:
         if source._is_traced(x):

@@ -3,9 +3,11 @@
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from fe_slicing.backend._base import Backend
+from fe_slicing.backend._kinds import Datasets, Kind, Ragged
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.errors import SlicingError, require
 
@@ -60,17 +62,50 @@ def named(name: str) -> Backend:
 
 
 def find(x: Any) -> Backend | None:
-    """The backend of an in-memory tensor; None for anything else."""
+    """The backend of a dense tensor in memory; None for anything else."""
     try:
-        return _by_type[type(x)]
+        backend = _by_type[type(x)]
     except KeyError:
         backend = _by_type[type(x)] = next((backend for backend in loaded() if backend.owns(x)), None)
-        return backend
+    return None if backend is not None and backend._has_layouts and not backend._is_dense(x) else backend
+
+
+@lru_cache(maxsize=256)
+def _kinds_module(cls: type) -> Any:
+    """Our module for the framework that a type comes from."""
+    for base in cls.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in ("torch", "tensorflow") or base.__module__.startswith("scipy.sparse"):
+            return importlib.import_module(f"fe_slicing.backend._{package}_kinds")
+    return None
+
+
+def kind_of(x: Any) -> Kind | None:
+    """The kind of a sparse or ragged tensor; None for anything else."""
+    cls: type = type(x)
+    module = _kinds_module(cls)
+    return None if module is None else module.kind_of(x)
+
+
+def datasets_of(x: Any) -> Datasets | None:
+    """What knows how to read `x`, if it is a framework's dataset or loader."""
+    cls: type = type(x)
+    datasets = getattr(_kinds_module(cls), "DATASETS", None)
+    return datasets if datasets is not None and datasets.owns(x) else None
+
+
+def ragged_kind(backend: Backend) -> Ragged | None:
+    cls: type = type(backend.full((), 0, "float32"))
+    return getattr(_kinds_module(cls), "RAGGED", None)
 
 
 def backend_of(x: Any) -> Backend:
     backend = find(x)
     if backend is None:
+        if (kind := kind_of(x)) is not None:
+            raise TypeError(
+                f"Expected a dense array, but got a {kind.name} one. Only axis 0 of those can be cut and joined."
+            )
         raise TypeError(
             f"Expected a NumPy, torch, TensorFlow or JAX array, but got {type(x).__name__}. "
             "Convert it, or add its framework with register_backend."

@@ -37,6 +37,7 @@ class TorchBackend(Backend):
     xp = torch
     _writes_in_place = True
     _channels_first = True
+    _has_layouts = True
     _host = torch.device("cpu")
 
     def owns(self, x: Any) -> bool:
@@ -91,6 +92,9 @@ class TorchBackend(Backend):
 
     def _supported(self, dtype: str, device: Any = None) -> str:
         return "float32" if dtype == "float64" and getattr(device, "type", None) == "mps" else dtype
+
+    def _is_dense(self, x: Tensor) -> bool:
+        return x.layout is torch.strided and not x.is_nested
 
     def _on_host(self, x: Tensor) -> bool:
         return x.is_cpu

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import reprlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -199,7 +200,11 @@ def from_config(config: Mapping[str, Any]) -> Any:
 def _rebuild(body: Any) -> Any:
     if not isinstance(body, Mapping) or not isinstance(body.get("arguments"), Mapping):
         raise SlicingError(f"A config needs a 'class' and a dict of 'arguments', but got {describe(body)}.")
-    cls = _classes.get(str(body.get("class")))
+    name = str(body.get("class"))
+    package = sys.modules["fe_slicing"]
+    if name.removeprefix("fe_slicing.") in package.__all__:
+        getattr(package, name.removeprefix("fe_slicing."))  # Our own classes register when they are first used.
+    cls = _classes.get(name)
     if cls is None:
         raise SlicingError(
             f"The class {body.get('class')!r} is not registered. Import the module that defines it first, "

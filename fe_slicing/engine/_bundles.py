@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
-from fe_slicing.backend._rows import join, part
+from fe_slicing.backend._rows import join, reader
 from fe_slicing.errors import SlicingError
 
 
@@ -35,7 +35,9 @@ class Joint(NamedTuple):
     def split(self, value: Any) -> list[Any]:
         rows = self.rows
         indices = [i if rows is None else slice(i * rows, (i + 1) * rows) for i in range(self.pieces)]
-        return [nest.map_leaves(lambda x, i=i: None if x is None else part(x, 0, i), value) for i in indices]  # type: ignore[misc]
+        structure = nest.Structure(value)
+        readers = [None if leaf is None else reader(leaf, 0) for leaf in nest.leaves(value)]
+        return [structure.build([read and read(index) for read in readers]) for index in indices]
 
 
 class Joined(NamedTuple):

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.backend._places import Place, shape_of
+from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._bundles import Bundle, Joined, Joint
 from fe_slicing.engine._claims import owners
@@ -40,7 +40,7 @@ def lender(place: Place, value: Any) -> Callable[[], Any]:
     """A source of an uncut argument for each call. Containers with no tensor in them go as they are."""
     structure = nest.Structure(value)
     leaves = nest.leaves(value)
-    if not any(hasattr(leaf, "shape") for leaf in leaves):
+    if not any(map(is_tensor_like, leaves)):
         return lambda: value
     lenders = [place.lender(leaf) for leaf in leaves]
     return lambda: structure.build([lend() for lend in lenders])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.slicer import _hooks as hooks
@@ -15,7 +15,7 @@ from fe_slicing.slicer._unslicers import SumUnslicer
 
 
 def _has_array(value: Any) -> bool:
-    return any(hasattr(leaf, "shape") and shape_of(leaf) for leaf in nest.leaves(value))
+    return any(is_tensor_like(leaf) and shape_of(leaf) for leaf in nest.leaves(value))
 
 
 def _cuts(role: Role) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import Place, in_memory
+from fe_slicing.backend._places import Place, in_memory, is_tensor_like
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._call import Call, apply, as_data, entries
 from fe_slicing.engine._claims import Claims
@@ -136,7 +136,7 @@ def _own_copy(place: Place, value: Any) -> Any:
 
 def _home(job: Job) -> Place:
     first = job.data[next(iter(job.cut_by))]
-    leaves = [leaf for leaf in nest.leaves(first) if hasattr(leaf, "shape")]
+    leaves = [leaf for leaf in nest.leaves(first) if is_tensor_like(leaf)]
     return Place.of(leaves[0] if leaves else None)
 
 

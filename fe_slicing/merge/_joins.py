@@ -4,9 +4,9 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Bench, Place, along, as_tensor, shape_of
+from fe_slicing.backend._places import Bench, Place, along, as_tensor, detached, shape_of
 from fe_slicing.backend._registry import find
-from fe_slicing.backend._rows import join, joining_axis, part, shape_mismatch
+from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.merge._base import MergeContext, Merger
@@ -18,15 +18,14 @@ class JoinMerger(Merger):
 
     _borrows = True
 
-    def __init__(self, axis: int, stack: bool, context: MergeContext) -> None:
+    def __init__(self, axis: int, stack: bool, context: MergeContext, may_be_ragged: bool = False) -> None:
         self._axis, self._stack, self._gradients = axis, stack, context._gradients
+        self._may_be_ragged = may_be_ragged
         self._values: list[Any] = []
         self._is_empty = False
 
     def add(self, index: int, value: Tensor) -> None:
-        backend = find(value)
-        if backend is not None and not self._gradients:
-            value = backend._detach(value)
+        value = value if self._gradients else detached(value)
         self._values.append(Place().put(value, private=True))
 
     def _learn(self, index: int, value: Tensor) -> None:
@@ -34,8 +33,8 @@ class JoinMerger(Merger):
         self._is_empty = True
 
     def result(self) -> Tensor:
-        joined = join(self._values, self._axis, self._stack)
-        return part(joined, self._axis % len(shape_of(joined)), slice(0, 0)) if self._is_empty else joined
+        joined = join(self._values, self._axis, self._stack, self._may_be_ragged)
+        return reader(joined, self._axis % len(shape_of(joined)))(slice(0, 0)) if self._is_empty else joined
 
 
 class ChunkMerger(Merger):

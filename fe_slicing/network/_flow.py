@@ -63,7 +63,7 @@ def _keys_after(ops: Sequence[Op], present: Iterable[str]) -> tuple[list[str], l
     there = dict.fromkeys(present, False)
     for op in ops:
         for key in op.inputs:
-            if key not in there:
+            if key not in there and not isinstance(op, Delete):
                 raise op._missing(key, there)
         if isinstance(op, Delete):
             there = {key: is_written for key, is_written in there.items() if key not in op.inputs}
@@ -78,13 +78,13 @@ def trace_flow(
     present: Collection[str],
     desired: Collection[str] | None,
 ) -> Flow:
-    reads = needed_inputs(ops)
+    reads = needed_inputs([op for op in ops if not isinstance(op, Delete)])
     for role in roles:
         require_keys(role, [key for key in role.cuts if key in reads], dict.fromkeys(present))
     there, written = _keys_after(ops, present)
     cut = {key for role in roles for key in role.cuts if key in present}
     asked = {*needed_inputs([op for op in pops if not isinstance(op, Delete)]), *(desired or ())}
-    wanted = [key for key in there if desired is None or key in asked or any(key in op.inputs for op in pops)]
+    wanted = [key for key in there if desired is None or key in asked]
     owners: dict[Any, Role] = {key: role for role in roles for key in role.merges if cut and key in wanted}
     weights = [key for role in owners.values() for key in written if key == role.slicer._weight_key]
     unmerged = [key for key in written if cut and key not in owners and key not in cut]
@@ -96,7 +96,7 @@ def trace_flow(
             raise SlicingError(not_merged(key, "no later op reads it"))
     outputs = [key for key in written if (key in owners or key in weights if cut else key in wanted)]
     kept = [key for key in there if key in present or key in owners or (not cut and key in wanted)]
-    available, _ = _keys_after(pops, [*kept, *(dropped & set(there))])
+    available, _ = _keys_after(pops, kept)
     for key in desired or ():
         if key not in available:
             raise MissingKeyError(

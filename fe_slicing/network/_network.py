@@ -13,8 +13,10 @@ from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._loop import parse_slices_per_call
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
+from fe_slicing.network._flow import needed_inputs, unread_outputs
 from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._ops import NumpyOp, TensorOp, names
+from fe_slicing.network._ops import Delete, NumpyOp, TensorOp, names
+from fe_slicing.network._predict import as_batch, as_numpy
 from fe_slicing.network._stage import Stage
 from fe_slicing.network._step import Step
 from fe_slicing.network._update_op import UpdateOp
@@ -152,3 +154,24 @@ class Network:
         if isinstance(data, Sequence) and not isinstance(data, str):
             return [stage.run(batch) for batch in data]
         return stage.run(data)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        """Run one batch in "infer" mode, through the slicers.
+
+        Args:
+            x: An array, a list or dict of them, or a `tf.data.Dataset` or DataLoader, whose first batch is
+                used. A list matches the keys that the ops read but do not write, in order of first use.
+
+        Returns:
+            The outputs that no op reads, in op order, as NumPy: one array, or a list if there are several.
+        """
+        ops = current([*self.ops, *self.pops], "infer", 1, "")
+        outputs = unread_outputs(ops)
+        if not outputs:
+            raise SlicingError(
+                "predict_on_batch has nothing to return: no op that is on in 'infer' mode has a final output."
+            )
+        inputs = needed_inputs([op for op in ops if not isinstance(op, Delete)])
+        results = self._stage("infer", 1, "", outputs).run(as_batch(x, inputs))
+        found = [as_numpy(results[key]) for key in outputs]
+        return found if len(found) > 1 else found[0]

@@ -133,11 +133,11 @@ class Delete(TensorOp, NumpyOp):
 def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State, prepare: Callable[[Any], Any]) -> None:
     """Apply the ops to `data`. `prepare` gives an op its own copy of a value."""
     for op in ops:
-        for key in op.inputs:
-            if key not in data:
-                raise op._missing(key, data)
         if isinstance(op, Delete):
             for key in op.inputs:
                 data.pop(key, None)
-        else:
-            data.update(op._written(op.forward(op._data([prepare(data[key]) for key in op.inputs]), state)))
+            continue
+        for key in op.inputs:
+            if key not in data:
+                raise op._missing(key, data)
+        data.update(op._written(op.forward(op._data([prepare(data[key]) for key in op.inputs]), state)))

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fe_slicing import nest
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, in_memory
-from fe_slicing.backend._registry import find
+from fe_slicing.backend._places import Place, detached, in_memory
 from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._call import lender, row_scale
 from fe_slicing.engine._feed import Group
@@ -17,7 +18,7 @@ from fe_slicing.engine._merging import Merging, Outputs, WeightOf
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._flow import Flow, Results, trace_flow
 from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._ops import Delete, Op, run_numpy_ops
+from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._step import Grouping, Parcel, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
 from fe_slicing.slicer._cuttings import Knife
@@ -75,10 +76,7 @@ class Stage:
         results = Results({key: value for key, value in batch.items() if key not in flow.deleted})
         results.update(made)
         results.intermediates = flow.intermediates
-        for pop in self.pops:
-            if isinstance(pop, Delete):  # It may name a key that was never merged.
-                results.update({key: None for key in pop.inputs if key not in results})
-            run_numpy_ops([pop], results, dict(self._state), _as_own_numpy)
+        run_numpy_ops(self.pops, results, dict(self._state), _as_own_numpy)
         return results
 
     def _step(self, flow: Flow) -> Step:
@@ -94,11 +92,8 @@ class Stage:
         value = nest.map_leaves(in_memory, value)
         return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
 
-    def _reads(self, flow: Flow) -> list[str]:
-        return [key for key in flow.reads if any(key in op.inputs for op in self.ops if not isinstance(op, Delete))]
-
     def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
-        whole = {key: self._whole(batch[key])() for key in self._reads(flow)}
+        whole = {key: self._whole(batch[key])() for key in flow.reads}
         step = self._step(flow)
         made = step(Parcel({}, {}, whole, {}), None, Grouping(), step.batch_state(self._state["epoch"]))
         return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
@@ -121,7 +116,7 @@ class Stage:
             key: roles[self.roles.index(role)] if roles is not self.roles else role for key, role in flow.owners.items()
         }
         merging = Merging(job, owners.get, home, gradients=False)
-        whole = {key: self._whole(data[key]) for key in self._reads(flow) if key not in job.cut_by}
+        whole = {key: self._whole(data[key]) for key in flow.reads if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
         step = self._step(flow)
         call = partial(
@@ -137,7 +132,7 @@ class Stage:
 
     def _joinable(self, flow: Flow, job: Job) -> dict[str, bool]:
         """For each cut key that ops read, whether only models do, so that it can be cut ready-joined."""
-        readers = {key: [op for op in self.ops if key in op.inputs] for key in self._reads(flow) if key in job.cut_by}
+        readers = {key: [op for op in self.ops if key in op.inputs] for key in flow.reads if key in job.cut_by}
         return {
             key: self._slices_per_call != 1 and all(isinstance(op, ModelOp) for op in ops)
             for key, ops in readers.items()
@@ -176,12 +171,7 @@ class Stage:
 
 
 def _detached_copy(leaf: Any) -> Any:
-    backend = find(leaf)
-    return (
-        leaf
-        if backend is None or not hasattr(leaf, "shape") or (not leaf.shape and backend is NUMPY)
-        else backend.copy(backend._detach(leaf))
-    )
+    return leaf if isinstance(leaf, np.generic) else Place().put(detached(leaf), private=True)
 
 
 def _as_own_numpy(value: Any) -> Any:

@@ -18,5 +18,7 @@ class ChunkingSlicer(Slicer):
 
     def _merger(self, context: MergeContext) -> Merger:
         if isinstance(context.plan, ChunkPlan):
+            if context.plan.cuts_ragged and self._drops_axis and not context.may_skip:
+                return JoinMerger(self._axis, True, context, may_be_ragged=True)
             return ChunkMerger(context.plan.track, self._axis, self._drops_axis, context)
         return JoinMerger(self._axis, self._drops_axis, context)

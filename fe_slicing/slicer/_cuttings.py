@@ -150,10 +150,9 @@ class LeafCutter:
     def __init__(self, plan: Plan, key: Key, leaf: Any, knife: Knife) -> None:
         self.plan, self.array = plan, leaf
         self.origin: Place | None = None
-        self._cut = plan.cut
+        self._cut: Callable[[int], Any] = partial(plan.cut, leaf)
         if isinstance(plan, GridPlan):
             self.plan = own = plan.for_leaf(key, leaf)
-            self._cut = own.view if knife.lazily else own.cut
             backend = find(leaf)
             if (
                 backend
@@ -163,6 +162,7 @@ class LeafCutter:
             ):
                 self.origin, self.array = Place.of(leaf), backend.to_numpy(leaf)
             self._send_ahead(own, knife)
+            self._cut = partial(own.lazy_piece, leaf) if knife.lazily and is_lazy(leaf) else own.cutter(self.array)
         source = find(self.array)
         self.cuts_groups = (
             isinstance(plan, GridPlan)
@@ -171,7 +171,7 @@ class LeafCutter:
             and not source._is_live(self.array, knife.gradients)
             and dtypes.kind(source.dtype(self.array)) != "O"
         )
-        self._is_lazy = is_lazy(leaf) and not knife.lazily
+        self._is_lazy = is_lazy(leaf) and not isinstance(plan, GridPlan) and not knife.lazily
 
     def _send_ahead(self, plan: GridPlan, knife: Knife) -> None:
         place = knife.bound_for
@@ -183,9 +183,9 @@ class LeafCutter:
             self.array = target._uploader(self.array, swept, place.device)
 
     def __call__(self, index: int) -> Any:
-        piece = self._cut(self.array, index)
+        piece = self._cut(index)
         if self.origin is not None:
-            return self.origin.put(NUMPY.copy(piece), ours=True)
+            return self.origin.put(NUMPY.copy(np.asarray(piece, self.array.dtype)), ours=True)
         return as_tensor(piece) if self._is_lazy else piece
 
     def group(self, indices: range, stacks: bool, place: Place) -> Any:

@@ -1,14 +1,15 @@
 """The plans of the built-in slicers: geometry, together with the way to cut along it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.backend._registry import backend_of
-from fe_slicing.backend._rows import part
+from fe_slicing.backend._rows import reader
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import Axis, Grid, cut_lengths, runs
@@ -51,6 +52,10 @@ class GridPlan(Grid):
         box = read_box(array, shape_of(array), self.extents(index), self._padding)
         return box[self._squeeze] if self.dropped else box
 
+    def cutter(self, array: Any) -> Callable[[int], Any]:
+        """`cut` for one array, with whatever can be done once for all its pieces done."""
+        return partial(self.cut, array)
+
     def cut_group(self, array: Tensor, indices: range) -> Tensor:
         """Copies of equal-shaped pieces on a new first axis. The windows of a row are copied in one go."""
         backend, (at, axis) = backend_of(array), next(reversed(self.axes.items()))
@@ -69,13 +74,8 @@ class GridPlan(Grid):
             group[first : first + many] = windows[(slice(None), *self._squeeze)] if self.dropped else windows
         return group
 
-    def view(self, array: Any, index: int) -> Any:
-        """Like `cut`, but a piece of a lazy array stays lazy."""
-        return (
-            LazyBox(array, self.extents(index), self.dropped, self._padding)
-            if is_lazy(array)
-            else self.cut(array, index)
-        )
+    def lazy_piece(self, array: Any, index: int) -> LazyBox:
+        return LazyBox(array, self.extents(index), self.dropped, self._padding)
 
 
 class ChunkPlan(GridPlan):
@@ -86,7 +86,8 @@ class ChunkPlan(GridPlan):
         self.track = WindowAxis.place(length, size, size, "partial")
         at = axis % len(context.shape)
         super().__init__(context.shape, {at: self.track}, [at] if drop else [])
-        self._context, self._axis, self._at = context, axis, at
+        self._axis, self._at = axis, at
+        self.cuts_ragged = any(None in shape for shape in context.shapes.values())
 
     def for_leaf(self, key: Key, leaf: Any) -> "ChunkPlan":
         shape = shape_of(leaf)
@@ -97,12 +98,11 @@ class ChunkPlan(GridPlan):
         return ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.track.window, bool(self.dropped))
 
     def cut(self, array: Any, index: int) -> Tensor:
-        size = self.track.window
-        return part(
-            array,
-            self._at,
-            index if self.dropped else slice(index * size, min((index + 1) * size, self.track.length)),
-        )
+        return self.cutter(array)(index)
+
+    def cutter(self, array: Any) -> Callable[[int], Any]:
+        read, size, length = reader(array, self._at), self.track.window, self.track.length
+        return read if self.dropped else lambda index: read(slice(index * size, min((index + 1) * size, length)))
 
     def weight(self, index: int) -> float:
         return self.track.size(index)

@@ -1,0 +1,1 @@
+"""Specs, batching, unbatching and queues, for any structure of leaves."""

@@ -1,0 +1,165 @@
+"""Lazy batching and unbatching."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._rows import reader
+from fe_slicing.batching._collate import Collator, Row, private
+from fe_slicing.batching._spec import declared_spec, leading_length
+from fe_slicing.config._arguments import integer
+from fe_slicing.errors import SlicingError
+
+_END = object()
+
+
+def iterate(source: Any, name: str) -> Iterator[Any]:
+    if (datasets := registry.datasets_of(source)) is not None:
+        return datasets.iterate(source)
+    if isinstance(source, Mapping | str | bytes) or not (
+        isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    ):
+        raise TypeError(f"{name} must be an iterable, but got a {type(source).__name__}. Put a single one in a list.")
+    return iter(source)
+
+
+class Rows:
+    """One batch, checked, and taken apart from its first row on."""
+
+    def __init__(self, batch: Any) -> None:
+        self.structure = nest.Structure(batch)
+        self.leaves = [private(leaf) for leaf in nest.leaves(batch)]
+        shapes = {
+            path: shape_of(leaf)
+            for path, leaf in zip(self.structure.paths(), self.leaves, strict=True)
+            if leaf is not None
+        }
+        length = leading_length(shapes)
+        if length is None:
+            raise SlicingError("Cannot unbatch a batch that holds only None: it has no length. Give it a tensor too.")
+        self.left = self._length = length
+
+    def elements(self) -> Iterator[Any]:
+        build = self.structure.build
+        for row in zip(*map(self._column, self.leaves), strict=True):
+            self.left -= 1
+            yield build(row)
+
+    def _column(self, leaf: Any) -> Iterator[Any]:
+        indices = range(self._length - self.left, self._length)
+        if leaf is None:
+            return repeat(None, len(indices))
+        if isinstance(leaf, np.ndarray | list):
+            return iter(leaf[indices.start :])
+        return map(reader(leaf, 0), indices)
+
+    @property
+    def is_dense(self) -> bool:
+        return all(leaf is None or registry.find(leaf) is not None for leaf in self.leaves)
+
+    def take(self, count: int) -> Row:
+        start = self._length - self.left
+        self.left -= count
+        return [None if leaf is None else leaf[start : start + count] for leaf in self.leaves]
+
+
+class Unbatched(Iterator[Any]):
+    """The elements of some batches. `batch` takes them in ranges of rows, without making each element."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._rows: Rows | None = None
+        self._elements: Iterator[Any] | None = None
+
+    def current(self) -> Rows | None:
+        """The first batch that has rows left."""
+        while self._rows is None or not self._rows.left:
+            if (batch := next(self._batches, _END)) is _END:
+                return None
+            self._rows, self._elements = Rows(batch), None
+        return self._rows
+
+    def __next__(self) -> Any:
+        if (rows := self.current()) is None:
+            raise StopIteration
+        if self._elements is None:
+            self._elements = rows.elements()
+        return next(self._elements)
+
+    def take(self, rows: Rows, count: int) -> Any:
+        self._elements = None
+        return rows.structure.build(rows.take(count))
+
+
+def unbatch(batches: Iterable[Any]) -> Iterator[Any]:
+    """Lazily split each batch along its first axis. A leaf that is None is repeated.
+
+    Args:
+        batches: Any iterable of batches: a list, a generator, a `tf.data.Dataset`, a DataLoader.
+
+    Raises:
+        SlicingError: For a scalar leaf, or leaves of unequal lengths; at once if the source states its spec.
+
+    Example:
+        >>> list(fs.unbatch([{"name": ["a", "b"], "x": np.eye(2)}]))
+        [{'name': 'a', 'x': array([1., 0.])}, {'name': 'b', 'x': array([0., 1.])}]
+    """
+    if (spec := declared_spec(batches)) is not None:
+        spec.unbatch()
+    return Unbatched(iterate(batches, "batches"))
+
+
+def batch(elements: Iterable[Any], size: int, *, drop_remainder: bool = False, pad_value: Any = None) -> Iterator[Any]:
+    """Lazily stack elements into batches. Containers keep their type, and leaves their framework.
+
+    Python numbers become NumPy arrays; Python strings and datasets become NumPy arrays of objects.
+
+    Args:
+        elements: Any iterable of elements with one structure.
+        size: The elements in a batch.
+        drop_remainder: Leave out a last batch that is smaller.
+        pad_value: Pad leaves at the end of each axis, to the largest in their batch. It is one value, or a
+            nest of them like an element.
+
+    Example:
+        >>> next(fs.batch([[1, 2], [], [3]], 3, pad_value=0))
+        array([[1, 2],
+               [0, 0],
+               [3, 0]])
+    """
+    size = integer(size, "size", 1)
+    source = iterate(elements, "elements")
+    if isinstance(source, Unbatched) and pad_value is None:
+        return _rebatched(source, size, drop_remainder)
+    return _batched(source, size, drop_remainder, pad_value)
+
+
+def _batched(source: Iterator[Any], size: int, drop_remainder: bool, pad_value: Any) -> Iterator[Any]:
+    if (first := next(source, _END)) is _END:
+        return
+    collator = Collator(first, pad_value)
+    rows = map(collator.row, chain([first], source))
+    del first
+    while (taken := list(islice(rows, size))) and not (drop_remainder and len(taken) < size):
+        yield collator.stack(taken)
+
+
+def _rebatched(source: Unbatched, size: int, drop_remainder: bool) -> Iterator[Any]:
+    if (rows := source.current()) is None or not rows.is_dense:
+        yield from _batched(source, size, drop_remainder, None)
+        return
+    collator = Collator(rows.structure.build(rows.leaves))
+    while True:
+        chunks, count = [], 0
+        while count < size and (rows := source.current()) is not None:
+            taken = min(size - count, rows.left)
+            chunks.append(collator.structure.leaves(source.take(rows, taken)))
+            count += taken
+        if not count or (drop_remainder and count < size):
+            return
+        yield collator.concat(chunks)
