@@ -47,6 +47,15 @@ if TYPE_CHECKING:
     from fe_slicing.batching._shuffle import shuffle_batch
     from fe_slicing.batching._spec import Spec, spec_of
     from fe_slicing.batching._streams import batch, unbatch
+    from fe_slicing.estimator._csv import CSVLogger
+    from fe_slicing.estimator._dataset import NumpyDataset
+    from fe_slicing.estimator._estimator import Estimator
+    from fe_slicing.estimator._metrics import Accuracy, Dice
+    from fe_slicing.estimator._pipeline import Pipeline
+    from fe_slicing.estimator._restore import RestoreWizard
+    from fe_slicing.estimator._steering import BestModelSaver, EarlyStopping
+    from fe_slicing.estimator._trace import Trace
+    from fe_slicing.estimator._traceability import Traceability
     from fe_slicing.network._build import build
     from fe_slicing.network._losses import CrossEntropy, DiceLoss, MeanSquaredError
     from fe_slicing.network._model_op import ModelOp
@@ -60,6 +69,15 @@ _ON_FIRST_USE = {
     "batching._shuffle": ("shuffle_batch",),
     "batching._spec": ("Spec", "spec_of"),
     "batching._streams": ("batch", "unbatch"),
+    "estimator._csv": ("CSVLogger",),
+    "estimator._dataset": ("NumpyDataset",),
+    "estimator._estimator": ("Estimator",),
+    "estimator._metrics": ("Accuracy", "Dice"),
+    "estimator._pipeline": ("Pipeline",),
+    "estimator._restore": ("RestoreWizard",),
+    "estimator._steering": ("BestModelSaver", "EarlyStopping"),
+    "estimator._trace": ("Trace",),
+    "estimator._traceability": ("Traceability",),
     "network._build": ("build",),
     "network._losses": ("CrossEntropy", "DiceLoss", "MeanSquaredError"),
     "network._model_op": ("ModelOp",),
@@ -81,15 +99,21 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
+    "Accuracy",
     "AxisSlicer",
     "Backend",
     "BatchQueue",
+    "BestModelSaver",
+    "CSVLogger",
     "ConcatSlicer",
     "ConcatUnslicer",
     "CrossEntropy",
     "Delete",
+    "Dice",
     "DiceLoss",
+    "EarlyStopping",
     "EpochScheduler",
+    "Estimator",
     "FlipSlicer",
     "HaloSlicer",
     "LambdaOp",
@@ -102,11 +126,14 @@ __all__ = [
     "ModelOp",
     "NestedSlicer",
     "Network",
+    "NumpyDataset",
     "NumpyOp",
+    "Pipeline",
     "Plan",
     "PlanContext",
     "QueueClosed",
     "RepeatScheduler",
+    "RestoreWizard",
     "Sliced",
     "Slicer",
     "SlicingError",
@@ -115,6 +142,8 @@ __all__ = [
     "StackUnslicer",
     "SumUnslicer",
     "TensorOp",
+    "Trace",
+    "Traceability",
     "UpdateOp",
     "batch",
     "build",

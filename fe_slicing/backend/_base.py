@@ -206,5 +206,21 @@ class Backend(ABC):
         """`fn` as the framework's tracer would treat it if no code of ours stood in between."""
         return fn
 
+    def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        """`fn(leaves)`, keeping no activations: the backward pass calls it again."""
+        raise SlicingError(
+            f"recompute needs torch, TensorFlow or JAX, but the pieces are {self.name} arrays. Convert the input."
+        )
+
+    def _random_state(self, datasets: Sequence[Any]) -> Any:
+        """The global random state, and that of those datasets that have their own, as plain data."""
+        return None
+
+    def _set_random_state(self, state: Any, datasets: Sequence[Any]) -> None:  # noqa: B027 - most have none.
+        """The inverse of `_random_state`."""
+
+    def _start_task_in_worker(self, seed: int) -> None:  # noqa: B027 - most need nothing.
+        """Get ready for one task in a forked process."""
+
     def _trainer(self) -> "Trainer | None":
         return None

@@ -1,5 +1,6 @@
 """JAX."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -67,6 +68,9 @@ class JaxBackend(Backend):
                     "Call jax.config.update('jax_enable_x64', True) first."
                 )
         return jax.device_put(native(array), _resolve(device), may_alias=True)
+
+    def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        return jax.checkpoint(lambda: fn(list(leaves)))()
 
     def _is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)

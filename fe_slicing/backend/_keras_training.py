@@ -1,7 +1,7 @@
 """Calling and training Keras models on TensorFlow."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -120,6 +120,25 @@ class KerasTrainer(Trainer):
     def prepare(self, model: Any, optimizer: Any) -> None:
         if model.built:
             _built(model, optimizer)
+
+    def is_built(self, model: Any) -> bool:
+        return model.built
+
+    def layout(self, model: Any) -> list[str]:
+        return [f"a {variable.dtype} variable of shape {tuple(variable.shape)}" for variable in model.variables]
+
+    def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
+        return [variable.numpy() for variable in self._variables(model, optimizers)]
+
+    def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
+        for variable, saved in zip(self._variables(model, optimizers), state, strict=True):
+            variable.assign(saved)
+
+    def _variables(self, model: Any, optimizers: Sequence[Any]) -> list[Any]:
+        """A model's variables include the seeds of its dropout layers."""
+        for optimizer in optimizers:
+            self.prepare(model, optimizer)
+        return [variable for owner in (model, *optimizers) for variable in owner.variables]
 
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
         return _KerasAccumulator(self, model, optimizer)

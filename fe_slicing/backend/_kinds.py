@@ -112,6 +112,10 @@ class Datasets(ABC):
     def is_batched(self, x: Any) -> bool:
         """Whether a Pipeline should take what it yields as batches, not as samples."""
 
+    def is_stream(self, x: Any) -> bool:
+        """Whether it can only be iterated, though its class may have indexing."""
+        return True
+
     def declared_spec(self, x: Any, make: Callable[..., Any]) -> Any:
         """A nest of `make(kind, framework, shape, dtype, element_spec)`, if it is known without reading."""
         return None

@@ -145,6 +145,11 @@ class TensorFlowBackend(Backend):
     def _user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_apply_with_autograph(), fn) if tf.inside_function() else fn
 
+    def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        from fe_slicing.backend._keras_recompute import recomputed
+
+        return recomputed(fn, leaves)
+
     def _trainer(self) -> Trainer:
         from fe_slicing.backend._keras_training import TRAINER
 

@@ -32,6 +32,11 @@ def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
 
 
+def _generators(datasets: Sequence[Any]) -> list[Any]:
+    own = (getattr(owner, "generator", None) for data in datasets for owner in (data, getattr(data, "sampler", None)))
+    return [torch.default_generator, *(generator for generator in own if isinstance(generator, torch.Generator))]
+
+
 class TorchBackend(Backend):
     name = "torch"
     xp = torch
@@ -176,6 +181,24 @@ class TorchBackend(Backend):
 
     def _no_gradients(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        from fe_slicing.backend._torch_recompute import recomputed
+
+        return recomputed(fn, leaves)
+
+    def _random_state(self, datasets: Sequence[Any]) -> Any:
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [generator.get_state() for generator in _generators(datasets)], cuda
+
+    def _set_random_state(self, state: Any, datasets: Sequence[Any]) -> None:
+        for generator, saved in zip(_generators(datasets), state[0], strict=False):
+            generator.set_state(saved)
+        torch.cuda.set_rng_state_all(state[1][: torch.cuda.device_count()])
+
+    def _start_task_in_worker(self, seed: int) -> None:
+        torch.set_num_threads(1)  # The parent's thread pool did not survive the fork.
+        torch.default_generator.manual_seed(seed)
 
     def _trainer(self) -> Trainer:
         return _TRAINER

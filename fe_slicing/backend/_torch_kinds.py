@@ -73,6 +73,9 @@ class _TorchDatasets(Datasets):
     def is_batched(self, x: Any) -> bool:
         return isinstance(x, torch.utils.data.DataLoader)
 
+    def is_stream(self, x: Any) -> bool:
+        return isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader)
+
     def iterate(self, x: Any) -> Iterator[Any]:
         if self.is_batched(x) and x.batch_sampler is not None:
             return map(_with_string_lists, x)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -141,6 +141,25 @@ class TorchTrainer(Trainer):
                 scaler.update()
         finally:
             optimizer.zero_grad()
+
+    def is_built(self, model: Any) -> bool:
+        return not any(map(torch.nn.parameter.is_lazy, model.parameters()))
+
+    def layout(self, model: Any) -> list[str]:
+        tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+        return [f"{name} of shape {tuple(value.shape)} and {value.dtype}" for name, value in tensors.items()]
+
+    def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
+        scaler = _scaler(model)
+        return model.state_dict(), [optimizer.state_dict() for optimizer in optimizers], scaler and scaler.state_dict()
+
+    def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
+        weights, optimizer_states, scaler_state = state
+        model.load_state_dict(weights)
+        for optimizer, saved in zip(optimizers, optimizer_states, strict=True):
+            optimizer.load_state_dict(saved)
+        if scaler_state and _scaler(model):
+            _scaler(model).load_state_dict(scaler_state)
 
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
         return _TorchAccumulator(lambda gradients: self.step(model, optimizer, gradients))

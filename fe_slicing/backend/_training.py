@@ -82,6 +82,20 @@ class Trainer(ABC):
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator: ...
 
+    def is_built(self, model: Any) -> bool:
+        return True
+
+    @abstractmethod
+    def layout(self, model: Any) -> list[str]:
+        """A line for each weight. Two models can exchange their state if these are equal."""
+
+    @abstractmethod
+    def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
+        """All that training changes, as plain data and tensors."""
+
+    @abstractmethod
+    def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None: ...
+
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, which takes and returns nests of tensors, in the form that runs fastest."""
         return step

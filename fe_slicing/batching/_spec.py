@@ -126,7 +126,7 @@ def _nest_class(container: type) -> type:
 def _build(cls: Any, entries: dict[Any, Any]) -> Any:
     if issubclass(cls, dict):
         return cls(entries)
-    if dataclasses.is_dataclass(cls):
+    if hasattr(cls, "__dataclass_fields__"):
         return cls(**entries)
     return cls(*entries.values()) if hasattr(cls, "_fields") else cls(entries.values())
 

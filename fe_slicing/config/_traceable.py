@@ -88,15 +88,17 @@ def _recording(new: Callable[..., Any], init: Callable[..., None]) -> Any:
 
 
 def _signing(init: Callable[..., None]) -> Callable[..., None]:
-    """Have a built-in's complaints about its arguments name the class."""
+    """Have a built-in's complaints name the class, and note which attributes are its configuration."""
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        before = set(vars(self))
         try:
             init(self, *args, **kwargs)
         except (SlicingError, TypeError) as error:
             blame(error, type(self).__name__)
             raise
+        vars(self)["_fe_configured"] = {*vars(self).get("_fe_configured", ()), *(vars(self).keys() - before)}
 
     return __init__
 

@@ -13,6 +13,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, in_memory, is_tensor_like
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._call import Call, apply, as_data, entries
@@ -53,6 +54,7 @@ class Sliced:
         device: Any = None,
         progress: bool = False,
         gradients: bool = False,
+        recompute: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"sliced takes the model first and the slicers second, but got {fn!r} first.")
@@ -60,7 +62,8 @@ class Sliced:
         self._claims = Claims(self._slicers)
         self._slices_per_call = parse_slices_per_call(slices_per_call)
         self._per_sample = keys(per_sample, "per_sample")
-        self._device, self._progress, self._gradients = device, bool(progress), bool(gradients)
+        self._device, self._progress, self._gradients = device, bool(progress), bool(gradients or recompute)
+        self._recompute = bool(recompute)
         self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +88,7 @@ class Sliced:
         fn = self._fn
         for backend in registry.loaded():
             fn = backend._user_code(fn)
-        return fn
+        return partial(_recomputed, fn) if self._recompute else fn
 
     def _place(self) -> Place:
         backend = registry.of_model(self._fn)
@@ -128,6 +131,18 @@ class Sliced:
             repr(self._fn) if isinstance(self._fn, Sliced) else type(self._fn).__name__
         )
         return f"sliced({name}, {self._slicers})"
+
+
+def _recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    data = as_data(args, kwargs)
+    structure, leaves = nest.Structure(data), nest.leaves(data)
+    backends = [backend for leaf in leaves if (backend := registry.find(leaf))]
+
+    def call(leaves: list[Any]) -> Any:
+        with _differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
+            return apply(fn, structure.build(leaves))
+
+    return next((backend for backend in backends if backend is not NUMPY), NUMPY)._recomputed(call, leaves)
 
 
 def _own_copy(place: Place, value: Any) -> Any:
@@ -197,6 +212,7 @@ def sliced(
     device: Any = None,
     progress: bool = False,
     gradients: bool = False,
+    recompute: bool = False,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -214,6 +230,8 @@ def sliced(
         device: Where pieces go, if not where the model is.
         progress: Show a progress bar.
         gradients: Make the result differentiable.
+        recompute: Implies `gradients`, and keeps one piece's activations at a time, by running each piece again
+            in the backward pass. The replay draws the same random numbers, and leaves running statistics alone.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -228,4 +246,5 @@ def sliced(
         device=device,
         progress=progress,
         gradients=gradients,
+        recompute=recompute,
     )

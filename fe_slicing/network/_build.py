@@ -113,3 +113,10 @@ def select_optimizer(model: Any, epoch: int) -> Any:
         optimizer.get_current_value(epoch) if isinstance(optimizer, Scheduler) else optimizer
     )
     return model.current_optimizer
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Every optimizer that `build` gave the model."""
+    optimizer = vars(model).get("optimizer") if "model_name" in vars(model) else None
+    found = optimizer.get_all_values() if isinstance(optimizer, Scheduler) else [optimizer]
+    return [one for one in found if one is not None]

@@ -14,11 +14,11 @@ from fe_slicing.engine._loop import parse_slices_per_call
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import needed_inputs, unread_outputs
+from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Delete, NumpyOp, TensorOp, names
 from fe_slicing.network._predict import as_batch, as_numpy
-from fe_slicing.network._stage import Stage
-from fe_slicing.network._step import Step
+from fe_slicing.network._stage import Learned, Stage
 from fe_slicing.network._update_op import UpdateOp
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._roles import roles_on
@@ -84,11 +84,11 @@ class Network:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._steps: dict[Any, Step] = {}
+        self._learned = Learned()
         self._entered = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_entered")}
+        return {name: value for name, value in vars(self).items() if name not in ("_learned", "_entered")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -103,6 +103,15 @@ class Network:
                 )
         return Place(device=self._device)
 
+    def _loss_keys(self, model: Any = None) -> list[str]:
+        """The losses that are trained on; or, if nothing is trained, the outputs of the built-in losses."""
+        ops = ever_scheduled(self.ops)
+        trained = [op.loss_name for op in ops if isinstance(op, UpdateOp) and (model is None or op.model is model)]
+        return list(dict.fromkeys(trained or [op.outputs[0] for op in ops if isinstance(op, Loss)]))
+
+    def _writes(self, key: str) -> bool:
+        return any(key in op.outputs for op in ever_scheduled([*self.ops, *self.pops]))
+
     def _stage(self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None) -> Stage:
         mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
         return Stage(
@@ -113,7 +122,7 @@ class Network:
             desired=desired,
             place=self._place(),
             slices_per_call=self._slices_per_call,
-            steps=self._steps,
+            learned=self._learned,
         )
 
     @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """A stage: a Network as it stands in one mode, epoch and dataset."""
 
+import copy
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,26 +12,42 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, detached, in_memory
+from fe_slicing.backend._places import Place, detached, in_memory, shape_of
+from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._call import lender, row_scale
 from fe_slicing.engine._feed import Group
-from fe_slicing.engine._loop import run
+from fe_slicing.engine._loop import logger, run
 from fe_slicing.engine._merging import Merging, Outputs, WeightOf
 from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import Flow, Results, trace_flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._step import Grouping, Parcel, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.slicer._concat import ConcatSlicer
 from fe_slicing.slicer._cuttings import Knife
 from fe_slicing.slicer._job import Job
 from fe_slicing.slicer._roles import Role, check_roles
 
 
-class Stage:
-    """`steps` is the Network's cache of steps, which keeps what has been traced."""
+@dataclass
+class Learned:
+    """What a Network keeps from one stage to the next.
 
+    Attributes:
+        steps: The steps, with whatever has been traced for them.
+        sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
+        warned: The ids of the models whose batch norm has been warned about.
+    """
+
+    steps: dict[Any, Step] = field(default_factory=dict)
+    sizes: dict[int, int] = field(default_factory=dict)
+    warned: set[int] = field(default_factory=set)
+
+
+class Stage:
     def __init__(
         self,
         ops: Sequence[Op],
@@ -38,13 +57,13 @@ class Stage:
         desired: Collection[str] | None,
         place: Place,
         slices_per_call: int | str,
-        steps: dict[Any, Step],
+        learned: Learned,
     ) -> None:
         check_roles(roles)
         for role in roles:
             role.slicer._check_keys(role.cuts, role.merges)
         self.ops, self.pops, self.roles, self._state, self._desired = ops, pops, roles, state, desired
-        self._place, self._slices_per_call, self._steps = place, slices_per_call, steps
+        self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
         self._trainer = place.backend._trainer() if place.backend else None
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._flows: dict[tuple[str, ...], Flow] = {}
@@ -65,7 +84,7 @@ class Stage:
             raise TypeError(f"A batch is a dict from keys to arrays, but got {type(batch).__name__}.")
         flow = self.flow(batch)
         try:
-            made = self._in_pieces(flow, batch, self.roles) if flow.is_sliced else self._at_once(flow, batch)
+            made = self._shrinking(flow, batch) if flow.is_sliced else self._at_once(flow, batch)
             for op in self.updates:
                 if flow.is_sliced or op.merge_grad == BATCH:
                     op._flush()
@@ -84,9 +103,9 @@ class Stage:
         scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         name = (*map(id, (*self.ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
-        if name not in self._steps:
-            self._steps[name] = Step(self.ops, flow.outputs, scales, self._place.backend, mode, ds_id)
-        return self._steps[name]
+        if name not in self._learned.steps:
+            self._learned.steps[name] = Step(self.ops, flow.outputs, scales, self._place.backend, mode, ds_id)
+        return self._learned.steps[name]
 
     def _whole(self, value: Any) -> Any:
         value = nest.map_leaves(in_memory, value)
@@ -98,23 +117,76 @@ class Stage:
         made = step(Parcel({}, {}, whole, {}), None, Grouping(), step.batch_state(self._state["epoch"]))
         return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
 
-    def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
+    def rehearse(self, batch: Mapping[str, Any]) -> int:
+        """Plan a batch without training on it, and return its number of pieces."""
+        flow = self.flow(batch)
+        models = [op.model for op in self.ops if isinstance(op, ModelOp)]
+        if not all(trainer.is_built(model) for model in models if (trainer := trainer_of(model))):
+            # Such a model gets its weights on its first call, and a checkpoint cannot be loaded before that.
+            ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
+            Stage(ops, [], self.roles, {**self._state, "mode": "eval"}, (), self._place, 1, Learned()).run(batch)
+        return self._job(batch, self.roles).count if flow.is_sliced else 1
+
+    def _shrinking(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
+        """Micro-batches give the same gradient at any size, so they can be halved until they fit."""
+        self._warn_of_batch_norm()
+        cutters = [role for role in self.roles if any(key in batch for key in role.cuts)]
+        if (
+            not self.updates
+            or any(op.merge_grad != BATCH for op in self.updates)
+            or not all(isinstance(role.slicer, ConcatSlicer) for role in cutters)
+        ):
+            return self._in_pieces(flow, batch, self.roles)
+        known = self._learned.sizes
+        while True:
+            roles = [_resized(role, known.get(id(role.slicer))) for role in self.roles]
+            try:
+                return self._in_pieces(flow, batch, roles)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                sizes = {id(role.slicer): _piece_size(role, batch, known) for role in cutters}
+                # Side by side, slicers of different sizes might no longer agree on their counts.
+                if len(set(sizes.values())) > 1 or (size := min(sizes.values())) == 1:
+                    raise
+            logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
+            known.update(dict.fromkeys(sizes, size // 2))
+            for op in self.updates:
+                op._discard()
+
+    def _warn_of_batch_norm(self) -> None:
+        if (
+            self._state["mode"] != "train"
+            or self._trainer is None
+            or all(op.merge_grad != BATCH for op in self.updates)
+        ):
+            return
+        for model in (op.model for op in self.ops if isinstance(op, ModelOp) and op.trainable):
+            if id(model) not in self._learned.warned and trainer_of(model) and self._trainer.has_batch_norm(model):
+                self._learned.warned.add(id(model))
+                warnings.warn(
+                    f"{getattr(model, 'model_name', 'The model')} has batch norm in training mode, which takes its "
+                    "statistics from each piece. merge_grad='batch' then does not give the whole batch's gradient. "
+                    "Use group or layer norm if that matters.",
+                    stacklevel=5,
+                )
+
+    def _job(self, batch: Mapping[str, Any], roles: Sequence[Role]) -> Job:
         data: dict[Any, Any] = dict(batch)
         for role in roles:
             if any(not type(level.slicer).__module__.startswith("fe_slicing.") for level in role.flattened()):
                 # A plugin is written for the model's framework.
-                data.update(
-                    {
-                        key: nest.map_leaves(Place(self._place.backend).put, data[key])
-                        for key in role.cuts
-                        if key in data
-                    }
-                )
-        job = Job(roles, data, Knife(gradients=False, bound_for=self._place))
+                convert = Place(self._place.backend).put
+                data.update({key: nest.map_leaves(convert, data[key]) for key in role.cuts if key in data})
+        return Job(roles, data, Knife(gradients=False, bound_for=self._place))
+
+    def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
+        """`roles` stand in for the stage's own, one for one."""
+        job = self._job(batch, roles)
+        data = job.data
         home = self._place if self._place.backend else Place.of(nest.leaves(data[next(iter(job.cut_by))])[0])
-        owners = {
-            key: roles[self.roles.index(role)] if roles is not self.roles else role for key, role in flow.owners.items()
-        }
+        stand_ins = {id(own): role for own, role in zip(self.roles, roles, strict=True)}
+        owners = {key: stand_ins[id(role)] for key, role in flow.owners.items()}
         merging = Merging(job, owners.get, home, gradients=False)
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
@@ -168,6 +240,20 @@ class Stage:
         if self._trainer is None or all(op.merge_grad == 1 for op in self.updates):
             return None
         return [self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))]
+
+
+def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
+    slicer: Any = role.slicer
+    leaf = next(leaf for key in role.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
+    return min(known.get(id(slicer), slicer._size), (shape_of(leaf) or (1,))[slicer._axis])
+
+
+def _resized(role: Role, size: int | None) -> Role:
+    if size is None:
+        return role
+    slicer: Any = copy.copy(role.slicer)
+    slicer._size = size
+    return replace(role, slicer=slicer)
 
 
 def _detached_copy(leaf: Any) -> Any:

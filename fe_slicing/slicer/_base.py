@@ -53,6 +53,7 @@ class Slicer:
     _skip: Callable[[Any], Any] | None = None
     _weight_key: Key | None = None
     _needs_plan = True
+    _fe_saved = ("minibatch_size",)
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
         self.slice_inputs = keys(slice, "slice")

@@ -1,0 +1,1 @@
+"""Pipeline, Estimator and traces: the loop over epochs."""

@@ -1,0 +1,105 @@
+"""The checkpoint file: a ZIP of one JSON document and the raw bytes of its tensors. Nothing is pickled."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fe_slicing._files import replacing
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._numpy import NUMPY, native
+from fe_slicing.config._codec import decode, encode
+from fe_slicing.errors import SlicingError
+
+FILE_NAME = "checkpoint.zip"
+_FORMAT, _VERSION = "fe_slicing checkpoint", 1
+
+
+class _NotPlainData(TypeError):
+    pass
+
+
+def _encoder(tensors: list[Any]) -> Any:
+    def other(value: Any) -> Any:
+        backend = registry.find(value)
+        if backend is None or backend.dtype(value) in ("object", "string"):
+            if isinstance(value, dict):  # An OrderedDict, say.
+                return encode(dict(value), other)
+            raise _NotPlainData(f"A {type(value).__name__} cannot be kept in a checkpoint.")
+        tensors.append(value)
+        return {"$tensor": [len(tensors) - 1, backend.name, backend.dtype(value)]}
+
+    return other
+
+
+def is_plain_data(value: Any) -> bool:
+    try:
+        encode(value, _encoder([]))
+    except (_NotPlainData, RecursionError):
+        return False
+    return True
+
+
+def write(directory: Path, state: dict[str, Any]) -> None:
+    path, tensors = directory / FILE_NAME, list[Any]()
+    if path.exists():
+        _read_document(path)  # Refuses to replace what is not ours.
+    document = {"format": _FORMAT, "version": _VERSION, "state": encode(state, _encoder(tensors))}
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.writestr("state.json", json.dumps(document, allow_nan=False))
+        for number, tensor in enumerate(tensors):
+            array = native(registry.backend_of(tensor).to_numpy(tensor))
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
+                is_bfloat = NUMPY.dtype(array) == "bfloat16"  # The format lacks it, and float32 holds it exactly.
+                np.lib.format.write_array(file, array.astype("float32") if is_bfloat else array, allow_pickle=False)
+
+
+def _unreadable(path: Path, error: object) -> SlicingError:
+    return SlicingError(
+        f"{path} is damaged, or is not a checkpoint of fe_slicing ({error}). It has been left as it is. "
+        "Restore a copy, or choose another directory."
+    )
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            document = json.loads(archive.read("state.json"))
+        if document["format"] != _FORMAT:
+            raise ValueError(f"its format is {document['format']!r}")
+        version = document["version"]
+    except PermissionError:
+        raise
+    except Exception as error:  # A damaged ZIP raises a dozen different types.
+        raise _unreadable(path, error) from error
+    if version != _VERSION:
+        raise SlicingError(
+            f"{path} has format version {version}, and this fe_slicing reads version {_VERSION}. Upgrade it."
+        )
+    return document
+
+
+def read(directory: Path) -> dict[str, Any]:
+    """The whole state, with every checksum verified."""
+    path = directory / FILE_NAME
+    if not path.exists():
+        raise SlicingError(f"{directory} holds no {FILE_NAME}. Give a directory that save_state wrote to.")
+    document = _read_document(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+
+            def tensor(tag: str, body: Any) -> Any:
+                number, framework, dtype = body
+                with archive.open(f"{number}.npy") as file:
+                    array = np.lib.format.read_array(file, allow_pickle=False)
+                    file.read()  # The checksum is compared at the end of the member.
+                backend = registry.named(framework)
+                return (
+                    backend.cast(backend.from_numpy(array), dtype) if dtype == "bfloat16" else backend.from_numpy(array)
+                )
+
+            return decode(document["state"], tensor)
+    except Exception as error:
+        raise _unreadable(path, error) from error

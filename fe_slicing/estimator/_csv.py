@@ -1,0 +1,70 @@
+"""CSVLogger."""
+
+import csv
+import os
+from pathlib import Path
+from typing import Any
+
+from fe_slicing._files import replacing
+from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._system import loggable
+from fe_slicing.estimator._trace import Data, Trace, without_ds_id
+from fe_slicing.network._ops import Names
+
+_FIXED = ("mode", "step", "epoch")
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula. An apostrophe in front keeps it text."""
+    is_formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r\n"))
+    return f"'{value}" if is_formula else str(value)
+
+
+class CSVLogger(Trace):
+    """Writes a row at the end of each mode of each epoch. Rows of an earlier run in the same file are kept.
+
+    Args:
+        filename: The file. It is replaced as a whole each time, so it is never left half written.
+        monitor_names: The keys to write; by default all that are logged.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "log.csv")
+        ...     pipeline = fs.Pipeline(fs.NumpyDataset({"x": np.arange(4)}), batch_size=2)
+        ...     fs.Estimator(pipeline, fs.Network([]), 1, traces=fs.CSVLogger(file, "x"), log_steps=None).fit()
+        ...     print(file.read_text())
+        mode,step,epoch,x
+        train,2,1,1.5
+        <BLANKLINE>
+    """
+
+    _fe_saved = ("_rows",)
+    _runs_last = 1
+    _reads_every_batch = False
+
+    def __init__(self, filename: str | os.PathLike[str], monitor_names: Names = None) -> None:
+        super().__init__(monitor_names)
+        self._path = Path(filename)
+        self._rows: list[dict[str, str]] = []
+
+    def on_begin(self, data: Data) -> None:
+        self._rows = []
+        if self._path.exists():
+            with self._path.open(newline="", encoding="utf-8", errors="replace") as file:
+                reader = csv.DictReader(file, restval="")
+                if reader.fieldnames and tuple(reader.fieldnames[:3]) != _FIXED:
+                    raise SlicingError(
+                        f"CSVLogger: {self._path} holds something other than a log. Choose another file."
+                    )
+                self._rows = list(reader)
+
+    def on_epoch_end(self, data: Data) -> None:
+        chosen = {key: data[key] for key in data if key in self.inputs or without_ds_id(key) in self.inputs}
+        values = {key: loggable(value) for key, value in (chosen if self.inputs else data.read_logs()).items()}
+        fixed = dict(zip(_FIXED, (self.system.mode, self.system.global_step, self.system.epoch_idx), strict=True))
+        self._rows.append({_cell(key): _cell(value) for key, value in {**fixed, **values, **fixed}.items()})
+        with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in self._rows for key in row)))
+            writer.writeheader()
+            writer.writerows(self._rows)

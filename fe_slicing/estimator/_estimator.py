@@ -1,0 +1,240 @@
+"""Estimator."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend._places import is_tensor_like, shape_of
+from fe_slicing.config._arguments import integer, listed
+from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
+from fe_slicing.config._traceable import traceable
+from fe_slicing.engine._loop import progress_bar
+from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._metrics import Means
+from fe_slicing.estimator._pipeline import Pipeline
+from fe_slicing.estimator._survey import stage_for, survey
+from fe_slicing.estimator._system import Summary, System, loggable
+from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
+from fe_slicing.network._network import Network, checked_items
+from fe_slicing.network._ops import Names, names
+
+
+def _optional(value: Any, name: str, minimum: int) -> int | None:
+    return None if value is None else integer(value, name, minimum)
+
+
+@traceable()
+class Estimator:
+    """Runs a Network over a Pipeline, epoch after epoch, and evaluates after each.
+
+    Before the first step, it checks the keys and the slicing of every mode, dataset and scheduled epoch.
+
+    Args:
+        pipeline: The data.
+        network: What to do with each batch.
+        epochs: How many epochs to train.
+        train_steps_per_epoch: Take this many batches from each dataset, instead of one pass.
+        eval_steps_per_epoch: Likewise, for evaluation.
+        traces: Traces, or schedulers of them.
+        log_steps: Log every this many training steps. 0 logs only epochs, and None prints nothing.
+        eval_log_steps: The evaluation batches, counted from 1, after which to print progress.
+        monitor_names: Keys to log beside the losses.
+
+    Example:
+        >>> import torch
+        >>> model = fs.build(lambda: torch.nn.Linear(1, 1), "sgd")
+        >>> ops = [fs.ModelOp(model, "x", "p"), fs.MeanSquaredError(("p", "y"), "mse"), fs.UpdateOp(model, "mse")]
+        >>> data = fs.NumpyDataset({"x": np.ones((8, 1)), "y": np.full((8, 1), 5.0)})
+        >>> estimator = fs.Estimator(fs.Pipeline(data, data, batch_size=4), fs.Network(ops), 2, log_steps=None)
+        >>> losses = estimator.fit("run").history["eval"]["mse"]
+        >>> list(losses), losses[4] < losses[2]
+        ([2, 4], True)
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        network: Network,
+        epochs: int,
+        train_steps_per_epoch: int | None = None,
+        eval_steps_per_epoch: int | None = None,
+        traces: Any = None,
+        log_steps: int | None = 100,
+        eval_log_steps: Sequence[int] = (),
+        monitor_names: Names = None,
+    ) -> None:
+        if not isinstance(pipeline, Pipeline) or not isinstance(network, Network):
+            raise TypeError(
+                f"it takes a Pipeline and then a Network, but got {type(pipeline).__name__} and "
+                f"{type(network).__name__}."
+            )
+        self.pipeline, self.network, self.traces = pipeline, network, checked_items(traces, Trace, "traces")
+        self.system = System(pipeline, network, self.traces, integer(epochs, "epochs", 1))
+        self._steps = {
+            "train": _optional(train_steps_per_epoch, "train_steps_per_epoch", 1),
+            "eval": _optional(eval_steps_per_epoch, "eval_steps_per_epoch", 1),
+        }
+        self._log_steps = _optional(log_steps, "log_steps", 0)
+        self._eval_log_steps = {integer(step, "Each of eval_log_steps", 1) for step in listed(eval_log_steps)}
+        self._monitor_names = names(monitor_names, "monitor_names")
+        self._logged = list(dict.fromkeys([*network._loss_keys(), *self._monitor_names]))
+
+    def fit(self, summary: str | None = None) -> Summary | None:
+        """Train from the first epoch, or from where `system.load_state` or a RestoreWizard left off.
+
+        Returns:
+            If `summary` names the run, an object with `history[mode][key][step]`. Otherwise None.
+        """
+        system = self.system
+        if "train" not in self.pipeline.data:
+            raise SlicingError(
+                "Estimator.fit needs a Pipeline with train_data. To evaluate only, give test_data and call test."
+            )
+        if system._loaded is None:
+            system._reset()
+        system.summary.name = summary
+        self._prepare(("train", "eval", "test"), range(1, system.total_epochs + 1))
+        traces = self._begin(("train", "eval"))
+        while system._epochs_done < system.total_epochs and not system.stop_training:
+            system.epoch_idx = system._epochs_done + 1
+            self._run_mode("train")
+            if not system.stop_training:
+                self._run_mode("eval")
+            system._epochs_done = system.epoch_idx
+            for trace in scheduled(self.traces, system.epoch_idx):
+                trace._after_epoch()
+        self._end(traces, "train")
+        return system.summary if summary else None
+
+    def test(self, summary: str | None = None) -> Summary | None:
+        """Run once over the test data. The summary, if this run or `fit` named one, includes that of `fit`."""
+        system = self.system
+        system.summary.name = summary or system.summary.name
+        system.epoch_idx = system.epoch_idx or system.total_epochs
+        if not self.pipeline._sources("test", system.epoch_idx):
+            raise SlicingError("Estimator.test needs a Pipeline with test_data.")
+        self._prepare(("test",), [system.epoch_idx])
+        traces = self._begin(("test",))
+        self._run_mode("test")
+        self._end(traces, "test")
+        return system.summary if system.summary.name else None
+
+    def _prepare(self, modes: Sequence[str], epochs: Sequence[int]) -> None:
+        for trace in ever_scheduled(self.traces):
+            trace._attach(self.system)
+        monitored = self._monitor_names if "train" in modes else ()
+        found = survey(self.system, modes, epochs, self._logged, monitored)
+        self.system._survey = found if "train" in modes else self.system._survey or found
+
+    def _begin(self, modes: Sequence[str]) -> list[Trace]:
+        system, data = self.system, Data()
+        system.mode = modes[0]
+        unique = {id(trace): trace for trace in ever_scheduled(self.traces)}.values()
+        traces = [trace for trace in unique if any(is_on(trace, mode, None) for mode in modes)]
+        traces.sort(key=lambda trace: trace._runs_last)
+        for trace in traces:
+            trace.on_begin(data)
+        if "train" in modes:
+            system._restore_objects()  # on_begin is where traces reset what has just been loaded.
+            system._loaded = None
+        self._log(data.read_logs(), "begin")
+        return traces
+
+    def _end(self, traces: Sequence[Trace], mode: str) -> None:
+        self.system.mode, data = mode, Data()
+        for trace in traces:
+            trace.on_end(data)
+        self._log(data.read_logs(), "end")
+
+    def _run_mode(self, mode: str) -> None:
+        system, started = self.system, time.perf_counter()
+        if not (ds_ids := list(self.pipeline._sources(mode, system.epoch_idx))):
+            return
+        system.mode, means = mode, Means()
+        traces = in_running_order(current(self.traces, mode, system.epoch_idx, None))
+        data = Data()
+        for trace in traces:
+            trace.on_epoch_begin(data)
+        self._log(data.read_logs(), mode)
+        for system.ds_id in ds_ids:
+            if not (mode == "train" and system.stop_training):
+                self._run_dataset(mode, [trace for trace in traces if is_on(trace, mode, system.ds_id)], means)
+        system.ds_id, data = "", Data(means.results())
+        for key in (key for key in list(data) if without_ds_id(key) in map(without_ds_id, self._logged)):
+            data.write_with_log(key, data[key])
+        for trace in traces:
+            trace.on_epoch_end(data)
+        # In training, the losses at this step are those of one batch. The epoch's means are only printed.
+        kept_apart = set(means.results()) if mode == "train" and self._log_steps else set()
+        self._log({"epoch": system.epoch_idx, **data.read_logs()}, mode, kept_apart, time.perf_counter() - started)
+
+    def _run_dataset(self, mode: str, traces: Sequence[Trace], means: Means) -> None:
+        system, steps = self.system, self._steps.get(mode)
+        where = (mode, system.epoch_idx, system.ds_id)
+        stage = stage_for(system, *where, self._logged)
+        averaged = {*self._logged, *(key for trace in traces if not trace._reads_every_batch for key in trace.inputs)}
+        total = steps or self.pipeline._length(*where)
+        # disable=None shows the bar on a terminal only.
+        with progress_bar(
+            total, "batch", self._log_steps is not None, desc=f"{mode} {where[1]}", leave=False, disable=None
+        ) as show:
+            for system.batch_idx, batch in enumerate(self.pipeline._batches(*where, mode == "train", steps), 1):
+                system.global_step += mode == "train"
+                data = self._run_batch(stage, batch, traces)
+                _add_means(means, system.ds_id, data, set(map(without_ds_id, averaged)), _rows(batch))
+                self._log_batch(data, total)
+                show(system.batch_idx)
+                if mode == "train" and system.stop_training:
+                    break
+        for op in stage.updates:
+            op._flush()
+
+    def _run_batch(self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace]) -> Data:
+        data = Data(batch)
+        for trace in traces:
+            trace.on_batch_begin(data)
+        data.maps[-1] = dict(stage.run(batch))
+        for trace in traces:
+            trace.on_batch_end(data)
+        return data
+
+    def _log_batch(self, data: Data, total: int | None) -> None:
+        system, every = self.system, self._log_steps
+        if system.mode == "train" and every and (system.global_step == 1 or system.global_step % every == 0):
+            self._log({**{key: data[key] for key in self._logged if key in data}, **data.read_logs()}, "train")
+        elif system.mode == "eval" and system.batch_idx in self._eval_log_steps:
+            self._print(f"eval: batch {system.batch_idx}" + (f" of {total}" if total else ""))
+
+    def _log(
+        self, values: Mapping[str, Any], label: str, unrecorded: Iterable[str] = (), seconds: float | None = None
+    ) -> None:
+        system, values = self.system, {key: loggable(value) for key, value in values.items()}
+        for key in values.keys() - set(unrecorded):
+            system.summary.history[system.mode or "train"][key][system.global_step] = values[key]
+        if values:
+            shown = "; ".join(
+                f"{key}: {value:.6g}" if isinstance(value, float) else f"{key}: {value}"
+                for key, value in values.items()
+            )
+            self._print(f"{label}: step {system.global_step}; {shown}" + (f" ({seconds:.1f} s)" if seconds else ""))
+
+    def _print(self, line: str) -> None:
+        if self._log_steps is not None:
+            from tqdm import tqdm
+
+            tqdm.write(line)
+
+
+def _rows(batch: Mapping[str, Any]) -> int:
+    shapes = (shape_of(leaf) for leaf in nest.leaves(batch) if is_tensor_like(leaf))
+    return next((shape[0] for shape in shapes if shape), 1)
+
+
+def _add_means(means: Means, ds_id: str, data: Data, keys: Iterable[str], rows: int) -> None:
+    for key in sorted(key for key in keys if key in data):
+        value = np.asarray(loggable(data[key]))
+        if value.dtype.kind in "biufV":
+            means.add(key, ds_id, value.astype("float64").mean() * rows, rows)

@@ -1,0 +1,150 @@
+"""Traces that act on a metric: stopping early, and keeping the best weights."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from fe_slicing._files import replacing
+from fe_slicing.backend._functions import to_number
+from fe_slicing.config._arguments import choice, integer
+from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._trace import Data, Trace
+from fe_slicing.network._build import trainer_of
+
+
+class _Watcher(Trace):
+    _fe_saved: tuple[str, ...] = ("best", "wait")
+    _reads_every_batch = False
+    _needs_its_mode = True
+
+    def __init__(
+        self, key: str | None, direction: str, mode: Filter, min_delta: float = 0.0, baseline: float | None = None
+    ) -> None:
+        super().__init__(key, None, mode)
+        self._sign, self._min_delta = 1 if direction == "min" else -1, abs(float(min_delta))
+        self._baseline = self._sign * math.inf if baseline is None else float(baseline)
+        self.best, self.wait = self._baseline, 0
+
+    def _watch_sole(self, losses: list[str], argument: str) -> None:
+        if len(losses) != 1:
+            raise SlicingError(
+                f"{type(self).__name__} cannot choose a loss to watch among {losses}. Name a key with `{argument}`."
+            )
+        self.inputs = losses
+
+    def on_begin(self, data: Data) -> None:
+        self.best, self.wait = self._baseline, 0
+
+    def _improved(self, data: Data) -> bool:
+        value = float(to_number(data[self.inputs[0]]))
+        is_better = self._sign * value < self._sign * self.best - self._min_delta  # Never true of NaN.
+        self.best, self.wait = (value, 0) if is_better else (self.best, self.wait + 1)
+        return is_better
+
+
+class EarlyStopping(_Watcher):
+    """Ends training once a value has stopped improving.
+
+    Args:
+        monitor: The key to watch. "loss" stands for the Network's one loss, whatever it is called.
+        min_delta: The smallest change that counts.
+        patience: Stop after this many epochs in a row without one; 0 stops at the first, as 1 does.
+        compare: "min" or "max": which way is better.
+        baseline: A value that must be beaten from the start.
+        mode: The mode whose value is watched.
+
+    Example:
+        >>> data = fs.NumpyDataset({"level": np.ones(2)})
+        >>> pipeline, stop = fs.Pipeline(data, data, batch_size=2), fs.EarlyStopping("level", patience=2)
+        >>> estimator = fs.Estimator(pipeline, fs.Network([]), 9, traces=stop, log_steps=None)
+        >>> estimator.fit()
+        >>> estimator.system.epoch_idx
+        3
+    """
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        min_delta: float = 0.0,
+        patience: int = 0,
+        compare: str = "min",
+        baseline: float | None = None,
+        mode: Filter = "eval",
+    ) -> None:
+        super().__init__(monitor, choice(compare, "compare", ("min", "max")), mode, min_delta, baseline)
+        self._patience = integer(patience, "patience", 0)
+
+    def _attach(self, system: Any) -> None:
+        super()._attach(system)
+        losses = system.network._loss_keys()
+        if self.inputs == ["loss"] and losses and not system.network._writes("loss"):
+            self._watch_sole(losses, "monitor")
+
+    def on_epoch_end(self, data: Data) -> None:
+        if not self._improved(data) and self.wait >= self._patience:
+            self.system.stop_training = True
+
+
+class BestModelSaver(_Watcher):
+    """Saves a model's weights after each evaluation that is the best so far.
+
+    Args:
+        model: What `build` returned.
+        save_dir: Where the file goes: a torch state dict (".pt"), or Keras weights (".weights.h5").
+        metric: The key to watch; by default the model's loss.
+        save_best_mode: "min" or "max": which way is better.
+        weights_name: The file's name without its suffix; by default `<model_name>_best_<metric>`.
+        load_best_final: Load the best weights when training ends.
+
+    Attributes:
+        model_path: The file, once there is one.
+
+    Example:
+        >>> import torch
+        >>> saver = fs.BestModelSaver(fs.build(lambda: torch.nn.Linear(1, 1), "sgd"), "weights", "accuracy", "max")
+        >>> saver.inputs
+        ['accuracy']
+    """
+
+    _fe_saved = ("best", "wait", "model_path")
+
+    def __init__(
+        self,
+        model: Any,
+        save_dir: str | os.PathLike[str],
+        metric: str | None = None,
+        save_best_mode: str = "min",
+        weights_name: str | None = None,
+        load_best_final: bool = False,
+    ) -> None:
+        super().__init__(metric, choice(save_best_mode, "save_best_mode", ("min", "max")), "eval")
+        if (trainer := trainer_of(model)) is None:
+            raise TypeError(f"model must be a torch module or a Keras model, but got a {type(model).__name__}.")
+        self._model, self._trainer, self._directory, self._name = model, trainer, Path(save_dir), weights_name
+        self._direction, self._loads_best = save_best_mode, bool(load_best_final)
+        self.model_path: str | None = None
+
+    def _attach(self, system: Any) -> None:
+        super()._attach(system)
+        if not self.inputs:
+            self._watch_sole(system.network._loss_keys(self._model), "metric")
+        self.outputs = [f"{self._direction}_{self.inputs[0]}", f"since_best_{self.inputs[0]}"]
+
+    def on_epoch_end(self, data: Data) -> None:
+        if self._improved(data):
+            name = self._name or re.sub(
+                r"[^\w.-]", "_", f"{getattr(self._model, 'model_name', 'model')}_best_{self.inputs[0]}"
+            )
+            path = self._directory / f"{name}{self._trainer.weights_suffix}"
+            with replacing(path) as partial:
+                self._trainer.save_weights(self._model, str(partial))
+            self.model_path = str(path)
+        data.write_with_log(self.outputs[0], self.best)
+        data.write_with_log(self.outputs[1], self.wait)
+
+    def on_end(self, data: Data) -> None:
+        if self._loads_best and self.model_path is not None:
+            self._trainer.load_weights(self._model, self.model_path)

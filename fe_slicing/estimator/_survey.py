@@ -1,0 +1,106 @@
+"""Checking every mode, dataset and scheduled epoch before the first step."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fe_slicing.config._filters import current, ever_scheduled, scheduled
+from fe_slicing.errors import MissingKeyError
+from fe_slicing.estimator._system import System
+from fe_slicing.estimator._trace import Trace, in_running_order, without_ds_id
+from fe_slicing.network._flow import Flow
+from fe_slicing.network._stage import Stage
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One combination that was checked, with the first epoch that has it and the pieces of its first batch."""
+
+    mode: str
+    epoch: int
+    ds_id: str
+    keys: tuple[str, ...]
+    stage: Stage
+    flow: Flow
+    pieces: int
+
+
+def stage_for(system: System, mode: str, epoch: int, ds_id: str, monitored: Collection[str]) -> Stage:
+    """The Network, set to merge only what is logged or read by a trace."""
+    network = system.network
+    asked = {*monitored, *(key for trace in current(system.traces, mode, epoch, ds_id) for key in trace.inputs)}
+    written = {key for op in current([*network.ops, *network.pops], mode, epoch, ds_id) for key in op.outputs}
+    return network._stage(mode, epoch, ds_id, None if "*" in asked else written & set(map(without_ds_id, asked)))
+
+
+def survey(
+    system: System, modes: Sequence[str], epochs: Sequence[int], losses: Collection[str], monitored: Collection[str]
+) -> list[Setting]:
+    pipeline, network = system.pipeline, system.network
+    parts = [*pipeline.ops, *network.ops, *network.pops, *network.slicers, *system.traces]
+    found: dict[Any, Setting] = {}
+    with system._unobserved():
+        for epoch in epochs:
+            for mode in modes:
+                for ds_id, source in pipeline._sources(mode, epoch).items():
+                    name = (
+                        mode,
+                        ds_id,
+                        id(source),
+                        repr(scheduled([pipeline.batch_size], epoch)),
+                        *map(id, scheduled(parts, epoch)),
+                    )
+                    if name not in found:
+                        found[name] = _checked(system, mode, epoch, ds_id, {*losses, *monitored})
+    settings = list(found.values())
+    _check_readers(system, settings, monitored)
+    return settings
+
+
+def _checked(system: System, mode: str, epoch: int, ds_id: str, monitored: Collection[str]) -> Setting:
+    try:
+        batch = next(system.pipeline._batches(mode, epoch, ds_id, ahead=False))
+        stage = stage_for(system, mode, epoch, ds_id, monitored)
+        setting = Setting(mode, epoch, ds_id, tuple(batch), stage, stage.flow(batch), stage.rehearse(batch))
+        traces = in_running_order(current(system.traces, mode, epoch, ds_id))
+        for trace in traces:
+            if trace._reads_every_batch:
+                _require(f"{type(trace).__name__} reads", trace.inputs, _known(setting, traces))
+    except Exception as error:
+        error.add_note(f"fe_slicing: found before the first step, in mode {mode!r}, epoch {epoch}, ds_id {ds_id!r}.")
+        raise
+    return setting
+
+
+def _known(setting: Setting, traces: Sequence[Trace]) -> list[str]:
+    keys = [*setting.flow.available, *(key for trace in traces for key in trace.outputs)]
+    return [*keys, *(f"{key}|{setting.ds_id}" for key in keys if setting.ds_id)]
+
+
+def _check_readers(system: System, settings: Sequence[Setting], monitored: Collection[str]) -> None:
+    """What is read at the end of an epoch may come from any of its datasets; what is logged, from any mode."""
+    known = [(s, _known(s, current(system.traces, s.mode, s.epoch, s.ds_id))) for s in settings]
+    _require("monitor_names has", monitored, [key for _, keys in known for key in keys] or monitored)
+    for trace in ever_scheduled(system.traces):
+        on = [(s, keys) for s, keys in known if any(trace is t for t in current(system.traces, s.mode, s.epoch, None))]
+        groups = {s.mode for s, _ in on} if trace._needs_its_mode else {None} if on else set()
+        for mode in groups:
+            _require(
+                f"{type(trace).__name__} reads",
+                trace.inputs,
+                [key for s, keys in on if mode in (None, s.mode) for key in keys],
+            )
+        if trace._needs_its_mode and not on and any(s.mode == "train" for s in settings):
+            raise MissingKeyError(
+                f"{type(trace).__name__} watches mode {sorted(trace.mode)}, for which the Pipeline has no data. "
+                "Add some."
+            )
+
+
+def _require(who: str, keys: Collection[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key != "*" and key not in known:
+            present = [name for name in dict.fromkeys(known) if "|" not in name]
+            raise MissingKeyError(
+                f"{who} the key {key!r}, but the keys present are {present}. Correct it, or its mode."
+            )

@@ -1,0 +1,190 @@
+"""The state of a run, and saving and restoring it."""
+
+import contextlib
+import copy
+import itertools
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._functions import to_number
+from fe_slicing.config._filters import ever_scheduled
+from fe_slicing.errors import SlicingError
+from fe_slicing.estimator import _checkpoint as checkpoint
+from fe_slicing.network._build import optimizers_of, trainer_of
+
+
+def loggable(value: Any) -> Any:
+    """A tensor as a Python number or a NumPy array. Anything else stays as it is."""
+    if registry.find(value) is None:
+        return value
+    array = to_number(value)
+    return array.item() if array.size == 1 else array.copy()
+
+
+class Summary:
+    """What was logged: `history[mode][key][step]`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+        self.history: dict[str, dict[str, dict[int, Any]]] = defaultdict(partial(defaultdict, dict))
+
+    def __repr__(self) -> str:
+        return f"<Summary {self.name!r} of { ({mode: list(keys) for mode, keys in self.history.items()}) }>"
+
+
+def plain_attributes(item: Any) -> dict[str, Any]:
+    """An object's state. What our own constructors set is configuration, which the program decides afresh."""
+    configured = set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_saved", ()))
+    attributes = {
+        name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")
+    }
+    return {name: value for name, value in attributes.items() if checkpoint.is_plain_data(value)}
+
+
+class System:
+    """What traces see as `self.system`.
+
+    Attributes:
+        global_step: How many training batches have begun, however many pieces each had.
+        epoch_idx: The current epoch, from 1.
+        batch_idx: The current batch within this epoch, mode and dataset, from 1.
+        mode: The current mode.
+        ds_id: The current dataset's id.
+        total_epochs: How many epochs `fit` runs.
+        stop_training: Set it to end training after the current batch.
+        network: The Network.
+        pipeline: The Pipeline.
+        summary: What has been logged.
+    """
+
+    def __init__(self, pipeline: Any, network: Any, traces: list[Any], total_epochs: int) -> None:
+        self.pipeline, self.network, self.traces, self.total_epochs = pipeline, network, traces, total_epochs
+        self._survey: list[Any] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        self.global_step = self.epoch_idx = self.batch_idx = 0
+        self.mode: str | None = None
+        self.ds_id = ""
+        self.stop_training = False
+        self.summary = Summary()
+        self._epochs_done = 0
+        self._loaded: dict[str, Any] | None = None
+
+    def _stateful(self) -> dict[str, Any]:
+        """Slicers, ops and traces by class and number, so that adding one of another class moves none."""
+        found: dict[str, Any] = {}
+        network = self.network
+        for item in ever_scheduled([*network.slicers, *network.ops, *network.pops, *self.pipeline.ops, *self.traces]):
+            for part in _with_levels(item):
+                name = type(part).__name__
+                found[f"{name} {sum(key.startswith(f'{name} ') for key in found)}"] = part
+        return found
+
+    def _trained(self) -> list[tuple[Any, Any, list[Any]]]:
+        models = [(trainer, model) for model in self.network.models if (trainer := trainer_of(model))]
+        return [(trainer, model, optimizers_of(model)) for trainer, model in models]
+
+    def _random_state(self) -> dict[str, Any]:
+        sources = list(self.pipeline._all_sources())
+        frameworks = {backend.name: backend._random_state(sources) for backend in registry.loaded()}
+        return {"python": random.getstate(), "numpy": np.random.get_state(), "frameworks": frameworks}
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        for backend in registry.loaded():
+            if (own := state["frameworks"].get(backend.name)) is not None:
+                backend._set_random_state(own, list(self.pipeline._all_sources()))
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """Undo what looking at a batch does to random state, and to slicers and ops that count."""
+        randomness = self._random_state()
+        attributes = [(item, plain_attributes(item)) for item in self._stateful().values()]
+        saved = [(item, copy.deepcopy(values)) for item, values in attributes]
+        try:
+            yield
+        finally:
+            self._set_random_state(randomness)
+            for (item, before), (_, values) in zip(saved, attributes, strict=True):
+                for name, value in values.items():
+                    _put_back(item, name, value, before[name])
+
+    def save_state(self, save_dir: str | os.PathLike[str]) -> None:
+        """Write weights, optimizers, progress, random state, and the plain data of slicers, ops and traces."""
+        history = {
+            mode: {
+                key: {step: v for step, v in steps.items() if checkpoint.is_plain_data(v)}
+                for key, steps in keys.items()
+            }
+            for mode, keys in self.summary.history.items()
+        }
+        state = {
+            "progress": [self.global_step, self.epoch_idx, self._epochs_done, self.stop_training],
+            "history": history,
+            "shuffle_seed": self.pipeline._seed,
+            "random": self._random_state(),
+            "layout": self._layout(),
+            "models": [trainer.state(model, optimizers) for trainer, model, optimizers in self._trained()],
+            "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
+        }
+        checkpoint.write(Path(save_dir), state)
+
+    def _layout(self) -> list[list[str]]:
+        return [
+            [*trainer.layout(model), *(type(o).__name__ for o in optimizers)]
+            for trainer, model, optimizers in self._trained()
+        ]
+
+    def load_state(self, load_dir: str | os.PathLike[str]) -> None:
+        """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed."""
+        state = checkpoint.read(Path(load_dir))
+        theirs, ours = (
+            [line for model in layout for line in (*model, "its end")] for layout in (state["layout"], self._layout())
+        )
+        for saved, current in itertools.zip_longest(theirs, ours, fillvalue="nothing"):
+            if saved != current:
+                raise SlicingError(
+                    f"The checkpoint in {load_dir} is from other models or optimizers: it has {saved} where this "
+                    f"Network has {current}. It has been left as it is. Choose another directory."
+                )
+        for (trainer, model, optimizers), saved in zip(self._trained(), state["models"], strict=True):
+            trainer.restore(model, optimizers, saved)
+        self.global_step, self.epoch_idx, self._epochs_done, self.stop_training = state["progress"]
+        self.summary = Summary(self.summary.name)
+        for mode, keys in state["history"].items():
+            self.summary.history[mode].update(keys)
+        self.pipeline._seed = state["shuffle_seed"]
+        self._set_random_state(state["random"])
+        self._loaded = state["objects"]
+        self._restore_objects()
+
+    def _restore_objects(self) -> None:
+        for name, item in self._stateful().items():
+            for attribute, value in (self._loaded or {}).get(name, {}).items():
+                _put_back(item, attribute, vars(item).get(attribute), copy.deepcopy(value))
+
+
+def _put_back(item: Any, name: str, current: Any, value: Any) -> None:
+    """A list or dict is refilled in place, because the program may hold it too."""
+    if isinstance(current, list) and isinstance(value, list):
+        current[:] = value
+    elif isinstance(current, dict) and isinstance(value, dict):
+        current.clear()
+        current.update(value)
+    else:
+        current = value
+    vars(item)[name] = current
+
+
+def _with_levels(item: Any) -> list[Any]:
+    return [item, *(part for level in getattr(item, "_levels", ()) for part in _with_levels(level))]

@@ -1,0 +1,67 @@
+"""Making batches ahead of time, in order, in worker processes."""
+
+import multiprocessing
+import os
+import random
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _registry as registry
+
+_work: Any = None
+
+
+def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
+    global _work
+    _work = work
+
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _run(task: Any, seed: int) -> Any:
+    # Forked workers all inherit one random state. A seed for each task also makes a run repeatable.
+    random.seed(seed)
+    np.random.seed(seed)
+    for backend in registry.loaded():
+        backend._start_task_in_worker(seed)
+    return _work(task)
+
+
+def prefetched(work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, seed: Iterable[int]) -> Iterator[Any]:
+    """`map(work, tasks)`, with two tasks for each worker under way.
+
+    Workers are forked, so that datasets and lambdas need not be pickled. Where forking is unsafe, which is
+    everywhere but Linux, they are threads.
+    """
+    forks, seeds, tasks = sys.platform == "linux", np.random.default_rng(list(seed)), iter(tasks)
+    pool: Executor = ThreadPoolExecutor(workers)
+    if forks:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
+
+    def submit(task: Any) -> Future[Any]:
+        return pool.submit(_run, task, int(seeds.integers(2**32))) if forks else pool.submit(work, task)
+
+    try:
+        with warnings.catch_warnings():
+            # Python and JAX warn of any fork in a process with threads. Workers run only datasets and NumpyOps.
+            warnings.filterwarnings("ignore", message=r".*fork\(\)")
+            pending = deque(map(submit, islice(tasks, 2 * workers)))
+        while pending:
+            pending.extend(map(submit, islice(tasks, 1)))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,91 @@
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import fe_slicing as fs
+
+X = np.arange(10)
+SAMPLES = [{"x": x} for x in X]
+
+
+def values(batches, key="x"):
+    return [fs.to_number(batch[key]).tolist() for batch in batches]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("make", "batch_size"),
+    [
+        (lambda: fs.NumpyDataset({"x": X}), 4),
+        (lambda: SAMPLES, {"train": 4}),
+        (Stream, fs.EpochScheduler({1: 4})),
+        (lambda: torch.utils.data.DataLoader(SAMPLES, 4), None),
+        (lambda: tf.data.Dataset.from_tensor_slices({"x": X}).batch(4), None),
+    ],
+)
+def test_every_kind_of_source_with_ops_on_each_sample(make, batch_size):
+    ops = [
+        fs.LambdaOp(lambda x: np.full(2, x), "x", "y"),
+        fs.Delete("x"),
+        fs.LambdaOp(np.negative, "y", "y", mode="eval"),
+    ]
+    pipeline = fs.Pipeline(make(), batch_size=batch_size, ops=ops)
+    batches = pipeline.get_results(num_steps=9)
+    assert [list(batch) for batch in batches] == [["y"]] * 3
+    assert values(batches, "y")[2] == [[8, 8], [9, 9]]
+    assert len(fs.Network([]).transform(pipeline, "train")) == 3
+
+
+def test_shuffling_differs_by_epoch_and_loses_nothing():
+    pipeline = fs.Pipeline(SAMPLES, batch_size=10)
+    first, again, second = (pipeline.get_results(epoch=epoch, shuffle=True)["x"].tolist() for epoch in (1, 1, 2))
+    assert first == again != second
+    assert sorted(second) == X.tolist()
+
+
+def test_ops_cannot_change_the_dataset():
+    data = np.zeros((2, 3))
+    fs.Pipeline(
+        fs.NumpyDataset({"x": data}), batch_size=2, ops=fs.LambdaOp(lambda x: x.__iadd__(1), "x", "x")
+    ).get_results()
+    assert not data.any()
+
+
+def test_workers_keep_the_order_and_draw_different_but_repeatable_numbers():
+    op = fs.LambdaOp(lambda: (os.getpid(), np.random.rand()), outputs=("pid", "draw"))
+    pipeline = fs.Pipeline(SAMPLES, batch_size=1, ops=op, num_process=2)
+    first, second = (fs.Network([]).transform(pipeline, "train") for _ in range(2))
+    assert values(first) == X[:, None].tolist()
+    assert values(first, "draw") == values(second, "draw")
+    assert len(np.unique(values(first, "draw"))) == 10
+    assert [os.getpid()] not in values(first, "pid")
+
+
+def test_a_workers_error_comes_through():
+    pipeline = fs.Pipeline(SAMPLES, batch_size=2, ops=fs.LambdaOp(lambda x: 1 // int(x - 5), "x", "y"), num_process=1)
+    with pytest.raises(ZeroDivisionError):
+        fs.Network([]).transform(pipeline, "train")
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="NumpyDataset"):
+        fs.Pipeline({"x": X}, batch_size=2)
+    with pytest.raises(fs.SlicingError, match="needs a batch_size"):
+        fs.Pipeline(SAMPLES)
+    with pytest.raises(fs.SlicingError, match="one row for each sample"):
+        fs.NumpyDataset({"x": X, "y": X[1:]})
+    with pytest.raises(TypeError, match="must yield dicts"):
+        fs.Pipeline([(1, 2)], batch_size=1).get_results()
+    with pytest.raises(fs.SlicingError, match="is empty"):
+        fs.Pipeline([], batch_size=1).get_results()
+    with pytest.raises(fs.SlicingError, match=r"its ids are \['a', 'b'\]"):
+        fs.Pipeline({"a": SAMPLES, "b": SAMPLES}, batch_size=1).get_results()
+    with pytest.warns(UserWarning, match="no effect"):
+        fs.Pipeline(torch.utils.data.DataLoader(SAMPLES), batch_size=2)
