@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 
 
-def seconds(contenders, rounds=5):
+def seconds(contenders, rounds=5, warm_up=True):
     """The best time of each function. They take turns, after one warm-up each, so that drift hits all alike."""
     times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, fn in contenders.items():
             start = time.perf_counter()
             result = fn()
             times[name].append(time.perf_counter() - start)
             del result
-    return {name: min(found[1:]) for name, found in times.items()}
+    return {name: min(found[warm_up:]) for name, found in times.items()}
 
 
 def _status(field):

@@ -12,6 +12,8 @@ from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._numpy import NUMPY, native
 from fe_slicing.errors import SlicingError
 
+_ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True) first."
+
 
 class JaxBackend(Backend):
     name = "jax"
@@ -65,8 +67,14 @@ class JaxBackend(Backend):
             if not lowest <= int(array.min()) <= int(array.max()) <= highest:
                 raise SlicingError(
                     f"JAX would cut these {array.dtype} values down to {narrowed}, which cannot hold them. "
-                    "Call jax.config.update('jax_enable_x64', True) first."
+                    f"{_ENABLE_X64}"
                 )
+        if array.dtype == np.float64 and self._supported("float64") != "float64":
+            with np.errstate(over="ignore"):
+                narrow = array.astype(np.float32)
+            if (np.isinf(narrow) != np.isinf(array)).any():
+                raise SlicingError(f"JAX would turn some of these float64 values into infinity. {_ENABLE_X64}")
+            array = narrow
         return jax.device_put(native(array), _resolve(device), may_alias=True)
 
     def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Calling and training Keras models on TensorFlow."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Number
@@ -121,6 +122,9 @@ class KerasTrainer(Trainer):
         if model.built:
             _built(model, optimizer)
 
+    def recipe(self, optimizer: Any) -> Callable[[], Any]:
+        return partial(keras.optimizers.deserialize, keras.optimizers.serialize(optimizer))
+
     def is_built(self, model: Any) -> bool:
         return model.built
 
@@ -144,7 +148,17 @@ class KerasTrainer(Trainer):
         return _KerasAccumulator(self, model, optimizer)
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return tf.function(step, autograph=False)
+        compiled = tf.function(step, autograph=False)
+
+        def run(*args: Any) -> Any:
+            try:
+                return compiled(*args)
+            except tf.errors.InvalidArgumentError as error:  # One of our own checks, made inside the graph.
+                if ours := re.search(r"\[<fe_slicing>(.*?)</fe_slicing>", error.message):
+                    raise SlicingError(ours[1]) from None
+                raise
+
+        return run
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, Number | str | bytes | list) and np.asarray(value).dtype != object:

@@ -46,6 +46,11 @@ def dtype_of(x: Any) -> str:
     return backend.dtype(x) if backend is not None else str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
 
 
+def dtype_when_read(x: Any) -> str:
+    """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
+    return dtype_of(read(x, (slice(0, 1),) * len(x.shape)) if is_lazy(x) else x)
+
+
 def as_tensor(x: Any) -> Tensor:
     """A tensor as it is; Python data and lazy arrays as NumPy."""
     if isinstance(x, np.ma.MaskedArray):

@@ -135,7 +135,7 @@ class TensorFlowBackend(Backend):
 
     def _check(self, condition: Tensor, message: str) -> None:
         if self._is_traced(condition):
-            tf.debugging.Assert(tf.reduce_all(condition), [message])
+            tf.debugging.Assert(tf.reduce_all(condition), [f"<fe_slicing>{message}</fe_slicing>"])
         elif not tf.reduce_all(condition):
             raise SlicingError(message)
 

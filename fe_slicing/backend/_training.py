@@ -82,6 +82,10 @@ class Trainer(ABC):
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any) -> Accumulator: ...
 
+    def recipe(self, optimizer: Any) -> Callable[[], Any] | None:
+        """A way to make the optimizer anew, if a copy of its model does not bring it along."""
+        return None
+
     def is_built(self, model: Any) -> bool:
         return True
 

@@ -18,6 +18,8 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     """`value` as strict JSON data. `other` encodes whatever is not plain data."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufcU":
         value = value.item()
+    if isinstance(value, range):
+        value = tuple(value)
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:

@@ -78,7 +78,11 @@ def _first_size(feed: Feed) -> int:
     group: Any = feed.peek(1)
     leaves = [leaf for key in feed.job.cut_by for leaf in nest.leaves(group.views(key)[0])]
     cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
-    return max(1, min(_AUTO_MOST_PIECES, _AUTO_CELLS // cells))
+    return auto_size(cells)
+
+
+def auto_size(cells: int) -> int:
+    return max(1, min(_AUTO_MOST_PIECES, _AUTO_CELLS // max(1, cells)))
 
 
 def _annotate(error: Exception, group: Group) -> None:

@@ -55,7 +55,15 @@ class _Weights:
 class Merging:
     """The mergers of one job. `owner` gives the role that merges a key, or None if the key is not merged."""
 
-    def __init__(self, job: Job, owner: Callable[[Any], Role | None], home: Place, gradients: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        owner: Callable[[Any], Role | None],
+        home: Place,
+        gradients: bool,
+        note: Callable[[Any], None] | None = None,
+    ) -> None:
+        self._note = note
         self._job, self._owner, self._home, self._gradients = job, owner, home, gradients
         self._mergers: dict[Key, tuple[Merger, int | None]] | None = None
         self._weights = _Weights()
@@ -71,6 +79,7 @@ class Merging:
             _gradients=self._gradients,
             _home=self._home,
             _fill=job.fill_for(key),
+            _note=self._note,
         )
         return layout.merger(context), position
 

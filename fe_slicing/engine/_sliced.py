@@ -1,10 +1,8 @@
 """`sliced`: a model and its slicers as one plain callable."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +11,11 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, in_memory, is_tensor_like
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._call import Call, apply, as_data, entries
 from fe_slicing.engine._claims import Claims
+from fe_slicing.engine._gradients import differentiable, recomputed, wants_gradients
 from fe_slicing.engine._loop import parse_slices_per_call, run
 from fe_slicing.engine._merging import Merging
 from fe_slicing.errors import SlicingError
@@ -25,9 +23,6 @@ from fe_slicing.geometry._plan import Plan, Window
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._cuttings import Knife
 from fe_slicing.slicer._job import Job
-
-# A Sliced inside a differentiable one must not cut the gradient off.
-_wants_gradients: ContextVar[bool] = ContextVar("wants_gradients", default=False)
 
 
 @registry.never_rewritten
@@ -68,27 +63,26 @@ class Sliced:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
-        gradients = self._gradients or _wants_gradients.get()
-        with _differentiable(gradients):
+        gradients = self._gradients or wants_gradients.get()
+        with differentiable(gradients):
             job = self._job(as_data(args, kwargs), Knife(gradients, bound_for=self._place()))
-            call, results = self._run(job, _home(job), gradients, self._progress)
-        return call.restructured(results)
+            call = self._call(job, gradients)
+            merging = Merging(job, call.owners.get, _home(job), gradients)
+            run(job, call, merging, self._slices_per_call, self._progress)
+            return call.restructured(merging.results())
 
     def _job(self, data: Mapping[Key, Any], knife: Knife) -> Job:
         return Job(self._claims.roles(data), data, knife)
 
-    def _run(self, job: Job, home: Place, gradients: bool, progress: bool) -> tuple[Call, dict[Key, Any]]:
+    def _call(self, job: Job, gradients: bool) -> Call:
         self._warn_if_training(gradients)
-        call = Call(self._model(), job, self._place(), self._slices_per_call != 1, self._per_sample)
-        merging = Merging(job, call.owners.get, home, gradients)
-        run(job, call, merging, self._slices_per_call, progress)
-        return call, merging.results()
+        return Call(self._model(gradients), job, self._place(), self._slices_per_call != 1, self._per_sample)
 
-    def _model(self) -> Callable[..., Any]:
+    def _model(self, gradients: bool) -> Callable[..., Any]:
         fn = self._fn
         for backend in registry.loaded():
             fn = backend._user_code(fn)
-        return partial(_recomputed, fn) if self._recompute else fn
+        return partial(recomputed, fn) if self._recompute and gradients else fn
 
     def _place(self) -> Place:
         backend = registry.of_model(self._fn)
@@ -122,27 +116,49 @@ class Sliced:
         in_pieces = entries(self(*args, **kwargs))
         data = {key: nest.map_leaves(in_memory, value) for key, value in as_data(args, kwargs).items()}
         place = self._place()
-        with _differentiable(False):
+        with differentiable(False):
             whole = entries(apply(self._fn, {key: _own_copy(place, value) for key, value in data.items()}))
         return max(_difference(key, whole[key], value) for key, value in in_pieces.items())
+
+    def store(
+        self,
+        out: Any,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        memory: int | str = "2GB",
+        client: Any = None,
+        overwrite: bool = False,
+        resume: bool = False,
+    ) -> Any:
+        """Write the result block by block, so that neither it nor the input is ever in memory whole.
+
+        A path gets its name only once it is complete, and a job that was killed can be resumed.
+
+        Args:
+            out: A path that ends in ".zarr" or ".npy", an array to assign to, or a dict of those by output key.
+            *args: The function's positional arguments. Any lazy array will do.
+            kwargs: Its keyword arguments.
+            memory: The working memory for a block, beside what the model itself needs.
+            client: A `dask.distributed.Client` to run the blocks on.
+            overwrite: Replace an existing array, once the new one is whole.
+            resume: Start the job, or do only what is missing. The plan is checked; model and data are not.
+
+        Returns:
+            `out`, with each path opened for reading.
+
+        Example:
+            >>> fs.sliced(np.square, fs.ConcatSlicer(2)).store(np.zeros(5), np.arange(5.0), memory="1MB")
+            array([ 0.,  1.,  4.,  9., 16.])
+        """
+        from fe_slicing.engine._store._run import store
+
+        return store(self, out, as_data(args, kwargs or {}), memory, client, bool(overwrite), bool(resume))
 
     def __repr__(self) -> str:
         name = getattr(self._fn, "__name__", None) or (
             repr(self._fn) if isinstance(self._fn, Sliced) else type(self._fn).__name__
         )
         return f"sliced({name}, {self._slicers})"
-
-
-def _recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    data = as_data(args, kwargs)
-    structure, leaves = nest.Structure(data), nest.leaves(data)
-    backends = [backend for leaf in leaves if (backend := registry.find(leaf))]
-
-    def call(leaves: list[Any]) -> Any:
-        with _differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
-            return apply(fn, structure.build(leaves))
-
-    return next((backend for backend in backends if backend is not NUMPY), NUMPY)._recomputed(call, leaves)
 
 
 def _own_copy(place: Place, value: Any) -> Any:
@@ -153,18 +169,6 @@ def _home(job: Job) -> Place:
     first = job.data[next(iter(job.cut_by))]
     leaves = [leaf for leaf in nest.leaves(first) if is_tensor_like(leaf)]
     return Place.of(leaves[0] if leaves else None)
-
-
-@contextlib.contextmanager
-def _differentiable(gradients: bool) -> Iterator[None]:
-    token = _wants_gradients.set(gradients)
-    try:
-        with contextlib.ExitStack() as stack:
-            for backend in () if gradients else registry.loaded():
-                stack.enter_context(backend._no_gradients())
-            yield
-    finally:
-        _wants_gradients.reset(token)
 
 
 def _difference(key: Key, whole: Any, in_pieces: Any) -> float:

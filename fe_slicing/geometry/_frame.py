@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import unravel
+from fe_slicing.geometry._parts import Part, TrackPart
 from fe_slicing.geometry._plan import Shape, Window
 from fe_slicing.geometry._tracks import Track
 
@@ -23,7 +24,9 @@ class Slot(NamedTuple):
 def _slot(track: Track, number: int) -> Slot:
     start, stop, offset = track.span(number)
     size = track.size(number)
-    return Slot(number, slice(start, stop), slice(offset, offset + stop - start), size, stop - start != size)
+    return Slot(
+        track.first + number, slice(start, stop), slice(offset, offset + stop - start), size, stop - start != size
+    )
 
 
 class Frame:
@@ -41,6 +44,7 @@ class Frame:
     ) -> None:
         self.tracks, self.axes, self.inserted = tuple(tracks), tuple(axes), tuple(sorted(inserted))
         self.counts = [track.count for track in tracks]
+        self._result_shape = shape
         lengths = list(with_axes(shape, inserted))
         for axis, track in zip(axes, tracks, strict=True):
             lengths[axis] = track.length
@@ -50,6 +54,13 @@ class Frame:
         self._slots = [lru_cache(maxsize=4096)(partial(_slot, track)) for track in tracks]
         self._whole = [slice(None)] * len(lengths)
         self._unsqueeze = tuple(None if axis in self.inserted else slice(None) for axis in range(len(lengths)))
+
+    def restricted(self, parts: Sequence[Part | None]) -> "Frame":
+        """The frame of one block."""
+        tracks = [
+            track if part is None else TrackPart(track, part) for track, part in zip(self.tracks, parts, strict=True)
+        ]
+        return Frame(tracks, self.axes, self._result_shape, self.inserted)
 
     def locate(self, index: int) -> list[Slot]:
         return [slot(number) for slot, number in zip(self._slots, unravel(index, self.counts), strict=True)]

@@ -1,14 +1,17 @@
 """Plans whose pieces form a grid over some axes."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._halos import HaloAxis
+from fe_slicing.geometry._parts import AxisPart, Block, Part
 from fe_slicing.geometry._plan import Plan, Shape, Window, check_count
 from fe_slicing.geometry._windows import WindowAxis
 
-Axis = WindowAxis | HaloAxis
+Axis = WindowAxis | HaloAxis | AxisPart
 
 
 def unravel(index: int, counts: Sequence[int]) -> list[int]:
@@ -43,6 +46,10 @@ def cut_lengths(shapes: Mapping[str, Shape], positions: Sequence[int]) -> list[i
                     f"key {label} has an unknown length on cut axis {position}. Under tracing, cut axes must "
                     "be static: give the length in the input signature."
                 )
+            if shape[position] != shape[position]:
+                raise SlicingError(
+                    f"key {label} has an unknown length on cut axis {position}. Call its compute_chunk_sizes() first."
+                )
             if shape[position] == 0:
                 raise SlicingError(
                     f"key {label} has shape {shape}, which is empty on cut axis {position}. Leave out empty batches."
@@ -63,6 +70,25 @@ class Grid(Plan):
         self.counts = tuple(axis.count for axis in axes.values())
         self._count = math.prod(self.counts)
         check_count(self._count)
+        self.whole_axes: list[Any] = list(axes.values())
+        self.block: Block | None = None
+        self.parts: list[Part | None] = [None] * len(axes)
+
+    def restricted(self, block: Block, overlaps: bool) -> Self:
+        """Only the pieces that one block of the output needs."""
+        own = copy.copy(self)
+        own.block = block
+        own.parts = [
+            None if owned is None else Part.of(axis, owned, overlaps)
+            for axis, owned in zip(self.whole_axes, block.owned, strict=True)
+        ]
+        own.axes = {
+            at: axis if part is None else AxisPart(axis, part.needed)
+            for (at, axis), part in zip(self.axes.items(), own.parts, strict=True)
+        }
+        own.counts = tuple(axis.count for axis in own.axes.values())
+        own._count = math.prod(own.counts)
+        return own
 
     def __len__(self) -> int:
         return self._count

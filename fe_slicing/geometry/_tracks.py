@@ -27,6 +27,7 @@ class Track(ABC):
     count: int
     length: int
     step: int
+    first = 0  # The number that piece 0 has in the whole plan.
 
     @abstractmethod
     def size(self, index: int) -> int:

@@ -1,7 +1,7 @@
 """The merger interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
+from fe_slicing.geometry._parts import Block, Placement
 from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._tracks import Track
 
 
 def equal_weight(index: int) -> float:
@@ -40,6 +42,11 @@ class MergeContext:
     _gradients: bool = True
     _home: Place | None = None
     _fill: Any = 0  # For pieces that another slicer skipped.
+    _note: Callable[[tuple[Key, Placement]], None] | None = None  # Told where a block lies in the whole output.
+
+    def _placed(self, block: Block, tracks: Iterable[tuple[int, Track]], inserted: Iterable[int]) -> None:
+        if self._note is not None:
+            self._note((self.key, Placement(block.level, tuple(tracks), tuple(inserted))))
 
 
 class Merger(ABC):

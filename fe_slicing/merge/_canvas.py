@@ -10,9 +10,12 @@ from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._frame import Frame
+from fe_slicing.geometry._grid import Grid
+from fe_slicing.geometry._tapers import BLENDS, Shares
 from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._layered import Nearest, Vote
 from fe_slicing.merge._output import Output, resting_device
-from fe_slicing.merge._rules import Rule, rule_for
+from fe_slicing.merge._rules import Blend, Combine, ExactMean, Rule
 from fe_slicing.merge._runs import Run, find_runs
 
 # Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
@@ -31,6 +34,19 @@ class Recipe:
     shape: Shape | None = None
 
 
+def _rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> Rule:
+    if mode == "nearest":
+        return Nearest(frame, bench)
+    if mode == "vote":
+        return Vote(frame, bench, may_skip)
+    if mode == "avg" and dtypes.is_exact(bench.dtype):
+        return ExactMean(frame, bench, may_skip)
+    if mode in BLENDS:
+        return Blend([Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole)
+    op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
+    return Combine(op, frame, bench, may_skip, may_be_whole)
+
+
 class CanvasMerger(Merger):
     _borrows = True
 
@@ -45,12 +61,15 @@ class CanvasMerger(Merger):
         self._bench = bench = Bench(value, context._gradients)
         if dtypes.kind(bench.dtype) == "O":
             raise SlicingError(f"windows of dtype {bench.dtype} cannot be merged. Use StackUnslicer.")
-        self._frame = frame = recipe.frame(shape_of(value))
-        self._axis = frame.axes[frame.sweep]
+        self._whole = frame = recipe.frame(shape_of(value))
         if recipe.finish is None:
             self._check_declared(frame.shape)
+        if isinstance(context.plan, Grid) and context.plan.block is not None:
+            context._placed(context.plan.block, zip(frame.axes, frame.tracks, strict=True), frame.inserted)
+            frame = frame.restricted(context.plan.parts)
+        self._frame, self._axis = frame, frame.axes[frame.sweep]
         may_be_whole = recipe.finish is None and resting_device(bench, context._home) == bench.device
-        self._rule = rule_for(recipe.mode, frame, bench, context.may_skip, may_be_whole)
+        self._rule = _rule_for(recipe.mode, frame, bench, context.may_skip, may_be_whole)
         self._slab_cells = (
             _SLAB_CELLS_ON_HOST if bench.in_place and bench.origin._on_host(value) else _SLAB_CELLS_ON_DEVICE
         )
@@ -143,7 +162,9 @@ class CanvasMerger(Merger):
     def _start_output(self, slab: Tensor) -> Output:
         self._out_bench = Bench(slab, self._context._gradients)
         self._out_shape = self._with_whole_axis(shape_of(slab))
-        self._check_declared(self._out_shape)
+        self._check_declared(
+            tuple(self._whole.shape[a] if a in self._whole.axes else n for a, n in enumerate(self._out_shape))
+        )
         self._output = Output(self._out_bench, self._out_shape, self._axis, self._context._home)
         return self._output
 

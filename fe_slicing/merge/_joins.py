@@ -4,10 +4,11 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Bench, Place, along, as_tensor, detached, shape_of
-from fe_slicing.backend._registry import find
+from fe_slicing.backend._places import Bench, Place, along, as_tensor, detached, is_tensor_like, shape_of
+from fe_slicing.backend._registry import datasets_of, find
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import Grid
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output
@@ -53,6 +54,9 @@ class ChunkMerger(Merger):
         shape = shape_of(value)
         self._axis = axis = joining_axis(self._axis, shape, self._stack)
         self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
+        plan = self._context.plan
+        if isinstance(plan, Grid) and plan.block is not None:
+            self._context._placed(plan.block, [(axis, plan.whole_axes[0])], [axis] * self._stack)
         self._unsqueeze = along(axis, None)
         self._output = Output(self._bench, self._shape(self._track.length), axis, self._context._home)
         return self._output
@@ -82,6 +86,8 @@ class ChunkMerger(Merger):
             value = as_tensor(value)
             self._start(value)
             return self.add(index, value)
+        if not is_tensor_like(value) and datasets_of(value) is None:
+            as_tensor(value)  # Refuses an object that is no kind of array, by name.
         self._others = self._others or JoinMerger(self._axis, self._stack, self._context)
         self._check_length(index, shape_of(value))
         return self._others.add(index, value)

@@ -1,6 +1,7 @@
 """Mergers that reduce results of one shape to a single one."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.backend._rows import shape_mismatch
 from fe_slicing.errors import SlicingError
-from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._base import MergeContext, Merger, equal_weight
 
 # Up to this many cells, float64 costs nothing, and a loss may be averaged over millions of pieces.
 _FEW_CELLS = 4096
@@ -40,6 +41,18 @@ class _Reduction(Merger):
             raise shape_mismatch(self._shape, shape)
         return value
 
+    def _learn(self, index: int, value: Tensor) -> None:
+        value = as_tensor(value)
+        backend = backend_of(value)
+        dtype = backend.dtype(value)
+        fill = dtypes.representable(self._of_nothing(), dtype, "fill")
+        self._context = replace(self._context, weight=equal_weight)
+        self.add(index, backend.full(shape_of(value), fill, dtype, backend.device(value)))
+
+    def _of_nothing(self) -> Any:
+        """The result when every piece was skipped."""
+        return self._context._fill
+
     def _like_the_others(self, number: float) -> Tensor:
         """Python's own numbers mix freely: `0` for one piece and `0.5` for the next."""
         dtype = np.result_type(self._bench.dtype, number)
@@ -55,6 +68,9 @@ class ReduceMerger(_Reduction):
     def __init__(self, op: str, context: MergeContext) -> None:
         super().__init__(context)
         self._op = op
+
+    def _of_nothing(self) -> Any:
+        return 0 if self._op == "add" else super()._of_nothing()
 
     def add(self, index: int, value: Tensor) -> None:
         value = self._take(value)

@@ -1,6 +1,5 @@
 """Rules: what becomes of a cell that several windows cover."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -163,46 +162,3 @@ class ExactMean(Rule):
         counts = self.received(start, stop) if received is None else received
         mean = self._divided(self._cells.take(start, stop), counts)
         return self._backend.cast(mean, self._bench.supported(dtypes.mean_dtype(self._bench.dtype)))
-
-
-class Vote(Rule):
-    """The commonest label, and the smallest of those that tie.
-
-    Windows that cannot overlap share a layer, so the cost does not depend on how many labels there are.
-    """
-
-    def __init__(self, frame: Frame, bench: Bench, may_skip: bool) -> None:
-        super().__init__(frame, bench, may_skip, may_be_whole=False)
-        self._depths = [track.depth for track in frame.tracks]
-        highest = dtypes.extremes(bench.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
-        layers = itertools.product(*map(range, self._depths))
-        self._layers = {layer: self._sheet("set", highest, bench.dtype) for layer in layers}
-        self._start_tally()
-
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        layer = tuple(slot.number % depth for slot, depth in zip(slots, self._depths, strict=True))
-        self._layers[layer].put(slots, value)
-        self._count(slots)
-
-    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
-        backend = self._backend
-        counts = self.received(start, stop) if received is None else received
-        votes = backend._sort(backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0))
-        winner = votes[0]
-        one = streak = longest = self._bench.scalar(1, "int32")
-        for rank in range(1, len(self._layers)):
-            streak = backend.where(votes[rank] == votes[rank - 1], streak + one, one)
-            leads = (streak > longest) & (counts > rank)
-            winner, longest = backend.where(leads, votes[rank], winner), backend.where(leads, streak, longest)
-        return winner
-
-
-def rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> Rule:
-    if mode == "vote":
-        return Vote(frame, bench, may_skip)
-    if mode == "avg" and dtypes.is_exact(bench.dtype):
-        return ExactMean(frame, bench, may_skip)
-    if mode in BLENDS:
-        return Blend([Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole)
-    op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
-    return Combine(op, frame, bench, may_skip, may_be_whole)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
@@ -79,7 +80,7 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
             trainer.mix_precision(model)
         if weights_path is not None:
             trainer.load_weights(model, os.fspath(weights_path))
-        optimizer = _optimizer(trainer, model, recipe, mixed_precision)
+        optimizer = _for_each(recipe, partial(_optimizer, trainer, model, mixed_precision))
     name = name or f"model{next(_unnamed) or ''}"
     with contextlib.suppress(TypeError):  # A built-in function takes no attributes, and needs none.
         # Written past __setattr__, where Keras would start to track the optimizer as part of the model.
@@ -88,16 +89,16 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
     return model
 
 
-def _optimizer(trainer: Trainer, model: Any, recipe: Any, mixed_precision: bool) -> Any:
-    def make(one: Any) -> Any:
-        return _optimizer(trainer, model, one, mixed_precision)
+def _for_each(value: Any, fn: Callable[[Any], Any]) -> Any:
+    """`fn` of an optimizer or a recipe, or of each one in a scheduler."""
+    if isinstance(value, EpochScheduler):
+        return EpochScheduler({epoch: _for_each(one, fn) for epoch, one in value.epoch_dict.items()})
+    if isinstance(value, RepeatScheduler):
+        return RepeatScheduler([_for_each(one, fn) for one in value.repeat_list])
+    return None if value is None else fn(value)
 
-    if recipe is None:
-        return None
-    if isinstance(recipe, EpochScheduler):
-        return EpochScheduler({epoch: make(one) for epoch, one in recipe.epoch_dict.items()})
-    if isinstance(recipe, RepeatScheduler):
-        return RepeatScheduler([make(one) for one in recipe.repeat_list])
+
+def _optimizer(trainer: Trainer, model: Any, mixed_precision: bool, recipe: Any) -> Any:
     if not isinstance(recipe, str) and not callable(recipe):
         raise TypeError(
             f"optimizer_fn must be a name, a function that makes the optimizer, or a scheduler, but got {recipe!r}."
@@ -120,3 +121,19 @@ def optimizers_of(model: Any) -> list[Any]:
     optimizer = vars(model).get("optimizer") if "model_name" in vars(model) else None
     found = optimizer.get_all_values() if isinstance(optimizer, Scheduler) else [optimizer]
     return [one for one in found if one is not None]
+
+
+def packed_build(model: Any) -> Any:
+    """What `build` added to a model, where a copy of that model would lose it, as one of a Keras model does."""
+    trainer, optimizers = trainer_of(model), optimizers_of(model)
+    if trainer is None or trainer.recipe(optimizers[0]) is None:
+        return None
+    recipes = _for_each(model.optimizer, trainer.recipe)
+    return recipes, model.model_name, model.mixed_precision, trainer.state(model, optimizers)
+
+
+def unpack_build(model: Any, packed: Any) -> None:
+    if packed is not None and "model_name" not in vars(model) and (trainer := trainer_of(model)):
+        recipes, name, mixed_precision, state = packed
+        _prepared(model, recipes, None, name, mixed_precision)
+        trainer.restore(model, optimizers_of(model), state)

@@ -101,7 +101,9 @@ class Loss(TensorOp):
         total = backend.sum(backend.where(valid, terms, backend.xp.zeros_like(terms)), axes)
         valid = backend.cast(valid, "int64")
         count = backend.cast(backend.sum(valid, axes), backend.dtype(terms))
-        return total / backend.maximum(count, backend.xp.ones_like(count)), backend.sum(valid, range(len(shape)))
+        # Whoever averages the samples' losses counts every sample, even one with no valid target.
+        denominator = backend.sum(valid, axes) if self.average_loss else float(np.prod(shape))
+        return total / backend.maximum(count, backend.xp.ones_like(count)), denominator
 
 
 class MeanSquaredError(Loss):

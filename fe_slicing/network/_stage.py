@@ -100,12 +100,24 @@ class Stage:
 
     def _step(self, flow: Flow) -> Step:
         optimizers = [op._prepare(self._state["epoch"]) for op in self.updates]
-        scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
+        scales = _row_scales(flow)
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         name = (*map(id, (*self.ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
         if name not in self._learned.steps:
             self._learned.steps[name] = Step(self.ops, flow.outputs, scales, self._place.backend, mode, ds_id)
         return self._learned.steps[name]
+
+    def _inert_step(self, flow: Flow) -> Callable[..., Parcel]:
+        ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
+        step = Step(
+            ops,
+            flow.outputs,
+            _row_scales(flow),
+            self._place.backend,
+            "eval" if self._state["mode"] == "train" else self._state["mode"],
+            self._state["ds_id"],
+        )
+        return partial(step, state=step.batch_state(self._state["epoch"]))
 
     def _whole(self, value: Any) -> Any:
         value = nest.map_leaves(in_memory, value)
@@ -226,6 +238,8 @@ class Stage:
                 inputs.joined[key] = group.joined(key, place)
             else:
                 inputs.apart[key] = group.copies(key, place)
+        if group.is_probe:  # It only shows the outputs' shapes, so no weight or statistic may learn from it.
+            step = self._inert_step(flow)
         made = step(inputs, self._sizes(group), grouping)
         outputs: dict[Any, Any] = {
             **made.apart,
@@ -240,6 +254,10 @@ class Stage:
         if self._trainer is None or all(op.merge_grad == 1 for op in self.updates):
             return None
         return [self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))]
+
+
+def _row_scales(flow: Flow) -> dict[str, Any]:
+    return {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
 
 
 def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:

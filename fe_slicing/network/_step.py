@@ -70,6 +70,15 @@ class _WatchedState(UserDict[str, Any]):
             self._on_epoch()
         return super().__getitem__(name)
 
+    def copy(self) -> Any:
+        return dict(self)
+
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
+
 
 class Step:
     """With TensorFlow, it is traced once for each piece shape, and again each epoch only if an op reads the epoch."""

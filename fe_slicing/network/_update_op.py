@@ -9,7 +9,7 @@ from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import select_optimizer, trainer_of
+from fe_slicing.network._build import packed_build, select_optimizer, trainer_of, unpack_build
 from fe_slicing.network._ops import State, TensorOp, names
 
 BATCH = "batch"
@@ -134,4 +134,8 @@ class UpdateOp(TensorOp):
             accumulator.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_accumulators": {}}
+        return {**vars(self), "_accumulators": {}, "_packed": packed_build(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        unpack_build(state["model"], state.pop("_packed"))
+        vars(self).update(state)

@@ -53,6 +53,7 @@ class Slicer:
     _skip: Callable[[Any], Any] | None = None
     _weight_key: Key | None = None
     _needs_plan = True
+    _overlaps = False  # Whether a cell of an output may need pieces other than its own.
     _fe_saved = ("minibatch_size",)
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
@@ -101,6 +102,18 @@ class Slicer:
 
     def _fill_for(self, key: Key) -> Any:
         return 0
+
+    def _fill_among_others(self, key: Key, theirs: Any) -> Any:
+        """The fill for one key, given that of the slicer that skips."""
+        return theirs
+
+    def _blends(self, plan: Any) -> bool:
+        """Whether, under this plan, the results of several pieces are mixed in one cell."""
+        return False
+
+    def _layers(self, plan: Any) -> int:
+        """How many times its size a band of this plan takes while it is merged."""
+        return 1
 
     def _row_scale(self, key: Key) -> Fraction:
         """The declared rows of an output for each row of a piece, on axis 0."""

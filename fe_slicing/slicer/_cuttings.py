@@ -73,6 +73,12 @@ class Cutting(ABC):
     def weight(self, ticket: Any) -> float:
         return 1.0 if self.plan is None else self.plan.weight(ticket)
 
+    def blends(self) -> bool:
+        return self.role.slicer._blends(self.plan)
+
+    def check_skippers(self, skippers: Sequence[Any]) -> None:  # noqa: B027 - only a nesting can object.
+        """Refuse if these slicers, by skipping some of its pieces, would bend its results."""
+
     def whole_weight(self) -> float:
         """The weight that one piece would have if it were the whole input."""
         if isinstance(self.plan, GridPlan):
@@ -211,6 +217,8 @@ class PlannedCutting(Cutting):
     def __init__(self, role: Role, data: Data, knife: Knife) -> None:
         super().__init__(role, data, knife)
         self.plan = plan_for(role, self.data)
+        if role.block is not None and isinstance(self.plan, GridPlan):
+            self.plan = self.plan.restricted(role.block, role.slicer._overlaps)
         self.layout = PlannedLayout(role.slicer, self.plan, len(self.plan))
         self.cutters: dict[Key, Any] = {}
         self._readers: dict[Key, Callable[[int], Any]] = {}

@@ -58,6 +58,9 @@ class FlipSlicer(Slicer):
             )
         return _UnflipMerger(context.plan, context)
 
+    def _blends(self, plan: Any) -> bool:
+        return True
+
 
 class FlipPlan(Plan):
     def __init__(self, context: PlanContext, axes: tuple[int, ...]) -> None:

@@ -101,7 +101,7 @@ class HaloSlicer(TilingSlicer):
     def _merger(self, context: MergeContext) -> Merger:
         if not isinstance(context.plan, GridPlan):
             raise self._no_plan()
-        tiles = [axis for axis in context.plan.axes.values() if isinstance(axis, HaloAxis)]
+        tiles = context.plan.whole_axes
         fill = self._fill_among_others(context.key, context._fill)
         return CanvasMerger(Recipe(partial(self._frame, context.key, tiles), "crop", fill), context)
 

@@ -57,6 +57,7 @@ class Job:
             if level.slicer._skip is not None
         ]
         for cutting in self.cuttings:
+            cutting.check_skippers(self.skippers)
             cutting.role.slicer.minibatch_size = self.count
 
     def pieces(self) -> Iterator[Piece]:

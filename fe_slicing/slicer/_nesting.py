@@ -1,6 +1,6 @@
 """Choosing the cutting for a role, and the cutting that runs one role on each piece of another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +94,21 @@ class NestedCutting(Cutting):
 
     def weight(self, ticket: Any) -> float:
         return ticket.weight
+
+    def blends(self) -> bool:
+        return self._outer.blends() or self._sample.blends()
+
+    def check_skippers(self, skippers: Sequence[Any]) -> None:
+        outer = [level.slicer for level in self._outer.role.flattened()]
+        others = [slicer for slicer in skippers if not any(slicer is own for own in outer)]
+        if others and self._outer.blends():
+            raise SlicingError(
+                f"NestedSlicer: {type(others[0]).__name__} skips inner pieces, and the outer "
+                f"{self._outer.role.name} would blend their fill into cells that were computed. Give skip to the "
+                "outer level, or swap the levels."
+            )
+        self._outer.check_skippers(skippers)
+        self._sample.check_skippers(others)
 
     def whole_weight(self) -> float:
         return self._outer.whole_weight()

@@ -7,13 +7,15 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import dtype_of, is_array, shape_of
+from fe_slicing.backend._places import dtype_of, dtype_when_read, is_array, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.backend._rows import reader
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import Axis, Grid, cut_lengths, runs
+from fe_slicing.geometry._parts import TrackPart
 from fe_slicing.geometry._plan import PlanContext
+from fe_slicing.geometry._tracks import Track
 from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.slicer._options import ByKey
 from fe_slicing.slicer._reading import LazyBox, Padding, read_box
@@ -45,7 +47,7 @@ class GridPlan(Grid):
         if not overhangs or self._padding.mode != "constant" or self._pad_val is None:
             return self
         own = copy.copy(self)
-        own._padding = Padding("constant", dtypes.representable(self._pad_val[key], dtype_of(leaf), "pad_val"))
+        own._padding = Padding("constant", _fitted(self._pad_val[key], leaf))
         return own
 
     def cut(self, array: Any, index: int) -> Tensor:
@@ -78,14 +80,21 @@ class GridPlan(Grid):
         return LazyBox(array, self.extents(index), self.dropped, self._padding)
 
 
+def _fitted(pad_val: Any, leaf: Any) -> Any:
+    try:
+        return dtypes.representable(pad_val, dtype_of(leaf), "pad_val")
+    except SlicingError:
+        return dtypes.representable(pad_val, dtype_when_read(leaf), "pad_val")
+
+
 class ChunkPlan(GridPlan):
     """Consecutive chunks of one axis. The arrays may differ in rank, and need not be dense."""
 
     def __init__(self, context: PlanContext, axis: int, size: int, drop: bool) -> None:
         [length] = cut_lengths(context.shapes, [axis])
-        self.track = WindowAxis.place(length, size, size, "partial")
+        self._whole = WindowAxis.place(length, size, size, "partial")
         at = axis % len(context.shape)
-        super().__init__(context.shape, {at: self.track}, [at] if drop else [])
+        super().__init__(context.shape, {at: self._whole}, [at] if drop else [])
         self._axis, self._at = axis, at
         self.cuts_ragged = any(None in shape for shape in context.shapes.values())
 
@@ -95,14 +104,23 @@ class ChunkPlan(GridPlan):
             raise SlicingError(f"a {type(leaf).__name__} like this can only be cut on axis 0, not axis {self._axis}.")
         if len(shape) == len(self.shape):
             return self
-        return ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.track.window, bool(self.dropped))
+        own = ChunkPlan(PlanContext({repr(key): shape}), self._axis, self._whole.window, bool(self.dropped))
+        return own if self.block is None else own.restricted(self.block, False)
+
+    @property
+    def track(self) -> Track:
+        [part] = self.parts
+        return self._whole if part is None else TrackPart(self._whole, part)
 
     def cut(self, array: Any, index: int) -> Tensor:
         return self.cutter(array)(index)
 
     def cutter(self, array: Any) -> Callable[[int], Any]:
-        read, size, length = reader(array, self._at), self.track.window, self.track.length
-        return read if self.dropped else lambda index: read(slice(index * size, min((index + 1) * size, length)))
+        read, first = reader(array, self._at), self.track.first
+        if self.dropped:
+            return (lambda index: read(first + index)) if first else read
+        size, length = self._whole.window, self._whole.length
+        return lambda index: read(slice((first + index) * size, min((first + index + 1) * size, length)))
 
     def weight(self, index: int) -> float:
-        return self.track.size(index)
+        return self.axes[self._at].size(index)

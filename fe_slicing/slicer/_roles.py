@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fe_slicing.config._arguments import Key
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._parts import Block
 
 if TYPE_CHECKING:
     from fe_slicing.slicer._base import Slicer
@@ -20,6 +21,7 @@ class Role:
     cuts: tuple[Key, ...]
     merges: tuple[Key, ...]
     levels: tuple["Role", ...] = ()
+    block: Block | None = None  # Restricts it to one block of the output.
 
     @property
     def name(self) -> str:

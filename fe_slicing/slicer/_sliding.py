@@ -133,9 +133,12 @@ class SlidingSlicer(TilingSlicer):
         plan = context.plan or self._plan_from_unslice_shape(key)
         if not isinstance(plan, GridPlan):
             raise self._no_plan()
-        axes = [axis for axis in plan.axes.values() if isinstance(axis, WindowAxis)]
         fill = self._fill_among_others(key, context._fill)
-        recipe = Recipe(partial(self._frame, key, axes), self._rule[key], fill, self._finish[key], self._shape[key])
+        # The owner of a cell is only known ahead of time if every window runs.
+        rule = "nearest" if self._rule[key] == "crop" and context.may_skip else self._rule[key]
+        recipe = Recipe(
+            partial(self._frame, key, rule, plan.whole_axes), rule, fill, self._finish[key], self._shape[key]
+        )
         return CanvasMerger(recipe, context)
 
     def _plan_from_unslice_shape(self, key: Key) -> Plan | None:
@@ -150,15 +153,27 @@ class SlidingSlicer(TilingSlicer):
             PlanContext({repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._window))})
         )
 
-    def _frame(self, key: Key, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
-        if self._rule[key] == "grid":
+    def _frame(self, key: Key, rule: str, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
+        if rule == "grid":
             cells = [WindowAxis.place(axis.count, 1, 1, "partial") for axis in windows]
             added = range(len(shape), len(shape) + len(cells))
             return Frame(cells, added, shape, added)
         scaled = [axis.scaled(scale) for axis, scale in zip(windows, self._scale[key].values(), strict=True)]
-        tracks: Sequence[Track] = list(map(CropTrack, scaled)) if self._rule[key] == "crop" else scaled
+        tracks: Sequence[Track] = list(map(CropTrack, scaled)) if rule == "crop" else scaled
         axes, inserted = self._output_axes(key, shape)
         return Frame(tracks, axes, shape, inserted)
+
+    @property
+    def _overlaps(self) -> bool:  # type: ignore[override]
+        return any(rule != "grid" for rule in self._rule.values())
+
+    def _blends(self, plan: Any) -> bool:
+        overlaps = isinstance(plan, GridPlan) and any(axis.depth > 1 for axis in plan.whole_axes)
+        return overlaps and any(rule not in ("crop", "grid") for rule in self._rule.values())
+
+    def _layers(self, plan: Any) -> int:
+        is_layered = "vote" in self._rule.values() or (self._skip is not None and "crop" in self._rule.values())
+        return 3 * math.prod(axis.depth for axis in plan.whole_axes) if is_layered else 1
 
     def _row_scale(self, key: Key) -> Fraction:
         return Fraction(1) if self._rule[key] == "grid" else super()._row_scale(key)

@@ -59,6 +59,8 @@ def test_immutable_tensors_do_not_follow_later_changes_to_their_source(backend):
 def test_jax_refuses_integers_that_it_would_truncate():
     with pytest.raises(fs.SlicingError, match="x64"):
         fs.to_tensor(np.array([2**40]), "jax")
+    with pytest.raises(fs.SlicingError, match="x64"):
+        fs.to_tensor(np.array([1e300]), "jax")
 
 
 def test_bad_input():

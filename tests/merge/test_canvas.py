@@ -35,7 +35,7 @@ def uneven(piece):
 def test_merging_matches_the_naive_loop(backend, geometry, rule, dtype, skips, finishes):
     shape, window, strides, pad_mode = geometry
     x = noise(*shape, dtype="int32").astype(dtype)
-    skip = (lambda piece: fs.to_number(piece).sum() % 3 == 0) if skips and rule != "crop" else None
+    skip = (lambda piece: fs.to_number(piece).sum() % 3 == 0) if skips else None
     finish = (lambda scores: scores + scores) if finishes else None
     slicer = fs.SlidingSlicer(window, strides, pad_mode, 5, unslice_mode=rule, skip=skip, fill=-2, finish=finish)
     expected = naive_sliding(uneven, x, window, strides, pad_mode, rule, 5, skip, fill=-1 if finishes else -2)
@@ -46,7 +46,7 @@ def test_merging_matches_the_naive_loop(backend, geometry, rule, dtype, skips, f
 def test_the_differentiable_merge_matches_the_naive_loop(geometry, rule, skips):
     shape, window, strides, pad_mode = geometry
     x = noise(*shape, dtype="int32").astype("float64")
-    skip = (lambda piece: piece.sum() % 3 == 0) if skips and rule != "crop" else None
+    skip = (lambda piece: piece.sum() % 3 == 0) if skips else None
     slicer = fs.SlidingSlicer(window, strides, pad_mode, 5, unslice_mode=rule, skip=skip, fill=-2)
     result = fs.sliced(uneven, slicer, gradients=True)(torch.tensor(x, requires_grad=True))
     close(result, naive_sliding(uneven, x, window, strides, pad_mode, rule, 5, skip, -2), 1e-12)

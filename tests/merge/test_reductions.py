@@ -113,3 +113,10 @@ def test_nothing_is_broadcast_promoted_or_mixed(unslicer):
         unslicer("k")._unslice_batch([np.ones(2, int), np.ones(2)], "k")
     with pytest.raises(TypeError, match="mix frameworks"):
         unslicer("k")._unslice_batch([np.ones(2), torch.ones(2, dtype=torch.float64)], "k")
+
+
+@pytest.mark.parametrize(("unslicer", "expected"), [(fs.MeanUnslicer, -1), (fs.MinUnslicer, -1), (fs.SumUnslicer, 0)])
+def test_a_reduction_of_no_pieces(unslicer, expected):
+    assert (
+        fs.sliced(np.mean, [fs.SlidingSlicer((2,), skip=lambda p: True, fill=-1), unslicer()])(np.ones(6)) == expected
+    )

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -200,3 +203,37 @@ def test_ready_made_gradients(backend):
     ops = [fs.LambdaOp(lambda x: [x * 3], "x", "g"), fs.UpdateOp(model, "unused", gradients="g")]
     fs.Network(ops).transform({"x": np.ones((1, 1), "float32")}, "train")
     assert weights_of(model) == -3
+
+
+@every_trainer
+def test_per_sample_losses_with_ignored_labels(backend):
+    options = {"ignore_index": 9, "average_loss": False}
+    slicer = fs.ConcatSlicer(4, slice=("x", "y"), unslice="loss")
+    close(
+        classify(backend, slicer, LABELS, "batch", **options)[0], classify(backend, None, LABELS, 1, **options)[0], 1e-6
+    )
+
+
+@every_trainer
+def test_a_batch_that_is_all_skipped_trains_nothing(backend):
+    model, skipper = gain(backend), fs.SlidingSlicer((2, -1), slice="x", unslice=None, skip=lambda piece: True)
+    mean_network(model, [skipper, fs.MeanUnslicer("loss")]).transform({"x": np.ones((4, 1))}, "train")
+    assert weights_of(model) == 0
+
+
+@every_trainer
+def test_a_bad_label_is_the_same_error_in_both_frameworks(backend):
+    with pytest.raises(fs.SlicingError, match="not one of the classes"):
+        classify(backend, pieces(4), LABELS, "batch")
+
+
+@every_trainer
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda network: pickle.loads(pickle.dumps(network))])
+def test_a_copy_of_a_network_trains_on_as_the_original_does(backend, duplicate):
+    network = mean_network(linear(backend, "adam"), pieces(2, "x"), merge_grad="batch")
+    network.transform({"x": noise(5, 3)}, "train")
+    twin = duplicate(network)
+    for one in (network, twin):
+        one.transform({"x": noise(5, 3, seed=1)}, "train")
+    assert twin.models[0] is not network.models[0]
+    close(weights_of(twin.models[0]), weights_of(network.models[0]), 1e-7)

@@ -166,7 +166,7 @@ def test_tensorflow_traces_once_per_piece_shape():
 def test_a_traced_op_sees_the_current_epoch():
     class Epoch(fs.TensorOp):
         def forward(self, data, state):
-            return tf.constant(state["epoch"])
+            return tf.constant((state | {"more": 1})["epoch"])
 
     network = fs.Network([fs.ModelOp(linear("tf"), "x", "pred"), Epoch(outputs="epoch")])
     assert [int(network.transform(BATCH, "eval", epoch)["epoch"]) for epoch in (1, 2, 1)] == [1, 2, 1]

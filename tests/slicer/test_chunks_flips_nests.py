@@ -137,3 +137,15 @@ def test_levels_cut_their_own_keys_and_pass_data_through_when_off():
     for mode, calls in (("eval", 2), ("test", 6)):
         close(network.transform(batch, mode)["z"], batch["x"] + batch["y"][:, None])
         assert len(model.calls) == calls
+
+
+@pytest.mark.parametrize("outer", [fs.SlidingSlicer((6,), 3), fs.FlipSlicer(0)])
+def test_an_inner_fill_is_never_blended_into_computed_cells(outer):
+    with pytest.raises(fs.SlicingError, match="blend their fill"):
+        fs.sliced(identity, fs.NestedSlicer(outer, fs.SlidingSlicer((2,), skip=lambda p: p[0] == 3)))(np.arange(9.0))
+
+
+def test_skipped_windows_with_flips_inside():
+    slicer = fs.NestedSlicer(fs.SlidingSlicer((4,), 2, skip=lambda p: p[0] > 0, fill=-1), fs.FlipSlicer(0))
+    assert fs.sliced(identity, slicer)(np.arange(6.0)).tolist() == [0, 1, 2, 3, -1, -1]
+    assert fs.sliced(identity, slicer)(np.ones(6)).tolist() == [-1] * 6

@@ -1,0 +1,38 @@
+"""Whether a call is differentiable, and replaying it in the backward pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.engine._call import apply, as_data
+
+# A Sliced inside a differentiable one must not cut the gradient off.
+wants_gradients: ContextVar[bool] = ContextVar("wants_gradients", default=False)
+
+
+@contextlib.contextmanager
+def differentiable(gradients: bool) -> Iterator[None]:
+    token = wants_gradients.set(gradients)
+    try:
+        with contextlib.ExitStack() as stack:
+            for backend in () if gradients else registry.loaded():
+                stack.enter_context(backend._no_gradients())
+            yield
+    finally:
+        wants_gradients.reset(token)
+
+
+def recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    data = as_data(args, kwargs)
+    structure, leaves = nest.Structure(data), nest.leaves(data)
+    backends = [backend for leaf in leaves if (backend := registry.find(leaf))]
+
+    def call(leaves: list[Any]) -> Any:
+        with differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
+            return apply(fn, structure.build(leaves))
+
+    return next((backend for backend in backends if backend is not NUMPY), NUMPY)._recomputed(call, leaves)

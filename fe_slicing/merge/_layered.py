@@ -1,0 +1,89 @@
+"""Rules that need every window's value for a cell before they can choose one.
+
+Windows that cannot overlap share a layer, so the cost depends on the overlap, and not on the values.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import Bench
+from fe_slicing.geometry._frame import Frame, Slot
+from fe_slicing.merge._rules import Rule
+
+
+def _layers(frame: Frame) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(track.depth) for track in frame.tracks))
+
+
+def _layer(frame: Frame, slots: Sequence[Slot]) -> tuple[int, ...]:
+    return tuple(slot.number % track.depth for slot, track in zip(slots, frame.tracks, strict=True))
+
+
+class Vote(Rule):
+    """The commonest label, and the smallest of those that tie."""
+
+    def __init__(self, frame: Frame, bench: Bench, may_skip: bool) -> None:
+        super().__init__(frame, bench, may_skip, may_be_whole=False)
+        highest = dtypes.extremes(bench.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
+        self._layers = {layer: self._sheet("set", highest, bench.dtype) for layer in _layers(frame)}
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        self._layers[_layer(self._frame, slots)].put(slots, value)
+        self._count(slots)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        backend = self._backend
+        counts = self.received(start, stop) if received is None else received
+        votes = backend._sort(backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0))
+        winner = votes[0]
+        one = streak = longest = self._bench.scalar(1, "int32")
+        for rank in range(1, len(self._layers)):
+            streak = backend.where(votes[rank] == votes[rank - 1], streak + one, one)
+            leads = (streak > longest) & (counts > rank)
+            winner, longest = backend.where(leads, votes[rank], winner), backend.where(leads, streak, longest)
+        return winner
+
+
+class Nearest(Rule):
+    """Cropping when windows may be skipped: a cell goes to the nearest centre among those that ran."""
+
+    def __init__(self, frame: Frame, bench: Bench) -> None:
+        super().__init__(frame, bench, may_skip=True, may_be_whole=False)
+        self._key_dtype = bench.supported("float64")
+        cells = frame.cut_shape([track.length for track in frame.tracks])
+        self._layers = {
+            layer: (self._sheet("set", math.inf, self._key_dtype, cells), self._sheet("set", 0, bench.dtype))
+            for layer in _layers(frame)
+        }
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        keys, values = self._layers[_layer(self._frame, slots)]
+        values.put(slots, value)
+        keys.put(slots, self._bench.constant(self._keys(slots), self._key_dtype))
+        self._count(slots)
+
+    def _keys(self, slots: Sequence[Slot]) -> np.ndarray:
+        """Whole numbers for the distance, plus a fraction that gives a tie to the earlier window."""
+        keys, scale = np.zeros(()), 1.0
+        for number, (slot, track) in enumerate(zip(slots, self._frame.tracks, strict=True)):
+            scale /= track.windows.count
+            distances = (2 * np.arange(slot.size)[slot.source] + 1 - slot.size) ** 2
+            lengths = [len(distances) if other == number else 1 for other in range(len(slots))]
+            keys = keys + distances.reshape(self._frame.cut_shape(lengths)) + slot.number * scale
+        return keys
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        backend = self._backend
+        (best, chosen), *others = (
+            (keys.take(start, stop), values.take(start, stop)) for keys, values in self._layers.values()
+        )
+        for keys, values in others:
+            chosen, best = backend.where(keys < best, values, chosen), backend.minimum(keys, best)
+        return chosen
