@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test test-models bench lint format
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/demo.installed
@@ -10,6 +10,12 @@ demo: $(VENV)/demo.installed
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+test-models: $(VENV)/models.installed
+	$(BIN)/pytest -q -m models
+
+bench: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .

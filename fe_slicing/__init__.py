@@ -62,6 +62,8 @@ if TYPE_CHECKING:
     from fe_slicing.network._network import Network
     from fe_slicing.network._ops import Delete, LambdaOp, NumpyOp, TensorOp
     from fe_slicing.network._update_op import UpdateOp
+    from fe_slicing.plot import plot_plan
+    from fe_slicing.testing import check_slicer
 
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
 _ON_FIRST_USE = {
@@ -84,6 +86,8 @@ _ON_FIRST_USE = {
     "network._network": ("Network",),
     "network._ops": ("Delete", "LambdaOp", "NumpyOp", "TensorOp"),
     "network._update_op": ("UpdateOp",),
+    "plot": ("plot_plan",),
+    "testing": ("check_slicer",),
 }
 
 
@@ -147,12 +151,14 @@ __all__ = [
     "UpdateOp",
     "batch",
     "build",
+    "check_slicer",
     "concat",
     "expand_dims",
     "forward_slicers",
     "from_config",
     "get_shape",
     "mean",
+    "plot_plan",
     "reduce_mean",
     "register_backend",
     "reverse_slicers",

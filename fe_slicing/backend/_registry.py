@@ -1,6 +1,7 @@
 """Finding the backend of a tensor, a model or a name, without importing a framework that is not in use."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -48,6 +49,11 @@ def loaded() -> Iterator[Backend]:
     yield from reversed(list(_registered.values()))
     yield NUMPY
     yield from (_built_in(module) for module in _MODULES.values() if sys.modules.get(module))
+
+
+def installed() -> list[str]:
+    """The names of the built-in backends whose frameworks can be imported."""
+    return [NUMPY.name, *(name for name, module in _MODULES.items() if importlib.util.find_spec(module))]
 
 
 def named(name: str) -> Backend:

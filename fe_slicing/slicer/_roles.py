@@ -47,6 +47,11 @@ def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None)
     return Role(slicer, cuts, merges, levels)
 
 
+def for_one_key(slicer: "Slicer", key: Key) -> Role:
+    """A role in which every level cuts and merges just `key`, whatever keys it was given."""
+    return Role(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in slicer._levels))
+
+
 def roles_on(slicers: Iterable["Slicer"], mode: str | None, ds_id: str | None) -> list[Role]:
     """The roles of the slicers that are on. A mode of None leaves them all on."""
 

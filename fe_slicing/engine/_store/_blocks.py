@@ -169,7 +169,7 @@ class Blocks:
             role, block=Block(depth, tuple(own.get(number) for number in range(len(self.plans[depth].axes))))
         )
 
-    def _with_slabs(self, owned: Owned) -> dict[Key, Any]:
+    def read(self, owned: Owned) -> dict[Key, Any]:
         """The data, with the part of each lazy array that this block needs in memory."""
         if not any(is_lazy(leaf) for key in self.cut_keys for leaf in nest.leaves(self.data[key])):
             return self.data
@@ -184,9 +184,9 @@ class Blocks:
         }
         return {**self.data, **slabs}
 
-    def compute(self, owned: Owned) -> dict[Key, np.ndarray]:
+    def compute(self, owned: Owned, data: Mapping[Key, Any]) -> dict[Key, np.ndarray]:
         try:
-            return self._run(self.job(owned, self._with_slabs(owned)), None)[1]
+            return self._run(self.job(owned, data), None)[1]
         except _AllSkipped:
             return {key: _filled(target, owned) for key, target in self.targets.items()}
 

@@ -66,7 +66,7 @@ class Budget:
         cells, width = self._blocks.piece_cells
         piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
         scores = cells * width * self._cells / self._piece
-        # Decoding and encoding each hold about as much again as the slab or the block itself.
+        # The next slab is read ahead, and encoding holds about as much again as the block itself.
         return (
             2 * (read * self._input_bytes + kept * self._output_bytes)
             + band * scores * self._layers

@@ -13,7 +13,7 @@ import numpy as np
 
 from fe_slicing.errors import SlicingError, require
 
-_CHUNK_BYTES = 1 << 23
+_CHUNK_BYTES = 1 << 21
 
 
 class Format(ABC):

@@ -135,11 +135,9 @@ def _write(blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journ
         if client is not None and missing:
             from fe_slicing.engine._store._cluster import run_on_cluster
 
-            return run_on_cluster(client, work, missing, on_done)
-        for number, owned in missing:
-            work(owned)
-            on_done(number)
-    return None
+            run_on_cluster(client, work, missing, on_done)
+        else:
+            work.run_here(missing, on_done)
 
 
 def _start_journals(blocks: Blocks, journals: Mapping[Key, Journal], record: Mapping[str, Any]) -> None:

@@ -1,10 +1,12 @@
 """Arrays that live in storage: reading a slab at once, telling where they are, and reopening them elsewhere."""
 
 import importlib
+import itertools
+import math
 import mmap
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._places import as_tensor, shape_of
+
+_MOST_DECODED_BYTES = 1 << 25
 
 
 def _bounds(index: Any, shape: tuple[int, ...]) -> list[range]:
@@ -35,15 +39,43 @@ class Footprint:
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)[index]
 
 
+def _read_box(array: Any, box: Sequence[range]) -> np.ndarray:
+    part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
+    # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
+    is_on_worker = _is_from(part, "dask.array", "Array") and _is_on_worker()
+    return as_tensor(part.compute(scheduler="synchronous") if is_on_worker else part)
+
+
+def _strips(array: Any, box: Sequence[range]) -> list[tuple[range, ...]]:
+    """The box in parts of a few whole chunks. Zarr decodes ten at once, which for large ones would break the budget."""
+    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize if is_zarr(array) else 0
+    if 10 * chunk_bytes <= _MOST_DECODED_BYTES:
+        return [tuple(box)]
+    room, per_axis = max(1, _MOST_DECODED_BYTES // chunk_bytes), []
+    for cells, chunk in zip(reversed(box), reversed(array.chunks), strict=True):
+        starts = range(cells.start - cells.start % chunk, cells.stop, chunk)
+        per_axis.append(
+            [range(max(start, cells.start), min(start + room * chunk, cells.stop)) for start in starts[::room]]
+        )
+        room = max(1, room // len(starts))
+    return list(itertools.product(*reversed(per_axis)))
+
+
 class Slab:
     """One box of a lazy array, read at once so that each compressed chunk is decoded once."""
 
     def __init__(self, array: Any, box: list[range]) -> None:
         self.shape, self._box = shape_of(array), box
-        part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
-        # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
-        is_on_worker = _is_from(part, "dask.array", "Array") and _is_on_worker()
-        self._cells = as_tensor(part.compute(scheduler="synchronous") if is_on_worker else part)
+        strips = _strips(array, box)
+        self._cells = _read_box(array, strips[0])
+        if len(strips) > 1:
+            first, self._cells = self._cells, np.empty([len(cells) for cells in box], self._cells.dtype)
+            for number, strip in enumerate(strips):
+                inside = (
+                    slice(own.start - cells.start, own.stop - cells.start)
+                    for own, cells in zip(strip, box, strict=True)
+                )
+                self._cells[tuple(inside)] = _read_box(array, strip) if number else first
         self.dtype = self._cells.dtype
 
     def __getitem__(self, index: Any) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Where a block's values go: to a file that `store` manages, or to an array of the caller's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,21 @@ class Work:
     writers: Mapping[Key, Any]
 
     def __call__(self, owned: Owned) -> None:
-        results = self.blocks.compute(owned)
+        self._write(owned, self.blocks.compute(owned, self.blocks.read(owned)))
+
+    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int], None]) -> None:
+        """One block after another. The next one's slab is read meanwhile."""
+        with ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader") as reader:
+            reads = (reader.submit(self.blocks.read, owned) for _, owned in blocks)
+            ahead: Any = next(reads, None)
+            for number, owned in blocks:
+                data, ahead = ahead.result(), next(reads, None)
+                results = self.blocks.compute(owned, data)
+                del data
+                self._write(owned, results)
+                on_done(number)
+
+    def _write(self, owned: Owned, results: dict[Key, np.ndarray]) -> None:
         for key, target in self.blocks.targets.items():
             index, values = target.region(owned), results.pop(key, None)
             shape = tuple(part.stop - part.start for part in index)

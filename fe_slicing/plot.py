@@ -1,0 +1,199 @@
+"""Pictures of plans."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import shape_of
+from fe_slicing.errors import SlicingError, require
+from fe_slicing.geometry._grid import Grid
+from fe_slicing.geometry._plan import Plan
+
+_MOST_DRAWN = 1_000_000
+_MOST_PIXELS = 2000
+_PIECE, _CORE, _PADDING = "#1f6feb", "#f0883e", "#cf222e"
+Box = tuple[tuple[int, int], ...]
+
+
+class _Layout(NamedTuple):
+    """A plan on the one or two axes that are shown. `plane` fixes any other cut axis."""
+
+    shape: tuple[int, ...]
+    axes: list[int]
+    plane: dict[int, int]
+    pieces: list[Box]
+    cores: list[Box]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.shape[axis] for axis in self.axes]
+
+
+def plot_plan(plan: Plan, image: Any = None) -> Any:
+    """Draw a plan's pieces, halos and padding, and beside them how many pieces cover each cell.
+
+    With three or more cut axes, it shows the last two, on the plane through the middle of the others.
+
+    Args:
+        plan: What `Sliced.plan` returned.
+        image: A backdrop: an array of the input's shape, or of the two shown axes with optional colours last.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> plan = fs.sliced(np.abs, fs.HaloSlicer((32, 32), halo=4)).plan(np.zeros((80, 100)))
+        >>> fs.plot_plan(plan).get_suptitle()
+        '12 pieces (3 x 4) of shape (40, 40) from (80, 100)'
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plot_plan takes what sliced(...).plan(x) returns, but got a {type(plan).__name__}.")
+    require("matplotlib", "plot")
+    from matplotlib.figure import Figure
+
+    layout = _layout(plan)
+    is_line = len(layout.axes) == 1
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
+    left, right = figure.subplots(*((2, 1) if is_line else (1, 2)), sharex=True, sharey=not is_line)
+    (_draw_line if is_line else _draw_plane)(left, right, layout, None if image is None else _backdrop(image, layout))
+    left.set_title("Pieces" + "".join(f", at {cell} on axis {axis}" for axis, cell in layout.plane.items()))
+    right.set_title("Pieces that count for each cell")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(plan._summary(), wrap=True)
+    return figure
+
+
+def _layout(plan: Plan) -> _Layout:
+    if len(plan) > _MOST_DRAWN:
+        raise SlicingError(f"{len(plan):,} pieces are too many to draw. Plot the plan of a smaller input.")
+    if isinstance(plan, Grid):
+        shape, cut = plan.shape, list(plan.axes)
+        boxes = [(plan.extents(index), plan.cores(index)) for index in range(len(plan))]
+    else:
+        windows = [
+            {a: (s.start or 0, s.stop) for a, s in enumerate(window) if s.stop is not None} for window in plan.windows
+        ]
+        shape = tuple(
+            max(window.get(axis, (0, 1))[1] for window in windows) for axis in range(max(map(max, windows)) + 1)
+        )
+        cut = [a for a in range(len(shape)) if len({window.get(a) for window in windows}) > 1] or [len(shape) - 1]
+        boxes = [(window, window) for window in windows]
+    axes, plane = cut[-2:], {axis: shape[axis] // 2 for axis in cut[:-2]}
+    shown = [pair for pair in boxes if all(pair[1][axis][0] <= cell < pair[1][axis][1] for axis, cell in plane.items())]
+    pieces, cores = ([tuple(pair[which][axis] for axis in axes) for pair in shown] for which in (0, 1))
+    return _Layout(shape, axes, plane, pieces, cores)
+
+
+def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
+    """Counted between the pieces' edges, so that the cost does not depend on the input's size."""
+    edges = [
+        np.unique([0, length, *(edge for core in layout.cores for edge in core[n])])
+        for n, length in enumerate(layout.lengths)
+    ]
+    counts = np.zeros([len(found) - 1 for found in edges], int)
+    for core in layout.cores:
+        counts[tuple(slice(*np.searchsorted(found, span)) for found, span in zip(edges, core, strict=True))] += 1
+    return edges, counts
+
+
+def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
+    """The shown axes first, thinned to what a screen can hold, and then any colours."""
+    shape, axes, plane = shape_of(image), layout.axes, layout.plane
+    if shape[: len(layout.shape)] != layout.shape:
+        axes, plane = list(range(len(axes))), {}
+        if list(shape[: len(axes)]) != layout.lengths:
+            raise SlicingError(
+                f"image has shape {shape}. Give one of the input's shape {layout.shape}, or of {tuple(layout.lengths)}."
+            )
+    others = [axis for axis in range(len(shape)) if axis not in axes and axis not in plane]
+    colours = [axis for axis in others if shape[axis] == 3 and len(axes) == 2][-1:]
+    index = [
+        slice(None, None, -(-n // _MOST_PIXELS)) if a in axes + colours else plane.get(a, 0)
+        for a, n in enumerate(shape)
+    ]
+    kept = sorted(axes + colours)
+    cells = np.transpose(to_number(image[tuple(index)]), [kept.index(axis) for axis in axes + colours]).astype(float)
+    return (cells - np.nanmin(cells)) / (np.nanmax(cells) - np.nanmin(cells) or 1)
+
+
+def _corners(box: Box) -> list[tuple[float, float]]:
+    (top, bottom), (left, right) = box
+    return [(left, top), (right, top), (right, bottom), (left, bottom)]
+
+
+def _add_boxes(axes: Any, boxes: Sequence[Any], label: str, **style: Any) -> None:
+    from matplotlib.collections import PolyCollection
+
+    if boxes:
+        axes.add_collection(PolyCollection([_corners(box) for box in boxes], label=label, **style))
+
+
+def _overhangs(box: Any, lengths: Sequence[Any]) -> list[Any]:
+    found = []
+    for axis, ((start, stop), length) in enumerate(zip(box, lengths, strict=True)):
+        spans = [] if length is None else [(start, 0)] * (start < 0) + [(length, stop)] * (stop > length)
+        found += [(*box[:axis], span, *box[axis + 1 :]) for span in spans]
+    return found
+
+
+def _draw_boxes(axes: Any, pieces: Sequence[Any], cores: Sequence[Any], lengths: Sequence[Any]) -> None:
+    """If every core is just its piece without the padding, there is no halo to show."""
+    clipped = [
+        tuple(span if n is None else (max(0, span[0]), min(n, span[1])) for span, n in zip(box, lengths, strict=True))
+        for box in pieces
+    ]
+    has_halos = clipped != list(cores)
+    middle = len(pieces) // 2
+    _add_boxes(
+        axes, pieces, "piece with its halo" if has_halos else "piece", facecolor="none", edgecolor=_PIECE, linewidth=0.9
+    )
+    _add_boxes(axes, pieces[middle : middle + 1], "_one", facecolor=_PIECE, alpha=0.4)
+    _add_boxes(axes, cores if has_halos else [], "core", facecolor="none", edgecolor=_CORE, linewidth=1.6)
+    padding = [part for box in pieces for part in _overhangs(box, lengths)]
+    _add_boxes(axes, padding, "padding", facecolor="none", edgecolor=_PADDING, hatch="////", linewidth=0)
+    axes.autoscale_view()
+
+
+def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | None) -> None:
+    from matplotlib import colormaps
+
+    (rows, columns), counts = _coverage(layout)
+    palette = colormaps["viridis"].resampled(counts.max() + 1)
+    mesh = right.pcolormesh(columns, rows, counts, cmap=palette, vmin=-0.5, vmax=counts.max() + 0.5)
+    right.figure.colorbar(mesh, ticks=np.unique(counts), shrink=0.7)
+    if backdrop is not None:
+        left.imshow(backdrop, cmap="gray", extent=(0, layout.lengths[1], layout.lengths[0], 0))
+    _draw_boxes(left, layout.pieces, layout.cores, layout.lengths)
+    spans = np.array([*layout.pieces, [(0, length) for length in layout.lengths]])
+    left.set(
+        xlim=(spans[:, 1].min(), spans[:, 1].max()),
+        ylim=(spans[:, 0].max(), spans[:, 0].min()),
+        ylabel=f"axis {layout.axes[0]}",
+    )
+    for panel in (left, right):
+        panel.set(
+            xlabel=f"axis {layout.axes[1]}", aspect="equal" if max(layout.lengths) < 8 * min(layout.lengths) else "auto"
+        )
+
+
+def _draw_line(top: Any, bottom: Any, layout: _Layout, backdrop: np.ndarray | None) -> None:
+    pieces, cores = (
+        [((n - 0.35, n + 0.35), *box) for n, box in enumerate(boxes)] for boxes in (layout.pieces, layout.cores)
+    )
+    _draw_boxes(top, pieces, cores, [None, *layout.lengths])
+    top.set(ylabel="piece", ylim=(len(pieces) - 0.5, -0.5))
+    if backdrop is not None:
+        top.plot(
+            np.linspace(0, layout.lengths[0], len(backdrop)),
+            (1 - backdrop) * (len(pieces) - 1),
+            color="grey",
+            linewidth=0.6,
+            zorder=0,
+        )
+    [edges], counts = _coverage(layout)
+    bottom.stairs(counts, edges, fill=True, color=_PIECE)
+    bottom.set(xlabel=f"axis {layout.axes[0]}")
+    for panel in (top, bottom):
+        panel.yaxis.get_major_locator().set_params(integer=True)

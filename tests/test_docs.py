@@ -1,0 +1,67 @@
+"""The code in the README and the docs, and the package as a user installs it."""
+
+import re
+import shutil
+import subprocess
+import sys
+import types
+import venv
+from pathlib import Path
+
+import pytest
+
+import fe_slicing as fs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
+    code = "\n".join(code_of(page))
+    assert "assert " in code, "a page's examples should show what holds"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    exec(compile(code, str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in fs.__all__ if not re.search(rf"`{name}[`(]", reference)] == []
+
+
+def test_a_built_wheel_works_in_a_clean_environment(tmp_path):
+    shutil.copytree(ROOT / "fe_slicing", tmp_path / "source" / "fe_slicing")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, tmp_path / "source"], check=True)
+    venv.create(tmp_path / "env", with_pip=True)
+    python = tmp_path / "env" / "bin" / "python"
+    subprocess.run([python, "-m", "pip", "install", "-q", *tmp_path.glob("*.whl")], check=True)
+
+    def run(code):
+        return subprocess.run([python, "-I", "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    first = run(
+        code_of(ROOT / "README.md")[0] + "from fe_slicing import *\nfs.check_slicer(fs.AxisSlicer(0), np.eye(3))"
+    )
+    assert (first.returncode, first.stderr) == (0, "")
+    assert list((tmp_path / "env").glob("lib/*/site-packages/fe_slicing/py.typed"))
+    start = "import fe_slicing as fs, numpy as np; x = np.ones(4); tiled = fs.sliced(abs, fs.ConcatSlicer(2)); "
+    for extra, code in {
+        "zarr": "tiled.store('out.zarr', x)",
+        "dask": "tiled.store('out.npy', x, client=1)",
+        "plot": "fs.plot_plan(tiled.plan(x))",
+        "tensorflow": "fs.to_tensor(x, 'tf')",
+    }.items():
+        assert f'pip install ".[{extra}]"' in run(start + code).stderr
