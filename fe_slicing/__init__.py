@@ -57,7 +57,8 @@ if TYPE_CHECKING:
     from fe_slicing.estimator._trace import Trace
     from fe_slicing.estimator._traceability import Traceability
     from fe_slicing.network._build import build
-    from fe_slicing.network._losses import CrossEntropy, DiceLoss, MeanSquaredError
+    from fe_slicing.network._cross_entropy import CrossEntropy
+    from fe_slicing.network._losses import DiceLoss, MeanSquaredError
     from fe_slicing.network._model_op import ModelOp
     from fe_slicing.network._network import Network
     from fe_slicing.network._ops import Delete, LambdaOp, NumpyOp, TensorOp
@@ -81,7 +82,8 @@ _ON_FIRST_USE = {
     "estimator._trace": ("Trace",),
     "estimator._traceability": ("Traceability",),
     "network._build": ("build",),
-    "network._losses": ("CrossEntropy", "DiceLoss", "MeanSquaredError"),
+    "network._cross_entropy": ("CrossEntropy",),
+    "network._losses": ("DiceLoss", "MeanSquaredError"),
     "network._model_op": ("ModelOp",),
     "network._network": ("Network",),
     "network._ops": ("Delete", "LambdaOp", "NumpyOp", "TensorOp"),

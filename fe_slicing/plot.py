@@ -162,7 +162,7 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
     (rows, columns), counts = _coverage(layout)
     palette = colormaps["viridis"].resampled(counts.max() + 1)
     mesh = right.pcolormesh(columns, rows, counts, cmap=palette, vmin=-0.5, vmax=counts.max() + 0.5)
-    right.figure.colorbar(mesh, ticks=np.unique(counts), shrink=0.7)
+    right.figure.colorbar(mesh, ticks=np.unique([0, *counts.flat]), shrink=0.7)
     if backdrop is not None:
         left.imshow(backdrop, cmap="gray", extent=(0, layout.lengths[1], layout.lengths[0], 0))
     _draw_boxes(left, layout.pieces, layout.cores, layout.lengths)

@@ -34,7 +34,7 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("room", FLOOR_OF)
+@pytest.mark.parametrize("room", sorted(FLOOR_OF))
 def test_imports_run_down_the_floors(room):
     files = [*(PACKAGE / room).rglob("*.py"), *PACKAGE.glob(f"{room}.py")]
     assert files

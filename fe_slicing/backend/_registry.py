@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from fe_slicing import nest
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._kinds import Datasets, Kind, Ragged
 from fe_slicing.backend._numpy import NUMPY
@@ -140,6 +141,15 @@ def of_model(model: Any) -> Backend | None:
             if trainer is not None and trainer.owns(model):
                 return _built_in(module)
     return None
+
+
+def is_traced(x: Any) -> bool:
+    return (backend := find(x)) is not None and backend._is_traced(x)
+
+
+def refuse_under_tracing(what: str, data: Any) -> None:
+    if any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data))):
+        raise SlicingError(f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ class Joint(NamedTuple):
     pieces: int
     rows: int | None
 
-    def scaled(self, scale: Fraction) -> "Joint":
+    def scaled(self, scale: Fraction | int) -> "Joint":
         return self if self.rows is None or scale == 1 else Joint(self.pieces, int(self.rows * scale))
 
     def join(self, values: Sequence[Any]) -> Any:

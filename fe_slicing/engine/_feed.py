@@ -11,8 +11,8 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.engine._bundles import Joint
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import Grid
-from fe_slicing.slicer._cuttings import PlannedCutting
 from fe_slicing.slicer._job import Job, Piece
+from fe_slicing.slicer._planned import PlannedCutting
 
 
 class Group(ABC):

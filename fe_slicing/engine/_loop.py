@@ -8,12 +8,11 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
-from fe_slicing.backend._registry import is_out_of_memory, loaded
+from fe_slicing.backend._registry import is_out_of_memory, refuse_under_tracing
 from fe_slicing.config._arguments import integer
 from fe_slicing.engine._feed import Feed, Group, feed_for
 from fe_slicing.engine._merging import Merging, Outputs
 from fe_slicing.errors import SlicingError
-from fe_slicing.slicer._cuttings import is_traced
 from fe_slicing.slicer._job import Job
 
 logger = logging.getLogger("fe_slicing")
@@ -31,11 +30,6 @@ def parse_slices_per_call(value: Any) -> int | str:
             raise SlicingError(f"slices_per_call must be a number or 'auto', but got {value!r}.")
         return value
     return integer(value, "slices_per_call", 1)
-
-
-def refuse_under_tracing(what: str, data: Any) -> None:
-    if any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data))):
-        raise SlicingError(f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model.")
 
 
 def run(

@@ -1,20 +1,17 @@
 """`sliced`: a model and its slicers as one plain callable."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import Place, in_memory, is_tensor_like
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._call import Call, apply, as_data, entries
 from fe_slicing.engine._claims import Claims
+from fe_slicing.engine._difference import largest_difference
 from fe_slicing.engine._gradients import differentiable, recomputed, wants_gradients
 from fe_slicing.engine._loop import parse_slices_per_call, run
 from fe_slicing.engine._merging import Merging
@@ -118,7 +115,7 @@ class Sliced:
         place = self._place()
         with differentiable(False):
             whole = entries(apply(self._fn, {key: _own_copy(place, value) for key, value in data.items()}))
-        return max(_difference(key, whole[key], value) for key, value in in_pieces.items())
+        return max(largest_difference(key, whole[key], value) for key, value in in_pieces.items())
 
     def store(
         self,
@@ -169,26 +166,6 @@ def _home(job: Job) -> Place:
     first = job.data[next(iter(job.cut_by))]
     leaves = [leaf for leaf in nest.leaves(first) if is_tensor_like(leaf)]
     return Place.of(leaves[0] if leaves else None)
-
-
-def _difference(key: Key, whole: Any, in_pieces: Any) -> float:
-    largest = 0.0
-    for a, b in zip(nest.leaves(to_number(whole)), nest.leaves(to_number(in_pieces)), strict=True):
-        if np.shape(a) != np.shape(b):
-            raise SlicingError(
-                f"The output {key!r} has shape {np.shape(a)} when run whole, but {np.shape(b)} when sliced, so they "
-                "cannot be compared. Check scale and align, and verify without finish or 'grid'."
-            )
-        a, b = np.ravel(a), np.ravel(b)
-        differs = (a != b) & ((a == a) | (b == b))
-        if differs.any():
-            gaps = (
-                np.abs(a[differs].astype(np.clongdouble) - b[differs].astype(np.clongdouble))
-                if a.dtype.kind not in "OSU"
-                else np.inf
-            )
-            largest = max(largest, float(np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).max()))
-    return largest
 
 
 class _CountOnly(Plan):

@@ -53,7 +53,7 @@ class Rule(ABC):
         return isinstance(self._cells, Band) and self._tally is None and (self.whole is not None or not is_along_sweep)
 
     def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
-        self._cells.put_run(slots, run, values, self._weight(slots))
+        self._cells.put_run(slots, run, values)
 
     def _weight(self, slots: Sequence[Slot]) -> Tensor:
         return None
@@ -141,6 +141,9 @@ class Blend(Rule):
 
     def _weight(self, slots: Sequence[Slot]) -> Tensor:
         return self._weights.of(slots)
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        self._cells.put_run(slots, run, values, self._weights.of_run(slots, run.windows))
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         total = self._cells.take(start, stop)

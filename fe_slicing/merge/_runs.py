@@ -9,6 +9,7 @@ from fe_slicing.geometry._windows import WindowAxis, ceil_div
 
 # Above this many cells a window's arithmetic outweighs its overhead, and one at a time suits the cache.
 _SMALL_WINDOW = 1 << 16
+_SMALL_ROW = 1 << 21
 
 
 class Run(NamedTuple):
@@ -26,10 +27,13 @@ class Run(NamedTuple):
 
 
 def find_runs(frame: Frame, indices: range, cells: int) -> Iterator[tuple[int, Run | None]]:
-    """Split pieces into runs and single windows, each with its first index. A run shares one weight."""
-    track = frame.tracks[-1].windows
-    if cells > _SMALL_WINDOW or track is not frame.tracks[-1] or not isinstance(track, WindowAxis):
+    """Split pieces into runs and single windows, each with its first index."""
+    track = frame.tracks[-1]
+    if cells > _SMALL_WINDOW or not isinstance(track, WindowAxis):
         yield from ((index, None) for index in indices)
         return
-    for index, many in runs(indices, frame.counts, track.interior):
+    # Windows at a row's ends have weights of their own. They join in if a table of the row's weights is small.
+    is_last_whole = not track.is_moved and track.last_start + track.window <= track.length
+    regular = range(track.count - (not is_last_whole)) if track.count * cells <= _SMALL_ROW else track.interior
+    for index, many in runs(indices, frame.counts, regular):
         yield index, Run(many, track.window, track.step) if many > 1 else None

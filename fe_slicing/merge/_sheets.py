@@ -47,7 +47,7 @@ class Band(Sheet):
                 self._backend._combine_into(self._op, target, value[part], None if weight is None else weight[part])
 
     def put_run(self, slots: Sequence[Slot], run: Run, values: Tensor, weight: Tensor = None) -> None:
-        """`slots` are those of the run's first window, and `values` has the windows on a new first axis."""
+        """`slots` are those of the run's first window, and `values` and `weight` have a new first axis of windows."""
         parts = [slot.target for slot in slots]
         parts[-1] = slice(parts[-1].start, parts[-1].start + (run.windows - 1) * run.step + run.size)
         for target, rows in self._targets(parts):
@@ -55,9 +55,11 @@ class Band(Sheet):
             own_values, own_weight = values, weight
             if rows is not None:
                 own_values = values[along(self._axis + 1, rows)]
-                own_weight = None if weight is None else weight[along(self._axis, rows)]
+                own_weight = None if weight is None else weight[along(self._axis + 1, rows)]
+            is_shared = own_weight is None or len(own_weight) == 1
             for phase in run.phases:
-                self._backend._combine_into(self._op, windows[phase], own_values[phase], own_weight)
+                phase_weight = own_weight if is_shared else own_weight[phase]
+                self._backend._combine_into(self._op, windows[phase], own_values[phase], phase_weight)
 
     def _targets(self, parts: list[slice]) -> Iterator[tuple[Tensor, slice | None]]:
         """The ring's cells for a box: in one go, or, where it wraps, in two with the box's rows for each."""

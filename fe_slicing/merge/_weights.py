@@ -12,6 +12,7 @@ from fe_slicing.geometry._frame import Frame, Slot
 from fe_slicing.geometry._tapers import Shares
 
 _MOST_CACHED_CELLS = 1 << 24
+_Key = tuple[tuple[int, int, int], ...]
 
 
 def outer(frame: Frame, bench: Bench, vectors: Sequence[np.ndarray], dtype: str) -> Tensor:
@@ -28,23 +29,44 @@ class Weights:
 
     def __init__(self, frame: Frame, bench: Bench, shares: Sequence[Shares], dtype: str) -> None:
         self._frame, self._bench, self._shares, self._dtype = frame, bench, shares, dtype
-        self._cache: dict[tuple[tuple[int, int, int], ...], Tensor] = {}
+        self._cache: dict[_Key, Tensor] = {}
+        self._row: tuple[_Key, Tensor] | None = None
         self._cells = 0
         self._swept: tuple[int, int, int] | None = None
 
     def of(self, slots: Sequence[Slot]) -> Tensor:
-        key = tuple(
-            [
-                (shares.variant(slot.number), slot.source.start, slot.source.stop)
-                for shares, slot in zip(self._shares, slots, strict=True)
-            ]
-        )
+        key = self._key(slots)
         weight = self._cache.get(key)
         if weight is None:
             # The sweep never returns to a variant that it has left.
             if key[self._frame.sweep] != self._swept or self._cells > _MOST_CACHED_CELLS:
                 self._cache, self._cells, self._swept = {}, 0, key[self._frame.sweep]
-            vectors = [shares.of(slot.number)[slot.source] for shares, slot in zip(self._shares, slots, strict=True)]
+            vectors = self._vectors(slots)
             weight = self._cache[key] = outer(self._frame, self._bench, vectors, self._dtype)
             self._cells += math.prod(map(len, vectors))
         return weight
+
+    def of_run(self, slots: Sequence[Slot], windows: int) -> Tensor:
+        """The weights of consecutive windows on a new first axis, which has length 1 if they are all the same."""
+        first, along_row = slots[-1].number, self._shares[-1]
+        if along_row.variant(first) == along_row.variant(first + windows - 1):
+            return self.of(slots)[None]
+        key = self._key(slots)[:-1]
+        if self._row is None or self._row[0] != key:
+            self._row = key, self._row_table(slots)
+        return self._row[1][first : first + windows]
+
+    def _row_table(self, slots: Sequence[Slot]) -> Tensor:
+        frame, size = self._frame, slots[-1].size
+        rows = (self._shares[-1].of(number) for number in range(frame.tracks[-1].count))
+        table = np.stack([row for row in rows if len(row) == size])  # Only the last can be short, and is in no run.
+        table = table.reshape(len(table), *frame.cut_shape([1] * (len(slots) - 1) + [size]))
+        others = outer(frame, self._bench, [*self._vectors(slots)[:-1], np.ones(1)], self._dtype)
+        return others * self._bench.constant(table, self._dtype)
+
+    def _key(self, slots: Sequence[Slot]) -> _Key:
+        pairs = zip(self._shares, slots, strict=True)
+        return tuple([(shares.variant(slot.number), slot.source.start, slot.source.stop) for shares, slot in pairs])
+
+    def _vectors(self, slots: Sequence[Slot]) -> list[np.ndarray]:
+        return [shares.of(slot.number)[slot.source] for shares, slot in zip(self._shares, slots, strict=True)]

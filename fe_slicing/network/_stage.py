@@ -1,10 +1,9 @@
 """A stage: a Network as it stands in one mode, epoch and dataset."""
 
-import copy
+import contextlib
 import math
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,21 +11,19 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, detached, in_memory, shape_of
-from fe_slicing.backend._registry import is_out_of_memory
-from fe_slicing.engine._bundles import Joined
+from fe_slicing.backend._places import Place, detached, in_memory
 from fe_slicing.engine._call import lender, row_scale
-from fe_slicing.engine._feed import Group
-from fe_slicing.engine._loop import logger, run
-from fe_slicing.engine._merging import Merging, Outputs, WeightOf
+from fe_slicing.engine._loop import run
+from fe_slicing.engine._merging import Merging
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
+from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, trace_flow
+from fe_slicing.network._micro_batches import shrinking, warn_of_batch_norm
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._step import Grouping, Parcel, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
-from fe_slicing.slicer._concat import ConcatSlicer
 from fe_slicing.slicer._cuttings import Knife
 from fe_slicing.slicer._job import Job
 from fe_slicing.slicer._roles import Role, check_roles
@@ -84,7 +81,7 @@ class Stage:
             raise TypeError(f"A batch is a dict from keys to arrays, but got {type(batch).__name__}.")
         flow = self.flow(batch)
         try:
-            made = self._shrinking(flow, batch) if flow.is_sliced else self._at_once(flow, batch)
+            made = self._sliced(flow, batch) if flow.is_sliced else self._at_once(flow, batch)
             for op in self.updates:
                 if flow.is_sliced or op.merge_grad == BATCH:
                     op._flush()
@@ -98,26 +95,17 @@ class Stage:
         run_numpy_ops(self.pops, results, dict(self._state), _as_own_numpy)
         return results
 
-    def _step(self, flow: Flow) -> Step:
-        optimizers = [op._prepare(self._state["epoch"]) for op in self.updates]
-        scales = _row_scales(flow)
+    def _step(self, flow: Flow, is_inert: bool = False) -> Step:
+        """An inert step updates nothing, and has its models in inference mode."""
+        ops = [op for op in self.ops if not (is_inert and isinstance(op, UpdateOp))]
+        optimizers = [op._prepare(self._state["epoch"]) for op in ops if isinstance(op, UpdateOp)]
+        scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
-        name = (*map(id, (*self.ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
+        mode = "eval" if is_inert and mode == "train" else mode
+        name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
         if name not in self._learned.steps:
-            self._learned.steps[name] = Step(self.ops, flow.outputs, scales, self._place.backend, mode, ds_id)
+            self._learned.steps[name] = Step(ops, flow.outputs, scales, self._place.backend, mode, ds_id)
         return self._learned.steps[name]
-
-    def _inert_step(self, flow: Flow) -> Callable[..., Parcel]:
-        ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
-        step = Step(
-            ops,
-            flow.outputs,
-            _row_scales(flow),
-            self._place.backend,
-            "eval" if self._state["mode"] == "train" else self._state["mode"],
-            self._state["ds_id"],
-        )
-        return partial(step, state=step.batch_state(self._state["epoch"]))
 
     def _whole(self, value: Any) -> Any:
         value = nest.map_leaves(in_memory, value)
@@ -139,58 +127,21 @@ class Stage:
             Stage(ops, [], self.roles, {**self._state, "mode": "eval"}, (), self._place, 1, Learned()).run(batch)
         return self._job(batch, self.roles).count if flow.is_sliced else 1
 
-    def _shrinking(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
-        """Micro-batches give the same gradient at any size, so they can be halved until they fit."""
-        self._warn_of_batch_norm()
-        cutters = [role for role in self.roles if any(key in batch for key in role.cuts)]
-        if (
-            not self.updates
-            or any(op.merge_grad != BATCH for op in self.updates)
-            or not all(isinstance(role.slicer, ConcatSlicer) for role in cutters)
-        ):
-            return self._in_pieces(flow, batch, self.roles)
-        known = self._learned.sizes
-        while True:
-            roles = [_resized(role, known.get(id(role.slicer))) for role in self.roles]
-            try:
-                return self._in_pieces(flow, batch, roles)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                sizes = {id(role.slicer): _piece_size(role, batch, known) for role in cutters}
-                # Side by side, slicers of different sizes might no longer agree on their counts.
-                if len(set(sizes.values())) > 1 or (size := min(sizes.values())) == 1:
-                    raise
-            logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
-            known.update(dict.fromkeys(sizes, size // 2))
-            for op in self.updates:
-                op._discard()
-
-    def _warn_of_batch_norm(self) -> None:
-        if (
-            self._state["mode"] != "train"
-            or self._trainer is None
-            or all(op.merge_grad != BATCH for op in self.updates)
-        ):
-            return
-        for model in (op.model for op in self.ops if isinstance(op, ModelOp) and op.trainable):
-            if id(model) not in self._learned.warned and trainer_of(model) and self._trainer.has_batch_norm(model):
-                self._learned.warned.add(id(model))
-                warnings.warn(
-                    f"{getattr(model, 'model_name', 'The model')} has batch norm in training mode, which takes its "
-                    "statistics from each piece. merge_grad='batch' then does not give the whole batch's gradient. "
-                    "Use group or layer norm if that matters.",
-                    stacklevel=5,
-                )
+    def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
+        if self._state["mode"] == "train":
+            warn_of_batch_norm(self.ops, self._learned.warned)
+        return shrinking(partial(self._in_pieces, flow, batch), self.roles, self.updates, batch, self._learned.sizes)
 
     def _job(self, batch: Mapping[str, Any], roles: Sequence[Role]) -> Job:
         data: dict[Any, Any] = dict(batch)
         for role in roles:
             if any(not type(level.slicer).__module__.startswith("fe_slicing.") for level in role.flattened()):
-                # A plugin is written for the model's framework.
-                convert = Place(self._place.backend).put
-                data.update({key: nest.map_leaves(convert, data[key]) for key in role.cuts if key in data})
+                data.update({key: nest.map_leaves(self._for_plugin, data[key]) for key in role.cuts if key in data})
         return Job(roles, data, Knife(gradients=False, bound_for=self._place))
+
+    def _for_plugin(self, leaf: Any) -> Any:
+        """A plugin is written for the model's framework. Converting a memmap, though, might read it whole."""
+        return leaf if isinstance(leaf, np.memmap) else Place(self._place.backend).put(leaf)
 
     def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
         """`roles` stand in for the stage's own, one for one."""
@@ -202,76 +153,12 @@ class Stage:
         merging = Merging(job, owners.get, home, gradients=False)
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
-        step = self._step(flow)
-        call = partial(
-            self._call,
-            flow,
-            partial(step, state=step.batch_state(self._state["epoch"])),
-            whole,
-            self._joinable(flow, job),
-        )
-        run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
+        joins, steps = self._slices_per_call != 1, partial(self._step, flow)
+        call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"])
+        with self._place.backend._no_gradients() if self._place.backend else contextlib.nullcontext():
+            run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
         merged = merging.results()
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
-
-    def _joinable(self, flow: Flow, job: Job) -> dict[str, bool]:
-        """For each cut key that ops read, whether only models do, so that it can be cut ready-joined."""
-        readers = {key: [op for op in self.ops if key in op.inputs] for key in flow.reads if key in job.cut_by}
-        return {
-            key: self._slices_per_call != 1 and all(isinstance(op, ModelOp) for op in ops)
-            for key, ops in readers.items()
-        }
-
-    def _call(
-        self,
-        flow: Flow,
-        step: Callable[..., Parcel],
-        whole: Mapping[str, Any],
-        joinable: Mapping[str, bool],
-        group: Group,
-    ) -> Outputs:
-        count, joins, place = len(group.numbers), self._slices_per_call != 1, self._place
-        grouping = Grouping(count, joins, joins and group.feed.stacks[group.feed.first_key])
-        inputs = Parcel({}, {}, {key: lend() for key, lend in whole.items()}, {})
-        for key, is_joinable in joinable.items():
-            if is_joinable:
-                inputs.joined[key] = group.joined(key, place)
-            else:
-                inputs.apart[key] = group.copies(key, place)
-        if group.is_probe:  # It only shows the outputs' shapes, so no weight or statistic may learn from it.
-            step = self._inert_step(flow)
-        made = step(inputs, self._sizes(group), grouping)
-        outputs: dict[Any, Any] = {
-            **made.apart,
-            **{WeightOf(key): weights for key, weights in made.weights.items()},
-        }
-        outputs.update({key: Joined(value, grouping.joint(value)) for key, value in made.joined.items()})
-        for key in flow.owners.keys() - outputs.keys():
-            outputs[key] = group.views(key) if key in group.job.cut_by else [group.job.data[key]] * count
-        return outputs
-
-    def _sizes(self, group: Group) -> list[Any] | None:
-        if self._trainer is None or all(op.merge_grad == 1 for op in self.updates):
-            return None
-        return [self._trainer.operand(float(group.weight(position))) for position in range(len(group.numbers))]
-
-
-def _row_scales(flow: Flow) -> dict[str, Any]:
-    return {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
-
-
-def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
-    slicer: Any = role.slicer
-    leaf = next(leaf for key in role.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return min(known.get(id(slicer), slicer._size), (shape_of(leaf) or (1,))[slicer._axis])
-
-
-def _resized(role: Role, size: int | None) -> Role:
-    if size is None:
-        return role
-    slicer: Any = copy.copy(role.slicer)
-    slicer._size = size
-    return replace(role, slicer=slicer)
 
 
 def _detached_copy(leaf: Any) -> Any:

@@ -92,7 +92,7 @@ class Step:
         mode: str,
         ds_id: str,
     ) -> None:
-        self._ops, self._outputs, self._row_scales = ops, outputs, row_scales
+        self.ops, self._outputs, self._row_scales = ops, outputs, row_scales
         self._backend, self._mode, self._ds_id = backend, mode, ds_id
         self._trainer = backend._trainer() if backend else None
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
@@ -102,10 +102,17 @@ class Step:
     def batch_state(self, epoch: int) -> dict[str, Any]:
         return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}}
 
+    @property
+    def is_one_eager_model(self) -> bool:
+        is_eager = self._backend is None or self._backend.mutable
+        return is_eager and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
+
     def __call__(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]) -> Parcel:
         if self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
             self._baked_epoch = None
             self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
+        if sizes is not None and self._trainer is not None:
+            sizes = list(map(self._trainer.operand, sizes))
         token = _shared.set(state)
         try:
             return self._compiled(inputs, sizes, grouping)
@@ -122,7 +129,7 @@ class Step:
         values, state = _Values(inputs, grouping), self._state()
         recording = self._trainer.recording(bool(self._updates)) if self._trainer else contextlib.nullcontext()
         with recording as state["tape"]:
-            for op in self._ops:
+            for op in self.ops:
                 if isinstance(op, UpdateOp):
                     state["keep_graph"] = op is not self._updates[-1]
                     self._update(op, values, sizes, state)
@@ -156,11 +163,15 @@ class Step:
     def _together(self, op: Op, values: "_Values", state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
         first = next(value for key, value in zip(op.inputs, arguments, strict=True) if key not in values.whole)
-        joint = values.grouping.joint(first)
+        for key, joined in self.call_joined(op, arguments, values.grouping.joint(first), state).items():
+            values.set(key, joined, None)
+
+    def call_joined(self, op: Op, arguments: list[Any], joint: Joint, state: State) -> dict[str, Joined]:
+        outputs = {}
         for key, value in self._forward(op, arguments, state).items():
-            own = joint.scaled(self._row_scales.get(key, Fraction(1)))
-            own.check(value, f"ModelOp: the output {key!r}")
-            values.set(key, Joined(value, own), None)
+            outputs[key] = joined = Joined(value, joint.scaled(self._row_scales.get(key, 1)))
+            joined.joint.check(value, f"ModelOp: the output {key!r}")
+        return outputs
 
     def _update(self, op: UpdateOp, values: "_Values", sizes: list[Any] | None, state: State) -> None:
         rows = values.rows(op.inputs)

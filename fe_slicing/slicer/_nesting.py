@@ -13,9 +13,10 @@ from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._composed import ComposedPlan
 from fe_slicing.geometry._plan import MOST_PIECES, Plan, check_count
 from fe_slicing.slicer import _hooks as hooks
-from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife, PlannedCutting, with_own_merging
-from fe_slicing.slicer._layouts import NestedLayout, NestedTicket
+from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife
+from fe_slicing.slicer._layouts import HookLayout, NestedLayout, NestedTicket
 from fe_slicing.slicer._plain import PlainCutting
+from fe_slicing.slicer._planned import PlannedCutting
 from fe_slicing.slicer._roles import Role
 
 
@@ -23,7 +24,10 @@ def cutting_for(role: Role, data: Data, knife: Knife) -> Cutting:
     level = hooks.cut_level(role.slicer)
     if level in (hooks.PLAIN, hooks.BATCHES):
         return PlainCutting(role, data, knife, level)
-    return with_own_merging(streaming_cutting(role, data, knife))
+    cutting = streaming_cutting(role, data, knife)
+    if hooks.merge_level(role.slicer) == hooks.PLAIN:
+        cutting.layout = HookLayout(role.slicer, cutting.layout.count, cutting.layout)
+    return cutting
 
 
 def streaming_cutting(role: Role, data: Data, knife: Knife) -> Cutting:

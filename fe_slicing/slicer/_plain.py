@@ -9,9 +9,10 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import Grid
 from fe_slicing.slicer import _hooks as hooks
-from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife, labelled_leaves, looks_like_row, plan_for
+from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife
 from fe_slicing.slicer._layouts import HookLayout, PlannedLayout
 from fe_slicing.slicer._memory import Record, memory_of
+from fe_slicing.slicer._planned import labelled_leaves, looks_like_row, plan_for
 from fe_slicing.slicer._roles import Role
 
 

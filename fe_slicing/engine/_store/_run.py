@@ -15,7 +15,7 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.config._traceable import arguments_of, describe
-from fe_slicing.engine._loop import logger, progress_bar, refuse_under_tracing
+from fe_slicing.engine._loop import logger, progress_bar
 from fe_slicing.engine._store._blocks import Blocks, check_storable
 from fe_slicing.engine._store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.engine._store._journal import FORMAT, VERSION, Journal
@@ -31,7 +31,7 @@ def _is_path(out: Any) -> bool:
 def store(
     sliced: Any, out: Any, data: Mapping[Key, Any], memory: Any, client: Any, overwrite: bool, resume: bool
 ) -> Any:
-    refuse_under_tracing("store", dict(data))
+    registry.refuse_under_tracing("store", dict(data))
     is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
     outs: dict[Key, Any] = nest.children(out) if is_several else {0: out}
     budget, roles = parse_memory(memory), sliced._claims.roles(data)
@@ -104,7 +104,16 @@ def _write(blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journ
         # A kill loses the blocks under way, and a cluster needs many to keep its workers evenly busy.
         sizes = budget.choose(memory, 1 / 32 if client is not None else 1 / 10 if journals else 1, units)
     _start_journals(blocks, journals, {"format": FORMAT, "version": VERSION, "plan": plan, "block": list(sizes)})
-    unfinished = {key: journal for key, journal in journals.items() if not journal.is_finished}
+    extra = 100 * (budget.repeated(sizes) - 1)
+    logger.info(
+        "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count
+    )
+    _run_missing(blocks, sizes, arrays, {key: j for key, j in journals.items() if not j.is_finished}, client)
+
+
+def _run_missing(
+    blocks: Blocks, sizes: Sizes, arrays: Mapping[Key, ArrayWriter], unfinished: Mapping[Key, Journal], client: Any
+) -> None:
     work = Work(blocks, {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}})
     everything = list(
         itertools.product(*(split.blocks(size) for split, size in zip(blocks.splits, sizes, strict=True)))
@@ -112,16 +121,6 @@ def _write(blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journ
     missing = [
         (n, owned) for n, owned in enumerate(everything) if arrays or any(n not in j.done for j in unfinished.values())
     ]
-    logger.info(
-        "Storing %d of %d blocks, of up to %s each. Their borders add %.0f%% to the plan's %d pieces.",
-        *(
-            len(missing),
-            len(everything),
-            in_words(budget.need(sizes)),
-            100 * (budget.repeated(sizes) - 1),
-            blocks.count,
-        ),
-    )
     done = itertools.count(len(everything) - len(missing) + 1)
     with progress_bar(
         len(everything), "block", blocks.sliced._progress, initial=len(everything) - len(missing)

@@ -1,0 +1,72 @@
+"""What `merge_grad="batch"` adds to a training step: halving pieces that do not fit, and a warning."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import is_out_of_memory
+from fe_slicing.engine._loop import logger
+from fe_slicing.network._build import trainer_of
+from fe_slicing.network._model_op import ModelOp
+from fe_slicing.network._ops import Op
+from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.slicer._concat import ConcatSlicer
+from fe_slicing.slicer._roles import Role
+
+
+def shrinking(
+    attempt: Callable[[Sequence[Role]], Any],
+    roles: Sequence[Role],
+    updates: Sequence[UpdateOp],
+    batch: Mapping[str, Any],
+    sizes: dict[int, int],
+) -> Any:
+    """Chunks give the same gradient at any size, so they can be halved until they fit. `sizes` keeps what did."""
+    cutters = [role for role in roles if any(key in batch for key in role.cuts)]
+    are_chunks = all(isinstance(role.slicer, ConcatSlicer) for role in cutters)
+    if not are_chunks or {op.merge_grad for op in updates} != {BATCH}:
+        return attempt(roles)
+    while True:
+        try:
+            return attempt([_resized(role, sizes.get(id(role.slicer))) for role in roles])
+        except Exception as error:
+            tried = {_piece_size(role, batch, sizes) for role in cutters} if is_out_of_memory(error) else set()
+            # Side by side, slicers of different sizes might no longer agree on their counts.
+            if len(tried) != 1 or (size := tried.pop()) == 1:
+                raise
+        logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
+        sizes.update({id(role.slicer): size // 2 for role in cutters})
+        for op in updates:
+            op._discard()
+
+
+def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
+    slicer: Any = role.slicer
+    leaf = next(leaf for key in role.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
+    return min(known.get(id(slicer), slicer._size), (shape_of(leaf) or (1,))[slicer._axis])
+
+
+def _resized(role: Role, size: int | None) -> Role:
+    if size is None:
+        return role
+    slicer: Any = copy.copy(role.slicer)
+    slicer._size = size
+    return replace(role, slicer=slicer)
+
+
+def warn_of_batch_norm(ops: Sequence[Op], warned: set[int]) -> None:
+    if not any(isinstance(op, UpdateOp) and op.merge_grad == BATCH for op in ops):
+        return
+    for model in (op.model for op in ops if isinstance(op, ModelOp) and op.trainable):
+        if id(model) not in warned and (trainer := trainer_of(model)) and trainer.has_batch_norm(model):
+            warned.add(id(model))
+            warnings.warn(
+                f"{getattr(model, 'model_name', 'The model')} has batch norm in training mode, which takes its "
+                "statistics from each piece. merge_grad='batch' then does not give the whole batch's gradient. "
+                "Use group or layer norm if that matters.",
+                stacklevel=5,
+            )
