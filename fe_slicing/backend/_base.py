@@ -120,6 +120,10 @@ class Backend(ABC):
         """The dtype that stands in for `dtype` where the framework lacks it."""
         return dtype
 
+    def _resolved(self, device: Any) -> Any:
+        """A device as the user wrote it, in the form that `device` returns."""
+        return device
+
     def _is_dense(self, x: Tensor) -> bool:
         return True
 

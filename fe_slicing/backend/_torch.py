@@ -98,6 +98,9 @@ class TorchBackend(Backend):
     def _supported(self, dtype: str, device: Any = None) -> str:
         return "float32" if dtype == "float64" and getattr(device, "type", None) == "mps" else dtype
 
+    def _resolved(self, device: Any) -> Any:
+        return torch.empty(0, device=device).device
+
     def _is_dense(self, x: Tensor) -> bool:
         return x.layout is torch.strided and not x.is_nested
 

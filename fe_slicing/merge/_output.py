@@ -8,9 +8,11 @@ from fe_slicing.backend._places import Bench, Place, along
 
 def resting_device(bench: Bench, home: Place | None) -> object:
     """Where finished parts should go: straight to the host, if that is where the result ends up."""
-    if home is None or bench.backend is NUMPY:
+    if home is None or home.backend is None or bench.backend is NUMPY:
         return bench.device
-    return home.device if home.backend is bench.backend else bench.backend._host
+    if home.backend is not bench.backend:
+        return bench.backend._host
+    return bench.device if home.device is None else bench.backend._resolved(home.device)
 
 
 class Output:

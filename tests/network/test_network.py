@@ -244,3 +244,16 @@ def test_bad_networks():
     slicers = fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")
     with pytest.raises(fs.SlicingError, match="merge_grad=1"):
         regression(model, *slicers, extra=[fs.UpdateOp(model, "loss")], slices_per_call=2).transform(BATCH, "train")
+
+
+@pytest.mark.parametrize(
+    "slicer", [fs.ConcatSlicer(3, slice="x", unslice="y"), fs.SlidingSlicer((3, -1), 2, slice="x", unslice="y")]
+)
+def test_a_device_given_by_name_with_a_large_output(slicer):
+    x = noise(9, 1 << 20)
+    close(
+        fs.Network([fs.ModelOp(torch.nn.Identity(), "x", "y")], slicers=slicer, device="cpu").transform(
+            {"x": x}, "infer"
+        )["y"],
+        x,
+    )
