@@ -37,7 +37,6 @@ class _ScipySparse(Sparse):
 
 
 _SPARSE = _ScipySparse()
-DATASETS = None
 
 
 def kind_of(x: Any) -> Kind | None:

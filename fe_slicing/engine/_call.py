@@ -33,7 +33,7 @@ def entries(output: Any) -> dict[Key, Any]:
 
 def row_scale(role: Role, key: Key) -> Fraction:
     """The model's own output is merged by the innermost level, so that level's scale applies."""
-    return role.flattened()[-1].slicer._row_scale(key)
+    return role.cutters()[-1].slicer._row_scale(key)
 
 
 def lender(place: Place, value: Any) -> Callable[[], Any]:

@@ -180,8 +180,8 @@ class _CountOnly(Plan):
             f"{self._name} cuts through the plain hook, which does not say where pieces lie. Give it a _plan."
         )
 
-    def __repr__(self) -> str:
-        return f"<Plan: {self._summary()} by {self._name}>"
+    def _summary(self) -> str:
+        return f"{super()._summary()} by {self._name}"
 
 
 def sliced(

@@ -30,8 +30,5 @@ class ComposedPlan(Plan):
         outer, middle = self.split(index)
         return self.outer._locate(outer, self.inner[outer]._locate(middle, inner))
 
-    def __repr__(self) -> str:
-        return f"<Plan: {self._summary()}>"
-
     def _summary(self) -> str:
         return f"{super()._summary()}: {self.outer._summary()}, the first cut into {self.inner[0]._summary()}"

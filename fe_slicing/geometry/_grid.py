@@ -134,9 +134,6 @@ class Grid(Plan):
             stride *= axis.count
         return self._count
 
-    def __repr__(self) -> str:
-        return f"<Plan: {self._summary()}>"
-
     def _summary(self) -> str:
         grid = f" ({' x '.join(map(str, self.counts))})" if len(self.counts) > 1 else ""
         return f"{super()._summary()}{grid} of shape {self.piece_shape(self.shape, 0)} from {self.shape}"

@@ -87,7 +87,7 @@ class Plan(ABC):
         return tuple(located)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self._summary()}>"
+        return f"<Plan: {self._summary()}>"
 
     def _summary(self) -> str:
         return f"{len(self):,} piece{'s' * (len(self) != 1)}"

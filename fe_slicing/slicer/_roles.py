@@ -32,6 +32,10 @@ class Role:
         cuts = self.cuts or tuple(keys)
         return replace(self, cuts=cuts, levels=tuple(level.cutting(cuts) for level in self.levels))
 
+    def cutters(self) -> list["Role"]:
+        """The levels that do the cutting, outermost first."""
+        return [role for role in self.flattened() if not role.levels]
+
     def flattened(self) -> list["Role"]:
         return [self, *(role for level in self.levels for role in level.flattened())]
 

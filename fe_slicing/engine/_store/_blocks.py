@@ -32,10 +32,6 @@ from fe_slicing.slicer._tiling import TilingSlicer
 Owned = tuple[range, ...]
 
 
-def _levels(role: Role) -> list[Role]:
-    return [level for level in role.flattened() if not level.levels]
-
-
 def check_storable(roles: Sequence[Role]) -> None:
     for role in (level for top in roles for level in top.flattened()):
         slicer = role.slicer
@@ -84,7 +80,7 @@ def _splits_of(role: Role, plan: Any) -> Iterator[Split]:
     """Inside chunks, every piece is planned alike on the other axes, so those can be divided too."""
     plans = first_plans(plan)
     is_free = [True] * len(plans[0].shape)
-    for depth, (level, own) in enumerate(zip(_levels(role), plans, strict=True)):
+    for depth, (level, own) in enumerate(zip(role.cutters(), plans, strict=True)):
         if level.cuts != role.cuts and depth:
             return
         for number, (at, axis) in enumerate(own.axes.items()):
@@ -229,7 +225,7 @@ class Blocks:
                     "tuple of them."
                 )
             placements = {note.level: note for noted, note in notes if noted == key}
-            fill = _levels(call.owners[key])[-1].slicer._fill_among_others(key, job.fill_for(key))
+            fill = call.owners[key].cutters()[-1].slicer._fill_among_others(key, job.fill_for(key))
             self.targets[key] = self._target(result, placements, fill)
 
     def _first_live_block(self) -> Owned:

@@ -48,8 +48,7 @@ class Budget:
         per_call = blocks.sliced._slices_per_call
         self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
         self._layers = max(
-            level.slicer._layers(plan)
-            for level, plan in zip((r for r in blocks.roles[0].flattened() if not r.levels), blocks.plans, strict=True)
+            level.slicer._layers(plan) for level, plan in zip(blocks.roles[0].cutters(), blocks.plans, strict=True)
         )
 
     def need(self, sizes: Sizes) -> float:

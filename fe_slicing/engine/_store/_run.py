@@ -187,7 +187,7 @@ def _resumed_sizes(
 def _plan_record(blocks: Blocks) -> dict[str, str]:
     """All that decides which values go where, apart from the model and the data, as readable text."""
     record = {}
-    for number, role in enumerate(level for top in blocks.roles for level in top.flattened() if not level.levels):
+    for number, role in enumerate(level for top in blocks.roles for level in top.cutters()):
         record[f"slicer {number}"] = role.name
         record.update(
             {f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(role.slicer).items()}
