@@ -157,9 +157,11 @@ class Network:
             A new dict, or a list of them, with the inputs, the outputs (with slicers on, those that are
             unsliced) and what `pops` wrote. Outputs are detached, and in the model's framework.
         """
-        stage = self._stage(mode, epoch, ds_id)
         if hasattr(data, "_batches"):
+            ds_id, _ = data._source(mode, epoch, ds_id)  # A Pipeline's only dataset need not be asked for by id.
+            stage = self._stage(mode, epoch, ds_id)
             return [stage.run(batch) for batch in data._batches(mode, epoch, ds_id)]
+        stage = self._stage(mode, epoch, ds_id)
         if isinstance(data, Sequence) and not isinstance(data, str):
             return [stage.run(batch) for batch in data]
         return stage.run(data)

@@ -89,3 +89,9 @@ def test_bad_input():
         fs.Pipeline({"a": SAMPLES, "b": SAMPLES}, batch_size=1).get_results()
     with pytest.warns(UserWarning, match="no effect"):
         fs.Pipeline(torch.utils.data.DataLoader(SAMPLES), batch_size=2)
+
+
+def test_transform_runs_under_the_id_of_the_only_dataset():
+    ops = [fs.LambdaOp(lambda x: x + 1, "x", "x", ds_id="ct"), fs.LambdaOp(lambda x: x * 0, "x", "x", ds_id="!ct")]
+    batches = fs.Network(ops).transform(fs.Pipeline({"ct": SAMPLES}, batch_size=10), "train")
+    assert values(batches) == [(X + 1).tolist()]
