@@ -10,7 +10,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._kinds import ragged_origin
-from fe_slicing.backend._places import as_tensor, is_lazy, shape_of
+from fe_slicing.backend._places import as_tensor, dtype_of, is_lazy, shape_of
 from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
 
@@ -93,8 +93,7 @@ class LeafSpec(Spec):
             return f"dataset of {self.element_spec!r}"
         if self.kind == "none":
             return "None"
-        dtype = str(getattr(self.dtype, "name", self.dtype)).removeprefix("torch.")
-        return f"{self.kind} {self.framework} {dtype}"
+        return f"{self.kind} {self.framework} {dtype_of(self)}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LeafSpec) and self._identity() == other._identity()

@@ -175,7 +175,8 @@ class Estimator:
         system, steps = self.system, self._steps.get(mode)
         where = (mode, system.epoch_idx, system.ds_id)
         stage = stage_for(system, *where, self._logged)
-        averaged = {*self._logged, *(key for trace in traces if not trace._reads_every_batch for key in trace.inputs)}
+        read_at_end = [key for trace in traces if not trace._reads_every_batch for key in trace.inputs]
+        averaged = set(map(without_ds_id, [*self._logged, *read_at_end]))
         total = steps or self.pipeline._length(*where)
         # disable=None shows the bar on a terminal only.
         with progress_bar(
@@ -184,7 +185,7 @@ class Estimator:
             for system.batch_idx, batch in enumerate(self.pipeline._batches(*where, mode == "train", steps), 1):
                 system.global_step += mode == "train"
                 data = self._run_batch(stage, batch, traces)
-                _add_means(means, system.ds_id, data, set(map(without_ds_id, averaged)), _rows(batch))
+                _add_means(means, system.ds_id, data, averaged, _rows(batch))
                 self._log_batch(data, total)
                 show(system.batch_idx)
                 if mode == "train" and system.stop_training:

@@ -48,9 +48,11 @@ def prefetched(work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, s
     everywhere but Linux, they are threads.
     """
     forks, seeds, tasks = sys.platform == "linux", np.random.default_rng(list(seed)), iter(tasks)
-    pool: Executor = ThreadPoolExecutor(workers)
+    pool: Executor
     if forks:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
+    else:
+        pool = ThreadPoolExecutor(workers)
 
     def submit(task: Any) -> Future[Any]:
         return pool.submit(_run, task, int(seeds.integers(2**32))) if forks else pool.submit(work, task)
