@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fe_slicing.backend._compiled import Team, new_threads
 from fe_slicing.errors import SlicingError
 
 if TYPE_CHECKING:
@@ -164,6 +165,14 @@ class Backend(ABC):
     def _combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
         """Apply "add" (of `x`, or of `x * weight`), "max", "min" or "set" to `target` in place."""
         raise NotImplementedError
+
+    def _memory(self, x: Tensor) -> np.ndarray | None:
+        """A view through which the compiled loops may read `x` at once, or None if they are absent or may not."""
+        return None
+
+    def _team(self) -> Team:
+        """The threads on which the compiled loops run beside this framework's models."""
+        return new_threads()
 
     def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         """A view of the windows along `axis`, numbered by a new first axis."""

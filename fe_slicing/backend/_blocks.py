@@ -1,4 +1,4 @@
-"""NumPy's multiply-add, in blocks that fit the cache and on several cores.
+"""NumPy's multiply-add, in blocks that fit the cache and on several cores, for where the compiled one does not serve.
 
 NumPy has no fused multiply-add and runs on one core. Adding a window into a large array waits on memory at
 every short row, so a second core nearly halves the time; NumPy releases the GIL for it.
@@ -10,21 +10,15 @@ from functools import cache
 
 import numpy as np
 
+from fe_slicing.backend._compiled import new_threads
+
 _BLOCK_CELLS = 1 << 16
 _WORTH_A_THREAD = 1 << 17
-_MOST_THREADS = 4
-
-
-@cache
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(_MOST_THREADS, cores, int(asked) if asked.isdigit() else cores))
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_threads() - 1, thread_name_prefix="fe_slicing")
+    return ThreadPoolExecutor(new_threads().size - 1, thread_name_prefix="fe_slicing")
 
 
 if hasattr(os, "register_at_fork"):
@@ -55,7 +49,7 @@ def multiply_add(target: np.ndarray, x: np.ndarray, weight: np.ndarray) -> None:
             part += np.multiply(x[block], weight[block], dtype=target.dtype)
 
     blocks = _blocks(target.shape, target.size)
-    share = -(-len(blocks) // _threads())
+    share = -(-len(blocks) // new_threads().size)
     others = [_pool().submit(work, blocks[first : first + share]) for first in range(share, len(blocks), share)]
     try:
         work(blocks[:share])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._blocks import multiply_add
 from fe_slicing.errors import SlicingError
@@ -36,6 +37,15 @@ def native(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def copied(array: np.ndarray, user: Backend) -> np.ndarray:
+    """A copy in C order and native byte order, for a model of that backend."""
+    if array.nbytes < 1 << 14 and array.dtype.isnative:
+        return np.array(array, order="C")
+    result = aligned(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+    compiled.copy_into(result, array, user._team())
+    return result
+
+
 @cache
 def _name(dtype: np.dtype[Any]) -> str:
     return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
@@ -62,11 +72,7 @@ class NumpyBackend(Backend):
         return _name(x.dtype)
 
     def copy(self, x: Tensor) -> Tensor:
-        if x.nbytes < 1 << 14 and x.dtype.isnative:
-            return np.array(x, order="C")
-        result = aligned(x.shape, x.dtype if x.dtype.isnative else x.dtype.newbyteorder("="))
-        result[...] = x
-        return result
+        return copied(x, self)
 
     def _holds(self, dtype: np.dtype[Any]) -> bool:
         return True
@@ -95,6 +101,9 @@ class NumpyBackend(Backend):
             _add_without_wrapping(target, x)
         else:
             np.add(target, x, out=target, dtype=target.dtype, casting="unsafe")
+
+    def _memory(self, x: Tensor) -> np.ndarray | None:
+        return None if compiled.loops is None else np.asarray(x)
 
     def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         shape = ((x.shape[axis] - size) // step + 1, *x.shape[:axis], size, *x.shape[axis + 1 :])

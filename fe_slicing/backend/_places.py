@@ -11,7 +11,7 @@ import numpy as np
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._kinds import mark_ragged_row, ragged_origin
-from fe_slicing.backend._numpy import NUMPY, native
+from fe_slicing.backend._numpy import NUMPY, copied, native
 from fe_slicing.backend._registry import backend_of, find, kind_of, mixed_frameworks
 from fe_slicing.errors import SlicingError
 
@@ -127,7 +127,7 @@ class Place:
         array = source.to_numpy(x)
         ours = ours and array.flags.writeable
         if not ours and (private or not target.mutable or not array.flags.writeable):
-            array, ours = NUMPY.copy(array), True
+            array, ours = copied(array, target), True
         if not target._holds(array.dtype):
             return array
         return self._cast(target, (target._adopt if ours else target.from_numpy)(array, self.device))

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
+from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._cuda import Downloader, SlabUploader
 from fe_slicing.backend._numpy import NUMPY, aligned, native
@@ -18,6 +20,7 @@ from fe_slicing.backend._training import Trainer
 # NumPy asks the kernel for huge pages, which makes first touch several times cheaper. Smaller blocks than
 # this are recycled by malloc, and so have been touched already.
 _HUGE = 1 << 25
+_WORTH_A_VIEW = 1 << 15
 # torch stores these, but implements few operations for them.
 _SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -30,6 +33,11 @@ def _name(dtype: Any) -> str:
 def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     twin = _SIGNED_TWIN.get(x.dtype)
     return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
+
+
+def _is_watched(x: Tensor) -> bool:
+    """Whether a tracer, a mode or a subclass expects to see every operation on `x`."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((x,))
 
 
 def _generators(datasets: Sequence[Any]) -> list[Any]:
@@ -78,7 +86,12 @@ class TorchBackend(Backend):
         return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
 
     def copy(self, x: Tensor) -> Tensor:
-        return x.clone()
+        memory = None if x.numel() < _WORTH_A_VIEW or x.is_contiguous() else self._memory(x)
+        return x.clone() if memory is None else self._filled(torch.empty_like(x), memory)
+
+    def _filled(self, target: Tensor, memory: np.ndarray) -> Tensor:
+        compiled.copy_into(target.numpy(), memory, self._team())
+        return target
 
     def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
@@ -146,6 +159,19 @@ class TorchBackend(Backend):
         else:
             target.addcmul_(x, weight)
 
+    def _memory(self, x: Tensor) -> np.ndarray | None:
+        if compiled.loops is None or _is_watched(x) or type(x) is not torch.Tensor or not x.is_cpu:
+            return None
+        if x.requires_grad or x.is_neg() or forward_ad.unpack_dual(x).tangent is not None:
+            return None
+        try:
+            return np.from_dlpack(x)  # Unlike x.numpy(), this leaves its owner able to resize it.
+        except (BufferError, RuntimeError, TypeError):  # NumPy lacks its dtype, or torch.func has wrapped it.
+            return None
+
+    def _team(self) -> compiled.Team:
+        return compiled.openmp_team(torch._C.__file__, torch.get_num_threads())
+
     def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         shape, strides = x.shape, x.stride()
         counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
@@ -157,7 +183,10 @@ class TorchBackend(Backend):
         if not x.is_cpu or not any(1 < x.shape[axis] <= 64 for axis in uncut):
             return x
         order = [*sorted(cut_axes), *uncut]
-        return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+        x = x.permute(order)
+        memory = None if x.is_contiguous() else self._memory(x)
+        x = x.contiguous() if memory is None else self._filled(x.new_empty(x.shape), memory)
+        return x.permute([order.index(axis) for axis in range(x.ndim)])
 
     def _uploader(self, array: Any, axis: int, device: Any) -> Any:
         if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):

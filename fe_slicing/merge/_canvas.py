@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
@@ -13,6 +15,7 @@ from fe_slicing.geometry._frame import Frame
 from fe_slicing.geometry._grid import Grid
 from fe_slicing.geometry._tapers import BLENDS, Shares
 from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._compiled import CompiledBlend, is_compilable
 from fe_slicing.merge._layered import Nearest, Vote
 from fe_slicing.merge._output import Output, resting_device
 from fe_slicing.merge._rules import Blend, Combine, ExactMean, Rule
@@ -34,7 +37,7 @@ class Recipe:
     shape: Shape | None = None
 
 
-def _rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool) -> Rule:
+def _rule_for(mode: str, frame: Frame, bench: Bench, sample: Tensor, may_skip: bool, may_be_whole: bool) -> Rule:
     if mode == "nearest":
         return Nearest(frame, bench)
     if mode == "vote":
@@ -42,7 +45,8 @@ def _rule_for(mode: str, frame: Frame, bench: Bench, may_skip: bool, may_be_whol
     if mode == "avg" and dtypes.is_exact(bench.dtype):
         return ExactMean(frame, bench, may_skip)
     if mode in BLENDS:
-        return Blend([Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole)
+        blend = CompiledBlend if is_compilable(bench, sample) else Blend
+        return blend([Shares(track.windows, mode) for track in frame.tracks], frame, bench, may_skip, may_be_whole)
     op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
     return Combine(op, frame, bench, may_skip, may_be_whole)
 
@@ -55,6 +59,7 @@ class CanvasMerger(Merger):
         self._rule: Rule | None = None
         self._output: Output | None = None
         self._done = 0
+        self._checked: Shape | None = None
 
     def _start(self, value: Tensor) -> Rule:
         recipe, context = self._recipe, self._context
@@ -69,7 +74,7 @@ class CanvasMerger(Merger):
             frame = frame.restricted(context.plan.parts)
         self._frame, self._axis = frame, frame.axes[frame.sweep]
         may_be_whole = recipe.finish is None and resting_device(bench, context._home) == bench.device
-        self._rule = _rule_for(recipe.mode, frame, bench, context.may_skip, may_be_whole)
+        self._rule = _rule_for(recipe.mode, frame, bench, value, context.may_skip, may_be_whole)
         self._slab_cells = (
             _SLAB_CELLS_ON_HOST if bench.in_place and bench.origin._on_host(value) else _SLAB_CELLS_ON_DEVICE
         )
@@ -77,17 +82,46 @@ class CanvasMerger(Merger):
 
     def add(self, index: int, value: Tensor) -> None:
         rule = self._rule or self._start(value := as_tensor(value))
-        self._place(rule, index, self._bench.take(value))
+        value = self._bench.take(value)
+        if (memory := self._memory_for(rule, value)) is None:
+            self._place(rule, index, value)
+        else:
+            self._add_stretches(rule, range(index, index + 1), memory[None], [value])
 
     def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         rule = self._rule or self._start(values[0] if rows is None else values[:rows])
         values = self._bench.take(values)
         if rows is not None:
             values = self._bench.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
-        if not rule.takes_runs or not isinstance(indices, range):
+        if isinstance(indices, range) and (memory := self._memory_for(rule, values)) is not None:
+            self._add_stretches(rule, indices, memory, values)
+        elif isinstance(indices, range) and rule.takes_runs:
+            self._add_runs(rule, indices, values)
+        else:
             for position, index in enumerate(indices):
                 self._place(rule, index, values[position])
-            return
+
+    def _memory_for(self, rule: Rule, values: Tensor) -> np.ndarray | None:
+        takes_stretches = isinstance(rule, CompiledBlend) and not self._context.may_skip
+        return self._bench.backend._memory(values) if takes_stretches else None
+
+    def _add_stretches(self, rule: Any, indices: range, memory: np.ndarray, values: Tensor) -> None:
+        frame, shape = self._frame, memory.shape[1:]
+        for own, stretch in rule.corners.split(indices):
+            if stretch is None:
+                for index in own:
+                    self._place(rule, index, values[index - indices.start])
+                continue
+            if shape != self._checked:  # The windows of all stretches have one shape.
+                frame.check(frame.locate(own.start), shape)
+                self._checked = shape
+            if rule.whole is None:
+                self._advance(rule, int(stretch.page.corners[stretch.rows.start, self._axis]))
+            rule.add_stretch(
+                stretch, memory[(slice(own.start - indices.start, own.stop - indices.start), *frame.unsqueeze())]
+            )
+
+    def _add_runs(self, rule: Rule, indices: range, values: Tensor) -> None:
         for index, run in find_runs(self._frame, indices, math.prod(values.shape[1:])):
             first = index - indices.start
             self._place(rule, index, values[first] if run is None else values[first : first + run.windows], run)

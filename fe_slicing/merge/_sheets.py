@@ -7,6 +7,7 @@ from typing import Any
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, along
 from fe_slicing.geometry._frame import Frame, Slot
+from fe_slicing.geometry._plan import Window
 from fe_slicing.merge._runs import Run
 
 
@@ -39,7 +40,8 @@ class Band(Sheet):
         self.array = self._backend._buffer(ring, blank, dtype, bench.device)
 
     def put(self, slots: Sequence[Slot], value: Tensor, weight: Tensor = None) -> None:
-        for target, rows in self._targets([slot.target for slot in slots]):
+        for index, rows in self.boxes(slots):
+            target = self.array[index]
             if rows is None:
                 self._backend._combine_into(self._op, target, value, weight)
             else:
@@ -48,10 +50,8 @@ class Band(Sheet):
 
     def put_run(self, slots: Sequence[Slot], run: Run, values: Tensor, weight: Tensor = None) -> None:
         """`slots` are those of the run's first window, and `values` and `weight` have a new first axis of windows."""
-        parts = [slot.target for slot in slots]
-        parts[-1] = slice(parts[-1].start, parts[-1].start + (run.windows - 1) * run.step + run.size)
-        for target, rows in self._targets(parts):
-            windows = self._backend._windows(target, self._frame.axes[-1], run.size, run.step)
+        for index, rows in self.boxes(slots, run):
+            windows = self._backend._windows(self.array[index], self._frame.axes[-1], run.size, run.step)
             own_values, own_weight = values, weight
             if rows is not None:
                 own_values = values[along(self._axis + 1, rows)]
@@ -61,16 +61,19 @@ class Band(Sheet):
                 phase_weight = own_weight if is_shared else own_weight[phase]
                 self._backend._combine_into(self._op, windows[phase], own_values[phase], phase_weight)
 
-    def _targets(self, parts: list[slice]) -> Iterator[tuple[Tensor, slice | None]]:
-        """The ring's cells for a box: in one go, or, where it wraps, in two with the box's rows for each."""
+    def boxes(self, slots: Sequence[Slot], run: Run | None = None) -> Iterator[tuple[Window, slice | None]]:
+        """Where a window or run lies in the ring: in one box, or, where it wraps, in two with its rows for each."""
+        parts = [slot.target for slot in slots]
+        if run is not None:
+            parts[-1] = slice(parts[-1].start, parts[-1].start + (run.windows - 1) * run.step + run.size)
         sweep = self._frame.sweep
         start, size = parts[sweep].start % self._rows, parts[sweep].stop - parts[sweep].start
         room = self._rows - start
         parts[sweep] = slice(start, start + min(size, room))
-        yield self.array[self._frame.index(parts)], None if size <= room else slice(0, room)
+        yield self._frame.index(parts), None if size <= room else slice(0, room)
         if size > room:
             parts[sweep] = slice(0, size - room)
-            yield self.array[self._frame.index(parts)], slice(room, size)
+            yield self._frame.index(parts), slice(room, size)
 
     def take(self, start: int, stop: int) -> Tensor:
         first = start % self._rows

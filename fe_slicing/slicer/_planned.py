@@ -1,7 +1,7 @@
 """Cutting by a plan, one piece at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._plan import Plan, PlanContext, check_count
 from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife
+from fe_slicing.slicer._groups import GroupCutter
 from fe_slicing.slicer._layouts import PlannedLayout
 from fe_slicing.slicer._plans import GridPlan
 from fe_slicing.slicer._roles import Role
@@ -101,10 +102,14 @@ class LeafCutter:
             return self.origin.put(NUMPY.copy(np.asarray(piece, self.array.dtype)), ours=True)
         return as_tensor(piece) if self._is_lazy else piece
 
+    @cached_property
+    def _group_cutter(self) -> GroupCutter:
+        plan: Any = self.plan
+        return GroupCutter(plan, self.array)
+
     def group(self, indices: range, stacks: bool, place: Place) -> Any:
         """Pieces joined for one call, in memory of their own."""
-        plan: Any = self.plan
-        group = plan.cut_group(self.array, indices)
+        group = self._group_cutter(indices, place.backend)
         if not stacks:
             group = group.reshape(group.shape[0] * group.shape[1], *group.shape[2:])
         if self.origin is not None and place.backend is None:

@@ -1,7 +1,7 @@
 """The plans of the built-in slicers: geometry, together with the way to cut along it."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -58,23 +58,20 @@ class GridPlan(Grid):
         """`cut` for one array, with whatever can be done once for all its pieces done."""
         return partial(self.cut, array)
 
-    def cut_group(self, array: Tensor, indices: range) -> Tensor:
-        """Copies of equal-shaped pieces on a new first axis. The windows of a row are copied in one go."""
+    def cut_runs(self, array: Tensor, indices: range) -> Iterator[tuple[range, Tensor]]:
+        """Equal-shaped pieces on a new first axis. Neighbours in a row come as one view."""
         backend, (at, axis) = backend_of(array), next(reversed(self.axes.items()))
         shape = backend.shape(array)
-        stacked = (len(indices), *self.piece_shape(shape, indices[0]))
-        group = backend._buffer(stacked, None, backend.dtype(array), backend.device(array))
         regular = range(0)
         if isinstance(axis, WindowAxis):
             is_last_regular = not axis.is_moved and axis.last_size == axis.window
             regular = range(axis.count - (not is_last_regular))
         for index, many in runs(indices, self.counts, regular):
-            extents, first = self.extents(index), index - indices.start
+            extents = self.extents(index)
             start, size = extents[at][0], extents[at][1] - extents[at][0]
             extents[at] = start, start + (many - 1) * axis.step + size
             windows = backend._windows(read_box(array, shape, extents, self._padding), at, size, axis.step)
-            group[first : first + many] = windows[(slice(None), *self._squeeze)] if self.dropped else windows
-        return group
+            yield range(index, index + many), windows[(slice(None), *self._squeeze)] if self.dropped else windows
 
     def lazy_piece(self, array: Any, index: int) -> LazyBox:
         return LazyBox(array, self.extents(index), self.dropped, self._padding)

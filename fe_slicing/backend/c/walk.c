@@ -1,0 +1,125 @@
+/* The order in which rows are visited. */
+
+#include <string.h>
+
+#include "loops.h"
+
+enum { SHORT_ROW_BYTES = 1024 };
+
+static ptrdiff_t size_of(ptrdiff_t stride) { return stride < 0 ? -stride : stride; }
+
+static ptrdiff_t target_step(const Axis *axis) { return size_of(axis->stride[TARGET]); }
+
+static ptrdiff_t least_step(const Axis *axis) {
+    ptrdiff_t source = size_of(axis->stride[SOURCE]);
+    return source && source < target_step(axis) ? source : target_step(axis);
+}
+
+static void sort_falling(Axis *axes, int count, ptrdiff_t (*key)(const Axis *)) {
+    for (int i = 1; i < count; i++) {
+        Axis moved = axes[i];
+        int j = i;
+        for (; j > 0 && key(&axes[j - 1]) < key(&moved); j--) axes[j] = axes[j - 1];
+        axes[j] = moved;
+    }
+}
+
+static void drop_single_axes(Loop *loop) {
+    int kept = 0;
+    for (int i = 0; i < loop->rank; i++)
+        if (loop->axes[i].length > 1) loop->axes[kept++] = loop->axes[i];
+    loop->rank = kept;
+}
+
+/* The target may be a view of overlapping windows. An axis is apart if one step on it, and on each axis with
+   longer steps, passes all that the axes with shorter steps can reach. */
+static void mark_apart(Loop *loop) {
+    sort_falling(loop->axes, loop->rank, target_step);
+    ptrdiff_t reach = loop->itemsize;
+    for (int i = loop->rank - 1; i >= 0; i--) {
+        loop->axes[i].is_apart = target_step(&loop->axes[i]) >= reach;
+        reach += (loop->axes[i].length - 1) * target_step(&loop->axes[i]);
+    }
+    for (int i = 1; i < loop->rank; i++) loop->axes[i].is_apart &= loop->axes[i - 1].is_apart;
+}
+
+static bool continues(const Axis *outer, const Axis *inner) {
+    for (int operand = 0; operand < OPERANDS; operand++)
+        if (outer->stride[operand] != inner->stride[operand] * inner->length) return false;
+    return true;
+}
+
+/* Channels that come last would otherwise make rows of a few cells. */
+static void lengthen_rows(Loop *loop) {
+    while (loop->rank > 1) {
+        Axis *row = &loop->axes[loop->rank - 1], *outer = row - 1;
+        if (row->length * loop->itemsize >= SHORT_ROW_BYTES || !continues(outer, row)) return;
+        outer->length *= row->length;
+        outer->is_apart &= row->is_apart;
+        memcpy(outer->stride, row->stride, sizeof row->stride);
+        loop->rank--;
+    }
+}
+
+void arrange(Loop *loop) {
+    drop_single_axes(loop);
+    mark_apart(loop);
+    sort_falling(loop->axes, loop->rank, least_step);
+    lengthen_rows(loop);
+    for (; loop->rank < 2; loop->rank++) {
+        loop->axes[1] = loop->axes[0];
+        loop->axes[0] = (Axis){.length = 1, .is_apart = true};
+    }
+    /* In a transposition, each array has an innermost axis of its own. The longer makes the better row. */
+    Axis *row = &loop->axes[loop->rank - 1], *line = row - 1;
+    if (least_step(line) == least_step(row) && line->length > row->length) {
+        Axis shorter = *row;
+        *row = *line;
+        *line = shorter;
+    }
+}
+
+static void move(Cursor *cursor, const Axis *axis, ptrdiff_t steps) {
+    for (int operand = 0; operand < OPERANDS; operand++) cursor->at[operand] += steps * axis->stride[operand];
+}
+
+static void walk(const Loop *loop, Cursor next, ptrdiff_t start, ptrdiff_t stop) {
+    int outer = loop->rank - 2;
+    ptrdiff_t lines = loop->axes[outer].length, position[MOST_AXES], first = start % lines, plane = start / lines;
+    for (int i = outer - 1; i >= 0; i--) {
+        position[i] = plane % loop->axes[i].length;
+        plane /= loop->axes[i].length;
+        move(&next, &loop->axes[i], position[i]);
+    }
+    for (ptrdiff_t left = stop - start + first; left > 0; left -= lines, first = 0) {
+        Cursor here = next;
+        for (int i = outer - 1; i >= 0; i--) {
+            bool wraps = ++position[i] == loop->axes[i].length;
+            move(&next, &loop->axes[i], wraps ? 1 - position[i] : 1);
+            if (!wraps) break;
+            position[i] = 0;
+        }
+        loop->plane(loop, &here, &next, first, left < lines ? left : lines);
+    }
+}
+
+/* Bundles of `rows` rows, of which no two write to the same cell. */
+typedef struct {
+    const Loop *loop;
+    Cursor origin;
+    ptrdiff_t rows;
+} Bundles;
+
+static void walk_bundles(const void *context, ptrdiff_t start, ptrdiff_t stop) {
+    const Bundles *bundles = context;
+    walk(bundles->loop, bundles->origin, start * bundles->rows, stop * bundles->rows);
+}
+
+void run(const Loop *loop, Cursor origin, Team team) {
+    Bundles bundles = {loop, origin, 1};
+    ptrdiff_t count = 1;
+    int i = 0;
+    for (; i < loop->rank - 1 && loop->axes[i].is_apart; i++) count *= loop->axes[i].length;
+    for (; i < loop->rank - 1; i++) bundles.rows *= loop->axes[i].length;
+    share_out(walk_bundles, &bundles, count, team);
+}

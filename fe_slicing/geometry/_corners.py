@@ -1,0 +1,85 @@
+"""Where many pieces of a grid start, as arrays, so that a group of small ones needs no Python for each."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+IRREGULAR = -1
+_USUAL_PAGE = 4096
+
+
+class Column(NamedTuple):
+    """A page's pieces on one axis of the grid: its distinct positions, and which of those each piece has."""
+
+    positions: list[int]
+    choice: np.ndarray
+
+
+class Page(NamedTuple):
+    """Consecutive pieces. `corners` has a row for each, with its start on every axis of the array."""
+
+    indices: range
+    columns: list[Column]
+    corners: np.ndarray
+    is_regular: np.ndarray
+    stops: np.ndarray
+
+
+class Stretch(NamedTuple):
+    """Consecutive regular pieces, and their rows on a page."""
+
+    indices: range
+    page: Page
+    rows: slice
+
+
+class Corners:
+    """Works out one page of pieces at a time.
+
+    Args:
+        rank: The array's.
+        counts: The pieces along each axis of the grid.
+        starts: For each of those, the array's axis, and the start at a position or `IRREGULAR`.
+        apart: How many leading axes of the grid a stretch must not advance on.
+        page: The most pieces to a page, unless more are asked for at once.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        counts: Sequence[int],
+        starts: Mapping[int, Callable[[int], int]],
+        apart: int = 0,
+        page: int = _USUAL_PAGE,
+    ) -> None:
+        self._rank, self._counts, self._starts, self._page_size = rank, counts, starts, min(page, _USUAL_PAGE)
+        self._period = math.prod(counts[apart:])
+        self._page: Page | None = None
+
+    def split(self, indices: range) -> Iterator[tuple[range, Stretch | None]]:
+        """Consecutive pieces in parts that are all regular, and so a stretch, or all irregular."""
+        index = indices.start
+        while index < indices.stop:
+            page = self._page
+            if page is None or index not in page.indices:
+                size = max(1, self._page_size // len(indices)) * len(indices)
+                page = self._page = self._turned(range(index, min(index + size, math.prod(self._counts))))
+            first = index - page.indices.start
+            own = range(index, min(int(page.stops[first]), indices.stop))
+            yield own, Stretch(own, page, slice(first, first + len(own))) if page.is_regular[first] else None
+            index = own.stop
+
+    def _turned(self, indices: range) -> Page:
+        numbers = np.arange(indices.start, indices.stop, dtype=np.int64)
+        corners, columns = np.zeros((len(indices), self._rank), np.int64), []
+        for number, (axis, start) in enumerate(self._starts.items()):
+            count, turns = self._counts[number], numbers // math.prod(self._counts[number + 1 :])
+            positions = [turn % count for turn in range(int(turns[0]), int(turns[-1]) + 1)[:count]]
+            columns.append(Column(positions, (turns - turns[0]) % count))
+            corners[:, axis] = np.array([start(position) for position in positions])[columns[-1].choice]
+        is_regular = (corners != IRREGULAR).all(1)
+        is_last = np.append(is_regular[1:] != is_regular[:-1], True) | ((numbers + 1) % self._period == 0)
+        stops = np.minimum.accumulate(np.where(is_last, numbers + 1, indices.stop)[::-1])[::-1]
+        return Page(indices, columns, corners, is_regular, stops)

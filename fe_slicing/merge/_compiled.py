@@ -1,0 +1,121 @@
+"""Blending through the compiled loops."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial, reduce
+
+import numpy as np
+
+from fe_slicing.backend import _compiled as compiled
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import Bench, along
+from fe_slicing.geometry._corners import IRREGULAR, Corners, Page, Stretch
+from fe_slicing.geometry._frame import Frame, Slot
+from fe_slicing.geometry._tapers import Shares
+from fe_slicing.geometry._tracks import Track
+from fe_slicing.merge._rules import Blend
+
+_SHORT_ROW = 64
+_PAGE_CELLS = 1 << 17
+
+
+def is_compilable(bench: Bench, sample: Tensor) -> bool:
+    return bench.in_place and bench.dtype in compiled.FLOATS and bench.backend._memory(bench.take(sample)) is not None
+
+
+class Factors:
+    """Windows' weights as two small factors: the product of the outer tracks' shares, and the innermost's shares."""
+
+    def __init__(self, frame: Frame, shares: Sequence[Shares], dtype: str) -> None:
+        self._frame, self._shares, self._dtype = frame, shares, dtype
+        self._known = [lru_cache(maxsize=32)(own.of) for own in shares]
+        self._innermost = frame.axes.index(max(frame.axes))
+        # Repeated over a few channels that come last, the shares let the loop take those as one long row.
+        trailing = frame.shape[max(frame.axes) + 1 :]
+        self._trailing = trailing if math.prod(trailing) < _SHORT_ROW else (1,) * len(trailing)
+        sizes = [track.size(0) for track in frame.tracks]
+        self.cells_per_window = sizes.pop(self._innermost) * math.prod(self._trailing) + math.prod(sizes)
+
+    def of_slots(self, slots: Sequence[Slot]) -> list[np.ndarray]:
+        return self._factors([self._share(track, slot.number)[None, slot.source] for track, slot in enumerate(slots)])
+
+    def of_page(self, page: Page) -> list[np.ndarray]:
+        rows = []
+        for number, (track, column) in enumerate(zip(self._frame.tracks, page.columns, strict=True)):
+            table = np.zeros((len(column.positions), track.size(0)), self._dtype)
+            for row, position in zip(table, column.positions, strict=True):
+                share = self._share(number, track.first + position)
+                row[: len(share)] = share  # Only an irregular window's is shorter.
+            rows.append(table[column.choice])
+        return self._factors(rows)
+
+    def _share(self, track: int, number: int) -> np.ndarray:
+        return self._known[track](self._shares[track].variant(number))
+
+    def _factors(self, rows: list[np.ndarray]) -> list[np.ndarray]:
+        """From each track's shares, with one row for each window."""
+        rank = len(self._frame.shape)
+        factors = [
+            own.astype(self._dtype, copy=False).reshape(len(own), *[1] * axis, -1, *[1] * (rank - axis - 1))
+            for own, axis in zip(rows, self._frame.axes, strict=True)
+        ]
+        inner = factors.pop(self._innermost)
+        if math.prod(self._trailing) != 1:
+            inner = inner * np.ones(self._trailing, self._dtype)
+        return [reduce(np.multiply, factors) if factors else np.ones((len(inner), *[1] * rank), self._dtype), inner]
+
+
+def _whole_start(track: Track, position: int) -> int:
+    start, stop, _ = track.span(position)
+    return start if stop - start == track.size(position) == track.size(0) else IRREGULAR
+
+
+class CompiledBlend(Blend):
+    """Adds a stretch of windows in one call, and needs no weights of a window's size."""
+
+    def __init__(
+        self, shares: Sequence[Shares], frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool
+    ) -> None:
+        super().__init__(shares, frame, bench, may_skip, may_be_whole)
+        self._memory, self._team = self._backend.to_numpy(self._cells.array), bench.origin._team()
+        self._factors = Factors(frame, shares, bench.dtype)
+        self._swept = frame.axes[frame.sweep]
+        self.corners = Corners(
+            len(frame.shape),
+            frame.counts,
+            {axis: partial(_whole_start, track) for axis, track in zip(frame.axes, frame.tracks, strict=True)},
+            0 if self.whole is not None else frame.sweep + 1,
+            _PAGE_CELLS // self._factors.cells_per_window,
+        )
+        self._page: Page | None = None
+        self._page_factors: list[np.ndarray] = []
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        memory = self._backend._memory(value)
+        if memory is None:
+            return super().add(slots, value)
+        corner = np.zeros((1, memory.ndim), np.int64)
+        for index, rows in self._cells.boxes(slots):
+            self._blend(self._memory[index], corner, [memory[None], *self._factors.of_slots(slots)], rows)
+        if self._tally is not None:
+            self._count(slots, self._weight(slots))
+
+    def add_stretch(self, stretch: Stretch, values: np.ndarray) -> None:
+        """`values` has a first axis of windows."""
+        if stretch.page is not self._page:
+            self._page, self._page_factors = stretch.page, self._factors.of_page(stretch.page)
+        first, second = self._page_factors
+        corners, operands = stretch.page.corners[stretch.rows], [values, first[stretch.rows], second[stretch.rows]]
+        if self.whole is not None:
+            return self._blend(self._memory, corners, operands, None)
+        axis, corners = self._swept, corners.copy()
+        corners[:, axis] = 0
+        for index, rows in self._cells.boxes(self._frame.locate(stretch.indices.start)):
+            self._blend(self._memory[along(axis, index[axis])], corners, operands, rows)
+
+    def _blend(self, target: np.ndarray, corners: np.ndarray, operands: list[np.ndarray], rows: slice | None) -> None:
+        if rows is not None:
+            axis = self._swept + 1
+            operands = [x if x.shape[axis] == 1 else x[along(axis, rows)] for x in operands]
+        values, first, second = operands
+        compiled.blend(target, values, corners, first, second, self._team)
