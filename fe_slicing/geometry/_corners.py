@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ _USUAL_PAGE = 4096
 class Column(NamedTuple):
     """A page's pieces on one axis of the grid: its distinct positions, and which of those each piece has."""
 
-    positions: list[int]
+    positions: tuple[int, ...]
     choice: np.ndarray
 
 
@@ -54,7 +55,8 @@ class Corners:
         apart: int = 0,
         page: int = _USUAL_PAGE,
     ) -> None:
-        self._rank, self._counts, self._starts, self._page_size = rank, counts, starts, min(page, _USUAL_PAGE)
+        self._rank, self._counts, self._page_size = rank, counts, min(page, _USUAL_PAGE)
+        self._starts = {axis: lru_cache(maxsize=1)(partial(_table, start)) for axis, start in starts.items()}
         self._period = math.prod(counts[apart:])
         self._page: Page | None = None
 
@@ -74,12 +76,24 @@ class Corners:
     def _turned(self, indices: range) -> Page:
         numbers = np.arange(indices.start, indices.stop, dtype=np.int64)
         corners, columns = np.zeros((len(indices), self._rank), np.int64), []
-        for number, (axis, start) in enumerate(self._starts.items()):
-            count, turns = self._counts[number], numbers // math.prod(self._counts[number + 1 :])
-            positions = [turn % count for turn in range(int(turns[0]), int(turns[-1]) + 1)[:count]]
-            columns.append(Column(positions, (turns - turns[0]) % count))
-            corners[:, axis] = np.array([start(position) for position in positions])[columns[-1].choice]
-        is_regular = (corners != IRREGULAR).all(1)
+        is_regular = np.ones(len(indices), bool)
+        for number, (axis, starts) in enumerate(self._starts.items()):
+            column = _column(numbers // math.prod(self._counts[number + 1 :]), self._counts[number])
+            corners[:, axis] = starts(column.positions)[column.choice]
+            columns.append(column)
+            is_regular &= corners[:, axis] != IRREGULAR
         is_last = np.append(is_regular[1:] != is_regular[:-1], True) | ((numbers + 1) % self._period == 0)
         stops = np.minimum.accumulate(np.where(is_last, numbers + 1, indices.stop)[::-1])[::-1]
         return Page(indices, columns, corners, is_regular, stops)
+
+
+def _column(turns: np.ndarray, count: int) -> Column:
+    """`turns` counts the steps taken along an axis, without wrapping."""
+    first, last = int(turns[0]), int(turns[-1])
+    if last - first >= count - 1:
+        return Column(tuple(range(count)), turns % count)
+    return Column(tuple(turn % count for turn in range(first, last + 1)), turns - first)
+
+
+def _table(start: Callable[[int], int], positions: Sequence[int]) -> np.ndarray:
+    return np.array([start(position) for position in positions], np.int64)

@@ -23,12 +23,32 @@ def is_compilable(bench: Bench, sample: Tensor) -> bool:
     return bench.in_place and bench.dtype in compiled.FLOATS and bench.backend._memory(bench.take(sample)) is not None
 
 
+class _TrackShares:
+    """One track's shares, of which it keeps the latest."""
+
+    def __init__(self, track: Track, shares: Shares, dtype: str) -> None:
+        self._track, self._variant, self._dtype = track, shares.variant, dtype
+        self._of_variant = lru_cache(maxsize=32)(lambda variant: shares.of(variant).astype(dtype))
+        self._positions: Sequence[int] = ()
+
+    def of(self, number: int) -> np.ndarray:
+        return self._of_variant(self._variant(number))
+
+    def table(self, positions: Sequence[int]) -> np.ndarray:
+        if positions != self._positions:
+            self._positions, self._table = positions, np.zeros((len(positions), self._track.size(0)), self._dtype)
+            for row, position in zip(self._table, positions, strict=True):
+                shares = self.of(self._track.first + position)
+                row[: len(shares)] = shares  # Only an irregular window's are fewer.
+        return self._table
+
+
 class Factors:
     """Windows' weights as two small factors: the product of the outer tracks' shares, and the innermost's shares."""
 
     def __init__(self, frame: Frame, shares: Sequence[Shares], dtype: str) -> None:
-        self._frame, self._shares, self._dtype = frame, shares, dtype
-        self._known = [lru_cache(maxsize=32)(own.of) for own in shares]
+        self._frame, self._dtype = frame, dtype
+        self._tracks = [_TrackShares(track, own, dtype) for track, own in zip(frame.tracks, shares, strict=True)]
         self._innermost = frame.axes.index(max(frame.axes))
         # Repeated over a few channels that come last, the shares let the loop take those as one long row.
         trailing = frame.shape[max(frame.axes) + 1 :]
@@ -37,26 +57,18 @@ class Factors:
         self.cells_per_window = sizes.pop(self._innermost) * math.prod(self._trailing) + math.prod(sizes)
 
     def of_slots(self, slots: Sequence[Slot]) -> list[np.ndarray]:
-        return self._factors([self._share(track, slot.number)[None, slot.source] for track, slot in enumerate(slots)])
+        pairs = zip(self._tracks, slots, strict=True)
+        return self._factors([shares.of(slot.number)[None, slot.source] for shares, slot in pairs])
 
     def of_page(self, page: Page) -> list[np.ndarray]:
-        rows = []
-        for number, (track, column) in enumerate(zip(self._frame.tracks, page.columns, strict=True)):
-            table = np.zeros((len(column.positions), track.size(0)), self._dtype)
-            for row, position in zip(table, column.positions, strict=True):
-                share = self._share(number, track.first + position)
-                row[: len(share)] = share  # Only an irregular window's is shorter.
-            rows.append(table[column.choice])
-        return self._factors(rows)
-
-    def _share(self, track: int, number: int) -> np.ndarray:
-        return self._known[track](self._shares[track].variant(number))
+        pairs = zip(self._tracks, page.columns, strict=True)
+        return self._factors([shares.table(column.positions)[column.choice] for shares, column in pairs])
 
     def _factors(self, rows: list[np.ndarray]) -> list[np.ndarray]:
         """From each track's shares, with one row for each window."""
         rank = len(self._frame.shape)
         factors = [
-            own.astype(self._dtype, copy=False).reshape(len(own), *[1] * axis, -1, *[1] * (rank - axis - 1))
+            own.reshape(len(own), *[1] * axis, -1, *[1] * (rank - axis - 1))
             for own, axis in zip(rows, self._frame.axes, strict=True)
         ]
         inner = factors.pop(self._innermost)

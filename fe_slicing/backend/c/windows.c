@@ -72,7 +72,7 @@ static void run_packs(const void *context, ptrdiff_t start, ptrdiff_t stop) {
     }
 }
 
-/* A group this small is still in the caches of the cores that made it, so each thread takes whole windows. */
+/* A group this small lives in the caches of the threads that run the model, so each takes its own windows. */
 static void run_in_packs(const Group *group, ptrdiff_t cells, Team team) {
     ptrdiff_t count = group->loop->axes[0].length;
     Packs packs = {group, *group->loop, PACK_CELLS / cells, {false}};
@@ -87,7 +87,7 @@ void run_windows(const Loop *loop, Cursor origin, const Windows *windows, Team t
     Group group = {loop, origin, windows};
     ptrdiff_t cells = 1;
     for (int axis = 1; axis < loop->rank; axis++) cells *= loop->axes[axis].length;
-    if (cells <= SMALL_WINDOW_CELLS && loop->axes[0].length <= MOST_SMALL_WINDOWS)
+    if (team.openmp && cells <= SMALL_WINDOW_CELLS && loop->axes[0].length <= MOST_SMALL_WINDOWS)
         run_in_packs(&group, cells, team);
     else
         run_in_rows(&group, team);
