@@ -31,7 +31,7 @@ class Team(NamedTuple):
 def new_threads() -> Team:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return Team(max(1, min(_MOST_NEW_THREADS, cores, int(asked) if asked.isdigit() else cores)), 1 << 19)
+    return Team(max(1, min(_MOST_NEW_THREADS, cores, int(asked) if asked.isdigit() else cores)), 1 << 21)
 
 
 @cache

@@ -1,5 +1,7 @@
 /* Loops over many windows of one array. The order of additions never depends on the number of threads. */
 
+#include <string.h>
+
 #include "loops.h"
 
 enum { SMALL_WINDOW_CELLS = 1 << 12, MOST_SMALL_WINDOWS = 256, PACK_CELLS = 1 << 15 };
@@ -28,17 +30,32 @@ static ptrdiff_t step_to(const Group *group, ptrdiff_t window) {
     return cursor_of(group, window).at[whole] - cursor_of(group, window - 1).at[whole];
 }
 
-/* Evenly spaced windows are one more axis of the loop, which then crosses the whole array in long rows. */
+/* Finds the evenly spaced windows from `first` on, and returns the axis along which they lie. */
+static Axis evenly_spaced(const Group *group, ptrdiff_t first, ptrdiff_t stop) {
+    Axis axis = group->loop->axes[0];
+    ptrdiff_t step = first + 1 < stop ? step_to(group, first + 1) : 0;
+    axis.stride[group->windows->operand] = step;
+    for (axis.length = 1; first + axis.length < stop && step_to(group, first + axis.length) == step;) axis.length++;
+    return axis;
+}
+
+/* With the windows as one more axis, the loop crosses the whole array in long rows. */
 static void run_in_rows(const Group *group, Team team) {
     ptrdiff_t count = group->loop->axes[0].length;
-    for (ptrdiff_t first = 0, stop; first < count; first = stop) {
-        ptrdiff_t step = first + 1 < count ? step_to(group, first + 1) : 0;
-        for (stop = first + 1; stop < count && step_to(group, stop) == step;) stop++;
+    for (ptrdiff_t first = 0, done; first < count; first += done) {
         Loop loop = *group->loop;
-        loop.axes[0].length = stop - first;
-        loop.axes[0].stride[group->windows->operand] = step;
+        loop.axes[0] = evenly_spaced(group, first, count);
+        done = loop.axes[0].length;
         arrange(&loop);
         run(&loop, cursor_of(group, first), team);
+    }
+}
+
+/* `loop` is arranged for one window, behind a spare first axis. */
+static void run_one_by_one(const Group *group, Loop *loop, ptrdiff_t first, ptrdiff_t stop) {
+    for (; first < stop; first += loop->axes[0].length) {
+        loop->axes[0] = evenly_spaced(group, first, stop);
+        run(loop, cursor_of(group, first), (Team){1, NULL});
     }
 }
 
@@ -58,18 +75,21 @@ static bool overlap(const Group *group, ptrdiff_t one, ptrdiff_t other) {
     return true;
 }
 
-static void run_packs(const void *context, ptrdiff_t start, ptrdiff_t stop) {
+static void run_packs(const void *context, ptrdiff_t first_pack, ptrdiff_t stop_pack) {
     Packs *packs = (Packs *)context;
     const Group *group = packs->group;
-    ptrdiff_t count = group->loop->axes[0].length;
-    for (ptrdiff_t window = start * packs->size; window < stop * packs->size && window < count; window++) {
-        ptrdiff_t earlier = group->windows->operand == TARGET ? window - window % packs->size : 0;
+    Loop loop = packs->window;
+    ptrdiff_t first = first_pack * packs->size, stop = stop_pack * packs->size;
+    if (stop > group->loop->axes[0].length) stop = group->loop->axes[0].length;
+    for (ptrdiff_t window = first; window < stop && group->windows->operand == TARGET; window++) {
+        ptrdiff_t earlier = window - window % packs->size;
         while (earlier && !overlap(group, window, earlier - 1)) earlier--;
-        if (earlier)
-            packs->waits[window] = true;
-        else
-            run(&packs->window, cursor_of(group, window), (Team){1, NULL});
+        if (!earlier) continue;
+        packs->waits[window] = true;
+        run_one_by_one(group, &loop, first, window);
+        first = window + 1;
     }
+    run_one_by_one(group, &loop, first, stop);
 }
 
 /* A group this small lives in the caches of the threads that run the model, so each takes its own windows. */
@@ -78,9 +98,10 @@ static void run_in_packs(const Group *group, ptrdiff_t cells, Team team) {
     Packs packs = {group, *group->loop, PACK_CELLS / cells, {false}};
     packs.window.axes[0].length = 1;
     arrange(&packs.window);
+    memmove(packs.window.axes + 1, packs.window.axes, packs.window.rank++ * sizeof(Axis));
     share_out(run_packs, &packs, (count + packs.size - 1) / packs.size, team);
     for (ptrdiff_t window = 0; window < count; window++)
-        if (packs.waits[window]) run(&packs.window, cursor_of(group, window), (Team){1, NULL});
+        if (packs.waits[window]) run_one_by_one(group, &packs.window, window, window + 1);
 }
 
 void run_windows(const Loop *loop, Cursor origin, const Windows *windows, Team team) {
