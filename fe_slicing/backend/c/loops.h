@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 enum { TARGET, SOURCE, FIRST_FACTOR, SECOND_FACTOR, OPERANDS };
-enum { MOST_AXES = 64 };
+enum { MOST_AXES = 64, CACHE_LINE = 64 };
 
 typedef struct {
     ptrdiff_t length;

@@ -9,7 +9,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { CACHE_LINE = 64, BYTES_AHEAD = 4096, MOST_BYTES_OF_A_ROW = 2048 };
+enum { BYTES_AHEAD = 8192, MOST_BYTES_OF_A_ROW = 2048 };
 
 typedef struct {
     const char *here, *next;

@@ -4,7 +4,7 @@
 
 #include "loops.h"
 
-enum { SHORT_ROW_BYTES = 1024 };
+enum { SHORT_ROW_BYTES = 1024, PAGE_BYTES = 4096, MANY_ROWS = 16 };
 
 static ptrdiff_t size_of(ptrdiff_t stride) { return stride < 0 ? -stride : stride; }
 
@@ -61,6 +61,18 @@ static void lengthen_rows(Loop *loop) {
     }
 }
 
+static void swap(Axis *one, Axis *other) {
+    Axis kept = *one;
+    *one = *other;
+    *other = kept;
+}
+
+/* When short rows that straddle cache lines follow one another in a page, the processor fetches the gaps too. */
+static bool invites_waste(const Axis *line, const Axis *row, ptrdiff_t itemsize) {
+    ptrdiff_t step = target_step(line), bytes = row->length * itemsize;
+    return target_step(row) == itemsize && step > bytes + CACHE_LINE && step < PAGE_BYTES && step % CACHE_LINE;
+}
+
 void arrange(Loop *loop) {
     drop_single_axes(loop);
     mark_apart(loop);
@@ -72,11 +84,10 @@ void arrange(Loop *loop) {
     }
     /* In a transposition, each array has an innermost axis of its own. The longer makes the better row. */
     Axis *row = &loop->axes[loop->rank - 1], *line = row - 1;
-    if (least_step(line) == least_step(row) && line->length > row->length) {
-        Axis shorter = *row;
-        *row = *line;
-        *line = shorter;
-    }
+    if (least_step(line) == least_step(row) && line->length > row->length)
+        swap(line, row);
+    else if (loop->rank > 2 && line[-1].length >= MANY_ROWS && invites_waste(line, row, loop->itemsize))
+        swap(line, line - 1);
 }
 
 static void move(Cursor *cursor, const Axis *axis, ptrdiff_t steps) {
