@@ -2,16 +2,20 @@
 
 import ctypes
 import gc
+import random
 import re
 import time
 from pathlib import Path
 
 
 def seconds(contenders, rounds=5, warm_up=True):
-    """The best time of each function. They take turns, after one warm-up each, so that drift hits all alike."""
-    times = {name: [] for name in contenders}
+    """The best time of each function. They take turns, so that drift hits all alike, after one warm-up each.
+
+    The order is shuffled, since a function is faster if the one before it has just freed the memory that it needs.
+    """
+    times, shuffle = {name: [] for name in contenders}, random.Random(0).sample
     for _ in range(rounds + warm_up):
-        for name, fn in contenders.items():
+        for name, fn in shuffle(list(contenders.items()), len(contenders)):
             start = time.perf_counter()
             result = fn()
             times[name].append(time.perf_counter() - start)

@@ -1,12 +1,13 @@
 """fe_slicing beside MONAI's sliding_window_inference, with torch on the CPU."""
 
-import sys
+import argparse
 
 import torch
 
 import fe_slicing as fs
 from benchmarks.cases import CASES
 from benchmarks.measure import extra_megabytes, header, row, seconds
+from fe_slicing.backend import _compiled
 
 
 def compare(case):
@@ -25,17 +26,24 @@ def compare(case):
     for name in ("ours", "network"):
         torch.testing.assert_close(contenders[name](), theirs, rtol=1e-4, atol=1e-5)
     del theirs
-    time = seconds(contenders, rounds=2 if case.labels else 7)
+    time = seconds(contenders, rounds=3 if case.labels else 15)
     memory = [round(extra_megabytes(contenders[name])) for name in ("monai", "ours")]
     ratios = time["monai"] / time["ours"], time["ours"] / time["floor"], time["network"] / time["ours"]
     row(case, time["floor"], time["monai"], time["ours"], *ratios, *memory)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", type=int, help="which jobs to run, from 1")
+    parser.add_argument("--uncompiled", action="store_true", help="do without the compiled loops")
+    arguments = parser.parse_args()
+    if arguments.uncompiled:
+        _compiled.loops = None
+    print("With" if _compiled.loops else "Without", "the compiled loops.\n")
     header(
         "job", "floor, s", "MONAI, s", "ours, s", "speed-up", "ours / floor", "Network / ours", "MONAI, MB", "ours, MB"
     )
     with torch.no_grad():
-        for case in [CASES[int(number) - 1] for number in sys.argv[1:]] or CASES:
+        for case in [CASES[number - 1] for number in arguments.jobs] or CASES:
             compare(case)
             compare(case.uneven())

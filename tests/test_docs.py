@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import fe_slicing as fs
+from fe_slicing.backend._compiled import loops
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,11 +41,15 @@ def test_the_reference_lists_every_public_name():
     assert [name for name in fs.__all__ if not re.search(rf"`{name}[`(]", reference)] == []
 
 
-def test_a_built_wheel_works_in_a_clean_environment(tmp_path):
-    shutil.copytree(ROOT / "fe_slicing", tmp_path / "source" / "fe_slicing")
-    for name in ("pyproject.toml", "README.md"):
+@pytest.mark.parametrize("compiles", [True, False], ids=["as it is here", "with no compiler"])
+def test_a_built_wheel_works_in_a_clean_environment(tmp_path, monkeypatch, compiles):
+    shutil.copytree(ROOT / "fe_slicing", tmp_path / "source" / "fe_slicing", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, tmp_path / "source")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, tmp_path / "source"], check=True)
+    if not compiles:
+        monkeypatch.setenv("CC", "no-such-compiler")
+    # Without --wheel, the wheel is built from the source distribution, which must therefore be complete.
+    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "source"], check=True)
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "-q", *tmp_path.glob("*.whl")], check=True)
@@ -56,6 +61,7 @@ def test_a_built_wheel_works_in_a_clean_environment(tmp_path):
         code_of(ROOT / "README.md")[0] + "from fe_slicing import *\nfs.check_slicer(fs.AxisSlicer(0), np.eye(3))"
     )
     assert (first.returncode, first.stderr) == (0, "")
+    assert (run("import fe_slicing.backend._loops").returncode == 0) == (compiles and loops is not None)
     assert list((tmp_path / "env").glob("lib/*/site-packages/fe_slicing/py.typed"))
     start = "import fe_slicing as fs, numpy as np; x = np.ones(4); tiled = fs.sliced(abs, fs.ConcatSlicer(2)); "
     for extra, code in {

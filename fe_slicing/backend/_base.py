@@ -167,7 +167,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def _memory(self, x: Tensor) -> np.ndarray | None:
-        """A view through which the compiled loops may read `x` at once, or None if they are absent or may not."""
+        """A short-lived view of `x` for the compiled loops, or None if they are absent or must not touch it."""
         return None
 
     def _team(self) -> Team:

@@ -46,7 +46,7 @@ def copy_into(target: np.ndarray, x: np.ndarray, team: Team) -> None:
     if loops is None or target.dtype != x.dtype or x.dtype.hasobject or not x.itemsize:
         target[...] = x
     else:
-        loops.copy(target, x, team.threads_for(x.size), team.openmp)
+        loops.copy(target, np.asarray(x), team.threads_for(x.size), team.openmp)
 
 
 def gather(pieces: np.ndarray, whole: np.ndarray, corners: np.ndarray, team: Team) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._cuda import Downloader, SlabUploader
 from fe_slicing.backend._numpy import NUMPY, aligned, native
+from fe_slicing.backend._torch_memory import is_watched, memory_of
 from fe_slicing.backend._torch_training import TorchTrainer
 from fe_slicing.backend._training import Trainer
 
@@ -33,11 +33,6 @@ def _name(dtype: Any) -> str:
 def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     twin = _SIGNED_TWIN.get(x.dtype)
     return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
-
-
-def _is_watched(x: Tensor) -> bool:
-    """Whether a tracer, a mode or a subclass expects to see every operation on `x`."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((x,))
 
 
 def _generators(datasets: Sequence[Any]) -> list[Any]:
@@ -86,12 +81,17 @@ class TorchBackend(Backend):
         return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
 
     def copy(self, x: Tensor) -> Tensor:
-        memory = None if x.numel() < _WORTH_A_VIEW or x.is_contiguous() else self._memory(x)
-        return x.clone() if memory is None else self._filled(torch.empty_like(x), memory)
+        if x.numel() < _WORTH_A_VIEW or x.is_contiguous():
+            return x.clone()
+        return self._cloned(x, torch.preserve_format)
 
-    def _filled(self, target: Tensor, memory: np.ndarray) -> Tensor:
-        compiled.copy_into(target.numpy(), memory, self._team())
-        return target
+    def _cloned(self, x: Tensor, layout: Any) -> Tensor:
+        if (source := self._memory(x)) is not None:
+            result = torch.empty_like(x, memory_format=layout)
+            if (target := self._memory(result)) is not None:
+                compiled.copy_into(target, source, self._team())
+                return result
+        return x.clone(memory_format=layout)
 
     def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
@@ -142,7 +142,7 @@ class TorchBackend(Backend):
     def _buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
         kind = getattr(torch, dtype)
         size = math.prod(shape) * kind.itemsize
-        if size >= _HUGE and device is not None and device.type == "cpu":
+        if size >= _HUGE and device is not None and device.type == "cpu" and not is_watched():
             result = torch.from_numpy(aligned((size,), np.uint8, zeroed=value == 0)).view(kind).view(shape)
             return result if value is None or value == 0 else result.fill_(value)
         if value is None:
@@ -160,14 +160,7 @@ class TorchBackend(Backend):
             target.addcmul_(x, weight)
 
     def _memory(self, x: Tensor) -> np.ndarray | None:
-        if compiled.loops is None or _is_watched(x) or type(x) is not torch.Tensor or not x.is_cpu:
-            return None
-        if x.requires_grad or x.is_neg() or forward_ad.unpack_dual(x).tangent is not None:
-            return None
-        try:
-            return np.from_dlpack(x)  # Unlike x.numpy(), this leaves its owner able to resize it.
-        except (BufferError, RuntimeError, TypeError):  # NumPy lacks its dtype, or torch.func has wrapped it.
-            return None
+        return None if compiled.loops is None else memory_of(x)
 
     def _team(self) -> compiled.Team:
         return compiled.openmp_team(torch._C.__file__, torch.get_num_threads())
@@ -184,8 +177,7 @@ class TorchBackend(Backend):
             return x
         order = [*sorted(cut_axes), *uncut]
         x = x.permute(order)
-        memory = None if x.is_contiguous() else self._memory(x)
-        x = x.contiguous() if memory is None else self._filled(x.new_empty(x.shape), memory)
+        x = x if x.is_contiguous() else self._cloned(x, torch.contiguous_format)
         return x.permute([order.index(axis) for axis in range(x.ndim)])
 
     def _uploader(self, array: Any, axis: int, device: Any) -> Any:

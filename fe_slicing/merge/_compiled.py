@@ -20,7 +20,10 @@ _PAGE_CELLS = 1 << 17
 
 
 def is_compilable(bench: Bench, sample: Tensor) -> bool:
-    return bench.in_place and bench.dtype in compiled.FLOATS and bench.backend._memory(bench.take(sample)) is not None
+    if not bench.in_place or bench.dtype not in compiled.FLOATS:
+        return False
+    like_the_output = bench.backend._buffer((1,), None, bench.dtype, bench.device)
+    return all(bench.backend._memory(x) is not None for x in (bench.take(sample), like_the_output))
 
 
 class _TrackShares:

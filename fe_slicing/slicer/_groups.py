@@ -33,11 +33,11 @@ class GroupCutter:
             self._alike = range(indices.start, plan.alike_until(indices.start))
             self._piece_shape = plan.piece_shape(self._shape, indices.start)
         group = backend._buffer((len(indices), *self._piece_shape), None, backend.dtype(array), backend.device(array))
-        memory = backend._memory(array)
-        if memory is None or not memory.dtype.isnative:
+        memory, pieces = backend._memory(array), backend._memory(group)
+        if memory is None or pieces is None or memory.dtype != pieces.dtype or memory.dtype.hasobject:
             self._assign(group, indices, indices.start)
             return group
-        pieces, team = backend.to_numpy(group)[self._unsqueeze], (user or backend)._team()
+        pieces, team = pieces[self._unsqueeze], (user or backend)._team()
         for own, stretch in self._corners.split(indices):
             if stretch is None:
                 self._assign(group, own, indices.start)

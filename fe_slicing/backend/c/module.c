@@ -123,6 +123,11 @@ static PyObject *blend(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static void free_openmp(PyObject *capsule) { PyMem_Free(PyCapsule_GetPointer(capsule, OPENMP)); }
 
+static const void *library_of(const void *function) {
+    Dl_info info;
+    return function && dladdr(function, &info) ? info.dli_fbase : NULL;
+}
+
 static PyObject *openmp_of(PyObject *Py_UNUSED(module), PyObject *path) {
     const char *name = PyBytes_AsString(path);
     if (!name) return NULL;
@@ -130,7 +135,9 @@ static PyObject *openmp_of(PyObject *Py_UNUSED(module), PyObject *path) {
     if (!library) Py_RETURN_NONE;
     OpenMp found = {dlsym(library, "GOMP_parallel"), dlsym(library, "omp_get_thread_num"),
                     dlsym(library, "omp_get_num_threads")};
-    if (!found.parallel || !found.thread_number || !found.thread_count) Py_RETURN_NONE;
+    /* With functions from two runtimes, every thread would take itself for the only one. */
+    const void *home = library_of(found.parallel);
+    if (!home || home != library_of(found.thread_number) || home != library_of(found.thread_count)) Py_RETURN_NONE;
     OpenMp *kept = PyMem_Malloc(sizeof found);
     if (!kept) return PyErr_NoMemory();
     *kept = found;

@@ -1,0 +1,48 @@
+"""Reaching a torch tensor's memory without torch, where nothing is lost by that."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from fe_slicing.backend._base import Tensor
+
+
+def is_watched(x: Tensor = None) -> bool:
+    """Whether a tracer, a mode or a subclass expects to see every operation."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((x,))
+
+
+@cache
+def _numpy_code(dtype: torch.dtype) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name).str if name in np.sctypeDict and np.dtype(name).kind in "biufc" else None
+
+
+class _Exposed:
+    """`Tensor.numpy` would serve, but leaves the tensor unable ever to grow, and it may be the caller's."""
+
+    def __init__(self, x: Tensor, code: str, address: int) -> None:
+        size = x.itemsize
+        self._owner = x
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": code,
+            "data": (address, False),
+            "shape": x.shape,
+            "strides": tuple([size * stride for stride in x.stride()]),
+        }
+
+
+def memory_of(x: Tensor) -> np.ndarray | None:
+    """A view that must be dropped before any user's code runs, or None if `x` is more than its memory."""
+    if is_watched(x) or type(x) is not torch.Tensor or not x.is_cpu or (code := _numpy_code(x.dtype)) is None:
+        return None
+    if x.requires_grad or x.is_neg() or x.is_conj() or forward_ad.unpack_dual(x).tangent is not None:
+        return None
+    try:
+        address = x.data_ptr()
+    except RuntimeError:  # A transform of torch.func has wrapped it.
+        return None
+    return np.asarray(_Exposed(x, code, address)) if address else None
