@@ -14,11 +14,24 @@ from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._places import Place, along, read, shape_of
 
 _MOST_BYTES_IN_FLIGHT = 1 << 28
+_SMALL_BYTES = 1 << 20
 
 
 @cache
-def _side_stream(device: Any) -> Any:
+def _side_stream(device: Any, direction: str) -> Any:
+    """Each direction has its own, or an upload would queue behind a download that waits for the model."""
     return torch.cuda.Stream(device)
+
+
+def _pinned_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+
+
+def sent(x: Tensor, device: Any) -> Tensor:
+    """A host tensor on a CUDA device. A plain `to` waits for all queued work, which weights and indices must not."""
+    if x.nbytes > _SMALL_BYTES:
+        return x.to(device)
+    return _pinned_like(x).copy_(x).to(device, non_blocking=True)
 
 
 class SlabUploader:
@@ -48,8 +61,8 @@ class SlabUploader:
 
     def _upload(self, start: int, stop: int) -> Tensor:
         rows = self._on_host.put(read(self._array, along(self._axis, slice(start, stop))))
-        pinned = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
-        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        pinned = _pinned_like(rows).copy_(rows)
+        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device, "up")
         with torch.cuda.stream(side):
             uploaded = pinned.to(self._device, non_blocking=True)
         main.wait_stream(side)
@@ -67,8 +80,8 @@ class Downloader:
 
     def __setitem__(self, index: Any, x: Tensor) -> None:
         x = x.clone(memory_format=torch.contiguous_format)  # Its owner may overwrite it before the copy runs.
-        pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
-        side = _side_stream(x.device)
+        pinned = _pinned_like(x)
+        side = _side_stream(x.device, "down")
         side.wait_stream(torch.cuda.current_stream(x.device))
         with torch.cuda.stream(side):
             pinned.copy_(x, non_blocking=True)

@@ -11,7 +11,7 @@ import torch
 
 from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Shape, Tensor
-from fe_slicing.backend._cuda import Downloader, SlabUploader
+from fe_slicing.backend._cuda import Downloader, SlabUploader, sent
 from fe_slicing.backend._numpy import NUMPY, aligned, native
 from fe_slicing.backend._torch_memory import is_watched, memory_of
 from fe_slicing.backend._torch_training import TorchTrainer
@@ -65,8 +65,11 @@ class TorchBackend(Backend):
         if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
             array = NUMPY.copy(array)
         if NUMPY.dtype(array) == "bfloat16":
-            return self.move(torch.from_numpy(array.view(np.int16)).view(torch.bfloat16), device)
-        return self.move(torch.from_numpy(array), device)
+            x = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            x = torch.from_numpy(array)
+        is_for_cuda = device is not None and torch.device(device).type == "cuda"
+        return sent(x, device) if is_for_cuda and not torch.compiler.is_compiling() else self.move(x, device)
 
     def dtype(self, x: Tensor) -> str:
         return _name(x.dtype)
@@ -183,7 +186,7 @@ class TorchBackend(Backend):
     def _uploader(self, array: Any, axis: int, device: Any) -> Any:
         if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
             return array
-        return SlabUploader(self, array, axis, torch.device(device))
+        return SlabUploader(self, array, axis, self._resolved(device))
 
     def _downloader(self, target: Tensor, source_device: Any) -> Any:
         return Downloader(target) if target.is_cpu and source_device.type == "cuda" else None

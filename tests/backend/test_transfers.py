@@ -1,4 +1,7 @@
-"""The bookkeeping of the CUDA transfers, with streams that do nothing. tests/engine/test_cuda.py has the real ones."""
+"""The bookkeeping of the CUDA transfers, with streams that only take notes.
+
+tests/engine/test_cuda.py has the real ones.
+"""
 
 from unittest import mock
 
@@ -11,18 +14,47 @@ from fe_slicing.backend._torch import TorchBackend
 from tests.support import Lazy, close, noise
 
 
+class Stream:
+    def __init__(self, name, log):
+        self.name, self.log = name, log
+
+    def __enter__(self):
+        self.log.append(f"copy on {self.name}")
+
+    def __exit__(self, *error):
+        return None
+
+    def wait_stream(self, other):
+        self.log.append(f"{self.name} waits for {other.name}")
+
+    def record_event(self):
+        # No download lands until it must.
+        return mock.Mock(query=lambda: False, synchronize=lambda: self.log.append(f"host waits for {self.name}"))
+
+
 @pytest.fixture(autouse=True)
-def _host_as_device(monkeypatch):
+def log(monkeypatch):
+    """Lets the host stand in for a device, and notes what is asked of its streams."""
+    log = []
     stand_in = mock.MagicMock(cat=torch.cat, contiguous_format=torch.contiguous_format)
-    stand_in.empty = lambda shape, dtype, pin_memory: torch.empty(shape, dtype=dtype)
-    side = mock.MagicMock()
-    side.record_event().query.return_value = False  # No download lands until it must.
+    stand_in.empty = lambda shape, dtype, device, pin_memory: torch.empty(shape, dtype=dtype, device=device)
+    stand_in.cuda.current_stream = lambda device: Stream("main", log)
+    stand_in.cuda.stream = lambda stream: stream
     monkeypatch.setattr(_cuda, "torch", stand_in)
-    monkeypatch.setattr(_cuda, "_side_stream", lambda device: side)
+    monkeypatch.setattr(_cuda, "_side_stream", lambda device, direction: Stream(direction, log))
     monkeypatch.setattr(_cuda, "_MOST_BYTES_IN_FLIGHT", 500)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *args: None)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: log.append(f"kept for {stream.name}"))
     monkeypatch.setattr(TorchBackend, "_uploader", lambda *args: _cuda.SlabUploader(*args))
     monkeypatch.setattr(TorchBackend, "_downloader", lambda self, target, device: _cuda.Downloader(target))
+    return log
+
+
+def test_only_a_download_waits_for_the_model(log):
+    x = torch.from_numpy(noise(6, 2))
+    close(fs.sliced(lambda piece: log.append("model") or -piece, fs.ConcatSlicer(2), device="cpu")(x), -x)
+    up = ["copy on up", "main waits for up", "kept for main"]
+    down = ["down waits for main", "copy on down", "kept for down"]
+    assert log == [*up, "model", *down] * 3 + ["host waits for down"] * 3
 
 
 @pytest.mark.parametrize("slices_per_call", [1, 4])

@@ -71,6 +71,21 @@ def test_transfers_wait_for_a_slow_model_that_reuses_its_buffer():
         assert torch.equal(fs.sliced(slow, slicer, device="cuda")(x), 2 * x)
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("pad_mode", ["cover", "mirror", "constant"])
+def test_the_host_never_waits_for_the_model_while_it_makes_labels(pad_mode):
+    gains = torch.tensor([-1.0, 1.0], dtype=torch.half, device="cuda").view(1, 2, 1, 1)
+    slicer = fs.SlidingSlicer(WINDOW, 7, pad_mode, unslice_mode="gaussian", finish=lambda s: s.argmax(1, True).byte())
+    tiled = fs.sliced(lambda piece: piece * gains, slicer, slices_per_call=4, device="cuda")
+    x = torch.randn(1, 1, 61, 45).sign().half()
+    torch.cuda.set_sync_debug_mode("error")  # It lets the host wait for an event, as it does for a download.
+    try:
+        labels = tiled(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(labels, (x > 0).byte())
+
+
 def test_auto_recovers_from_a_real_out_of_memory_error():
     def hungry(x):
         torch.empty(len(x), torch.cuda.mem_get_info()[1] // 5, dtype=torch.uint8, device="cuda")

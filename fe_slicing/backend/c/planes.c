@@ -28,9 +28,9 @@ INLINE Lookahead lookahead(const Loop *loop, const Cursor *here, const Cursor *n
 INLINE void prefetch(const Lookahead *ahead, ptrdiff_t row) {
     if (!ahead->bytes) return;
     row += ahead->rows;
-    bool is_here = row < ahead->lines;
-    const char *start = is_here ? ahead->here + row * ahead->stride : ahead->next + (row - ahead->lines) * ahead->stride;
-    for (ptrdiff_t offset = ahead->bytes - 1; offset > 0; offset -= CACHE_LINE) __builtin_prefetch(start + offset, 0, 2);
+    const char *start = row < ahead->lines ? ahead->here + row * ahead->stride
+                                           : ahead->next + (row - ahead->lines) * ahead->stride;
+    for (ptrdiff_t last = ahead->bytes - 1; last > 0; last -= CACHE_LINE) __builtin_prefetch(start + last, 0, 2);
     __builtin_prefetch(start, 0, 2);
 }
 
@@ -69,7 +69,7 @@ INLINE void copy(PLANE_ARGUMENTS) {
 }
 
 /* target += source * (first factor * second factor). In the usual row the first factor is constant, and the
-   second is contiguous or constant too. */
+   second is contiguous or constant too. Not unrolled, the loop was measured at half the speed. */
 #define DEFINE_MULTIPLY_ADD(T)                                                                                         \
     typedef T T##_block __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));                               \
                                                                                                                        \
@@ -80,8 +80,8 @@ INLINE void copy(PLANE_ARGUMENTS) {
         const T both = first * *second;                                                                                \
         ptrdiff_t i = 0;                                                                                               \
         _Pragma("GCC unroll 4") for (; i + LANES <= length; i += LANES) {                                              \
-            const T##_block values = *(const T##_block *)(source + i);                                                 \
-            *(T##_block *)(target + i) += varies ? values * (first * *(const T##_block *)(second + i)) : values * both; \
+            const T##_block x = *(const T##_block *)(source + i);                                                      \
+            *(T##_block *)(target + i) += varies ? x * (first * *(const T##_block *)(second + i)) : x * both;          \
         }                                                                                                              \
         for (; i < length; i++) target[i] += source[i] * (varies ? first * second[i] : both);                          \
     }                                                                                                                  \
