@@ -14,6 +14,7 @@ except ImportError:
 
 FLOATS = ("float32", "float64")
 _MOST_NEW_THREADS = 4
+_is_forked = False
 
 
 class Team(NamedTuple):
@@ -37,8 +38,19 @@ def new_threads() -> Team:
 @cache
 def openmp_team(library: str, size: int) -> Team:
     """A library's own OpenMP threads. They spin between its operations, and would hold up any others."""
-    openmp = loops and loops.openmp_of(os.fsencode(library))
+    openmp = None if loops is None or _is_forked else loops.openmp_of(os.fsencode(library))
     return Team(size, 1 << 15, openmp) if openmp else new_threads()._replace(size=min(size, _MOST_NEW_THREADS))
+
+
+def _forget_openmp() -> None:
+    """A forked child would wait for ever for its parent's OpenMP threads."""
+    global _is_forked
+    _is_forked = True
+    openmp_team.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_openmp)
 
 
 def copy_into(target: np.ndarray, x: np.ndarray, team: Team) -> None:
@@ -58,6 +70,8 @@ def blend(
     whole: np.ndarray, pieces: np.ndarray, corners: np.ndarray, first: np.ndarray, second: np.ndarray, team: Team
 ) -> None:
     """Add `pieces * (first * second)` to those windows. It is fastest if `first` is constant along a row."""
-    if pieces.dtype != whole.dtype or not pieces.flags.aligned:
-        pieces = pieces.astype(whole.dtype)
+    # A dtype that spells out the native byte order, as those read from files do, is equal but exported differently.
+    pieces = (
+        pieces.view(whole.dtype) if pieces.dtype == whole.dtype and pieces.flags.aligned else pieces.astype(whole.dtype)
+    )
     loops.blend(whole, pieces, corners, first, second, team.threads_for(pieces.size), team.openmp)

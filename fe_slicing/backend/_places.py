@@ -51,10 +51,14 @@ def dtype_when_read(x: Any) -> str:
     return dtype_of(read(x, (slice(0, 1),) * len(x.shape)) if is_lazy(x) else x)
 
 
-def as_tensor(x: Any) -> Tensor:
-    """A tensor as it is; Python data and lazy arrays as NumPy."""
+def refuse_mask(x: Any) -> None:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Pass x.filled(value) and the mask separately.")
+
+
+def as_tensor(x: Any) -> Tensor:
+    """A tensor as it is; Python data and lazy arrays as NumPy."""
+    refuse_mask(x)
     if find(x) is not None:
         return x
     if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or (hasattr(x, "__array__") and not kind_of(x)):
@@ -108,6 +112,8 @@ class Place:
         if source is None:
             return self._put_other(x, private)
         target = self.backend or source
+        if source is NUMPY and (private or target is not source):
+            refuse_mask(x)
         if target is not source:
             return self._import(x, source, target, private, ours)
         placed = self._cast(source, x if self.device is None else source.move(x, self.device))

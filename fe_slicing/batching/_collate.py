@@ -25,7 +25,7 @@ def private(leaf: Any) -> Any:
         return leaf
     if cls is np.ndarray:
         return leaf.copy()
-    return _HERE.put(as_tensor(leaf) if isinstance(leaf, np.ma.MaskedArray) else in_memory(leaf), private=True)
+    return _HERE.put(in_memory(leaf), private=True)
 
 
 class Collator:

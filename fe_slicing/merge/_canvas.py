@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
@@ -83,43 +81,37 @@ class CanvasMerger(Merger):
     def add(self, index: int, value: Tensor) -> None:
         rule = self._rule or self._start(value := as_tensor(value))
         value = self._bench.take(value)
-        if (memory := self._memory_for(rule, value)) is None:
-            self._place(rule, index, value)
+        if isinstance(rule, CompiledBlend) and not self._context.may_skip:
+            self._add_stretches(rule, range(index, index + 1), value[None])
         else:
-            self._add_stretches(rule, range(index, index + 1), memory[None], [value])
+            self._place(rule, index, value)
 
     def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         rule = self._rule or self._start(values[0] if rows is None else values[:rows])
         values = self._bench.take(values)
         if rows is not None:
             values = self._bench.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
-        if isinstance(indices, range) and (memory := self._memory_for(rule, values)) is not None:
-            self._add_stretches(rule, indices, memory, values)
+        if isinstance(indices, range) and isinstance(rule, CompiledBlend) and not self._context.may_skip:
+            self._add_stretches(rule, indices, values)
         elif isinstance(indices, range) and rule.takes_runs:
             self._add_runs(rule, indices, values)
         else:
             for position, index in enumerate(indices):
                 self._place(rule, index, values[position])
 
-    def _memory_for(self, rule: Rule, values: Tensor) -> np.ndarray | None:
-        takes_stretches = isinstance(rule, CompiledBlend) and not self._context.may_skip
-        return self._bench.backend._memory(values) if takes_stretches else None
-
-    def _add_stretches(self, rule: Any, indices: range, memory: np.ndarray, values: Tensor) -> None:
-        frame, shape = self._frame, memory.shape[1:]
+    def _add_stretches(self, rule: CompiledBlend, indices: range, values: Tensor) -> None:
+        frame, shape = self._frame, tuple(values.shape)[1:]
         for own, stretch in rule.corners.split(indices):
-            if stretch is None:
-                for index in own:
-                    self._place(rule, index, values[index - indices.start])
-                continue
-            if shape != self._checked:  # The windows of all stretches have one shape.
-                frame.check(frame.locate(own.start), shape)
-                self._checked = shape
-            if rule.whole is None:
-                self._advance(rule, int(stretch.page.corners[stretch.rows.start, self._axis]))
-            rule.add_stretch(
-                stretch, memory[(slice(own.start - indices.start, own.stop - indices.start), *frame.unsqueeze())]
-            )
+            if stretch is not None:
+                if shape != self._checked:  # The windows of all stretches have one shape.
+                    frame.check(frame.locate(own.start), shape)
+                    self._checked = shape
+                if rule.whole is None:
+                    self._advance(rule, int(stretch.page.corners[stretch.rows.start, self._axis]))
+                if rule.add_stretch(stretch, values, indices):
+                    continue
+            for index in own:
+                self._place(rule, index, values[index - indices.start])
 
     def _add_runs(self, rule: Rule, indices: range, values: Tensor) -> None:
         for index, run in find_runs(self._frame, indices, math.prod(values.shape[1:])):

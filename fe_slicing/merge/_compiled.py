@@ -92,7 +92,9 @@ class CompiledBlend(Blend):
         self, shares: Sequence[Shares], frame: Frame, bench: Bench, may_skip: bool, may_be_whole: bool
     ) -> None:
         super().__init__(shares, frame, bench, may_skip, may_be_whole)
-        self._memory, self._team = self._backend.to_numpy(self._cells.array), bench.origin._team()
+        self._team = bench.origin._team()
+        # `finish` sees a ring's memory and could move it, so only a view of the whole output may be kept.
+        self._whole_memory = None if self.whole is None else self._backend._memory(self.whole)
         self._factors = Factors(frame, shares, bench.dtype)
         self._swept = frame.axes[frame.sweep]
         self.corners = Corners(
@@ -105,28 +107,45 @@ class CompiledBlend(Blend):
         self._page: Page | None = None
         self._page_factors: list[np.ndarray] = []
 
+    def _memories(self, values: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+        target = self._backend._memory(self._cells.array) if self.whole is None else self._whole_memory
+        source = self._backend._memory(values)
+        return None if target is None or source is None else (target, source)
+
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        memory = self._backend._memory(value)
-        if memory is None:
+        if (memories := self._memories(value)) is None:
             return super().add(slots, value)
-        corner = np.zeros((1, memory.ndim), np.int64)
+        target, source = memories
+        corner = np.zeros((1, source.ndim), np.int64)
         for index, rows in self._cells.boxes(slots):
-            self._blend(self._memory[index], corner, [memory[None], *self._factors.of_slots(slots)], rows)
+            self._blend(target[index], corner, [source[None], *self._factors.of_slots(slots)], rows)
         if self._tally is not None:
             self._count(slots, self._weight(slots))
 
-    def add_stretch(self, stretch: Stretch, values: np.ndarray) -> None:
-        """`values` has a first axis of windows."""
+    def add_stretch(self, stretch: Stretch, values: Tensor, indices: range) -> bool:
+        """Add those of the windows `indices`, on the first axis of `values`, or return False if the loops may not."""
+        if (memories := self._memories(values)) is None:
+            return False
         if stretch.page is not self._page:
             self._page, self._page_factors = stretch.page, self._factors.of_page(stretch.page)
-        first, second = self._page_factors
-        corners, operands = stretch.page.corners[stretch.rows], [values, first[stretch.rows], second[stretch.rows]]
-        if self.whole is not None:
-            return self._blend(self._memory, corners, operands, None)
+        (target, source), (first, second), rows = memories, self._page_factors, stretch.rows
+        own = slice(stretch.indices.start - indices.start, stretch.indices.stop - indices.start)
+        corners, operands = (
+            stretch.page.corners[rows],
+            [source[(own, *self._frame.unsqueeze())], first[rows], second[rows]],
+        )
+        if self.whole is None:
+            self._blend_in_ring(target, stretch.indices.start, corners, operands)
+        else:
+            self._blend(target, corners, operands, None)
+        return True
+
+    def _blend_in_ring(self, ring: np.ndarray, index: int, corners: np.ndarray, operands: list[np.ndarray]) -> None:
+        """The windows all have the rows that window `index` has."""
         axis, corners = self._swept, corners.copy()
         corners[:, axis] = 0
-        for index, rows in self._cells.boxes(self._frame.locate(stretch.indices.start)):
-            self._blend(self._memory[along(axis, index[axis])], corners, operands, rows)
+        for box, rows in self._cells.boxes(self._frame.locate(index)):
+            self._blend(ring[along(axis, box[axis])], corners, operands, rows)
 
     def _blend(self, target: np.ndarray, corners: np.ndarray, operands: list[np.ndarray], rows: slice | None) -> None:
         if rows is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import Place
+from fe_slicing.backend._places import Place, refuse_mask
 from fe_slicing.backend._registry import find
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.merge._base import MergeContext, Merger
@@ -56,6 +56,7 @@ class KeyMerger(Merger):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
                     raise SlicingError("expected a value, like the first piece, but got None. Return one or the other.")
+                refuse_mask(leaf)
                 getattr(merger, method)(index, leaf if merger._borrows else self._given(leaf), *more)
         except (SlicingError, TypeError) as error:
             self._blame(error, position)

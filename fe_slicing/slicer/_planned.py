@@ -9,7 +9,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, refuse_mask, shape_of
 from fe_slicing.backend._registry import find, is_traced
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, blame
@@ -46,8 +46,7 @@ def plan_for(role: Role, data: Data) -> Plan:
 
 
 def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
-    if isinstance(leaf, np.ma.MaskedArray):
-        as_tensor(leaf)
+    refuse_mask(leaf)
     if shape := shape_of(leaf):
         return shape
     if is_array(leaf) or isinstance(leaf, int | float | complex | str | bytes):

@@ -233,9 +233,21 @@ def test_verify():
     assert fs.sliced(np.cumsum, fs.ConcatSlicer(2)).verify(np.array([np.nan, 1, 1])) == np.inf
 
 
-def test_masked_arrays_are_refused():
+@pytest.mark.parametrize("slices_per_call", [1, 4])
+@pytest.mark.parametrize("slicer", [fs.ConcatSlicer(2), fs.SlidingSlicer((-1, 4)), fs.FlipSlicer(1), Halves()])
+def test_masked_arrays_are_refused(slicer, slices_per_call):
+    x = noise(8, 8)
+    for model, given in ((identity, np.ma.masked_less(x, 0)), (lambda piece: np.ma.masked_less(piece, 0), x)):
+        with pytest.raises(TypeError, match="lose its mask"):
+            fs.sliced(model, slicer, slices_per_call=slices_per_call)(given)
+
+
+def test_a_masked_array_is_not_converted_or_batched():
+    masked = np.ma.masked_less(noise(8, 8), 0)
     with pytest.raises(TypeError, match="lose its mask"):
-        fs.sliced(identity, fs.ConcatSlicer(2))(np.ma.masked_equal([1, 2], 1))
+        fs.sliced(torch.nn.Bilinear(8, 8, 1), fs.ConcatSlicer(8, slice=0))(noise(8, 8), masked)
+    with pytest.raises(TypeError, match="lose its mask"):
+        next(fs.batch([masked], 1))
 
 
 compilers = pytest.mark.parametrize(

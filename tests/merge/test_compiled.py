@@ -1,15 +1,19 @@
 """Whole jobs with the compiled loops and without, and the tensors that those loops must leave to torch."""
 
 import contextlib
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fe_slicing as fs
 from fe_slicing.backend import _compiled as compiled
@@ -119,11 +123,12 @@ def unaligned(x):
     [
         unaligned,
         lambda x: x.astype(x.dtype.newbyteorder()),
+        lambda x: x.view(x.dtype.newbyteorder().newbyteorder()),
         lambda x: np.asfortranarray(x),
         lambda x: x[:, ::-1, ::-1].copy()[:, ::-1, ::-1],
         lambda x: torch.complex(*[torch.tensor(-np.array(x, "float32"))] * 2).conj().imag,
     ],
-    ids=["unaligned", "swapped", "fortran", "reversed", "lazily negated"],
+    ids=["unaligned", "swapped", "with its byte order spelled out", "fortran", "reversed", "lazily negated"],
 )
 def test_inputs_and_outputs_in_odd_memory(odd, slices_per_call):
     x = noise(8, 100, 130)
@@ -146,12 +151,59 @@ def test_a_piece_keeps_the_memory_format_of_its_input():
     close(fs.sliced(model, fs.SlidingSlicer((-1, -1, 64, 64), overlap=0.5))(x), x)
 
 
-def test_the_input_and_a_reused_output_can_still_grow():
+def test_the_input_a_reused_output_and_the_result_can_still_grow():
     x, reused = torch.randn(8, 100, 130), torch.empty(0)
     for slices_per_call in (1, 2, 4):
         tiled = fs.sliced(lambda p: torch.mul(p, 2, out=reused.resize_(0)), WINDOWS, slices_per_call=slices_per_call)
         torch.testing.assert_close(tiled(x), 2 * x)
-    assert x.resize_(9, 100, 130).shape[0] == 9
+    assert tiled(x).resize_(9, 100, 130).shape == x.resize_(9, 100, 130).shape
+
+
+@pytest.mark.parametrize("slices_per_call", [1, 7])
+def test_finish_may_move_the_memory_that_it_or_the_model_gave(slices_per_call):
+    x, outputs = torch.from_numpy(noise(1, 150, 170)), []
+
+    def finish(slab):
+        outputs[-1].share_memory_()
+        return slab.share_memory_()
+
+    slicer = fs.SlidingSlicer((-1, 64, 64), overlap=0.5, finish=finish)
+    close(fs.sliced(lambda piece: outputs.append(piece) or piece, slicer, slices_per_call=slices_per_call)(x), x)
+
+
+@pytest.mark.parametrize("slices_per_call", [1, 4])
+def test_a_zarr_input_blends(tmp_path, slices_per_call):
+    x = noise(2, 150, 170)
+    stored = zarr.create_array(tmp_path / "x.zarr", data=x)
+    close(fs.sliced(np.tanh, WINDOWS, slices_per_call=slices_per_call)(stored), np.tanh(x))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+import multiprocessing, numpy as np, torch, fe_slicing as fs
+class First(torch.nn.Module):
+    def forward(self, x):
+        return x[:1]
+torch.set_num_threads(2)
+tiled, x = fs.sliced(First(), fs.SlidingSlicer((-1, 64, 64))), np.ones((16, 128, 128), "float32")
+tiled(x)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(tiled, [x]).get(100).sum())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == 128 * 128
+
+
+def test_a_dispatch_mode_sees_the_blend():
+    seen = []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation)
+            return operation(*args, **kwargs or {})
+
+    with Watcher():
+        fs.sliced(identity, WINDOWS)(torch.ones(8, 128, 128))
+    assert seen.count(torch.ops.aten.addcmul_.default) == 9
 
 
 class Wrapper(torch.nn.Module):
