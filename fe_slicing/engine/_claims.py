@@ -38,7 +38,9 @@ class Claims:
             check_roles(self._roles)
         for cuts, kind in ((True, "slicers"), (False, "unslicers")):
             if (
-                len(rivals := [role.name for role in self._roles if role.slicer._claims_rest and _cuts(role) == cuts])
+                len(
+                    rivals := [role.name for role in self._roles if role.slicer._fe_claims_rest and _cuts(role) == cuts]
+                )
                 > 1
             ):
                 raise SlicingError(
@@ -53,7 +55,7 @@ class Claims:
         roles = [role.cutting(free) if _cuts(role) else role for role in self._roles]
         for role in roles:
             require_keys(role, role.cuts, data)
-            if _cuts(role) and not role.cuts and (not taken or role.slicer._claims_rest):
+            if _cuts(role) and not role.cuts and (not taken or role.slicer._fe_claims_rest):
                 came = {key: type(value).__name__ + str(shape_of(value)) for key, value in data.items()}
                 raise SlicingError(
                     f"{role.name} has no keys, so it cuts the positional arrays, but there is none to cut in {came}. "
@@ -68,10 +70,10 @@ def owners(roles: Sequence[Role], outputs: Iterable[Key]) -> dict[Key, Role]:
     outputs = list(outputs)
     found = {key: role for role in roles for key in role.merges if key in outputs}
     for role in roles:
-        weight = role.slicer._weight_key
+        weight = role.slicer._fe_weight_key
         if weight is not None and weight in outputs and weight not in found:
             found[weight] = role_of(SumUnslicer(weight))
-    takers = sorted((role for role in roles if role.slicer._claims_rest), key=_cuts)
+    takers = sorted((role for role in roles if role.slicer._fe_claims_rest), key=_cuts)
     for key in (key for key in outputs if key not in found):
         if not takers:
             raise SlicingError(

@@ -37,7 +37,7 @@ class _Weights:
         group = self.group
         if group is None or number not in group.numbers:
             return 1.0
-        position, named = group.numbers.index(number), role.slicer._weight_key
+        position, named = group.numbers.index(number), role.slicer._fe_weight_key
         source = WeightOf(key) if named is None else named
         if source in self.outputs:
             bundle = self.outputs[source]

@@ -187,4 +187,4 @@ def _put_back(item: Any, name: str, current: Any, value: Any) -> None:
 
 
 def _with_levels(item: Any) -> list[Any]:
-    return [item, *(part for level in getattr(item, "_levels", ()) for part in _with_levels(level))]
+    return [item, *(part for level in getattr(item, "_fe_levels", ()) for part in _with_levels(level))]

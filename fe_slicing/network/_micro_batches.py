@@ -47,14 +47,14 @@ def shrinking(
 def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
     slicer: Any = role.slicer
     leaf = next(leaf for key in role.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return min(known.get(id(slicer), slicer._size), (shape_of(leaf) or (1,))[slicer._axis])
+    return min(known.get(id(slicer), slicer._fe_size), (shape_of(leaf) or (1,))[slicer._fe_axis])
 
 
 def _resized(role: Role, size: int | None) -> Role:
     if size is None:
         return role
     slicer: Any = copy.copy(role.slicer)
-    slicer._size = size
+    slicer._fe_size = size
     return replace(role, slicer=slicer)
 
 

@@ -26,4 +26,4 @@ class AxisSlicer(ChunkingSlicer):
         self, axis: int, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._axis, self._size, self._drops_axis = integer(axis, "axis"), 1, True
+        self._fe_axis, self._fe_size, self._fe_drops_axis = integer(axis, "axis"), 1, True

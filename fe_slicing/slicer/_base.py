@@ -48,12 +48,12 @@ class Slicer:
         array([1, 2, 1, 2])
     """
 
-    _defines_defaults = True
-    _levels: tuple["Slicer", ...] = ()
-    _skip: Callable[[Any], Any] | None = None
-    _weight_key: Key | None = None
-    _needs_plan = True
-    _overlaps = False  # Whether a cell of an output may need pieces other than its own.
+    _fe_defines_defaults = True
+    _fe_levels: tuple["Slicer", ...] = ()
+    _fe_skip: Callable[[Any], Any] | None = None
+    _fe_weight_key: Key | None = None
+    _fe_needs_plan = True
+    _fe_overlaps = False  # Whether a cell of an output may need pieces other than its own.
     _fe_saved = ("minibatch_size",)
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
@@ -76,7 +76,7 @@ class Slicer:
         if not can_cut and not can_merge:
             raise TypeError("this class is abstract. Subclass it, and implement _slice_batch, _unslice_batch or both.")
         # Whether, in `sliced`, it merges the outputs that no slicer names.
-        self._claims_rest = can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
+        self._fe_claims_rest = can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
 
     def slice_batches(self, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Cut one batch for each slice key, giving one tuple for each piece."""

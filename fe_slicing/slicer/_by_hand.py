@@ -70,7 +70,7 @@ def merge_one(slicer: "Slicer", slices: Sequence[Any], key: Key) -> Tensor:
         and isinstance(record.layout, PlannedLayout)
     ):
         record = Record(record.layout, range(len(slices)), record.context)
-    if record is None or (not slicer._needs_plan and (record.context is None or len(slices) != len(record.tickets))):
+    if record is None or (not slicer._fe_needs_plan and (record.context is None or len(slices) != len(record.tickets))):
         record = Record(PlannedLayout(slicer, None, len(slices)), range(len(slices)))
     return _replay(
         slicer,
@@ -197,7 +197,7 @@ def reverse_slicers(
         for key in (key for key in role.merges if any(key in piece for piece in pieces)):
             values = _column(role, pieces, key)
             context = MergeContext(key=key, count=len(values), _fill=job.fill_for(key) if job else 0)
-            if (weight := role.slicer._weight_key) is not None:
+            if (weight := role.slicer._fe_weight_key) is not None:
                 context = replace(context, weight=_column(role, pieces, weight).__getitem__)
             result[key] = _replay(role.slicer, records.get(id(role)) or _remembered(role, len(values)), values, context)
     return result

@@ -8,17 +8,17 @@ from fe_slicing.slicer._plans import ChunkPlan
 
 
 class ChunkingSlicer(Slicer):
-    _needs_plan = False
-    _axis: int
-    _size: int
-    _drops_axis: bool
+    _fe_needs_plan = False
+    _fe_axis: int
+    _fe_size: int
+    _fe_drops_axis: bool
 
     def _plan(self, context: PlanContext) -> Plan:
-        return ChunkPlan(context, self._axis, self._size, self._drops_axis)
+        return ChunkPlan(context, self._fe_axis, self._fe_size, self._fe_drops_axis)
 
     def _merger(self, context: MergeContext) -> Merger:
         if isinstance(context.plan, ChunkPlan):
-            if context.plan.cuts_ragged and self._drops_axis and not context.may_skip:
-                return JoinMerger(self._axis, True, context, may_be_ragged=True)
-            return ChunkMerger(context.plan.track, self._axis, self._drops_axis, context)
-        return JoinMerger(self._axis, self._drops_axis, context)
+            if context.plan.cuts_ragged and self._fe_drops_axis and not context.may_skip:
+                return JoinMerger(self._fe_axis, True, context, may_be_ragged=True)
+            return ChunkMerger(context.plan.track, self._fe_axis, self._fe_drops_axis, context)
+        return JoinMerger(self._fe_axis, self._fe_drops_axis, context)

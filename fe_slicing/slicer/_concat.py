@@ -34,4 +34,4 @@ class ConcatSlicer(ChunkingSlicer):
         ds_id: Filter = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._axis, self._size, self._drops_axis = integer(axis, "axis"), integer(size, "size", 1), False
+        self._fe_axis, self._fe_size, self._fe_drops_axis = integer(axis, "axis"), integer(size, "size", 1), False

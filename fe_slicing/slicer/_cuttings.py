@@ -57,7 +57,7 @@ class Cutting(ABC):
 
     def __init__(self, role: Role, data: Data, knife: Knife) -> None:
         # `skip` looks at pieces on the host, so that those it leaves out never travel.
-        self.role, self.knife = role, knife if role.slicer._skip is None else replace(knife, bound_for=None)
+        self.role, self.knife = role, knife if role.slicer._fe_skip is None else replace(knife, bound_for=None)
         self.data = {key: data[key] for key in role.cuts if key in data}
 
     @abstractmethod
@@ -86,7 +86,7 @@ class Cutting(ABC):
         return (cut.data for cut in self.cuts())
 
     def _judged(self, ticket: Any, data: dict[Key, Any]) -> Cut:
-        skip = self.role.slicer._skip if self.knife.judges else None
+        skip = self.role.slicer._fe_skip if self.knife.judges else None
         return Cut(ticket, data, skip is not None and _verdict(self.role, skip, next(iter(data.values()))))
 
 

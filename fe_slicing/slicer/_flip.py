@@ -44,12 +44,12 @@ class FlipSlicer(Slicer):
         ds_id: Filter = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._axes = tuple(integer(axis, "Each of axes") for axis in listed(axes))
-        if not self._axes or len(set(self._axes)) != len(self._axes):
+        self._fe_axes = tuple(integer(axis, "Each of axes") for axis in listed(axes))
+        if not self._fe_axes or len(set(self._fe_axes)) != len(self._fe_axes):
             raise SlicingError(f"axes={axes!r} must name at least one axis, and none twice.")
 
     def _plan(self, context: PlanContext) -> Plan:
-        return FlipPlan(context, self._axes)
+        return FlipPlan(context, self._fe_axes)
 
     def _merger(self, context: MergeContext) -> Merger:
         if not isinstance(context.plan, FlipPlan):

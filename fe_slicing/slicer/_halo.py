@@ -49,7 +49,7 @@ class HaloSlicer(TilingSlicer):
         array([ 1,  3,  6,  9, 12, 15, 18, 13])
     """
 
-    _size_name = "tile_size"
+    _fe_size_name = "tile_size"
 
     def __init__(
         self,
@@ -70,33 +70,37 @@ class HaloSlicer(TilingSlicer):
         fill: float | Mapping[Any, float] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._tile = tile = sizes(tile_size, "tile_size")
+        self._fe_tile = tile = sizes(tile_size, "tile_size")
         cut = [axis for axis, size in enumerate(tile) if size != -1]
         self._configure(len(tile), cut, (), pad_val, scale, out_axes, skip, fill)
-        self._halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
-        self._align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
-        self._valid = bool(valid)
-        self._pad_mode = pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
-        for scales in self._scale.values():
+        self._fe_halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
+        self._fe_align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
+        self._fe_valid = bool(valid)
+        self._fe_pad_mode = (
+            pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
+        )
+        for scales in self._fe_scale.values():
             for axis, factor in scales.items():
-                if self._align[axis] % factor.denominator:
+                if self._fe_align[axis] % factor.denominator:
                     raise SlicingError(
-                        f"align={self._align[axis]} times scale={factor} is not whole, so tiles would start between "
+                        f"align={self._fe_align[axis]} times scale={factor} is not whole, so tiles would start between "
                         f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
                     )
         if self.slice_inputs and self.unslice_inputs:
             self._check_keys(self.slice_inputs, self.unslice_inputs)
 
     def _plan(self, context: PlanContext) -> Plan:
-        lengths, padded = self._lengths(context), self._pad_mode is not None
+        lengths, padded = self._lengths(context), self._fe_pad_mode is not None
         try:
             axes = {
-                at: HaloAxis.place(length, self._tile[at], self._halo[at], self._align[at], self._valid, padded)
+                at: HaloAxis.place(
+                    length, self._fe_tile[at], self._fe_halo[at], self._fe_align[at], self._fe_valid, padded
+                )
                 for at, length in lengths.items()
             }
         except SlicingError as error:
             raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        return GridPlan(context.shape, axes, (), self._pad_mode or "constant", self._pad_val)
+        return GridPlan(context.shape, axes, (), self._fe_pad_mode or "constant", self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
         if not isinstance(context.plan, GridPlan):
@@ -107,11 +111,11 @@ class HaloSlicer(TilingSlicer):
 
     def _frame(self, key: Key, tiles: Sequence[HaloAxis], shape: Shape) -> Frame:
         axes, _ = self._output_axes(key, shape)
-        placed = zip(tiles, self._scale[key].values(), axes, strict=True)
+        placed = zip(tiles, self._fe_scale[key].values(), axes, strict=True)
         return Frame([HaloTrack(tile, scale, shape[axis]) for tile, scale, axis in placed], axes, shape)
 
     def _check_joinable(self) -> None:
-        if self._halo.get(0):
+        if self._fe_halo.get(0):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
                 "model would see across the joins. Give the data a batch axis, or use slices_per_call=1."

@@ -8,7 +8,7 @@ PLAIN, STREAMING, BATCHES = "plain", "streaming", "batches"
 def _level(slicer: Any, hooks: dict[str, str]) -> str | None:
     for owner in (slicer, *type(slicer).__mro__):
         names = vars(owner)
-        if "_defines_defaults" in names:
+        if "_fe_defines_defaults" in names:
             break
         for hook, level in hooks.items():
             if hook in names:

@@ -54,7 +54,7 @@ class Job:
             level.slicer
             for cutting in self.cuttings
             for level in cutting.role.flattened()
-            if level.slicer._skip is not None
+            if level.slicer._fe_skip is not None
         ]
         for cutting in self.cuttings:
             cutting.check_skippers(self.skippers)

@@ -34,7 +34,7 @@ class NestedSlicer(Slicer):
                 raise SlicingError(
                     f"{type(level).__name__} does not cut, so it cannot be a level. List it beside the NestedSlicer."
                 )
-        named = [level for level in (outer, inner) if not level._claims_rest]
+        named = [level for level in (outer, inner) if not level._fe_claims_rest]
         if len(named) == 2 and (odd := set(outer.unslice_inputs) ^ set(inner.unslice_inputs)):
             raise SlicingError(
                 f"only one level merges {sorted(odd, key=str)}: outer unslices {outer.unslice_inputs} and inner "
@@ -42,7 +42,7 @@ class NestedSlicer(Slicer):
             )
         cuts = list(dict.fromkeys(outer.slice_inputs + inner.slice_inputs))
         super().__init__(cuts or None, list(named[0].unslice_inputs) if named else ())
-        self._levels = (outer, inner)
+        self._fe_levels = (outer, inner)
         self.mode = outer.mode | inner.mode if outer.mode and inner.mode else set()
 
     # The levels do the work. These two only mark the class as one that streams in both directions.
@@ -57,5 +57,5 @@ class NestedSlicer(Slicer):
 
     def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         cut, merged = list(cut), list(merged)
-        for level in self._levels:
+        for level in self._fe_levels:
             level._check_keys(cut, merged)

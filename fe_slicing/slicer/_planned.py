@@ -129,7 +129,7 @@ class PlannedCutting(Cutting):
         super().__init__(role, data, knife)
         self.plan = plan_for(role, self.data)
         if role.block is not None and isinstance(self.plan, GridPlan):
-            self.plan = self.plan.restricted(role.block, role.slicer._overlaps)
+            self.plan = self.plan.restricted(role.block, role.slicer._fe_overlaps)
         self.layout = PlannedLayout(role.slicer, self.plan, len(self.plan))
         self.cutters: dict[Key, Any] = {}
         self._readers: dict[Key, Callable[[int], Any]] = {}

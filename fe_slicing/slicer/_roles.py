@@ -42,9 +42,9 @@ class Role:
 
 def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None) -> Role:
     """The slicer's role, with any level that is off for this mode and dataset left out."""
-    if not hasattr(slicer, "_levels"):
+    if not hasattr(slicer, "_fe_levels"):
         raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
-    levels = tuple(role for level in slicer._levels for role in roles_on([level], mode, ds_id))
+    levels = tuple(role for level in slicer._fe_levels for role in roles_on([level], mode, ds_id))
     cuts, merges = tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs)
     if len(levels) == 1:
         return replace(levels[0].cutting(cuts), merges=merges)
@@ -53,7 +53,7 @@ def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None)
 
 def for_one_key(slicer: "Slicer", key: Key) -> Role:
     """A role in which every level cuts and merges just `key`, whatever keys it was given."""
-    return Role(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in slicer._levels))
+    return Role(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in slicer._fe_levels))
 
 
 def roles_on(slicers: Iterable["Slicer"], mode: str | None, ds_id: str | None) -> list[Role]:
@@ -61,7 +61,7 @@ def roles_on(slicers: Iterable["Slicer"], mode: str | None, ds_id: str | None) -
 
     def applies(slicer: "Slicer") -> bool:
         return mode is None or (
-            is_on(slicer, mode, ds_id) and (not slicer._levels or any(map(applies, slicer._levels)))
+            is_on(slicer, mode, ds_id) and (not slicer._fe_levels or any(map(applies, slicer._fe_levels)))
         )
 
     return [role_of(slicer, mode, ds_id) for slicer in slicers if applies(slicer)]

@@ -58,7 +58,7 @@ class SlidingSlicer(TilingSlicer):
         array([[ 0.,  2.,  4.,  6.,  8., 10., 12.]])
     """
 
-    _size_name = "window_size"
+    _fe_size_name = "window_size"
 
     def __init__(
         self,
@@ -82,26 +82,26 @@ class SlidingSlicer(TilingSlicer):
         finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._window = window = sizes(window_size, "window_size")
-        self._strides = _strides(window, strides, overlap)
-        self._pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
+        self._fe_window = window = sizes(window_size, "window_size")
+        self._fe_strides = _strides(window, strides, overlap)
+        self._fe_pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
         squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
-        self._configure(len(window), list(self._strides), squeezed, pad_val, scale, out_axes, skip, fill)
-        self._rule = ByKey.parse(unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg")
-        self._finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
-        self._shape = ByKey.parse(
+        self._configure(len(window), list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill)
+        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg")
+        self._fe_finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
+        self._fe_shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
         )
-        self._by_output += [self._rule, self._finish, self._shape]
+        self._fe_by_output += [self._fe_rule, self._fe_finish, self._fe_shape]
         self._check_options()
 
     def _check_options(self) -> None:
-        for scales in self._scale.values():
+        for scales in self._fe_scale.values():
             for axis, scale in scales.items():
-                check_scale(self._window[axis], self._strides[axis], scale)
-        for option, neutral in ((self._scale, self._parse_scale(1)), (self._out_axes, None)):
-            is_for_grid = [self._rule[key] == "grid" and value != neutral for key, value in option.named.items()]
-            if any(is_for_grid) or (self._rule.default == "grid" and option.default != neutral):
+                check_scale(self._fe_window[axis], self._fe_strides[axis], scale)
+        for option, neutral in ((self._fe_scale, self._parse_scale(1)), (self._fe_out_axes, None)):
+            is_for_grid = [self._fe_rule[key] == "grid" and value != neutral for key, value in option.named.items()]
+            if any(is_for_grid) or (self._fe_rule.default == "grid" and option.default != neutral):
                 raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
         if self.slice_inputs and self.unslice_inputs:
             self._check_keys(self.slice_inputs, self.unslice_inputs)
@@ -109,7 +109,7 @@ class SlidingSlicer(TilingSlicer):
     def _plan(self, context: PlanContext) -> Plan:
         lengths = self._lengths(context)
         for label, shape in context.shapes.items():
-            for axis, size in enumerate(self._window):
+            for axis, size in enumerate(self._fe_window):
                 if axis not in lengths and size not in (-1, shape[axis]):
                     raise SlicingError(
                         f"key {label} has shape {shape}, and a stride of 0 leaves axis {axis} uncut, but its window "
@@ -117,16 +117,16 @@ class SlidingSlicer(TilingSlicer):
                     )
         try:
             axes = {
-                at: WindowAxis.place(n, self._window[at], self._strides[at], self._pad_mode)
+                at: WindowAxis.place(n, self._fe_window[at], self._fe_strides[at], self._fe_pad_mode)
                 for at, n in lengths.items()
             }
         except SlicingError as error:
             raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        for scales in self._scale.named.values() or [self._scale.default]:
+        for scales in self._fe_scale.named.values() or [self._fe_scale.default]:
             for at, placed in axes.items():
                 placed.scaled(scales[at])
-        padding = self._pad_mode if self._pad_mode in ("mirror", "edge") else "constant"
-        return GridPlan(context.shape, axes, self._squeezed, padding, self._pad_val)
+        padding = self._fe_pad_mode if self._fe_pad_mode in ("mirror", "edge") else "constant"
+        return GridPlan(context.shape, axes, self._fe_squeezed, padding, self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
         key = context.key
@@ -135,22 +135,22 @@ class SlidingSlicer(TilingSlicer):
             raise self._no_plan()
         fill = self._fill_among_others(key, context._fill)
         # The owner of a cell is only known ahead of time if every window runs.
-        rule = "nearest" if self._rule[key] == "crop" and context.may_skip else self._rule[key]
+        rule = "nearest" if self._fe_rule[key] == "crop" and context.may_skip else self._fe_rule[key]
         recipe = Recipe(
-            partial(self._frame, key, rule, plan.whole_axes), rule, fill, self._finish[key], self._shape[key]
+            partial(self._frame, key, rule, plan.whole_axes), rule, fill, self._fe_finish[key], self._fe_shape[key]
         )
         return CanvasMerger(recipe, context)
 
     def _plan_from_unslice_shape(self, key: Key) -> Plan | None:
-        shape, scales = self._shape[key], self._scale[key]
-        if shape is None or self._rule[key] == "grid":
+        shape, scales = self._fe_shape[key], self._fe_scale[key]
+        if shape is None or self._fe_rule[key] == "grid":
             return None
-        at = self._out_axes[key] or self._cut
+        at = self._fe_out_axes[key] or self._fe_cut
         if max(at) >= len(shape) or any(shape[axis] == -1 for axis in at):
             return None
-        lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._cut, at, strict=True)}
+        lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._fe_cut, at, strict=True)}
         return self._plan(
-            PlanContext({repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._window))})
+            PlanContext({repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._fe_window))})
         )
 
     def _frame(self, key: Key, rule: str, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
@@ -158,25 +158,27 @@ class SlidingSlicer(TilingSlicer):
             cells = [WindowAxis.place(axis.count, 1, 1, "partial") for axis in windows]
             added = range(len(shape), len(shape) + len(cells))
             return Frame(cells, added, shape, added)
-        scaled = [axis.scaled(scale) for axis, scale in zip(windows, self._scale[key].values(), strict=True)]
+        scaled = [axis.scaled(scale) for axis, scale in zip(windows, self._fe_scale[key].values(), strict=True)]
         tracks: Sequence[Track] = list(map(CropTrack, scaled)) if rule == "crop" else scaled
         axes, inserted = self._output_axes(key, shape)
         return Frame(tracks, axes, shape, inserted)
 
     @property
-    def _overlaps(self) -> bool:  # type: ignore[override]
-        return any(rule != "grid" for rule in self._rule.values())
+    def _fe_overlaps(self) -> bool:  # type: ignore[override]
+        return any(rule != "grid" for rule in self._fe_rule.values())
 
     def _blends(self, plan: Any) -> bool:
         overlaps = isinstance(plan, GridPlan) and any(axis.depth > 1 for axis in plan.whole_axes)
-        return overlaps and any(rule not in ("crop", "grid") for rule in self._rule.values())
+        return overlaps and any(rule not in ("crop", "grid") for rule in self._fe_rule.values())
 
     def _layers(self, plan: Any) -> int:
-        is_layered = "vote" in self._rule.values() or (self._skip is not None and "crop" in self._rule.values())
+        is_layered = "vote" in self._fe_rule.values() or (
+            self._fe_skip is not None and "crop" in self._fe_rule.values()
+        )
         return 3 * math.prod(axis.depth for axis in plan.whole_axes) if is_layered else 1
 
     def _row_scale(self, key: Key) -> Fraction:
-        return Fraction(1) if self._rule[key] == "grid" else super()._row_scale(key)
+        return Fraction(1) if self._fe_rule[key] == "grid" else super()._row_scale(key)
 
 
 def _strides(window: Sequence[int], strides: Any, overlap: Any) -> dict[int, int]:

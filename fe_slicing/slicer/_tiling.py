@@ -14,7 +14,7 @@ from fe_slicing.slicer._options import ByKey, fraction, function, number, per_ax
 
 
 class TilingSlicer(Slicer):
-    _size_name: str
+    _fe_size_name: str
 
     def _configure(
         self,
@@ -28,20 +28,20 @@ class TilingSlicer(Slicer):
         fill: Any,
     ) -> None:
         if not cut:
-            raise SlicingError(f"{self._size_name} cuts no axis. Give a size for at least one.")
-        self._rank, self._cut, self._squeezed = rank, tuple(cut), tuple(squeezed)
-        self._skip = function(skip, "skip")
-        self._pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
-        self._fill = ByKey.parse(fill, "fill", lambda value: None if value is None else number(value, "fill"), None)
-        self._scale = ByKey.parse(scale, "scale", self._parse_scale, 1)
-        self._out_axes = ByKey.parse(out_axes, "out_axes", self._parse_out_axes, None)
-        self._by_output = [self._fill, self._scale, self._out_axes]
+            raise SlicingError(f"{self._fe_size_name} cuts no axis. Give a size for at least one.")
+        self._fe_rank, self._fe_cut, self._fe_squeezed = rank, tuple(cut), tuple(squeezed)
+        self._fe_skip = function(skip, "skip")
+        self._fe_pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
+        self._fe_fill = ByKey.parse(fill, "fill", lambda value: None if value is None else number(value, "fill"), None)
+        self._fe_scale = ByKey.parse(scale, "scale", self._parse_scale, 1)
+        self._fe_out_axes = ByKey.parse(out_axes, "out_axes", self._parse_out_axes, None)
+        self._fe_by_output = [self._fe_fill, self._fe_scale, self._fe_out_axes]
 
     def _parse_scale(self, value: Any) -> dict[int, Fraction]:
-        scales = per_axis(value, "scale", self._rank, self._cut, partial(fraction, name="scale"), 1)
+        scales = per_axis(value, "scale", self._fe_rank, self._fe_cut, partial(fraction, name="scale"), 1)
         if min(scales.values()) <= 0:
             raise SlicingError(f"scale must be above 0, but got {value!r}.")
-        squeezed = [axis for axis in self._cut if axis in self._squeezed]
+        squeezed = [axis for axis in self._fe_cut if axis in self._fe_squeezed]
         if len(listed(value)) > 1 and any(scales[axis] != 1 for axis in squeezed):
             raise SlicingError(f"scale={value!r} resizes a squeezed axis, which the model never sees. Give it 1.")
         return {**scales, **dict.fromkeys(squeezed, Fraction(1))}
@@ -50,39 +50,39 @@ class TilingSlicer(Slicer):
         if value is None:
             return None
         axes = tuple(integer(axis, "Each entry of out_axes") for axis in listed(value))
-        if len(axes) != len(self._cut) or len(set(axes)) != len(axes):
+        if len(axes) != len(self._fe_cut) or len(set(axes)) != len(axes):
             raise SlicingError(
-                f"out_axes={value!r} must give a different axis for each of the cut axes {list(self._cut)}."
+                f"out_axes={value!r} must give a different axis for each of the cut axes {list(self._fe_cut)}."
             )
         return axes
 
     def _lengths(self, context: PlanContext) -> dict[int, int]:
         for label, shape in context.shapes.items():
-            if len(shape) != self._rank:
+            if len(shape) != self._fe_rank:
                 raise SlicingError(
-                    f"key {label} has shape {shape}, but {self._size_name} has {self._rank} entries. Give one "
+                    f"key {label} has shape {shape}, but {self._fe_size_name} has {self._fe_rank} entries. Give one "
                     "entry for each axis, batch and channels too, with -1 for an axis that is not cut."
                 )
-        return dict(zip(self._cut, cut_lengths(context.shapes, self._cut), strict=True))
+        return dict(zip(self._fe_cut, cut_lengths(context.shapes, self._fe_cut), strict=True))
 
     def _output_axes(self, key: Key, shape: Shape) -> tuple[Sequence[int], Sequence[int]]:
         """Where the cut axes lie in the merged output, and which of its axes a result of `shape` lacks."""
-        declared = self._out_axes[key]
+        declared = self._fe_out_axes[key]
         if declared is None:
-            if len(shape) != self._rank - len(self._squeezed):
+            if len(shape) != self._fe_rank - len(self._fe_squeezed):
                 raise SlicingError(
-                    f"expected a result of rank {self._rank - len(self._squeezed)}, like the piece, but got shape "
-                    f"{shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
+                    f"expected a result of rank {self._fe_rank - len(self._fe_squeezed)}, like the piece, but got "
+                    f"shape {shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
                     "SlidingSlicer's unslice_mode='grid', or MeanUnslicer."
                 )
-            return self._cut, self._squeezed
-        rank = len(shape) + sum(axis in self._squeezed for axis in self._cut)
+            return self._fe_cut, self._fe_squeezed
+        rank = len(shape) + sum(axis in self._fe_squeezed for axis in self._fe_cut)
         axes = [axis % rank for axis in declared if -rank <= axis < rank]
         if len(set(axes)) != len(declared):
             raise SlicingError(
                 f"out_axes={declared} does not fit a result of shape {shape}. Name distinct axes that it has."
             )
-        return axes, [at for at, axis in zip(axes, self._cut, strict=True) if axis in self._squeezed]
+        return axes, [at for at, axis in zip(axes, self._fe_cut, strict=True) if axis in self._fe_squeezed]
 
     def _no_plan(self) -> SlicingError:
         return SlicingError(
@@ -91,18 +91,18 @@ class TilingSlicer(Slicer):
         )
 
     def _fill_for(self, key: Key) -> Any:
-        return self._pad_val[key] if self._fill[key] is None else self._fill[key]
+        return self._fe_pad_val[key] if self._fe_fill[key] is None else self._fe_fill[key]
 
     def _fill_among_others(self, key: Key, theirs: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
-        is_unset = self._skip is None and self._fill[key] is None and self._pad_val[key] == 0
+        is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
         return theirs if is_unset else self._fill_for(key)
 
     def _row_scale(self, key: Key) -> Fraction:
-        return self._scale[key].get(0, Fraction(1))
+        return self._fe_scale[key].get(0, Fraction(1))
 
     def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         merged = list(merged)
-        self._pad_val.check_keys([*cut, *merged])
-        for option in self._by_output:
+        self._fe_pad_val.check_keys([*cut, *merged])
+        for option in self._fe_by_output:
             option.check_keys(merged)

@@ -9,7 +9,7 @@ from fe_slicing.slicer._base import Keys, Slicer
 
 
 class _Unslicer(Slicer):
-    _needs_plan = False
+    _fe_needs_plan = False
 
     def __init__(self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(slice=None, unslice=unslice, mode=mode, ds_id=ds_id)
@@ -36,7 +36,7 @@ class MeanUnslicer(_Unslicer):
         self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None, *, weight: Key | None = None
     ) -> None:
         super().__init__(unslice, mode, ds_id)
-        self._weight_key = None if weight is None else key(weight, "weight")
+        self._fe_weight_key = None if weight is None else key(weight, "weight")
 
     def _merger(self, context: MergeContext) -> Merger:
         return MeanMerger(context)
@@ -81,7 +81,7 @@ class MinUnslicer(_Unslicer):
 class _JoinUnslicer(_Unslicer):
     def __init__(self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(unslice, mode, ds_id)
-        self._axis = integer(axis, "axis")
+        self._fe_axis = integer(axis, "axis")
 
 
 class ConcatUnslicer(_JoinUnslicer):
@@ -93,7 +93,7 @@ class ConcatUnslicer(_JoinUnslicer):
     """
 
     def _merger(self, context: MergeContext) -> Merger:
-        return JoinMerger(self._axis, False, context)
+        return JoinMerger(self._fe_axis, False, context)
 
 
 class StackUnslicer(_JoinUnslicer):
@@ -105,4 +105,4 @@ class StackUnslicer(_JoinUnslicer):
     """
 
     def _merger(self, context: MergeContext) -> Merger:
-        return JoinMerger(self._axis, True, context)
+        return JoinMerger(self._fe_axis, True, context)

@@ -213,3 +213,32 @@ def test_slicers_that_cannot_run_side_by_side():
     with pytest.raises(fs.SlicingError, match=r"AxisSlicer cuts \[0\] into 3, ConcatSlicer cuts \[1\] into 2"):
         fs.sliced(model, [fs.AxisSlicer(0, 0), fs.ConcatSlicer(2, slice=1)])(noise(3), noise(3))
     assert model.calls == []
+
+
+@pytest.mark.parametrize(
+    "slicer",
+    [
+        Halves(),
+        fs.AxisSlicer(0),
+        fs.ConcatSlicer(2),
+        fs.SlidingSlicer((4,)),
+        fs.HaloSlicer((4,), 1),
+        fs.FlipSlicer(0),
+        fs.NestedSlicer(fs.AxisSlicer(0), fs.AxisSlicer(0)),
+        fs.MeanUnslicer(),
+        fs.SumUnslicer(),
+        fs.StackUnslicer(),
+    ],
+)
+def test_a_subclass_cannot_overwrite_private_state_by_chance(slicer):
+    state = [name for name in dir(slicer) if name in vars(slicer) or not callable(getattr(slicer, name))]
+    assert [name for name in state if name[0] == "_" and not name.startswith(("__", "_fe_"))] == []
+
+
+def test_a_subclass_may_use_the_obvious_private_names():
+    class Pyramid(fs.ConcatSlicer):
+        def __init__(self):
+            super().__init__(2)
+            self._size, self._axis, self._levels, self._skip = 100, 1, 3, 1
+
+    same(fs.sliced(np.cumsum, Pyramid())(np.ones(5, int)), np.array([1, 2, 1, 2, 1]))

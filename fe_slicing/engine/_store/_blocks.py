@@ -85,7 +85,7 @@ def _splits_of(role: Role, plan: Any) -> Iterator[Split]:
             return
         for number, (at, axis) in enumerate(own.axes.items()):
             if is_free[at] and axis.count > 1:
-                yield Split(depth, number, axis, level.slicer._overlaps)
+                yield Split(depth, number, axis, level.slicer._fe_overlaps)
         if not isinstance(level.slicer, ChunkingSlicer) or level.cuts != role.cuts:
             return
         is_free = [free and at not in own.axes for at, free in enumerate(is_free) if at not in own.dropped]
