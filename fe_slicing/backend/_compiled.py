@@ -53,9 +53,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)
 
 
+def can_copy(target: np.ndarray, x: np.ndarray) -> bool:
+    """Whether copying the bytes copies the values."""
+    return target.dtype == x.dtype and not x.dtype.hasobject and x.itemsize > 0
+
+
 def copy_into(target: np.ndarray, x: np.ndarray, team: Team) -> None:
     """Assign `x` to a separate array of its shape."""
-    if loops is None or target.dtype != x.dtype or x.dtype.hasobject or not x.itemsize:
+    if loops is None or not can_copy(target, x):
         target[...] = x
     else:
         loops.copy(target, np.asarray(x), team.threads_for(x.size), team.openmp)
@@ -71,7 +76,6 @@ def blend(
 ) -> None:
     """Add `pieces * (first * second)` to those windows. It is fastest if `first` is constant along a row."""
     # A dtype that spells out the native byte order, as those read from files do, is equal but exported differently.
-    pieces = (
-        pieces.view(whole.dtype) if pieces.dtype == whole.dtype and pieces.flags.aligned else pieces.astype(whole.dtype)
-    )
+    is_readable = pieces.dtype == whole.dtype and pieces.flags.aligned
+    pieces = pieces.view(whole.dtype) if is_readable else pieces.astype(whole.dtype)
     loops.blend(whole, pieces, corners, first, second, team.threads_for(pieces.size), team.openmp)

@@ -39,7 +39,7 @@ class _Exposed:
 
 
 def memory_of(x: Tensor) -> np.ndarray | None:
-    """A view that must be dropped before any user's code runs, or None if `x` is more than its memory."""
+    """A view that must be dropped before any user's code can reach `x`, or None if `x` is more than its memory."""
     if is_watched(x) or type(x) is not torch.Tensor or not x.is_cpu or (code := _numpy_code(x.dtype)) is None:
         return None
     if x.requires_grad or x.is_neg() or x.is_conj() or forward_ad.unpack_dual(x).tangent is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 IRREGULAR = -1
-_USUAL_PAGE = 4096
+_LARGEST_PAGE = 4096
 
 
 class Column(NamedTuple):
@@ -53,9 +53,9 @@ class Corners:
         counts: Sequence[int],
         starts: Mapping[int, Callable[[int], int]],
         apart: int = 0,
-        page: int = _USUAL_PAGE,
+        page: int = _LARGEST_PAGE,
     ) -> None:
-        self._rank, self._counts, self._page_size = rank, counts, min(page, _USUAL_PAGE)
+        self._rank, self._counts, self._page_size = rank, counts, min(page, _LARGEST_PAGE)
         self._starts = {axis: lru_cache(maxsize=1)(partial(_table, start)) for axis, start in starts.items()}
         self._period = math.prod(counts[apart:])
         self._page: Page | None = None

@@ -130,10 +130,8 @@ class CompiledBlend(Blend):
             self._page, self._page_factors = stretch.page, self._factors.of_page(stretch.page)
         (target, source), (first, second), rows = memories, self._page_factors, stretch.rows
         own = slice(stretch.indices.start - indices.start, stretch.indices.stop - indices.start)
-        corners, operands = (
-            stretch.page.corners[rows],
-            [source[(own, *self._frame.unsqueeze())], first[rows], second[rows]],
-        )
+        corners = stretch.page.corners[rows]
+        operands = [source[(own, *self._frame.unsqueeze())], first[rows], second[rows]]
         if self.whole is None:
             self._blend_in_ring(target, stretch.indices.start, corners, operands)
         else:

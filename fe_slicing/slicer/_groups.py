@@ -34,7 +34,7 @@ class GroupCutter:
             self._piece_shape = plan.piece_shape(self._shape, indices.start)
         group = backend._buffer((len(indices), *self._piece_shape), None, backend.dtype(array), backend.device(array))
         memory, pieces = backend._memory(array), backend._memory(group)
-        if memory is None or pieces is None or memory.dtype != pieces.dtype or memory.dtype.hasobject:
+        if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
             self._assign(group, indices, indices.start)
             return group
         pieces, team = pieces[self._unsqueeze], (user or backend)._team()
