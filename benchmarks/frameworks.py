@@ -32,19 +32,14 @@ def compare(case):
         ours[framework] = partial(case.sliced(model), x)
         floors[f"{framework} floor"] = case.floor(model, lambda piece, to=framework: fs.to_tensor(piece, to), x)
         np.testing.assert_allclose(fs.to_number(ours[framework]()), data[:, :1] * case.gains(), rtol=1e-4, atol=1e-5)
-    time = seconds(ours | floors, rounds=15)
-    row(
-        case,
-        *(
-            f"{time[name]:.3f} s, {time[name] / time['torch']:.2f}x (floor {time[f'{name} floor']:.3f} s)"
-            for name in FRAMEWORKS
-        ),
-    )
+    time = seconds(ours | floors, rounds=21)
+    for name in FRAMEWORKS:
+        row(case, name, time[f"{name} floor"], time[name], time.ratio(name, "torch"))
 
 
 if __name__ == "__main__":
     tf.config.set_visible_devices([], "GPU")
-    header("job", *FRAMEWORKS)
+    header("job", "framework", "floor, s", "ours, s", "of torch's time")
     with torch.no_grad():
         for case in CASES[:3]:
             compare(case)

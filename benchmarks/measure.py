@@ -4,12 +4,27 @@ import ctypes
 import gc
 import random
 import re
+import statistics
 import time
 from pathlib import Path
 
 
+class Times(dict):
+    """Each contender's median time."""
+
+    def __init__(self, rounds):
+        super().__init__({name: statistics.median(found) for name, found in rounds.items()})
+        self._rounds = rounds
+
+    def ratio(self, one, other):
+        """The median of the ratios within each round, where the machine's drift cancels, and their middle half."""
+        ratios = [a / b for a, b in zip(self._rounds[one], self._rounds[other], strict=True)]
+        low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
 def seconds(contenders, rounds=5, warm_up=True):
-    """The best time of each function. They take turns, so that drift hits all alike, after one warm-up each.
+    """Time functions. They take turns, so that drift hits all alike, after one warm-up each.
 
     The order is shuffled, since a function is faster if the one before it has just freed the memory that it needs.
     """
@@ -20,7 +35,7 @@ def seconds(contenders, rounds=5, warm_up=True):
             result = fn()
             times[name].append(time.perf_counter() - start)
             del result
-    return {name: min(found[warm_up:]) for name, found in times.items()}
+    return Times({name: found[warm_up:] for name, found in times.items()})
 
 
 def _status(field):

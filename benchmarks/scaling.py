@@ -14,9 +14,9 @@ from benchmarks.measure import extra_megabytes, header, row, seconds
 def growth(small):
     cases = small, replace(small, size=(10 * small.size[0], *small.size[1:]))
     jobs = {case: partial(case.sliced(case.model()), torch.from_numpy(case.data())) for case in cases}
-    time = seconds(jobs, rounds=3)
+    time = seconds(jobs, rounds=7)
     working = [round(extra_megabytes(job) - job().nbytes / 1e6) for job in jobs.values()]
-    row(small, *time.values(), time[cases[1]] / time[small], *working)
+    row(small, *time.values(), time.ratio(cases[1], small), *working)
 
 
 def overhead(slicer, framework, pieces=20_000):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fe_slicing import nest
+from fe_slicing.backend._heap import keep_freed_memory
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_out_of_memory, refuse_under_tracing
 from fe_slicing.config._arguments import integer
@@ -48,6 +49,7 @@ def run(
     feed = feed_for(job)
     size = _first_size(feed) if isinstance(slices_per_call, str) else slices_per_call
     ran = 0
+    keep_freed_memory()
     with progress_bar(job.count, "piece", progress) as show:
         while (group := feed.peek(min(size, period - ran % period) if period else size)) is not None:
             try:
