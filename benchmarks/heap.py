@@ -24,7 +24,7 @@ CONTENDERS = {
 
 def alone(contender, case, rounds=5):
     if contender == "untouched":
-        _heap._GLIBC = None
+        _heap._is_glibc = lambda: False
     x, model = torch.from_numpy(case.data()), case.model()
     job = partial(case.monai, model, x) if contender == "monai" else partial(case.sliced(model), x)
     job()

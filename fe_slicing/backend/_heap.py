@@ -2,27 +2,20 @@
 
 import ctypes
 import os
-from typing import Any
+from functools import cache
 
 # glibc adapts to no block above 32 MiB, its header and the rounding to pages included.
 _BLOCK = (1 << 25) - (1 << 17)
 
 
-def _load_glibc() -> Any:
+def _is_glibc() -> bool:
     try:
-        if not os.confstr("CS_GNU_LIBC_VERSION"):
-            return None
-        library = ctypes.CDLL(None)
+        return bool(os.confstr("CS_GNU_LIBC_VERSION"))
     except (AttributeError, OSError, ValueError):
-        return None
-    library.malloc.argtypes, library.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
-    library.free.argtypes, library.free.restype = [ctypes.c_void_p], None
-    return library
+        return False
 
 
-_GLIBC = _load_glibc()
-
-
+@cache
 def keep_freed_memory() -> None:
     """Have glibc keep up to 64 MiB of freed memory, as it does in any program that has freed a large array.
 
@@ -31,5 +24,7 @@ def keep_freed_memory() -> None:
 
     The block is never touched, so it takes no memory. `mallopt` would override thresholds that the user has set.
     """
-    if _GLIBC is not None:
-        _GLIBC.free(_GLIBC.malloc(_BLOCK))
+    if _is_glibc():
+        glibc = ctypes.CDLL(None)
+        glibc.malloc.restype = ctypes.c_void_p
+        glibc.free(ctypes.c_void_p(glibc.malloc(ctypes.c_size_t(_BLOCK))))

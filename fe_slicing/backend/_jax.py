@@ -1,6 +1,7 @@
 """JAX."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -75,13 +76,21 @@ class JaxBackend(Backend):
             if (np.isinf(narrow) != np.isinf(array)).any():
                 raise SlicingError(f"JAX would turn some of these float64 values into infinity. {_ENABLE_X64}")
             array = narrow
-        return jax.device_put(native(array), _resolve(device), may_alias=True)
+        array, device = native(array), _resolve(device)
+        if isinstance(device, jax.Device) and device.platform == "cpu":  # This takes half the time of device_put.
+            return jax.make_array_from_callback(array.shape, _all_on(device), lambda index: array)
+        return jax.device_put(array, device, may_alias=True)
 
     def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         return jax.checkpoint(lambda: fn(list(leaves)))()
 
     def _is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
+@cache
+def _all_on(device: Any) -> Any:
+    return jax.sharding.SingleDeviceSharding(device)
 
 
 def _resolve(device: Any) -> Any:

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import platform
 import subprocess
@@ -55,6 +56,6 @@ def test_another_c_library_is_left_alone(monkeypatch, error):
         raise error(name)
 
     monkeypatch.setattr(os, "confstr", confstr, raising=False)
-    monkeypatch.setattr(_heap, "_GLIBC", _heap._load_glibc())
-    assert _heap._GLIBC is None
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: pytest.fail("a library was loaded"))
+    _heap.keep_freed_memory.cache_clear()
     assert fs.sliced(np.negative, fs.ConcatSlicer(1))(np.arange(3)).tolist() == [0, -1, -2]
