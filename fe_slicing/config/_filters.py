@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fe_slicing.config._arguments import choice, listed
-from fe_slicing.config._schedules import Scheduler
+from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.errors import SlicingError
 
 MODES = ("train", "eval", "test", "infer")
@@ -61,8 +61,7 @@ def scheduled(items: Iterable[Any], epoch: int) -> list[Any]:
 
 def ever_scheduled(items: Iterable[Any]) -> list[Any]:
     """The items with each scheduler replaced by all that it holds."""
-    values = (item.get_all_values() if isinstance(item, Scheduler) else [item] for item in items)
-    return [one for group in values for value in group for one in listed(value)]
+    return [one for item in items for value in ever(item) for one in listed(value)]
 
 
 def current(items: Iterable[Any], mode: str, epoch: int, ds_id: str | None) -> list[Any]:

@@ -69,3 +69,8 @@ class RepeatScheduler(Scheduler):
 
     def get_all_values(self) -> list[Any]:
         return list(self.repeat_list)
+
+
+def ever(value: Any) -> list[Any]:
+    """All that a scheduler holds, or else the value itself, without any None."""
+    return [one for one in (value.get_all_values() if isinstance(value, Scheduler) else [value]) if one is not None]

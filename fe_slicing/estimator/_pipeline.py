@@ -15,7 +15,7 @@ from fe_slicing.batching._collate import private
 from fe_slicing.batching._streams import batch, iterate, unbatch
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import MODES, current, parse_ds_ids
-from fe_slicing.config._schedules import Scheduler
+from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._workers import prefetched
@@ -26,10 +26,6 @@ from fe_slicing.network._predict import as_numpy
 
 def _now(value: Any, epoch: int) -> Any:
     return value.get_current_value(epoch) if isinstance(value, Scheduler) else value
-
-
-def _ever(value: Any) -> list[Any]:
-    return [one for one in (value.get_all_values() if isinstance(value, Scheduler) else [value]) if one is not None]
 
 
 def _is_batched(source: Any) -> bool:
@@ -80,7 +76,7 @@ class Pipeline:
             0 if num_process is None else integer(num_process, "num_process", 0),
         )
         sources = list(self._all_sources())
-        for sizes in _ever(batch_size):
+        for sizes in ever(batch_size):
             for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:
                 integer(size, "batch_size", 1)
         if batch_size is None and not all(map(_is_batched, sources)):
@@ -95,11 +91,11 @@ class Pipeline:
 
     def _all_sources(self) -> Iterator[Any]:
         for mode, scheduled in self.data.items():
-            for data in _ever(scheduled):
+            for data in ever(scheduled):
                 for ds_id, entry in data.items() if isinstance(data, Mapping) else [("", data)]:
                     if ds_id != "" and parse_ds_ids(ds_id) != {ds_id.removeprefix("!")}:
                         raise SlicingError(f"{mode}_data has the ds_id {ds_id!r}. A dataset's id cannot be negated.")
-                    for source in _ever(entry):
+                    for source in ever(entry):
                         if isinstance(source, np.ndarray | str | Iterator) or not (
                             _is_indexed(source) or registry.datasets_of(source)
                         ):

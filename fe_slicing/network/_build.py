@@ -10,7 +10,7 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._training import Trainer
 from fe_slicing.config._arguments import choice
-from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Scheduler
+from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Scheduler, ever
 from fe_slicing.errors import SlicingError
 
 _unnamed = itertools.count()
@@ -118,9 +118,7 @@ def select_optimizer(model: Any, epoch: int) -> Any:
 
 def optimizers_of(model: Any) -> list[Any]:
     """Every optimizer that `build` gave the model."""
-    optimizer = vars(model).get("optimizer") if "model_name" in vars(model) else None
-    found = optimizer.get_all_values() if isinstance(optimizer, Scheduler) else [optimizer]
-    return [one for one in found if one is not None]
+    return ever(vars(model).get("optimizer")) if "model_name" in vars(model) else []
 
 
 def packed_build(model: Any) -> Any:

@@ -75,3 +75,14 @@ def test_each_row_goes_up_once_and_every_result_comes_down(slicer, slices_per_ca
         fs.sliced(torch.nn.Tanh(), slicer, slices_per_call=slices_per_call, device="cpu")(lazy), torch.tensor(x).tanh()
     )
     assert sum(lazy.reads) == x.size
+
+
+@pytest.mark.parametrize(("cells", "options"), [(5, {"non_blocking": True}), (1 << 19, {})])
+def test_a_small_constant_goes_up_from_a_copy_without_waiting(monkeypatch, cells, options):
+    moves = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, device, **given: moves.append((device, given)) or x)
+    x = torch.from_numpy(noise(cells))
+    moved = _cuda.sent(x, "cuda:1")
+    assert moves == [("cuda:1", options)]
+    assert torch.equal(moved, x)
+    assert (moved.data_ptr() != x.data_ptr()) == bool(options)

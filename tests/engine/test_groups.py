@@ -83,3 +83,13 @@ def test_auto_lets_other_errors_and_the_last_one_through():
     with pytest.raises(RuntimeError):
         tiled(np.ones(4), RuntimeError("something else"))
     assert calls == [4, 2, 1, 4]
+
+
+@pytest.mark.parametrize("slices_per_call", [1, 3])
+def test_jax_pieces_stay_on_their_device_and_keep_their_values(slices_per_call):
+    x, kept = noise(1, 64, 512), []
+    whole = fs.to_tensor(x, "jax")
+    slicer = fs.SlidingSlicer((-1, -1, 128))
+    result = fs.sliced(lambda piece: kept.append(piece) or piece, slicer, slices_per_call=slices_per_call)(whole)
+    assert all(piece.devices() == whole.devices() and piece.committed for piece in (*kept, result))
+    assert np.array_equal(np.concatenate([row for piece in kept for row in np.asarray(piece)], -1), x[0])
