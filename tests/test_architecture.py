@@ -66,7 +66,9 @@ def public_interface():
             if owner.__module__.startswith("fe_slicing") and owner not in seen:
                 seen.add(owner)
                 for member, value in sorted(vars(owner).items()):
-                    if member[0] != "_" or (member in hooks and (owner is fs.Slicer or member == "__call__")):
+                    if not (member.startswith("_") or member.endswith("__")) or (
+                        member in hooks and (owner is fs.Slicer or member == "__call__")
+                    ):
                         yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
 

@@ -67,7 +67,11 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     if len(tensors) == 0:
         raise SlicingError("concat needs at least one tensor.")
     tensors = [as_tensor(tensor) for tensor in tensors]
-    return common_backend(tensors).concat(tensors, resolve_axis(axis, len(shape_of(tensors[0]))))
+    backend = common_backend(tensors)
+    names = sorted({backend.dtype(tensor) for tensor in tensors})
+    if len(kinds := set(map(dtypes.kind, names))) > 1 and kinds & set("iu"):
+        raise SlicingError(f"concat got the dtypes {names}, and joining them could round integers. Cast them to one.")
+    return backend.concat(tensors, resolve_axis(axis, len(shape_of(tensors[0]))))
 
 
 def reduce_mean(tensor: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:

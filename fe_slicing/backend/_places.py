@@ -61,6 +61,9 @@ def as_tensor(x: Any) -> Tensor:
     refuse_mask(x)
     if find(x) is not None:
         return x
+    if is_lazy(x) and not hasattr(x, "__array__"):
+        x = x[(slice(None),) * len(x.shape)]
+        return native(np.asarray(x)) if is_lazy(x) else as_tensor(x)
     if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or (hasattr(x, "__array__") and not kind_of(x)):
         return native(np.asarray(x))
     return backend_of(x)  # Raises.

@@ -58,15 +58,19 @@ def shuffle_batch(
     if keep_input is not None and not callable(keep_input):
         raise TypeError(f"keep_input must be a function of an element, but got {keep_input!r}.")
     source = unbatch(elements) if enqueue_many else iterate(elements, "elements")
-    producers = _Producers(source, queue, keep_input, integer(num_threads, "num_threads", 1))
+    producers = _Producers(source, queue, keep_input, integer(num_threads, "num_threads", 1), not shuffle)
     # Drawing only from a full queue makes the draws independent of how the threads are timed.
     wait_for = capacity if shuffle and seed is not None else size + min_after_dequeue
     return producers.batches(size, 1 if allow_smaller_final_batch else size, wait_for)
 
 
 class _Producers:
-    def __init__(self, source: Iterator[Any], queue: BatchQueue, keep: Callable[[Any], Any] | None, count: int) -> None:
+    def __init__(
+        self, source: Iterator[Any], queue: BatchQueue, keep: Callable[[Any], Any] | None, count: int, in_order: bool
+    ) -> None:
         self._source, self._queue, self._keep, self._running = source, queue, keep, count
+        self._takes_turns = in_order and count > 1
+        self._latest_turn: threading.Event | None = None
         self._lock = threading.Lock()
         self._error: BaseException | None = None
 
@@ -94,20 +98,40 @@ class _Producers:
                 return _END
         raise self._error
 
+    def _pass_one(self) -> bool:
+        """Move an element to the queue, or return False at the end of the source."""
+        with self._lock:
+            # Copied before the next thread can make the source reuse its buffer.
+            element = nest.map_leaves(private, next(self._source, _END))
+            if element is _END:
+                return False
+            earlier, turn = self._latest_turn, threading.Event() if self._takes_turns else None
+            self._latest_turn = turn
+        try:
+            try:
+                is_kept = self._keep is None or self._keep(element)
+            finally:
+                if earlier is not None:
+                    earlier.wait()
+            if is_kept:
+                self._queue.enqueue(element)
+        except BaseException as error:
+            self._fail(error)  # Before the turn passes, or a later element could get in after the gap.
+        if turn is not None:
+            turn.set()
+        return True
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._queue._is_closed:
+            self._error = error
+            self._queue.close()
+
     def _produce(self) -> None:
         try:
-            while not self._queue._is_closed:
-                with self._lock:
-                    # Copied before the next thread can make the source reuse its buffer.
-                    element = nest.map_leaves(private, next(self._source, _END))
-                if element is _END:
-                    break
-                if self._keep is None or self._keep(element):
-                    self._queue.enqueue(element)
+            while not self._queue._is_closed and self._pass_one():
+                pass
         except BaseException as error:
-            if not self._queue._is_closed:
-                self._error = error
-                self._queue.close()
+            self._fail(error)
         with self._lock:
             self._running -= 1
             if not self._running:

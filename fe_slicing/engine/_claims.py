@@ -74,12 +74,18 @@ def owners(roles: Sequence[Role], outputs: Iterable[Key]) -> dict[Key, Role]:
         if weight is not None and weight in outputs and weight not in found:
             found[weight] = role_of(SumUnslicer(weight))
     takers = sorted((role for role in roles if role.slicer._fe_claims_rest), key=_cuts)
+    strays = [(role.name, key) for role in roles for key in role.merges if key not in (*outputs, *role.cuts)]
     for key in (key for key in outputs if key not in found):
         if not takers:
             raise SlicingError(
                 f"No slicer merges the output {key!r}; the outputs are {outputs} (a bare output is 0), and the "
                 f"slicers unslice {[key for role in roles for key in role.merges]}. Add it to an `unslice`, or "
                 "add an unslicer such as MeanUnslicer()."
+            )
+        if strays:
+            raise SlicingError(
+                f"{strays[0][0]} unslices {strays[0][1]!r}, but the outputs are {outputs} (a bare output is 0), and "
+                f"{key!r} would be left to {takers[0].name}. Correct the key, or remove it."
             )
         found[key] = takers[0]
     for role in roles:

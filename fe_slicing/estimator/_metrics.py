@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame
@@ -43,13 +44,16 @@ class _Metric(Trace):
     def on_batch_end(self, data: Data) -> None:
         truth, prediction = (data[key] for key in self.inputs)
         backend = self.system.network._place().backend
+        fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
         try:
             if self._channel_axis is None and backend is not None:  # `pops` may have turned it into NumPy.
-                axis = min(1, prediction.ndim - 1) if backend._channels_first else len(prediction.shape) - 1
+                axis = min(1, len(fuller.shape) - 1) if backend._channels_first else len(fuller.shape) - 1
             else:
-                axis = channel_axis_of(self._channel_axis, prediction)
-            for name, (total, weight) in self._measure(to_number(truth), to_number(prediction), axis).items():
-                self._means.add(name, self.system.ds_id, total, weight)
+                axis = channel_axis_of(self._channel_axis, fuller)
+            truth, prediction = to_number(truth), to_number(prediction)
+            has_diverged = np.isnan(prediction).any()
+            for name, (total, weight) in self._measure(truth, prediction, axis).items():
+                self._means.add(name, self.system.ds_id, np.nan if has_diverged else total, weight)
         except SlicingError as error:
             blame(error, f"{type(self).__name__} of {self.inputs}")
             raise
@@ -63,7 +67,7 @@ class _Metric(Trace):
 
 
 class Accuracy(_Metric):
-    """The share of targets whose class is predicted correctly.
+    """The share of targets whose class is predicted correctly. A NaN in the prediction makes it NaN.
 
     Args:
         true_key: Class numbers, or a one-hot truth.
@@ -94,24 +98,55 @@ class Accuracy(_Metric):
         channel_axis: int | None = None,
     ) -> None:
         super().__init__(true_key, pred_key, [output_name], mode, ds_id, channel_axis)
-        self._threshold = 0.0 if from_logits else 0.5
+        self._from_logits = bool(from_logits)
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
-        are_labels = prediction.dtype.kind in "biu" and prediction.size == truth.size
-        if not are_labels and prediction.ndim > 1 and prediction.shape[axis] > 1:
-            truth = truth.argmax(axis) if truth.shape == prediction.shape else truth
-            prediction = prediction.argmax(axis)
-        elif not are_labels:
-            if self._threshold and ((prediction < 0) | (prediction > 1)).any():
-                raise SlicingError(
-                    "the prediction lies outside 0 to 1, so it holds no probabilities. Pass from_logits=True."
-                )
-            prediction = prediction > self._threshold
+        is_whole = prediction.dtype.kind in "biu"
+        if is_whole and truth.size > prediction.size and _is_one_hot(truth, axis):
+            truth = truth.argmax(axis)
+        elif prediction.ndim > max(1, axis) and prediction.shape[axis] > 1:
+            if not is_whole or self._are_scores(truth, prediction, axis):
+                truth = truth.argmax(axis) if truth.shape == prediction.shape else truth
+                prediction = prediction.argmax(axis)
+        elif not is_whole or self._from_logits:
+            prediction = self._decided(matched(truth, prediction), prediction)
         return {self.outputs[0]: ((matched(truth, prediction) == prediction).sum(), prediction.size)}
+
+    def _are_scores(self, truth: np.ndarray, integers: np.ndarray, axis: int) -> bool:
+        """Whether they are a score for each class, and not a map of class numbers."""
+        if truth.shape != integers.shape:
+            return truth.size != integers.size
+        if not _is_one_hot(truth, axis):
+            return bool((truth % 1).any())
+        if self._channel_axis is None:
+            raise SlicingError(
+                f"the prediction is of integers, and the truth is one-hot on axis {axis}, so both could hold either "
+                "a value for each class or class numbers. For the first, give channel_axis. For the second, give the "
+                "prediction a channel axis of length 1."
+            )
+        return True
+
+    def _decided(self, truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        if not self._from_logits and ((scores < 0) | (scores > 1)).any():
+            raise SlicingError(
+                "the prediction lies outside 0 to 1, so it holds no probabilities. Pass from_logits=True."
+            )
+        if not np.isin(truth, (0, 1)).all():
+            raise SlicingError(
+                "one score tells two classes apart, but the truth is not all 0 or 1. Correct the truth, or give "
+                "integer class numbers without from_logits."
+            )
+        return scores > (0.0 if self._from_logits else 0.5)
+
+
+def _is_one_hot(truth: np.ndarray, axis: int) -> bool:
+    return truth.ndim > max(1, axis) and bool(np.isin(truth, (0, 1)).all() and (truth.sum(axis) == 1).all())
 
 
 class Dice(_Metric):
     """The mean Dice score over samples and channels. Where both masks are empty, there is none to count.
+
+    A NaN in the prediction makes it NaN.
 
     Args:
         true_key: The true masks, with a channel axis.

@@ -9,7 +9,7 @@ from typing import Any
 from fe_slicing._files import replacing
 from fe_slicing.backend._functions import to_number
 from fe_slicing.config._arguments import choice, integer
-from fe_slicing.config._filters import Filter
+from fe_slicing.config._filters import Filter, ever_scheduled
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._build import trainer_of
@@ -54,7 +54,7 @@ class EarlyStopping(_Watcher):
         patience: Stop after this many epochs in a row without one; 0 stops at the first, as 1 does.
         compare: "min" or "max": which way is better.
         baseline: A value that must be beaten from the start.
-        mode: The mode whose value is watched.
+        mode: The mode whose value is watched: "train" or "eval".
 
     Example:
         >>> data = fs.NumpyDataset({"level": np.ones(2)})
@@ -79,6 +79,12 @@ class EarlyStopping(_Watcher):
 
     def _attach(self, system: Any) -> None:
         super()._attach(system)
+        watched = {"train", "eval"} & (self.mode or set(system.pipeline.data))
+        if len(watched & set(system.pipeline.data)) > 1 or (self.mode and not watched):
+            raise SlicingError(
+                f"EarlyStopping follows one value through the epochs of training, but its mode is "
+                f"{sorted(self.mode) or None}. Give 'train' or 'eval'."
+            )
         losses = system.network._loss_keys()
         if self.inputs == ["loss"] and losses and not system.network._writes("loss"):
             self._watch_sole(losses, "monitor")
@@ -133,12 +139,26 @@ class BestModelSaver(_Watcher):
             self._watch_sole(system.network._loss_keys(self._model), "metric")
         self.outputs = [f"{self._direction}_{self.inputs[0]}", f"since_best_{self.inputs[0]}"]
 
+    def _path(self) -> Path:
+        default = re.sub(r"[^\w.-]", "_", f"{getattr(self._model, 'model_name', 'model')}_best_{self.inputs[0]}")
+        return self._directory / f"{self._name or default}{self._trainer.weights_suffix}"
+
+    def on_begin(self, data: Data) -> None:
+        super().on_begin(data)
+        for other in ever_scheduled(self.system.traces):
+            if (
+                isinstance(other, BestModelSaver)
+                and other._path().resolve() == self._path().resolve()
+                and (other._model is not self._model or other.outputs != self.outputs)
+            ):
+                raise SlicingError(
+                    f"Two BestModelSavers would overwrite each other's weights in {self._path()}. Give each its own "
+                    "weights_name, or each model its own model_name."
+                )
+
     def on_epoch_end(self, data: Data) -> None:
         if self._improved(data):
-            name = self._name or re.sub(
-                r"[^\w.-]", "_", f"{getattr(self._model, 'model_name', 'model')}_best_{self.inputs[0]}"
-            )
-            path = self._directory / f"{name}{self._trainer.weights_suffix}"
+            path = self._path()
             with replacing(path) as partial:
                 self._trainer.save_weights(self._model, str(partial))
             self.model_path = str(path)

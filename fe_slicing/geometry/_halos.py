@@ -66,13 +66,22 @@ class HaloTrack(Track):
         overhang = 0 if axis.valid else int(axis.pad * scale)
         self.length = self._origin(axis.count - 1) + returned - overhang
         expected = (axis.window - 2 * axis.halo * axis.valid) * scale
-        # A strided model rounds an odd length up or down, but by less than one stride.
-        if abs(returned - expected) >= axis.align * scale or not self._supplies_cores():
+        if not self._is_rounding_of(expected) or not self._supplies_cores():
             raise SlicingError(
                 f"a piece of length {axis.window} should come back with length {float(expected):g}, but came "
                 f"back with {returned}. If the model resizes, give scale (and align, its total stride). If it "
-                "crops, give valid=True and a halo of exactly what it takes from each side."
+                "crops, and only then, give valid=True and a halo of exactly what it takes from each side."
             )
+
+    def _is_rounding_of(self, expected: Fraction) -> bool:
+        """A strided model may round a length up or down, but by less than one stride."""
+        axis, returned, stride = self._axis, self._returned, self._axis.align * self._scale
+        if axis.valid and axis.halo and self._scale >= 1 and returned == axis.window * self._scale:
+            return False
+        # Here cores are placed by what the model is said to take off, so a length of whole strides has no slack.
+        if axis.valid or (axis.pad and self._scale == 1):
+            return expected // stride <= returned / stride <= -(-expected // stride)
+        return abs(returned - expected) < stride
 
     def _origin(self, index: int) -> int:
         """The output cell at which the piece's result begins."""

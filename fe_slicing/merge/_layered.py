@@ -25,7 +25,7 @@ def _layer(frame: Frame, slots: Sequence[Slot]) -> tuple[int, ...]:
 
 
 class Vote(Rule):
-    """The commonest label, and the smallest of those that tie."""
+    """The commonest label, and the smallest of those that tie. NaN counts as the largest label."""
 
     def __init__(self, frame: Frame, bench: Bench, may_skip: bool) -> None:
         super().__init__(frame, bench, may_skip, may_be_whole=False)
@@ -38,16 +38,30 @@ class Vote(Rule):
         self._count(slots)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
-        backend = self._backend
+        backend, bench = self._backend, self._bench
         counts = self.received(start, stop) if received is None else received
-        votes = backend._sort(backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0))
+        votes = backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0)
+        if dtypes.kind(bench.dtype) != "f":
+            return self._commonest(votes, counts)[0]
+        # NaN is counted apart, since it neither sorts nor equals itself.
+        is_nan = votes != votes
+        nans = backend.sum(backend.cast(is_nan, "float32"), [0])
+        others = counts - nans
+        winner, most = self._commonest(backend.where(is_nan, bench.scalar(math.inf, bench.dtype), votes), others)
+        nan_wins = (nans > backend.cast(most, "float32")) | (others == 0)
+        return backend.where(nan_wins, bench.scalar(math.nan, bench.dtype), winner)
+
+    def _commonest(self, votes: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Each cell's winner among its `counts` lowest votes, and how many it got."""
+        backend = self._backend
+        votes = backend._sort(votes)
         winner = votes[0]
         one = streak = longest = self._bench.scalar(1, "int32")
         for rank in range(1, len(self._layers)):
             streak = backend.where(votes[rank] == votes[rank - 1], streak + one, one)
             leads = (streak > longest) & (counts > rank)
             winner, longest = backend.where(leads, votes[rank], winner), backend.where(leads, streak, longest)
-        return winner
+        return winner, longest
 
 
 class Nearest(Rule):

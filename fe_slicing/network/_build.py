@@ -39,7 +39,7 @@ def build(
             of the parameters (torch) or of nothing (Keras); or a scheduler of those.
         weights_path: A file of weights to load: a torch state dict, or a Keras ".weights.h5".
         model_name: The name in logs and saved files.
-        mixed_precision: Compute in 16 bits, with float32 weights and outputs, and scale the loss.
+        mixed_precision: In a Network, compute in 16 bits, with float32 weights and outputs, and scale the loss.
 
     Example:
         >>> import torch

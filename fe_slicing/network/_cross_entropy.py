@@ -12,7 +12,15 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._losses import Loss, along_channels, channel_axis_of, matched, weight_table, weight_vector
+from fe_slicing.network._losses import (
+    Loss,
+    along_channels,
+    channel_axis_of,
+    check_shares,
+    matched,
+    weight_table,
+    weight_vector,
+)
 from fe_slicing.network._ops import Names
 
 _TINY = 1e-7
@@ -102,6 +110,7 @@ class CrossEntropy(Loss):
                 "ignore_index needs class numbers, but the truth has a value for each class. Pass sparse labels."
             )
         truth = backend.cast(matched(truth, logs), backend.dtype(logs))
+        check_shares(truth)
         return self._mean(
             backend,
             -backend.sum(backend.where(truth != 0, logs, backend.xp.zeros_like(logs)) * truth, [axis]),

@@ -83,11 +83,12 @@ def trace_flow(
         require_keys(role, [key for key in role.cuts if key in reads], dict.fromkeys(present))
     there, written = _keys_after(ops, present)
     cut = {key for role in roles for key in role.cuts if key in present}
-    asked = {*needed_inputs([op for op in pops if not isinstance(op, Delete)]), *(desired or ())}
+    popped = needed_inputs([op for op in pops if not isinstance(op, Delete)])
+    asked = {*popped, *(desired or ())}
     wanted = [key for key in there if desired is None or key in asked]
     owners: dict[Any, Role] = {key: role for role in roles for key in role.merges if cut and key in wanted}
     weights = [key for role in owners.values() for key in written if key == role.slicer._fe_weight_key]
-    unmerged = [key for key in written if cut and key not in owners and key not in cut]
+    unmerged = [key for key in written if cut and key not in owners and (key not in cut or key in popped)]
     dropped = {key for op in pops if isinstance(op, Delete) for key in op.inputs}
     for key in unmerged:
         if key in asked:

@@ -35,6 +35,13 @@ def matched(truth: Tensor, prediction: Tensor) -> Tensor:
     return truth if have == want else backend_of(truth).reshape(truth, want)
 
 
+def check_shares(truth: Tensor) -> None:
+    backend_of(truth)._check(
+        (truth >= 0) & (truth <= 1),
+        "the truth lies outside 0 to 1. Give one mask for each class, not class numbers, and pad it with 0.",
+    )
+
+
 def weight_table(weights: Any, name: str) -> dict[int, float] | None:
     if weights is None:
         return None
@@ -78,6 +85,8 @@ class Loss(TensorOp):
         try:
             prediction, truth = (as_tensor(value) for value in data)
             backend = common_backend([prediction, truth])
+            if any(dtypes.kind(backend.dtype(x)) == "c" for x in (prediction, truth)):
+                raise TypeError("complex values are not supported. Give their two parts as channels.")
             dtype = dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
             loss, denominator = self._compute(backend, backend.cast(prediction, dtype), truth)
         except (SlicingError, TypeError) as error:
@@ -186,6 +195,7 @@ class DiceLoss(Loss):
 
     def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
         truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
+        check_shares(truth)
         score = dice(prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon)
         samples, channels = shape_of(score)
         if self.channel_weights:

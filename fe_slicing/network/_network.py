@@ -113,6 +113,8 @@ class Network:
         return any(key in op.outputs for op in ever_scheduled([*self.ops, *self.pops]))
 
     def _stage(self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None) -> Stage:
+        if not isinstance(ds_id, str | None):
+            raise TypeError(f"ds_id must be one dataset's id, as a string, but got {ds_id!r}.")
         mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
         return Stage(
             ops=current(self.ops, mode, epoch, ds_id),

@@ -51,7 +51,7 @@ class Op:
         if isinstance(result, Mapping) and set(result) == set(outputs):
             return {key: result[key] for key in outputs}
         values = result if isinstance(result, list | tuple) else [result]
-        if len(values) != len(outputs):
+        if len(values) != len(outputs) or isinstance(result, Mapping):
             came = f"the keys {list(result)}" if isinstance(result, Mapping) else f"{len(values)} value(s)"
             raise SlicingError(f"{name} has the outputs {outputs}, but gave {came}. Name one output for each value.")
         return dict(zip(outputs, values, strict=True))

@@ -13,7 +13,7 @@ class ConcatSlicer(ChunkingSlicer):
 
     Args:
         size: The length of a chunk.
-        axis: The axis to cut.
+        axis: The axis to cut. If negative, it counts from the end of each input and each output.
         slice: The keys to cut.
         unslice: The keys to merge.
         mode: The modes in which it is on.

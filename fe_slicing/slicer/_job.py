@@ -40,7 +40,9 @@ class Job:
 
     def __init__(self, roles: Sequence[Role], data: Data, knife: Knife) -> None:
         self.roles, self.data = roles, data
-        self.cuttings = [cutting_for(role, data, knife) for role in roles if any(key in data for key in role.cuts)]
+        # Where only one level of a nesting cuts, the cutting's own role is that level.
+        self._cutters = [role for role in roles if any(key in data for key in role.cuts)]
+        self.cuttings = [cutting_for(role, data, knife) for role in self._cutters]
         counts = [cutting.layout.count for cutting in self.cuttings]
         if len(set(counts)) > 1:
             made = ", ".join(f"{c.role.name} cuts {list(c.data)} into {c.layout.count}" for c in self.cuttings)
@@ -56,9 +58,9 @@ class Job:
             for level in cutting.role.flattened()
             if level.slicer._fe_skip is not None
         ]
-        for cutting in self.cuttings:
+        for role, cutting in zip(self._cutters, self.cuttings, strict=True):
             cutting.check_skippers(self.skippers)
-            cutting.role.slicer.minibatch_size = self.count
+            role.slicer.minibatch_size = self.count
 
     def pieces(self) -> Iterator[Piece]:
         if len(self.cuttings) == 1:
@@ -71,9 +73,9 @@ class Job:
 
     def layout_of(self, role: Role) -> tuple[Layout, int | None]:
         """A role's layout, and which of a piece's tickets it goes by. None stands for the piece's number."""
-        for position, cutting in enumerate(self.cuttings):
-            if cutting.role is role:
-                return cutting.layout, position
+        for position, cutter in enumerate(self._cutters):
+            if cutter is role:
+                return self.cuttings[position].layout, position
         return layout_without_cutting(role, self.count), None
 
     def fill_for(self, key: Key) -> Any:

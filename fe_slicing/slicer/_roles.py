@@ -8,6 +8,7 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._parts import Block
+from fe_slicing.slicer import _hooks as hooks
 
 if TYPE_CHECKING:
     from fe_slicing.slicer._base import Slicer
@@ -47,7 +48,9 @@ def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None)
     levels = tuple(role for level in slicer._fe_levels for role in roles_on([level], mode, ds_id))
     cuts, merges = tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs)
     if len(levels) == 1:
-        return replace(levels[0].cutting(cuts), merges=merges)
+        level = replace(levels[0].cutting(cuts), merges=merges)
+        is_overridden = hooks.cut_level(slicer) != hooks.STREAMING or hooks.merge_level(slicer) != hooks.STREAMING
+        return Role(slicer, level.cuts, merges, (level,)) if is_overridden else level
     return Role(slicer, cuts, merges, levels)
 
 

@@ -1,7 +1,7 @@
 """SlidingSlicer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -105,6 +105,17 @@ class SlidingSlicer(TilingSlicer):
                 raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
         if self.slice_inputs and self.unslice_inputs:
             self._check_keys(self.slice_inputs, self.unslice_inputs)
+        elif self.slice_inputs:
+            self._refuse_finish()
+
+    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+        super()._check_keys(cut, merged := list(merged))
+        if not merged:
+            self._refuse_finish()
+
+    def _refuse_finish(self) -> None:
+        if any(finish is not None for finish in self._fe_finish.values()):
+            raise SlicingError("finish would never run, since this slicer merges no output. Name one in `unslice`.")
 
     def _plan(self, context: PlanContext) -> Plan:
         lengths = self._lengths(context)

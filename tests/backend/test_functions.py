@@ -106,3 +106,9 @@ def test_importing_and_running_on_numpy_loads_no_framework():
         print(sorted(heavy & set(sys.modules)))
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+@every_backend
+def test_concat_does_not_turn_integers_into_floats(backend):
+    with pytest.raises(fs.SlicingError, match="could round integers"):
+        fs.concat(fs.to_tensor([np.int32([2**24 + 1]), np.float32([1.5])], backend))

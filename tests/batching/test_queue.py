@@ -111,3 +111,15 @@ def test_abandoning_the_iterator_stops_the_threads():
     for thread in running:
         thread.join(30)
     assert (len(running), producers()) == (3, [])
+
+
+def test_without_shuffling_threads_keep_the_order_though_a_later_element_is_judged_first():
+    judged = [threading.Event() for _ in range(12)]
+
+    def keep(n):
+        is_concurrent = n % 2 or judged[n + 1].wait(30)
+        judged[n].set()
+        return is_concurrent and n != 5
+
+    batches = fs.shuffle_batch(range(12), 11, 20, 0, keep_input=keep, num_threads=3, shuffle=False)
+    assert [batch.tolist() for batch in batches] == [[0, 1, 2, 3, 4, *range(6, 12)]]

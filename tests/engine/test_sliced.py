@@ -286,3 +286,24 @@ def test_uncut_axes_may_be_dynamic_but_cut_axes_may_not():
     close(tf.function(gaps, input_signature=signature)(x), gaps(x))
     with pytest.raises(fs.SlicingError, match="must be static"):
         tf.function(fs.sliced(identity, fs.ConcatSlicer(2)), input_signature=signature)(x)
+
+
+def test_a_misspelt_unslicer_key_does_not_leave_its_output_to_another_rule():
+    slicers = [fs.SlidingSlicer((4,), overlap=0.5), fs.MaxUnslicer("paek")]
+    with pytest.raises(fs.SlicingError, match="MaxUnslicer unslices 'paek'"):
+        fs.sliced(lambda x: {"same": x, "peak": x}, slicers)(noise(10))
+
+
+def test_a_finish_that_would_never_run_is_refused():
+    with pytest.raises(fs.SlicingError, match="finish would never run"):
+        fs.sliced(np.sum, [fs.SlidingSlicer((4,), finish=np.sign), fs.SumUnslicer()])(noise(8))
+    with pytest.raises(fs.SlicingError, match="finish would never run"):
+        fs.SlidingSlicer((4,), slice="x", unslice=None, finish=np.sign)
+
+
+def test_an_array_that_can_only_be_sliced_is_read_where_it_is_needed_whole():
+    x = noise(3, 5)
+    same(fs.to_number(Lazy(x)), x)
+    close(fs.sliced(identity, fs.FlipSlicer(0))(Lazy(x)), x)
+    assert fs.sliced(identity, fs.ConcatSlicer(2)).verify(Lazy(x)) == 0
+    same(fs.Network([fs.LambdaOp(identity, "x", "y")]).predict_on_batch(Lazy(x)), x)

@@ -184,3 +184,21 @@ def test_a_fill_or_pad_that_does_not_fit_is_refused_only_when_it_is_needed():
         fs.sliced(identity, fs.SlidingSlicer((9,), pad_val=-1))(x)
     with pytest.raises(fs.SlicingError, match="fill=0.5 does not fit dtype uint8"):
         fs.sliced(identity, fs.SlidingSlicer((2,), 3, unslice_mode="max", fill=0.5))(x)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("votes", "winner"),
+    [
+        ([np.nan] * 3, np.nan),
+        ([1, np.nan, np.nan], np.nan),
+        ([np.nan, 2, 2], 2),
+        ([np.nan, 2, 1], 1),
+        ([np.inf, np.nan, np.inf], np.inf),
+        ([np.nan, np.inf, np.nan], np.nan),
+    ],
+)
+def test_nan_is_voted_on_as_the_largest_label(backend, votes, winner):
+    slicer = fs.SlidingSlicer((3,), 1, unslice_mode="vote")
+    result = run(lambda x: np.full(3, votes[int(x[0])], "float32"), slicer, np.arange(5, dtype="float32"), backend)
+    same(result[::2], np.float32([votes[0], winner, votes[2]]))

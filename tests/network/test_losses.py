@@ -72,3 +72,17 @@ def test_mistakes_are_refused(backend):
         loss(fs.CrossEntropy, backend, PROBABILITIES, LABELS + 1, channel_axis=1)
     with pytest.raises(fs.SlicingError, match="from_logits=True"):
         loss(fs.CrossEntropy, backend, LOGITS, LABELS, channel_axis=1)
+
+
+@every_backend
+@pytest.mark.parametrize("cls", [fs.CrossEntropy, fs.DiceLoss])
+@pytest.mark.parametrize("stray", [-1, 3])
+def test_masks_outside_0_to_1_are_refused(backend, cls, stray):
+    with pytest.raises(fs.SlicingError, match="truth lies outside 0 to 1"):
+        loss(cls, backend, PROBABILITIES, np.where(LABELS[:, None] == 0, np.float32(stray), ONE_HOT), channel_axis=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_complex_values_are_refused(order):
+    with pytest.raises(TypeError, match="complex"):
+        loss(fs.MeanSquaredError, "np", *(np.array([1j, 2j]), np.zeros(2))[::order])

@@ -257,3 +257,20 @@ def test_a_device_given_by_name_with_a_large_output(slicer):
         )["y"],
         x,
     )
+
+
+def test_a_pop_does_not_get_the_old_value_of_a_key_that_was_rewritten_in_pieces():
+    ops, pops = [fs.LambdaOp(np.negative, "x", "x")], [fs.LambdaOp(identity, "x", "z")]
+    with pytest.raises(fs.SlicingError, match="'x' is made piece by piece and is needed whole"):
+        fs.Network(ops, pops, fs.ConcatSlicer(4, slice="x", unslice=None)).transform({"x": noise(5)}, "eval")
+    same(fs.Network(ops, pops, fs.ConcatSlicer(4, slice="x")).transform({"x": noise(5)}, "eval")["z"], -noise(5))
+
+
+def test_a_dict_is_matched_by_name_even_to_a_list_of_one_output():
+    with pytest.raises(fs.SlicingError, match=r"gave the keys \['a', 'b'\]"):
+        fs.Network([fs.ModelOp(lambda x: {"a": x, "b": x}, "x", ["b"])]).transform({"x": noise(2)}, "infer")
+
+
+def test_a_ds_id_that_no_op_could_match_is_refused():
+    with pytest.raises(TypeError, match="ds_id"):
+        fs.Network([fs.LambdaOp(identity, "x", "y", ds_id="1")]).transform({"x": noise(2)}, "infer", ds_id=1)

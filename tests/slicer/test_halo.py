@@ -257,3 +257,17 @@ def test_bad_input():
         fs.sliced(identity, fs.HaloSlicer((8,), 2, valid=True))(noise(4))
     with pytest.raises(fs.SlicingError, match="see across the joins"):
         fs.sliced(identity, fs.HaloSlicer((8,), 2), slices_per_call=2)(noise(40))
+
+
+@pytest.mark.parametrize("length", [40, 41])
+@pytest.mark.parametrize("pad_mode", [None, "edge"])
+def test_align_does_not_hide_that_a_model_said_to_be_valid_pads(length, pad_mode):
+    slicer = fs.HaloSlicer((8,), 1, valid=True, align=4, pad_mode=pad_mode)
+    with pytest.raises(fs.SlicingError, match="should come back with length"):
+        fs.sliced(lambda x: np.convolve(x, [1, 1, 1], "same"), slicer)(noise(length))
+
+
+@pytest.mark.parametrize("valid", [True, False])
+def test_align_does_not_hide_a_crop_other_than_the_declared_one(valid):
+    with pytest.raises(fs.SlicingError, match="should come back with length"):
+        fs.sliced(lambda x: x[1:-1], fs.HaloSlicer((8,), 2, valid=valid, align=4, pad_mode="edge"))(noise(40))

@@ -242,3 +242,31 @@ def test_a_subclass_may_use_the_obvious_private_names():
             self._size, self._axis, self._levels, self._skip = 100, 1, 3, 1
 
     same(fs.sliced(np.cumsum, Pyramid())(np.ones(5, int)), np.array([1, 2, 1, 2, 1]))
+
+
+class MergesHigher(fs.NestedSlicer):
+    def _unslice_batch(self, slices, key):
+        return super()._unslice_batch(slices, key) + 100
+
+
+class CutsHigher(fs.NestedSlicer):
+    def _slice_batch(self, batch):
+        return [piece + 100 for piece in super()._slice_batch(batch)]
+
+
+@pytest.mark.parametrize("cls", [MergesHigher, CutsHigher])
+@pytest.mark.parametrize("modes", [(None, None), (None, "train"), ("train", None)])
+def test_an_override_on_a_nesting_holds_whichever_levels_are_on(cls, modes):
+    def nested(**keys):
+        return cls(fs.ConcatSlicer(5, mode=modes[0], **keys), fs.SlidingSlicer((4,), mode=modes[1], **keys))
+
+    x = noise(10)
+    close(fs.sliced(identity, nested())(x), x + 100)
+    network = fs.Network([fs.LambdaOp(identity, "x", "y")], slicers=nested(slice="x", unslice="y"))
+    close(network.transform({"x": x}, "infer")["y"], x + 100)
+
+
+def test_a_nesting_merges_when_the_keys_of_one_level_are_absent():
+    outer, inner = fs.SlidingSlicer((4,), slice="x", unslice="y"), fs.ConcatSlicer(2, slice="label", unslice="y")
+    network = fs.Network([fs.LambdaOp(identity, "x", "y")], slicers=fs.NestedSlicer(outer, inner))
+    close(network.transform({"x": noise(10)}, "infer")["y"], noise(10))
