@@ -147,6 +147,9 @@ class Backend(ABC):
     def _stop_gradient(self, x: Tensor) -> Tensor:
         return self._detach(x)
 
+    def _raise_pending_errors(self, x: Tensor) -> None:  # noqa: B027 - most frameworks raise at once.
+        """Raise any out-of-memory error that the making of `x` has yet to report."""
+
     def _adopt(self, array: np.ndarray, device: Any = None) -> Tensor:
         """Like `from_numpy`, for an array that nobody will write to again, which saves the copy."""
         return self.from_numpy(array, device)

@@ -1,7 +1,6 @@
 """JAX."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import jax
@@ -34,7 +33,8 @@ class JaxBackend(Backend):
         return NUMPY.dtype(x)
 
     def device(self, x: Tensor) -> Any:
-        if self._is_traced(x) or len(devices := x.devices()) > 1:
+        # An uncommitted array goes wherever it is needed, and so must its pieces.
+        if self._is_traced(x) or not x.committed or len(devices := x.devices()) > 1:
             return None
         return next(iter(devices))
 
@@ -70,27 +70,23 @@ class JaxBackend(Backend):
                     f"JAX would cut these {array.dtype} values down to {narrowed}, which cannot hold them. "
                     f"{_ENABLE_X64}"
                 )
-        if array.dtype == np.float64 and self._supported("float64") != "float64":
+        if array.dtype in (np.float64, np.complex128) and self._supported("float64") != "float64":
             with np.errstate(over="ignore"):
-                narrow = array.astype(np.float32)
+                narrow = array.astype(self._supported(array.dtype.name))
             if (np.isinf(narrow) != np.isinf(array)).any():
-                raise SlicingError(f"JAX would turn some of these float64 values into infinity. {_ENABLE_X64}")
+                raise SlicingError(f"JAX would turn some of these {array.dtype} values into infinity. {_ENABLE_X64}")
             array = narrow
-        array, device = native(array), _resolve(device)
-        if isinstance(device, jax.Device) and device.platform == "cpu":  # This takes half the time of device_put.
-            return jax.make_array_from_callback(array.shape, _all_on(device), lambda index: array)
-        return jax.device_put(array, device, may_alias=True)
+        return jax.device_put(native(array), _resolve(device), may_alias=True)
+
+    def _raise_pending_errors(self, x: Tensor) -> None:
+        if not self._is_traced(x):
+            x.block_until_ready()
 
     def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         return jax.checkpoint(lambda: fn(list(leaves)))()
 
     def _is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
-
-
-@cache
-def _all_on(device: Any) -> Any:
-    return jax.sharding.SingleDeviceSharding(device)
 
 
 def _resolve(device: Any) -> Any:

@@ -175,6 +175,7 @@ class _KerasAccumulator(Accumulator):
         with tf.init_scope():
             self._weight = tf.Variable(0.0, trainable=False, dtype=tf.float64)
             self._pieces = tf.Variable(0, trainable=False, dtype=tf.int64)
+            self._additions = tf.Variable(0, trainable=False, dtype=tf.int64)
         self._compiled_step = trainer.compile(self._step)
         self._stores: list[Any] = []
         self._allocate()
@@ -186,13 +187,23 @@ class _KerasAccumulator(Accumulator):
                 self._stores.append(tf.Variable(_widened(tf.zeros(weight.shape, weight.dtype)), trainable=False))
 
     def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
+        # A graph runs whatever it can before it fails. So nothing may change ahead of the gradients, or the count.
+        dense = [None if gradient is None else _widened(tf.convert_to_tensor(gradient)) for gradient in gradients]
+        with tf.control_dependencies([gradient for gradient in dense if gradient is not None]):
+            counted = self._additions.assign_add(1, read_value=False)
+        with tf.control_dependencies([] if counted is None else [counted]):
+            self._add(dense, weight, pieces)
+
+    def additions(self) -> int:
+        return int(self._additions)
+
+    def _add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
         weight = tf.cast(weight, tf.float64)
         self._pieces.assign_add(pieces)
         self._weight.assign_add(weight)
         for position, gradient in enumerate(gradients):
             if gradient is None:
                 continue
-            gradient = _widened(tf.convert_to_tensor(gradient))
             if position not in self._totals:
                 self._allocate()
                 self._totals[position] = self._stores[position]

@@ -167,8 +167,11 @@ class TorchTrainer(Trainer):
 
 class _TorchAccumulator(Accumulator):
     def __init__(self, apply: Callable[[Gradients], None]) -> None:
-        self._apply = apply
+        self._apply, self._additions = apply, 0
         self.clear()
+
+    def additions(self) -> int:
+        return self._additions
 
     def clear(self) -> None:
         self._totals: list[Tensor | None] = []
@@ -177,6 +180,7 @@ class _TorchAccumulator(Accumulator):
 
     @torch.no_grad()
     def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
+        self._additions += 1
         self._pieces += pieces
         if (weight := float(weight)) == 0:
             return

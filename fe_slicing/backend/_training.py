@@ -22,6 +22,10 @@ class Accumulator(ABC):
         """If at least `after` pieces have been added, step on their mean and start afresh."""
 
     @abstractmethod
+    def additions(self) -> int:
+        """How often `add` has begun to change anything, even in a step that then failed. It is never reset."""
+
+    @abstractmethod
     def clear(self) -> None: ...
 
 

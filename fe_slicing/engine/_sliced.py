@@ -9,11 +9,12 @@ from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place, in_memory, is_tensor_like
 from fe_slicing.config._arguments import Key, keys, listed
+from fe_slicing.engine._auto import parse_slices_per_call
 from fe_slicing.engine._call import Call, apply, as_data, entries
 from fe_slicing.engine._claims import Claims
 from fe_slicing.engine._difference import largest_difference
 from fe_slicing.engine._gradients import differentiable, recomputed, wants_gradients
-from fe_slicing.engine._loop import parse_slices_per_call, run
+from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan, Window

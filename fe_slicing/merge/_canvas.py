@@ -174,9 +174,13 @@ class CanvasMerger(Merger):
     def _finished(self, slab: Tensor) -> Tensor:
         before = shape_of(slab)
         finish: Any = self._recipe.finish
-        if self._bench.in_place:
-            slab = self._bench.backend._channels_innermost(slab, self._frame.axes)
-        result = as_tensor(self._bench.origin._user_code(finish)(self._bench.give(slab)))
+        bench = self._bench
+        if bench.in_place:
+            slab = bench.backend._channels_innermost(slab, self._frame.axes)
+            # The band is about to be reused, and a tracer or a tape may keep what `finish` is given.
+            if not bench.origin.mutable or self._context._gradients:
+                slab = bench.backend.copy(slab)
+        result = as_tensor(bench.origin._user_code(finish)(bench.give(slab)))
         after = shape_of(result)
         if len(after) != len(before) or any(after[axis] != before[axis] for axis in self._frame.axes):
             raise SlicingError(

@@ -9,7 +9,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_out_of_memory
-from fe_slicing.engine._loop import logger
+from fe_slicing.engine._auto import Halving, logger
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
@@ -40,6 +40,19 @@ def shrinking(
                 raise
         logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
         sizes.update({id(role.slicer): size // 2 for role in cutters})
+        for op in updates:
+            op._discard()
+
+
+def redoing(attempt: Callable[[Halving], Any], updates: Sequence[UpdateOp], fitted: dict[int, int]) -> Any:
+    """For "auto". Gradients that a failed call left behind can be dropped with the batch's, if none was stepped on."""
+    while True:
+        halving = Halving(fitted, lambda: [op._changes() for op in updates])
+        try:
+            return attempt(halving)
+        except Exception:
+            if not halving.is_spoiled or any(op.merge_grad != BATCH for op in updates):
+                raise
         for op in updates:
             op._discard()
 

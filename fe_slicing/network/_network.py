@@ -10,7 +10,7 @@ from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import choice, integer, listed
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
-from fe_slicing.engine._loop import parse_slices_per_call
+from fe_slicing.engine._auto import parse_slices_per_call
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import needed_inputs, unread_outputs

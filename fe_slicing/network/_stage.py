@@ -12,6 +12,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory
+from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._call import lender, row_scale
 from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
@@ -19,7 +20,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, trace_flow
-from fe_slicing.network._micro_batches import shrinking, warn_of_batch_norm
+from fe_slicing.network._micro_batches import redoing, shrinking, warn_of_batch_norm
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._step import Grouping, Parcel, Step
@@ -36,11 +37,13 @@ class Learned:
     Attributes:
         steps: The steps, with whatever has been traced for them.
         sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
+        fitted: By mode, what it has forced on `slices_per_call="auto"`.
         warned: The ids of the models whose batch norm has been warned about.
     """
 
     steps: dict[Any, Step] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)
+    fitted: dict[str, dict[int, int]] = field(default_factory=dict)
     warned: set[int] = field(default_factory=set)
 
 
@@ -130,7 +133,12 @@ class Stage:
     def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
         if self._state["mode"] == "train":
             warn_of_batch_norm(self.ops, self._learned.warned)
-        return shrinking(partial(self._in_pieces, flow, batch), self.roles, self.updates, batch, self._learned.sizes)
+        fitted = self._learned.fitted.setdefault(self._state["mode"], {})
+
+        def attempt(roles: Sequence[Role]) -> Any:
+            return redoing(partial(self._in_pieces, flow, batch, roles), self.updates, fitted)
+
+        return shrinking(attempt, self.roles, self.updates, batch, self._learned.sizes)
 
     def _job(self, batch: Mapping[str, Any], roles: Sequence[Role]) -> Job:
         data: dict[Any, Any] = dict(batch)
@@ -143,7 +151,9 @@ class Stage:
         """A plugin is written for the model's framework. Converting a memmap, though, might read it whole."""
         return leaf if isinstance(leaf, np.memmap) else Place(self._place.backend).put(leaf)
 
-    def _in_pieces(self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role]) -> dict[Any, Any]:
+    def _in_pieces(
+        self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role], halving: Halving
+    ) -> dict[Any, Any]:
         """`roles` stand in for the stage's own, one for one."""
         job = self._job(batch, roles)
         data = job.data
@@ -156,7 +166,7 @@ class Stage:
         joins, steps = self._slices_per_call != 1, partial(self._step, flow)
         call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"])
         with self._place.backend._no_gradients() if self._place.backend else contextlib.nullcontext():
-            run(job, call, merging, self._slices_per_call, period=math.gcd(*counts))
+            run(job, call, merging, self._slices_per_call, period=math.gcd(*counts), halving=halving)
         merged = merging.results()
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
 

@@ -129,6 +129,9 @@ class UpdateOp(TensorOp):
         for accumulator in self._accumulators.values():
             accumulator.step()
 
+    def _changes(self) -> list[int]:
+        return [accumulator.additions() for accumulator in self._accumulators.values()]
+
     def _discard(self) -> None:
         for accumulator in self._accumulators.values():
             accumulator.clear()

@@ -85,11 +85,65 @@ def test_auto_lets_other_errors_and_the_last_one_through():
     assert calls == [4, 2, 1, 4]
 
 
+def test_auto_sees_an_error_that_jax_raises_in_the_background(monkeypatch):
+    waited = []
+
+    def wait(x):
+        waited.append(len(x))
+        if len(x) > 2:
+            raise OUT_OF_MEMORY["jax"]()
+
+    x = jax.numpy.arange(8.0)
+    monkeypatch.setattr(type(x), "block_until_ready", wait)
+    close(fs.sliced(jax.numpy.negative, fs.ConcatSlicer(1), slices_per_call="auto")(x), -np.arange(8.0))
+    assert waited == [8, 4, 2, 2, 2, 2]
+
+
+def test_store_keeps_the_size_that_fitted_from_block_to_block(caplog):
+    def model(x):
+        if len(x) > 2:
+            raise MemoryError
+        return -x
+
+    x = noise(2048, 1024)
+    result = fs.sliced(model, fs.ConcatSlicer(1), slices_per_call="auto").store(np.zeros_like(x), x, memory="8MB")
+    close(result, -x)
+    tried = [record.args[0] for record in caplog.records]
+    assert tried == sorted(set(tried), reverse=True) != []
+
+
 @pytest.mark.parametrize("slices_per_call", [1, 3])
-def test_jax_pieces_stay_on_their_device_and_keep_their_values(slices_per_call):
+@pytest.mark.parametrize("committed", [False, True])
+def test_jax_pieces_are_bound_to_a_device_only_if_the_input_is(slices_per_call, committed):
     x, kept = noise(1, 64, 512), []
-    whole = fs.to_tensor(x, "jax")
+    whole = jax.device_put(x, jax.devices()[0] if committed else None)
     slicer = fs.SlidingSlicer((-1, -1, 128))
     result = fs.sliced(lambda piece: kept.append(piece) or piece, slicer, slices_per_call=slices_per_call)(whole)
-    assert all(piece.devices() == whole.devices() and piece.committed for piece in (*kept, result))
+    assert {piece.committed for piece in (*kept, result)} == {committed}
     assert np.array_equal(np.concatenate([row for piece in kept for row in np.asarray(piece)], -1), x[0])
+
+
+@pytest.mark.parametrize("backend", ["tf", "jax"])
+def test_an_immutable_array_that_finish_keeps_does_not_change(backend):
+    x, kept = noise(40000), []
+    slicer = fs.SlidingSlicer((16000,), overlap=0.5, finish=lambda slab: kept.append(slab) or slab)
+    fs.sliced(lambda piece: piece, slicer)(fs.to_tensor(x, backend))
+    close(fs.concat(kept), x)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_a_parameter_of_finish_gets_its_gradient(backend):
+    x = abs(noise(40000))
+
+    def mean(gain):
+        slicer = fs.SlidingSlicer((16000,), overlap=0.5, finish=lambda slab: slab * gain)
+        return fs.sliced(abs, slicer, gradients=True)(fs.to_tensor(x, backend)).mean()
+
+    gain = torch.tensor(2.0, requires_grad=True)
+    close(jax.grad(mean)(2.0) if backend == "jax" else torch.autograd.grad(mean(gain), gain)[0], x.mean())
+
+
+@pytest.mark.parametrize("value", [1e300, 1e300j])
+def test_jax_does_not_turn_a_wide_value_into_infinity(value):
+    with pytest.raises(fs.SlicingError, match="infinity"):
+        fs.sliced(lambda piece: np.full(2, value), fs.ConcatSlicer(2))(jax.numpy.ones(4))

@@ -12,6 +12,7 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._call import Call
 from fe_slicing.engine._feed import Group
@@ -146,6 +147,7 @@ class Blocks:
             raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
         self.targets: dict[Key, Target] = {}
         self.piece_cells = (0, 1)
+        self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "data": nest.map_leaves(by_reference, self.data), "cut_leaves": []}
@@ -199,7 +201,7 @@ class Blocks:
 
         merging = Merging(job, call.owners.get, Place(NUMPY), False, None if notes is None else notes.append)
         with differentiable(False):
-            run(job, watched, merging, self.sliced._slices_per_call)
+            run(job, watched, merging, self.sliced._slices_per_call, halving=Halving(self._fitted))
             return call, merging.results()
 
     def _note_size(self, outputs: Mapping[Key, Any], pieces: int) -> None:

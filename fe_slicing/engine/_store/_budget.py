@@ -9,7 +9,7 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import dtype_when_read, shape_of
-from fe_slicing.engine._loop import auto_size
+from fe_slicing.engine._auto import auto_size
 from fe_slicing.engine._store._blocks import Blocks, Split
 from fe_slicing.errors import SlicingError
 

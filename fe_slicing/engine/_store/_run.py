@@ -15,7 +15,8 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.config._traceable import arguments_of, describe
-from fe_slicing.engine._loop import logger, progress_bar
+from fe_slicing.engine._auto import logger
+from fe_slicing.engine._loop import progress_bar
 from fe_slicing.engine._store._blocks import Blocks, check_storable
 from fe_slicing.engine._store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.engine._store._journal import FORMAT, VERSION, Journal

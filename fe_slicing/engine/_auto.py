@@ -1,0 +1,87 @@
+"""`slices_per_call="auto"`: start with many pieces in a call, and halve when memory runs out."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import find, is_out_of_memory, refuse_under_tracing
+from fe_slicing.config._arguments import integer
+from fe_slicing.engine._bundles import Joined
+from fe_slicing.engine._feed import Feed, Group
+from fe_slicing.engine._merging import Outputs
+from fe_slicing.errors import SlicingError
+
+logger = logging.getLogger("fe_slicing")
+
+AUTO = "auto"
+# "auto" starts from this much input in a call. More no longer speeds a GPU up, and a host that runs out
+# of memory tends to kill the process instead of raising.
+_AUTO_CELLS = 1 << 22
+_AUTO_MOST_PIECES = 256
+
+
+def parse_slices_per_call(value: Any) -> int | str:
+    if isinstance(value, str):
+        if value != AUTO:
+            raise SlicingError(f"slices_per_call must be a number or 'auto', but got {value!r}.")
+        return value
+    return integer(value, "slices_per_call", 1)
+
+
+def auto_size(cells: int) -> int:
+    return max(1, min(_AUTO_MOST_PIECES, _AUTO_CELLS // max(1, cells)))
+
+
+class Halving:
+    """Finds the size of one job's groups.
+
+    Args:
+        fitted: By the cells in a piece, the size that earlier jobs were forced down to. It is kept up to date.
+        changes: Its result differs after a call that has changed anything, as one that trains does.
+
+    Attributes:
+        is_spoiled: A call failed after it had changed something, and so could not be made again.
+    """
+
+    def __init__(self, fitted: dict[int, int], changes: Callable[[], Any] = lambda: None) -> None:
+        self._fitted, self._changes = fitted, changes
+        self._cells = 0
+        self.is_spoiled = False
+
+    def start(self, feed: Feed) -> None:
+        refuse_under_tracing("slices_per_call='auto'", dict(feed.job.data))
+        group: Any = feed.peek(1)
+        leaves = [leaf for key in feed.job.cut_by for leaf in nest.leaves(group.views(key)[0])]
+        self._cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
+
+    @property
+    def size(self) -> int:
+        return self._fitted.get(self._cells) or auto_size(self._cells)
+
+    def attempt(self, call: Callable[[Group], Outputs], group: Group) -> Outputs | None:
+        """The call's outputs, or None if its pieces are to be run again in smaller groups."""
+        before, pieces = self._changes(), len(group.numbers)
+        try:
+            return _awaited(call(group))
+        except Exception as error:
+            if pieces == 1 or not is_out_of_memory(error):
+                raise
+            self._fitted[self._cells] = pieces // 2
+            logger.warning("Out of memory with %d pieces in a call. Going on with %d.", pieces, pieces // 2)
+            self.is_spoiled = self._changes() != before
+            if self.is_spoiled:
+                raise
+            return None
+
+
+def _awaited(outputs: Outputs) -> Outputs:
+    """A framework that computes in the background would only raise once the pieces were being merged."""
+    for bundle in outputs.values():
+        for value in [bundle.value] if isinstance(bundle, Joined) else bundle:
+            for leaf in nest.leaves(value):
+                if (backend := find(leaf)) is not None:
+                    backend._raise_pending_errors(leaf)
+    return outputs
