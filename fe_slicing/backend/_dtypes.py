@@ -26,6 +26,12 @@ def is_exact(dtype: str) -> bool:
     return kind(dtype) in "biu"
 
 
+def may_bend(dtype: str, other: str) -> bool:
+    """Whether some framework, in finding a dtype for both, may round or wrap the integers of `dtype`."""
+    is_crossing = (kind(dtype) in "iu" and kind(other) in "fc") or (kind(dtype), kind(other)) == ("u", "i")
+    return is_crossing and bits(dtype) >= bits(other) // (2 if kind(other) == "c" else 1)
+
+
 def sum_dtype(dtype: str) -> str:
     if is_exact(dtype):
         return "uint64" if dtype == "uint64" else "int64"

@@ -69,7 +69,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     tensors = [as_tensor(tensor) for tensor in tensors]
     backend = common_backend(tensors)
     names = sorted({backend.dtype(tensor) for tensor in tensors})
-    if len(kinds := set(map(dtypes.kind, names))) > 1 and kinds & set("iu"):
+    if any(dtypes.may_bend(one, other) for one in names for other in names):
         raise SlicingError(f"concat got the dtypes {names}, and joining them could round integers. Cast them to one.")
     return backend.concat(tensors, resolve_axis(axis, len(shape_of(tensors[0]))))
 

@@ -33,10 +33,12 @@ class JaxBackend(Backend):
         return NUMPY.dtype(x)
 
     def device(self, x: Tensor) -> Any:
-        # An uncommitted array goes wherever it is needed, and so must its pieces.
-        if self._is_traced(x) or not x.committed or len(devices := x.devices()) > 1:
+        if self._is_traced(x) or len(devices := x.devices()) > 1:
             return None
-        return next(iter(devices))
+        [device] = devices
+        # An uncommitted array goes wherever it is needed, and so must its pieces.
+        is_free = not x.committed and device == (_resolve(jax.config.jax_default_device) or jax.local_devices()[0])
+        return None if is_free else device
 
     def move(self, x: Tensor, device: Any) -> Tensor:
         device = _resolve(device)

@@ -12,7 +12,9 @@ from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.estimator._trace import Data, Trace
-from fe_slicing.network._losses import channel_axis_of, dice, matched
+from fe_slicing.network._losses import channel_axis_of, check_shares, dice, is_share, matched
+
+_SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
 
 
 class Means:
@@ -70,11 +72,12 @@ class Accuracy(_Metric):
     """The share of targets whose class is predicted correctly. A NaN in the prediction makes it NaN.
 
     Args:
-        true_key: Class numbers, or a one-hot truth.
-        pred_key: A score for each class; one score for two classes; or integer class numbers.
+        true_key: Class numbers, or a one-hot truth, where a target of all zeros is padding and does not count.
+        pred_key: A score for each class; one score for two classes; or integer class numbers. Integers of the
+            truth's shape are class numbers, unless `from_logits` or `channel_axis` shows them to be scores.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
-        from_logits: Whether a single score is a logit, to be split at 0 instead of 0.5.
+        from_logits: The prediction holds logits. A single one is split at 0 instead of 0.5.
         output_name: The key that it writes.
         channel_axis: The axis of the classes; by default 1 with torch, and -1 otherwise.
 
@@ -99,32 +102,47 @@ class Accuracy(_Metric):
     ) -> None:
         super().__init__(true_key, pred_key, [output_name], mode, ds_id, channel_axis)
         self._from_logits = bool(from_logits)
+        self._lines = np.zeros(3, int)
+
+    def on_epoch_begin(self, data: Data) -> None:
+        super().on_epoch_begin(data)
+        self._lines = np.zeros(3, int)
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
-        is_whole = prediction.dtype.kind in "biu"
-        if is_whole and truth.size > prediction.size and _is_one_hot(truth, axis):
-            truth = truth.argmax(axis)
-        elif prediction.ndim > max(1, axis) and prediction.shape[axis] > 1:
-            if not is_whole or self._are_scores(truth, prediction, axis):
-                truth = truth.argmax(axis) if truth.shape == prediction.shape else truth
-                prediction = prediction.argmax(axis)
-        elif not is_whole or self._from_logits:
+        """Shapes, dtypes and arguments decide what the arrays hold, so that every batch is read alike."""
+        may_be_classes = prediction.dtype.kind in "biu" and not self._from_logits
+        has_class_axis = prediction.ndim > max(1, axis) and prediction.shape[axis] > 1
+        is_alike = has_class_axis and truth.shape == prediction.shape
+        counted = None
+        if may_be_classes and truth.size > prediction.size and truth.ndim > 1:
+            truth, counted = _classes(truth, axis)
+        elif may_be_classes and truth.size == prediction.size and not (is_alike and self._channel_axis is not None):
+            if is_alike:
+                self._note_lines(truth, axis)
+        elif has_class_axis:
+            truth, counted = _classes(truth, axis) if is_alike else (truth, None)
+            prediction = prediction.argmax(axis)
+        else:
             prediction = self._decided(matched(truth, prediction), prediction)
-        return {self.outputs[0]: ((matched(truth, prediction) == prediction).sum(), prediction.size)}
+        is_right = matched(truth, prediction) == prediction
+        is_right = is_right if counted is None else is_right[matched(counted, prediction)]
+        return {self.outputs[0]: (is_right.sum(), is_right.size)}
 
-    def _are_scores(self, truth: np.ndarray, integers: np.ndarray, axis: int) -> bool:
-        """Whether they are a score for each class, and not a map of class numbers."""
-        if truth.shape != integers.shape:
-            return truth.size != integers.size
-        if not _is_one_hot(truth, axis):
-            return bool((truth % 1).any())
-        if self._channel_axis is None:
+    def _note_lines(self, truth: np.ndarray, axis: int) -> None:
+        """Count the lines along the class axis that are empty, that add up to 1, and that are neither."""
+        is_empty = ~truth.any(axis)
+        is_one = is_share(truth).all(axis) & np.isclose(truth.sum(axis), 1, atol=_SLACK)
+        self._lines += is_empty.sum(), is_one.sum(), (~is_empty & ~is_one).sum()
+
+    def on_epoch_end(self, data: Data) -> None:
+        empty, one_hot, other = self._lines
+        if one_hot > empty and not other:
             raise SlicingError(
-                f"the prediction is of integers, and the truth is one-hot on axis {axis}, so both could hold either "
-                "a value for each class or class numbers. For the first, give channel_axis. For the second, give the "
-                "prediction a channel axis of length 1."
+                f"Accuracy of {self.inputs}: the prediction is of integers, and the truth looks one-hot, so both could "
+                "hold either a value for each class or class numbers. For the first, give channel_axis. For the "
+                "second, give the prediction a channel axis of length 1."
             )
-        return True
+        super().on_epoch_end(data)
 
     def _decided(self, truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
         if not self._from_logits and ((scores < 0) | (scores > 1)).any():
@@ -139,8 +157,15 @@ class Accuracy(_Metric):
         return scores > (0.0 if self._from_logits else 0.5)
 
 
-def _is_one_hot(truth: np.ndarray, axis: int) -> bool:
-    return truth.ndim > max(1, axis) and bool(np.isin(truth, (0, 1)).all() and (truth.sum(axis) == 1).all())
+def _classes(truth: np.ndarray, axis: int) -> tuple[np.ndarray, Any]:
+    """The class numbers of a one-hot truth, and where it has any class."""
+    has_class = truth.any(axis)
+    if not (is_share(truth).all() and np.isclose(truth.sum(axis)[has_class], 1, atol=_SLACK).all()):
+        raise SlicingError(
+            f"the truth of shape {truth.shape} is not one-hot on axis {axis}. If that is no axis of classes, give "
+            "channel_axis, or give the prediction a channel axis of length 1."
+        )
+    return truth.argmax(axis), has_class
 
 
 class Dice(_Metric):
@@ -184,8 +209,7 @@ class Dice(_Metric):
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
         truth = matched(truth, prediction)
-        if truth.size and not 0 <= truth.min() <= truth.max() <= 1:
-            raise SlicingError("the truth lies outside 0 to 1. Give one mask for each class, not class numbers.")
+        check_shares(truth)
         with np.errstate(invalid="ignore"):
             scores = dice((prediction > self._threshold) * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)
         if self._channels and max(self._channels) >= scores.shape[1]:

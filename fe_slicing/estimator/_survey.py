@@ -92,8 +92,8 @@ def _check_readers(system: System, settings: Sequence[Setting], monitored: Colle
             )
         if trace._needs_its_mode and not on and any(s.mode == "train" for s in settings):
             raise MissingKeyError(
-                f"{type(trace).__name__} watches mode {sorted(trace.mode)}, for which the Pipeline has no data. "
-                "Add some."
+                f"{type(trace).__name__} watches mode {sorted(trace.mode)}, for which the Pipeline has no data in "
+                "the epochs when it is on. Add some, or correct its schedule."
             )
 
 

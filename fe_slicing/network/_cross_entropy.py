@@ -17,6 +17,7 @@ from fe_slicing.network._losses import (
     along_channels,
     channel_axis_of,
     check_shares,
+    is_share,
     matched,
     weight_table,
     weight_vector,
@@ -94,7 +95,7 @@ class CrossEntropy(Loss):
         valid = None if self.ignore_index is None else truth != self.ignore_index
         truth = truth if valid is None else backend.where(valid, truth, backend.xp.zeros_like(truth))
         backend._check(
-            (truth >= 0) & (truth <= 1),
+            is_share(truth),
             "a binary truth must lie between 0 and 1. Rescale it, or give ignore_index.",
         )
         if self.from_logits:

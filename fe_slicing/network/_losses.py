@@ -35,9 +35,14 @@ def matched(truth: Tensor, prediction: Tensor) -> Tensor:
     return truth if have == want else backend_of(truth).reshape(truth, want)
 
 
+def is_share(x: Tensor) -> Tensor:
+    """Where `x` lies between 0 and 1, give or take what resizing or blending a mask adds by rounding."""
+    return (x >= -1e-3) & (x <= 1.001)
+
+
 def check_shares(truth: Tensor) -> None:
     backend_of(truth)._check(
-        (truth >= 0) & (truth <= 1),
+        is_share(truth),
         "the truth lies outside 0 to 1. Give one mask for each class, not class numbers, and pad it with 0.",
     )
 

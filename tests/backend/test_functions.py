@@ -112,3 +112,22 @@ def test_importing_and_running_on_numpy_loads_no_framework():
 def test_concat_does_not_turn_integers_into_floats(backend):
     with pytest.raises(fs.SlicingError, match="could round integers"):
         fs.concat(fs.to_tensor([np.int32([2**24 + 1]), np.float32([1.5])], backend))
+
+
+@pytest.mark.parametrize("dtypes", [("uint8", "int32"), ("bool", "int64"), ("uint8", "float32")])
+def test_concat_joins_dtypes_of_which_one_holds_the_other(dtypes):
+    same(fs.concat([np.ones(1, dtype) for dtype in dtypes]), np.ones(2, dtypes[1]))
+
+
+def test_jax_results_follow_the_input_and_meet_weights_on_another_device():
+    program = """
+import jax, fe_slicing as fs
+jax.config.update("jax_num_cpu_devices", 2)
+second = jax.devices()[1]
+with jax.default_device(second):
+    elsewhere = jax.numpy.arange(6.0)
+weight = jax.device_put(2.0, second)
+print(fs.sliced(abs, fs.ConcatSlicer(4))(elsewhere).device == second)
+print(fs.sliced(lambda x: x * weight, fs.ConcatSlicer(4))(jax.numpy.arange(6.0)).sum())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True", "30.0"]

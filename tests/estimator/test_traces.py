@@ -5,12 +5,14 @@ import torch
 import fe_slicing as fs
 
 ONE_HOT = np.eye(4, dtype=int)
+PADDED = ONE_HOT * [[1], [1], [1], [0]]
+TAGS = np.array([[0, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]])
 MAP = np.array([[0, 2, 2], [1, 1, 0]])
 
 
-def measured(cls, truth, prediction, **options):
+def measured(cls, truth, prediction, batch_size=4, **options):
     data = fs.NumpyDataset({"y": np.asarray(truth), "p": np.asarray(prediction)})
-    pipeline, trace = fs.Pipeline(test_data=data, batch_size=4), cls("y", "p", output_name="score", **options)
+    pipeline, trace = fs.Pipeline(test_data=data, batch_size=batch_size), cls("y", "p", output_name="score", **options)
     return (
         fs.Estimator(pipeline, fs.Network([]), 1, traces=trace, log_steps=None).test("run").history["test"]["score"][0]
     )
@@ -21,7 +23,11 @@ def measured(cls, truth, prediction, **options):
     [
         (ONE_HOT, ONE_HOT[[1, 2, 3, 0]], {"channel_axis": 1}, 0),
         (ONE_HOT * 1.0, (ONE_HOT * 200 + 9).astype("uint8"), {"channel_axis": -1}, 1),
-        (ONE_HOT * 0.6 + 0.1, ONE_HOT[[0, 1, 3, 2]], {}, 0.5),
+        (ONE_HOT * 0.6 + 0.1, ONE_HOT[[0, 1, 3, 2]], {"from_logits": True}, 0.5),
+        (PADDED, ONE_HOT[[0, 2, 1, 0]], {"channel_axis": -1}, 1 / 3),
+        (PADDED, ONE_HOT[[0, 2, 1, 0]] * 1.0, {}, 1 / 3),
+        (PADDED, [0, 2, 1, 0], {}, 1 / 3),
+        (TAGS, TAGS, {}, 1),
         (ONE_HOT, [0, 1, 2, 0], {}, 0.75),
         (ONE_HOT, [[0], [1], [2], [0]], {}, 0.75),
         ([0, 1, 2, 0], ONE_HOT * 7, {}, 0.75),
@@ -32,14 +38,18 @@ def measured(cls, truth, prediction, **options):
         (ONE_HOT, ONE_HOT[[0, 1, 3, 2], :, None], {}, 0.75),
     ],
 )
-def test_accuracy_tells_scores_from_class_numbers(truth, prediction, options, expected):
-    assert measured(fs.Accuracy, truth, prediction, **options) == expected
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_accuracy_tells_scores_from_class_numbers(truth, prediction, options, expected, batch_size):
+    assert measured(fs.Accuracy, truth, prediction, batch_size, **options) == expected
 
 
 @pytest.mark.parametrize(
     ("truth", "prediction", "message"),
     [
         (ONE_HOT, ONE_HOT, "give channel_axis"),
+        (ONE_HOT * 0.6 + 0.1, ONE_HOT, "give channel_axis"),
+        (TAGS, TAGS * 0.9, "not one-hot"),
+        (MAP, MAP * 1.0, "not one-hot"),
         ([0, 255], [0.1, 0.9], "not all 0 or 1"),
         ([0, 1], [-2.0, 2.0], "from_logits"),
     ],
@@ -78,3 +88,7 @@ def test_two_savers_may_not_share_a_file(tmp_path):
 def test_early_stopping_watches_one_mode_of_training(mode):
     with pytest.raises(fs.SlicingError, match="Give 'train' or 'eval'"):
         fit(fs.EarlyStopping("level", mode=mode))
+
+
+def test_dice_takes_a_mask_that_rounding_has_pushed_past_1():
+    assert measured(fs.Dice, ONE_HOT[None] * (1 + 2e-7), ONE_HOT[None]) == pytest.approx(1)

@@ -86,3 +86,14 @@ def test_masks_outside_0_to_1_are_refused(backend, cls, stray):
 def test_complex_values_are_refused(order):
     with pytest.raises(TypeError, match="complex"):
         loss(fs.MeanSquaredError, "np", *(np.array([1j, 2j]), np.zeros(2))[::order])
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("cls", "options"), [(fs.CrossEntropy, {}), (fs.CrossEntropy, {"form": "binary"}), (fs.DiceLoss, {})]
+)
+def test_a_mask_that_rounding_has_pushed_past_1_is_taken(backend, cls, options):
+    rounded, exact = (
+        loss(cls, backend, PROBABILITIES, ONE_HOT * gain, channel_axis=1, **options) for gain in (1 + 3e-7, 1)
+    )
+    close(rounded, exact)
