@@ -67,10 +67,21 @@ static void swap(Axis *one, Axis *other) {
     *other = kept;
 }
 
-/* When short rows that straddle cache lines follow one another in a page, the processor fetches the gaps too. */
+/* When short rows that straddle cache lines follow one another in a page, an EPYC with AVX-512 fetches the gaps
+   too, and gains from crossing pages. An older one was measured to lose a fifth by that. */
+static bool fetches_gaps(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
+}
+
+/* Only lines that are apart may change their order, or the rounding would depend on the processor. */
 static bool invites_waste(const Axis *line, const Axis *row, ptrdiff_t itemsize) {
     ptrdiff_t step = target_step(line), bytes = row->length * itemsize;
-    return target_step(row) == itemsize && step > bytes + CACHE_LINE && step < PAGE_BYTES && step % CACHE_LINE;
+    if (!fetches_gaps() || !line->is_apart || !line[-1].is_apart || target_step(row) != itemsize) return false;
+    return step > bytes + CACHE_LINE && step < PAGE_BYTES && step % CACHE_LINE;
 }
 
 void arrange(Loop *loop) {
