@@ -7,6 +7,7 @@ import random
 import re
 import statistics
 import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -27,7 +28,8 @@ class Times(dict):
 def _touch_and_free(megabytes):
     """A hypervisor may take back memory that has lain free for seconds, and is slow to supply it again."""
     with mmap.mmap(-1, megabytes * 1_000_000, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):  # A kernel without huge pages refuses the hint.
+            memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(-(-len(memory) // mmap.PAGESIZE))
 
 
