@@ -22,7 +22,7 @@ from fe_slicing.backend import (
 from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler
 from fe_slicing.config._traceable import from_config, traceable
 from fe_slicing.engine._sliced import Sliced, sliced
-from fe_slicing.errors import QueueClosed, SlicingError
+from fe_slicing.errors import QueueClosed, SlicingError, SlicingWarning
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._axis import AxisSlicer
@@ -143,6 +143,7 @@ __all__ = [
     "Sliced",
     "Slicer",
     "SlicingError",
+    "SlicingWarning",
     "SlidingSlicer",
     "Spec",
     "StackUnslicer",

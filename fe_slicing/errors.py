@@ -1,7 +1,13 @@
-"""The error types, and the one way in which they gain context."""
+"""The errors and the warning, and the one way in which each is raised."""
 
 import importlib
-from types import ModuleType
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+from types import FrameType, ModuleType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class SlicingError(ValueError):
@@ -31,6 +37,39 @@ class QueueClosed(Exception):
         Traceback (most recent call last):
         fe_slicing.errors.QueueClosed: The queue is closed, and takes no more elements.
     """
+
+
+class SlicingWarning(UserWarning):
+    """A call that is right for some callers, and may be wrong for this one. The message names what settles it.
+
+    Each object issues each of its warnings once. A filter makes them errors, as here.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", fs.SlicingWarning)
+        ...     fs.sliced(np.cumsum, fs.ConcatSlicer(8)).verify(np.ones(4))
+        Traceback (most recent call last):
+        fe_slicing.errors.SlicingWarning: verify proves nothing here: ...
+    """
+
+
+def settled(owner: object) -> set[Hashable]:
+    """The doubts about an object that have been warned of or checked, and are not to come up again."""
+    return vars(owner).setdefault("_fe_settled", set())
+
+
+def warn(owner: object, doubt: Hashable, message: str) -> None:
+    """Issue a SlicingWarning at the caller's own line, once for each owner and doubt. An owner of None always warns."""
+    known = set() if owner is None else settled(owner)
+    if doubt in known:
+        return
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, SlicingWarning, stacklevel=level)
+    known.add(doubt)  # Only now: where warnings are errors, the next call must not get through.
 
 
 def blame(error: Exception, where: str) -> None:

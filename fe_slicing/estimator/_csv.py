@@ -2,10 +2,9 @@
 
 import csv
 import os
-from pathlib import Path
 from typing import Any
 
-from fe_slicing._files import replacing
+from fe_slicing._files import local_path, replacing
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._system import loggable
 from fe_slicing.estimator._trace import Data, Trace, without_ds_id
@@ -45,7 +44,7 @@ class CSVLogger(Trace):
 
     def __init__(self, filename: str | os.PathLike[str], monitor_names: Names = None) -> None:
         super().__init__(monitor_names)
-        self._path = Path(filename)
+        self._path = local_path(filename)
         self._rows: list[dict[str, str]] = []
 
     def on_begin(self, data: Data) -> None:

@@ -1,8 +1,8 @@
 """RestoreWizard."""
 
 import os
-from pathlib import Path
 
+from fe_slicing._files import local_path
 from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._checkpoint import FILE_NAME
@@ -36,7 +36,7 @@ class RestoreWizard(Trace):
 
     def __init__(self, directory: str | os.PathLike[str], frequency: int = 1) -> None:
         super().__init__(mode="train")
-        self._directory, self._frequency = Path(directory), integer(frequency, "frequency", 1)
+        self._directory, self._frequency = local_path(directory), integer(frequency, "frequency", 1)
 
     def on_begin(self, data: Data) -> None:
         if (self._directory / FILE_NAME).exists():

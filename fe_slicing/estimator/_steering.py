@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fe_slicing._files import replacing
+from fe_slicing._files import local_path, replacing
 from fe_slicing.backend._functions import to_number
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter, ever_scheduled
@@ -129,7 +129,7 @@ class BestModelSaver(_Watcher):
         super().__init__(metric, choice(save_best_mode, "save_best_mode", ("min", "max")), "eval")
         if (trainer := trainer_of(model)) is None:
             raise TypeError(f"model must be a torch module or a Keras model, but got a {type(model).__name__}.")
-        self._model, self._trainer, self._directory, self._name = model, trainer, Path(save_dir), weights_name
+        self._model, self._trainer, self._directory, self._name = model, trainer, local_path(save_dir), weights_name
         self._direction, self._loads_best = save_best_mode, bool(load_best_final)
         self.model_path: str | None = None
 

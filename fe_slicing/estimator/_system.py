@@ -8,11 +8,11 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fe_slicing._files import local_path
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
 from fe_slicing.config._filters import ever_scheduled
@@ -137,7 +137,7 @@ class System:
             "models": [trainer.state(model, optimizers) for trainer, model, optimizers in self._trained()],
             "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
         }
-        checkpoint.write(Path(save_dir), state)
+        checkpoint.write(local_path(save_dir), state)
 
     def _layout(self) -> list[list[str]]:
         return [
@@ -147,7 +147,7 @@ class System:
 
     def load_state(self, load_dir: str | os.PathLike[str]) -> None:
         """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed."""
-        state = checkpoint.read(Path(load_dir))
+        state = checkpoint.read(local_path(load_dir))
         theirs, ours = (
             [line for model in layout for line in (*model, "its end")] for layout in (state["layout"], self._layout())
         )

@@ -5,10 +5,9 @@ import os
 import platform
 import sys
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from fe_slicing._files import replacing
+from fe_slicing._files import local_path, replacing
 from fe_slicing.config._codec import encode
 from fe_slicing.config._traceable import describe
 from fe_slicing.estimator._report import page
@@ -38,7 +37,7 @@ class Traceability(Trace):
 
     def __init__(self, save_path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self._directory = Path(save_path)
+        self._directory = local_path(save_path)
 
     def on_begin(self, data: Data) -> None:
         record = self._record()

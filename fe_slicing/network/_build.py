@@ -79,7 +79,7 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
         if mixed_precision:
             trainer.mix_precision(model)
         if weights_path is not None:
-            trainer.load_weights(model, os.fspath(weights_path))
+            trainer.load_weights(model, os.path.expanduser(weights_path))
         optimizer = _for_each(recipe, partial(_optimizer, trainer, model, mixed_precision))
     name = name or f"model{next(_unnamed) or ''}"
     with contextlib.suppress(TypeError):  # A built-in function takes no attributes, and needs none.

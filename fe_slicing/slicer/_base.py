@@ -115,6 +115,10 @@ class Slicer:
         """How many times its size a band of this plan takes while it is merged."""
         return 1
 
+    def _bytes_along_axes(self, plan: Any, width: int) -> int:
+        """What its weights and indices take, for values of `width` bytes. For one long axis, it outweighs a piece."""
+        return 0
+
     def _row_scale(self, key: Key) -> Fraction:
         """The declared rows of an output for each row of a piece, on axis 0."""
         return Fraction(1)
@@ -126,7 +130,7 @@ class Slicer:
         """Refuse if pieces may not be joined along axis 0 for one call."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_fe_memory"}
+        return {name: value for name, value in vars(self).items() if name not in ("_fe_memory", "_fe_settled")}
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self) or not isinstance(other, Slicer):

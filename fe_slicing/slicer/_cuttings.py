@@ -3,10 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fe_slicing import nest
+from fe_slicing._files import working_directory
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key
@@ -35,12 +36,14 @@ class Knife:
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         judges: Whether to ask the slicer's `skip` about each piece.
         bound_for: Where the pieces will go, so that their arrays can be sent there slab by slab.
+        directory: Where the relative paths of lazy arrays start from.
     """
 
     gradients: bool = True
     lazily: bool = False
     judges: bool = True
     bound_for: Place | None = None
+    directory: str | None = field(default_factory=working_directory)
 
 
 class Cutting(ABC):

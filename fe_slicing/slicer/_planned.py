@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, refuse_mask, shape_of
@@ -85,6 +86,7 @@ class LeafCutter:
             and dtypes.kind(source.dtype(self.array)) != "O"
         )
         self._is_lazy = is_lazy(leaf) and not isinstance(plan, GridPlan) and not knife.lazily
+        self._directory = knife.directory if is_lazy(leaf) else None
 
     def _send_ahead(self, plan: GridPlan, knife: Knife) -> None:
         place = knife.bound_for
@@ -96,6 +98,12 @@ class LeafCutter:
             self.array = target._uploader(self.array, swept, place.device)
 
     def __call__(self, index: int) -> Any:
+        if self._directory is None:
+            return self._piece(index)
+        with back_in(self._directory):
+            return self._piece(index)
+
+    def _piece(self, index: int) -> Any:
         piece = self._cut(index)
         if self.origin is not None:
             return self.origin.put(NUMPY.copy(np.asarray(piece, self.array.dtype)), ours=True)

@@ -36,15 +36,18 @@ class GridPlan(Grid):
         self._padding, self._pad_val = Padding(pad_mode), pad_val
         self._squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(shape))), ...)
 
+    @property
+    def overhangs(self) -> bool:
+        return any(
+            axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
+            for axis in self.axes.values()
+        )
+
     def for_leaf(self, key: Key, leaf: Any) -> "GridPlan":
         """This plan, ready to cut one array."""
         if not is_array(leaf):
             raise TypeError(f"windows are cut from dense arrays, but got {type(leaf).__name__}. Convert it to one.")
-        overhangs = any(
-            axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
-            for axis in self.axes.values()
-        )
-        if not overhangs or self._padding.mode != "constant" or self._pad_val is None:
+        if not self.overhangs or self._padding.mode != "constant" or self._pad_val is None:
             return self
         own = copy.copy(self)
         own._padding = Padding("constant", _fitted(self._pad_val[key], leaf))

@@ -11,6 +11,7 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._frame import Frame
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
+from fe_slicing.geometry._tapers import BLENDS
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.geometry._windows import PAD_MODES, CropTrack, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
@@ -183,10 +184,17 @@ class SlidingSlicer(TilingSlicer):
         return overlaps and any(rule not in ("crop", "grid") for rule in self._fe_rule.values())
 
     def _layers(self, plan: Any) -> int:
-        is_layered = "vote" in self._fe_rule.values() or (
-            self._fe_skip is not None and "crop" in self._fe_rule.values()
-        )
-        return 3 * math.prod(axis.depth for axis in plan.whole_axes) if is_layered else 1
+        rules = self._fe_rule.values()
+        copies = 5 if "vote" in rules else 3 if self._fe_skip is not None and "crop" in rules else 0
+        return copies * math.prod(axis.depth for axis in plan.whole_axes) or 1
+
+    def _bytes_along_axes(self, plan: Any, width: int) -> int:
+        weights = 0.0
+        if any(rule in BLENDS for rule in self._fe_rule.values()):
+            scale = max(factor for scales in self._fe_scale.values() for factor in scales.values())
+            # The taper and the totals at both ends in float64, and the shares of each window near an end.
+            weights = sum(axis.window * scale * (20 + width * min(32, 2 * axis.depth)) for axis in plan.whole_axes)
+        return int(weights) + super()._bytes_along_axes(plan, width)
 
     def _row_scale(self, key: Key) -> Fraction:
         return Fraction(1) if self._fe_rule[key] == "grid" else super()._row_scale(key)

@@ -12,6 +12,8 @@ from fe_slicing.geometry._plan import PlanContext, Shape
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._options import ByKey, fraction, function, number, per_axis
 
+_PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
+
 
 class TilingSlicer(Slicer):
     _fe_size_name: str
@@ -97,6 +99,9 @@ class TilingSlicer(Slicer):
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
         is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
         return theirs if is_unset else self._fill_for(key)
+
+    def _bytes_along_axes(self, plan: Any, width: int) -> int:
+        return _PADDING_BYTES * sum(axis.size(0) for axis in plan.whole_axes) if plan.overhangs else 0
 
     def _row_scale(self, key: Key) -> Fraction:
         return self._fe_scale[key].get(0, Fraction(1))

@@ -1,13 +1,14 @@
 """Computing one block of the outputs from the pieces that touch it."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
@@ -19,7 +20,7 @@ from fe_slicing.engine._feed import Group
 from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
-from fe_slicing.engine._store._sources import Footprint, Slab, by_reference
+from fe_slicing.engine._store._sources import Footprint, Slab
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._parts import Block, Part, Placement, owned_cells
 from fe_slicing.slicer import _hooks as hooks
@@ -118,10 +119,11 @@ class Blocks:
     Attributes:
         targets: The outputs, once `probe` has run.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
+        directory: Where relative paths start from, if any array of the job was opened by one.
     """
 
-    def __init__(self, sliced: Any, roles: Sequence[Role], data: Mapping[Key, Any]) -> None:
-        self.sliced, self.roles, self.data = sliced, roles, dict(data)
+    def __init__(self, sliced: Any, roles: Sequence[Role], data: Mapping[Key, Any], directory: str | None) -> None:
+        self.sliced, self.roles, self.data, self.directory = sliced, roles, dict(data), directory
         job = self.job(None, judges=False)
         found = [list(_splits_of(cutting.role, cutting.plan)) for cutting in job.cuttings]
         grids = {
@@ -150,13 +152,15 @@ class Blocks:
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "data": nest.map_leaves(by_reference, self.data), "cut_leaves": []}
+        return {**vars(self), "cut_leaves": [], "directory": None}
 
     def job(self, owned: Owned | None, data: Mapping[Key, Any] | None = None, judges: bool = True) -> Job:
         roles = (
             self.roles if owned is None else [self._restricted(role, owned, itertools.count()) for role in self.roles]
         )
-        return Job(roles, self.data if data is None else data, Knife(gradients=False, judges=judges))
+        return Job(
+            roles, self.data if data is None else data, Knife(gradients=False, judges=judges, directory=self.directory)
+        )
 
     def _restricted(self, role: Role, owned: Owned, depths: Iterator[int]) -> Role:
         if role.levels:
@@ -176,10 +180,11 @@ class Blocks:
         }
         for _ in self.job(owned, {**self.data, **noted}, judges=False).pieces():
             pass
-        slabs = {
-            key: nest.map_leaves(lambda x: Slab(x.array, x.box) if isinstance(x, Footprint) else x, value)
-            for key, value in noted.items()
-        }
+        with back_in(self.directory):
+            slabs = {
+                key: nest.map_leaves(lambda x: Slab(x.array, x.box) if isinstance(x, Footprint) else x, value)
+                for key, value in noted.items()
+            }
         return {**self.data, **slabs}
 
     def compute(self, owned: Owned, data: Mapping[Key, Any]) -> dict[Key, np.ndarray]:
@@ -215,10 +220,10 @@ class Blocks:
         cells = sum(int(np.prod(shape_of(x))) for x in arrays) // pieces
         self.piece_cells = max(self.piece_cells, (cells, max(widths, default=4)))
 
-    def probe(self) -> None:
-        """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run."""
+    def probe(self) -> tuple[Owned, dict[Key, np.ndarray]]:
+        """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
         notes: list[tuple[Key, Placement]] = []
-        job = self.job(self._first_live_block())
+        job = self.job(owned := self._first_live_block())
         call, results = self._run(job, notes)
         for key, result in results.items():
             if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
@@ -229,6 +234,17 @@ class Blocks:
             placements = {note.level: note for noted, note in notes if noted == key}
             fill = call.owners[key].cutters()[-1].slicer._fill_among_others(key, job.fill_for(key))
             self.targets[key] = self._target(result, placements, fill)
+        return owned, results
+
+    def divided(self, sizes: Sequence[int]) -> list[Owned]:
+        """Every block in order, if each owns that many pieces along each split."""
+        return list(itertools.product(*(split.blocks(size) for split, size in zip(self.splits, sizes, strict=True))))
+
+    def smallest_around(self, numbers: Iterable[int]) -> Owned:
+        """The smallest block that owns the piece with these numbers along the splits."""
+        return tuple(
+            next(part for part in split.blocks(1) if n in part) for split, n in zip(self.splits, numbers, strict=True)
+        )
 
     def _first_live_block(self) -> Owned:
         job = self.job(None)
@@ -238,10 +254,7 @@ class Blocks:
             np.unravel_index(tickets[s.level] % len(self.plans[s.level]), self.plans[s.level].counts)[s.number]
             for s in self.splits
         ]
-        return tuple(
-            next(part for part in split.blocks(1) if n in part)
-            for split, n in zip(self.splits, map(int, numbers), strict=True)
-        )
+        return self.smallest_around(map(int, numbers))
 
     def _target(self, result: np.ndarray, placements: Mapping[int, Placement], fill: Any) -> Target:
         shape, tracks = list(result.shape), []

@@ -7,13 +7,16 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
+from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import dtype_when_read, shape_of
 from fe_slicing.engine._auto import auto_size
 from fe_slicing.engine._store._blocks import Blocks, Split
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._parts import owned_cells
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
+_NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
 
 
 def parse_memory(memory: Any) -> int:
@@ -33,7 +36,9 @@ def in_words(size: float) -> str:
 
 
 class Budget:
-    def __init__(self, blocks: Blocks) -> None:
+    """`writing` is the bytes that the outputs need for a write of any size."""
+
+    def __init__(self, blocks: Blocks, writing: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits
         self._survey = cache(_Survey)
         shape = shape_of(blocks.cut_leaves[0])
@@ -41,15 +46,17 @@ class Budget:
         for plan in blocks.plans:
             shape = plan.piece_shape(plan.shape, 0)
         self._piece = math.prod(shape)
-        self._input_bytes = sum(
-            math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x)) // 8 for x in blocks.cut_leaves
-        )
+        with back_in(blocks.directory):
+            self._input_bytes = sum(
+                math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x)) // 8 for x in blocks.cut_leaves
+            )
         self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
         per_call = blocks.sliced._slices_per_call
         self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
-        self._layers = max(
-            level.slicer._layers(plan) for level, plan in zip(blocks.roles[0].cutters(), blocks.plans, strict=True)
-        )
+        levels = [(level.slicer, plan) for level, plan in zip(blocks.roles[0].cutters(), blocks.plans, strict=True)]
+        self._layers = max(slicer._layers(plan) for slicer, plan in levels)
+        along_axes = sum(slicer._bytes_along_axes(plan, blocks.piece_cells[1]) for slicer, plan in levels)
+        self._fixed = sum(size for size in (along_axes * len(blocks.targets), writing) if size > _NEGLIGIBLE)
 
     def need(self, sizes: Sizes) -> float:
         """The bytes of the largest block: its input slab, its output, the band, and the pieces of one call."""
@@ -60,7 +67,7 @@ class Budget:
             owned = min(1.0, found.most_owned * axis.step / axis.length)
             read *= found.longest / axis.length
             kept *= owned
-            band *= owned if is_swept else min(owned, axis.size(0) / axis.length)
+            band *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
             is_swept = is_swept or found.most_needed > 1
         cells, width = self._blocks.piece_cells
         piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
@@ -70,6 +77,7 @@ class Budget:
             2 * (read * self._input_bytes + kept * self._output_bytes)
             + band * scores * self._layers
             + 2 * self._per_call * piece_bytes
+            + self._fixed
         )
 
     def repeated(self, sizes: Sizes) -> float:
@@ -119,4 +127,7 @@ class _Survey:
         owned = split.blocks(size)
         needed, extents = [len(split.needed(part)) for part in owned], list(map(split.extent, owned))
         self.most_owned, self.most_needed, self.all_needed = max(map(len, owned)), max(needed), sum(needed)
+        axis = split.axis
+        # The last block runs to the end of the axis, which may be most of a window further.
+        self.widest = max(len(range(*owned_cells(part, axis.count, axis.step, axis.length))) for part in owned)
         self.longest, self.all_read = max(extents), sum(extents)

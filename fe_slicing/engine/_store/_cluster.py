@@ -1,5 +1,6 @@
 """Running blocks on a Dask cluster."""
 
+import asyncio
 import pickle
 import threading
 import uuid
@@ -8,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from fe_slicing.engine._store._blocks import Owned
-from fe_slicing.engine._store._writers import Work
-from fe_slicing.errors import require
+from fe_slicing.engine._store._writers import Checksums, Work
+from fe_slicing.errors import SlicingError, require
 
 distributed = require("distributed", "dask")
 
@@ -17,22 +18,49 @@ distributed = require("distributed", "dask")
 class _Delivery(distributed.WorkerPlugin):  # type: ignore[name-defined]
     """Carries the model to each worker once. Unlike scattered data, it also reaches a worker that restarts."""
 
-    def __init__(self, work: Work) -> None:
-        self._pickled = require("cloudpickle", "dask").dumps(work)
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
         self._work: Work | None = None
 
     def setup(self, worker: Any) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._idle = threading.Lock(), threading.Condition()
+        self._writers, self._is_over = 0, False
 
-    def work(self) -> Work:
+    async def teardown(self, worker: Any) -> None:
+        """Cancelling does not stop a task that has begun. Once this returns, none of them can write."""
+
+        def end() -> None:
+            with self._idle:
+                self._is_over = True
+                self._idle.wait_for(lambda: not self._writers)
+
+        await asyncio.to_thread(end)
+
+    def run(self, owned: Owned) -> Checksums:
         with self._lock:  # Unpickled in a task, so that a failure reaches the caller.
-            self._work = self._work or pickle.loads(self._pickled)
-            return self._work
+            work = self._work = self._work or pickle.loads(self._pickled)
+        results = work.blocks.compute(owned, work.blocks.read(owned))
+        with self._idle:
+            if self._is_over or _is_cancelled():
+                raise SlicingError("The job was abandoned, so this block is not written.")
+            self._writers += 1
+        try:
+            return work.write(owned, results)
+        finally:
+            with self._idle:
+                self._writers -= 1
+                self._idle.notify_all()
 
 
-def _run_block(name: str, owned: Owned) -> None:
-    work = distributed.get_worker().plugins[name].work()
-    work(owned)
+def _is_cancelled() -> bool:
+    """A caller that was killed takes no plugin down, but the scheduler cancels its tasks."""
+    worker = distributed.get_worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    return task is None or task.state == "cancelled"
+
+
+def _run_block(name: str, owned: Owned) -> Checksums:
+    return distributed.get_worker().plugins[name].run(owned)
 
 
 def check_client(client: Any) -> None:
@@ -41,11 +69,11 @@ def check_client(client: Any) -> None:
 
 
 def run_on_cluster(
-    client: Any, work: Work, blocks: Iterable[tuple[int, Owned]], on_done: Callable[[int], None]
+    client: Any, pickled: bytes, blocks: Iterable[tuple[int, Owned]], on_done: Callable[[int, Checksums], None]
 ) -> None:
     """Keep two blocks for each thread in flight. After an error, those are seen through, so none is lost."""
     name, waiting = f"fe_slicing-{uuid.uuid4().hex}", iter(blocks)
-    client.register_plugin(_Delivery(work), name=name)
+    client.register_plugin(_Delivery(pickled), name=name)
     running: dict[Any, int] = {}
     failure: BaseException | None = None
     try:
@@ -55,14 +83,16 @@ def run_on_cluster(
                 running[client.submit(_run_block, name, owned, key=f"{name}-{number}")] = number
             if not running:
                 break
-            for future in distributed.wait(list(running), return_when="FIRST_COMPLETED").done:
+            with client.as_current():  # `wait` looks for the default client, which this one need not be.
+                ended = distributed.wait(list(running), return_when="FIRST_COMPLETED").done
+            for future in ended:
                 number = running.pop(future)
                 try:
-                    future.result()
+                    checksums = future.result()
                 except Exception as error:
                     failure = failure or error
                 else:
-                    on_done(number)
+                    on_done(number, checksums)
     finally:
         if client.status == "running":
             client.cancel(list(running))

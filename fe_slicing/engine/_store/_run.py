@@ -4,29 +4,33 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fe_slicing import nest
+from fe_slicing._files import back_in, local_path, working_directory
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._places import dtype_of, is_array, shape_of
+from fe_slicing.backend._places import is_lazy
 from fe_slicing.config._arguments import Key
-from fe_slicing.config._traceable import arguments_of, describe
 from fe_slicing.engine._auto import logger
 from fe_slicing.engine._loop import progress_bar
 from fe_slicing.engine._store._blocks import Blocks, check_storable
 from fe_slicing.engine._store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.engine._store._journal import FORMAT, VERSION, Journal
-from fe_slicing.engine._store._sources import locations, overlaps
-from fe_slicing.engine._store._writers import ArrayWriter, FileWriter, Work, check_shared
+from fe_slicing.engine._store._locations import pinned
+from fe_slicing.engine._store._outputs import check_outputs
+from fe_slicing.engine._store._resuming import (
+    forget_damaged,
+    input_samples,
+    plan_record,
+    resumed_sizes,
+    warn_of_changes,
+)
+from fe_slicing.engine._store._writers import ArrayWriter, Checksums, FileWriter, Work
 from fe_slicing.errors import SlicingError
 
-
-def _is_path(out: Any) -> bool:
-    return isinstance(out, str | os.PathLike)
+_FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
 
 
 def store(
@@ -34,91 +38,103 @@ def store(
 ) -> Any:
     registry.refuse_under_tracing("store", dict(data))
     is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
-    outs: dict[Key, Any] = nest.children(out) if is_several else {0: out}
+    given: dict[Key, Any] = nest.children(out) if is_several else {0: out}
+    outs = {
+        key: local_path(place, _FOR_A_URL) if isinstance(place, str | os.PathLike) else pinned(place)
+        for key, place in given.items()
+    }
     budget, roles = parse_memory(memory), sliced._claims.roles(data)
     check_storable(roles)
-    _check_outs(outs, data, client, resume)
-    blocks = Blocks(sliced, roles, data)
+    cut = {key for role in roles for key in role.cuts}
+    data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
+    has_relative_path = check_outputs(sliced, outs, data, overwrite, resume)
+    blocks = Blocks(sliced, roles, data, working_directory() if has_relative_path else None)
+    pack = None if client is None else _packer(client, blocks, outs)
     with contextlib.ExitStack() as stack:
         journals = {
-            key: stack.enter_context(Journal(Path(path), overwrite, resume))
+            key: stack.enter_context(Journal(path, overwrite, resume))
             for key, path in outs.items()
-            if _is_path(path)
+            if isinstance(path, Path)
         }
-        blocks.probe()
-        if blocks.targets.keys() != outs.keys():
-            raise SlicingError(
-                f"The outputs are {list(blocks.targets)} (a bare output is 0), but store was given a place for "
-                f"{list(outs)}. Give a dict with a path or an array for each."
-            )
-        _write(blocks, outs, journals, budget, client)
+        for journal in journals.values():
+            journal.declare()
+        sizes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
+        _run_missing(blocks, sizes, arrays, {key: j for key, j in journals.items() if not j.is_finished}, client, pack)
         for journal in journals.values():
             journal.publish()
     opened = {
-        key: journals[key].format.open(journals[key].path) if key in journals else place for key, place in outs.items()
+        key: journals[key].format.open(journals[key].path) if key in journals else place for key, place in given.items()
     }
     return nest.rebuilder(out)(opened) if is_several else opened[0]
 
 
-def _check_outs(outs: Mapping[Key, Any], data: Mapping[Key, Any], client: Any, resume: bool) -> None:
-    if client is not None:
-        from fe_slicing.engine._store._cluster import check_client
+def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[Any], bytes]:
+    """A function that pickles work for the client's workers. What they could not use is refused now."""
+    from fe_slicing.engine._store._cluster import check_client
+    from fe_slicing.engine._store._shipping import check_shared, pickled, shares_our_process
 
-        check_client(client)
-    taken = [
-        (f"the input {key!r}", leaf) for key, value in data.items() for leaf in nest.leaves(value) if is_array(leaf)
-    ]
-    for key, out in outs.items():
-        if not _is_path(out):
-            backend = registry.find(out)
-            if not hasattr(out, "__setitem__") or (backend is not None and not backend.mutable):
-                raise TypeError(
-                    f"store writes to a path, or to an array that can be assigned to, but got a {type(out).__name__}."
-                )
-            if resume:
-                raise SlicingError("resume needs a journal, which only a path has. Give a .zarr or .npy path.")
-            if client is not None:
-                check_shared(key, out)
-        for name, other in taken:
-            if _share_storage(out, other):
-                raise SlicingError(f"The output {key!r} would be written over {name}. Give it a place of its own.")
-        taken.append((f"the output {key!r}", out))
+    check_client(client)
+    arrays = {key: out for key, out in outs.items() if not isinstance(out, Path)}
+    for key, array in arrays.items():
+        check_shared(key, array)
+    is_local, directory, inputs = shares_our_process(client), working_directory(), nest.leaves(blocks.data)
+
+    def pack(value: Any) -> bytes:
+        with back_in(directory):
+            return pickled(value, inputs, arrays.values(), is_local)
+
+    pack([arrays, [leaf for leaf in inputs if is_lazy(leaf)]])
+    return pack
 
 
-def _share_storage(a: Any, b: Any) -> bool:
-    places = [[Path(x).resolve()] if _is_path(x) else locations(x) for x in (a, b)]
-    if a is b or any(overlaps(*pair) for pair in itertools.product(*places)):
-        return True
-    backends = [registry.find(x) for x in (a, b)]
-    views = [
-        backend.to_numpy(x) for backend, x in zip(backends, (a, b), strict=True) if backend and backend._on_host(x)
-    ]
-    return len(views) == 2 and np.shares_memory(views[0], views[1])
-
-
-def _write(blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journal], memory: int, client: Any) -> None:
+def _prepare(
+    blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journal], memory: int, is_on_cluster: bool
+) -> tuple[Sizes, dict[Key, ArrayWriter]]:
+    """Learn the outputs, choose the blocks, and have every journal ready for them."""
+    probed = blocks.probe()
+    if blocks.targets.keys() != outs.keys():
+        raise SlicingError(
+            f"The outputs are {list(blocks.targets)} (a bare output is 0), but store was given a place for "
+            f"{list(outs)}. Give a dict with a path or an array for each."
+        )
     arrays = {key: ArrayWriter(key, out, blocks.targets[key]) for key, out in outs.items() if key not in journals}
-    plan, budget = _plan_record(blocks), Budget(blocks)
-    if (sizes := _resumed_sizes(plan, journals, budget, memory)) is None:
-        columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if client is not None]
+    plan = plan_record(blocks)
+    budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0))
+    if (sizes := resumed_sizes(plan, journals, budget, memory)) is None:
+        columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if is_on_cluster]
         units = [math.lcm(*(column[n] for column in columns)) for n in range(len(blocks.splits))]
         # A kill loses the blocks under way, and a cluster needs many to keep its workers evenly busy.
-        sizes = budget.choose(memory, 1 / 32 if client is not None else 1 / 10 if journals else 1, units)
-    _start_journals(blocks, journals, {"format": FORMAT, "version": VERSION, "plan": plan, "block": list(sizes)})
+        sizes = budget.choose(memory, 1 / 32 if is_on_cluster else 1 / 10 if journals else 1, units)
+    samples = input_samples(blocks) if journals else {}
+    for key, journal in journals.items():
+        target = blocks.targets[key]
+        if journal.done and (damaged := forget_damaged(journal, list(map(target.region, blocks.divided(sizes))))):
+            logger.warning("%d blocks of %s were damaged, and will be done again.", damaged, journal.path)
+        if journal.done or journal.is_finished:
+            warn_of_changes(blocks, key, journal, samples, probed)
+            continue
+        block = list(target.shape)
+        for (axis, _, step, _), size in zip(target.tracks, sizes, strict=True):
+            block[axis] = size * step
+        record = {"format": FORMAT, "version": VERSION, "plan": {**plan, "this output": repr(key)}}
+        journal.start({**record, "block": list(sizes), "samples": samples}, target, block)
     extra = 100 * (budget.repeated(sizes) - 1)
     logger.info(
         "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count
     )
-    _run_missing(blocks, sizes, arrays, {key: j for key, j in journals.items() if not j.is_finished}, client)
+    return sizes, arrays
 
 
 def _run_missing(
-    blocks: Blocks, sizes: Sizes, arrays: Mapping[Key, ArrayWriter], unfinished: Mapping[Key, Journal], client: Any
+    blocks: Blocks,
+    sizes: Sizes,
+    arrays: Mapping[Key, ArrayWriter],
+    unfinished: Mapping[Key, Journal],
+    client: Any,
+    pack: Callable[[Any], bytes] | None,
 ) -> None:
     work = Work(blocks, {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}})
-    everything = list(
-        itertools.product(*(split.blocks(size) for split, size in zip(blocks.splits, sizes, strict=True)))
-    )
+    everything = blocks.divided(sizes)
     missing = [
         (n, owned) for n, owned in enumerate(everything) if arrays or any(n not in j.done for j in unfinished.values())
     ]
@@ -127,92 +143,14 @@ def _run_missing(
         len(everything), "block", blocks.sliced._progress, initial=len(everything) - len(missing)
     ) as show:
 
-        def on_done(number: int) -> None:
-            for journal in unfinished.values():
-                journal.note(number)
+        def on_done(number: int, checksums: Checksums) -> None:
+            for key, journal in unfinished.items():
+                journal.note(number, checksums[key])
             show(next(done))
 
-        if client is not None and missing:
+        if pack is not None and missing:
             from fe_slicing.engine._store._cluster import run_on_cluster
 
-            run_on_cluster(client, work, missing, on_done)
+            run_on_cluster(client, pack(work), missing, on_done)
         else:
             work.run_here(missing, on_done)
-
-
-def _start_journals(blocks: Blocks, journals: Mapping[Key, Journal], record: Mapping[str, Any]) -> None:
-    for key, journal in journals.items():
-        if journal.record is None:
-            target = blocks.targets[key]
-            block = list(target.shape)
-            for (axis, _, step, _), size in zip(target.tracks, record["block"], strict=True):
-                block[axis] = size * step
-            journal.start(
-                {**record, "plan": {**record["plan"], "this output": repr(key)}}, target.shape, target.dtype, block
-            )
-
-
-def _resumed_sizes(
-    plan: Mapping[str, str], journals: Mapping[Key, Journal], budget: Budget, memory: int
-) -> Sizes | None:
-    found = set()
-    for key, journal in journals.items():
-        if journal.record is None:
-            continue
-        then, now = journal.record["plan"], {**plan, "this output": repr(key)}
-        if changes := [
-            f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
-            for name in {**then, **now}
-            if then.get(name) != now.get(name)
-        ]:
-            raise SlicingError(
-                f"Cannot resume {journal.path}, because the plan differs: {'; '.join(changes)}. Restore that, or pass "
-                "overwrite=True, without resume, to start again."
-            )
-        if not journal.is_finished:
-            found.add(tuple(journal.record["block"]))
-    if len(found) > 1:
-        raise SlicingError(
-            "Cannot resume: these outputs were begun by different jobs. Pass overwrite=True, without resume."
-        )
-    if not found:
-        return None
-    if (need := budget.need(sizes := found.pop())) > memory:
-        raise SlicingError(
-            f"The job was begun with blocks that need {in_words(need)}. Resume it with at least "
-            f"memory={in_words(need)!r}."
-        )
-    return sizes
-
-
-def _plan_record(blocks: Blocks) -> dict[str, str]:
-    """All that decides which values go where, apart from the model and the data, as readable text."""
-    record = {}
-    for number, role in enumerate(level for top in blocks.roles for level in top.cutters()):
-        record[f"slicer {number}"] = role.name
-        record.update(
-            {f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(role.slicer).items()}
-        )
-    for key in blocks.cut_keys:
-        for path, leaf in zip(
-            nest.Structure(blocks.data[key]).paths(repr(key)), nest.leaves(blocks.data[key]), strict=True
-        ):
-            record[f"input {path}"] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {shape_of(leaf)}"
-    record.update(
-        {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
-    )
-    return record
-
-
-def _stable(value: Any) -> str:
-    """Text that is the same in every process, and for a list as for a tuple. A function is vouched for."""
-    if callable(value):
-        return "a function"
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{key!r}: {_stable(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, np.ndarray | np.generic):
-        return _stable(value.tolist())
-    if isinstance(value, list | tuple | range | set):
-        items = map(_stable, value)
-        return "(" + ", ".join(sorted(items) if isinstance(value, set) else items) + ")"
-    return repr(int(value)) if isinstance(value, float) and value.is_integer() else describe(value)

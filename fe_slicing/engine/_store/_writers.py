@@ -1,21 +1,36 @@
 """Where a block's values go: to a file that `store` manages, or to an array of the caller's."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import Place, dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._store._blocks import Blocks, Owned, Target
 from fe_slicing.engine._store._formats import format_for
-from fe_slicing.engine._store._sources import by_reference, is_whole_memmap, is_zarr
+from fe_slicing.engine._store._locations import is_zarr
+from fe_slicing.engine._store._sources import in_whole_chunks
 from fe_slicing.errors import SlicingError
+
+Checksums = dict[Key, int]
+_MOST_ENCODED_BYTES = 1 << 22
+# To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
+_COPIES_OF_A_CHUNK = 4
+
+
+def checksum(values: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 @dataclass(frozen=True)
@@ -58,24 +73,33 @@ class ArrayWriter:
                     "cannot hold. Give a wider one."
                 )
             values = cast
-        self._array[index] = Place.of(self._array).put(values)
+        if not is_zarr(self._array):
+            self._array[index] = Place.of(self._array).put(values)
+            return
+        box = [range(part.start, part.stop) for part in index]
+        for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, _MOST_ENCODED_BYTES):
+            self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
+
+    @property
+    def _chunks(self) -> tuple[int, ...]:
+        """The unit in which Zarr writes."""
+        return self._array.shards or self._array.chunks
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self._chunks) * self._array.dtype.itemsize
+
+    def working_bytes(self) -> int:
+        """What writing takes, however small the block is."""
+        if not is_zarr(self._array):
+            return 0
+        at_once = min(10, max(1, _MOST_ENCODED_BYTES // self._chunk_bytes))
+        return _COPIES_OF_A_CHUNK * min(at_once * self._chunk_bytes, max(self._chunk_bytes, self._array.nbytes))
 
     def units(self, target: Target) -> list[int]:
         """For each split, the fewest pieces whose cells make whole chunks, so that writers share none."""
-        chunks = (self._array.shards or self._array.chunks) if is_zarr(self._array) else [1] * len(target.shape)
+        chunks = self._chunks if is_zarr(self._array) else [1] * len(target.shape)
         return [chunks[axis] // math.gcd(chunks[axis], step) for axis, _, step, _ in target.tracks]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_array": by_reference(self._array, "r+")}
-
-
-def check_shared(key: Key, array: Any) -> None:
-    is_stored_zarr = is_zarr(array) and type(array.store).__name__ in ("LocalStore", "FsspecStore", "ObjectStore")
-    if not is_stored_zarr and not is_whole_memmap(array):
-        raise SlicingError(
-            f"With a client, the workers write the output {key!r} themselves, and would write to their own copy of a "
-            f"{type(array).__name__}. Give a path, a stored Zarr array, or a whole memmap."
-        )
 
 
 @dataclass(frozen=True)
@@ -85,22 +109,29 @@ class Work:
     blocks: Blocks
     writers: Mapping[Key, Any]
 
-    def __call__(self, owned: Owned) -> None:
-        self._write(owned, self.blocks.compute(owned, self.blocks.read(owned)))
-
-    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int], None]) -> None:
-        """One block after another. The next one's slab is read meanwhile."""
-        with ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader") as reader:
-            reads = (reader.submit(self.blocks.read, owned) for _, owned in blocks)
-            ahead: Any = next(reads, None)
+    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int, Checksums], None]) -> None:
+        """One block after another."""
+        with contextlib.closing(self._read([owned for _, owned in blocks])) as slabs:
             for number, owned in blocks:
-                data, ahead = ahead.result(), next(reads, None)
-                results = self.blocks.compute(owned, data)
-                del data
-                self._write(owned, results)
-                on_done(number)
+                results = self.blocks.compute(owned, next(slabs))
+                with back_in(self.blocks.directory):
+                    on_done(number, self.write(owned, results))
 
-    def _write(self, owned: Owned, results: dict[Key, np.ndarray]) -> None:
+    def _read(self, blocks: Sequence[Owned]) -> Generator[dict[Key, Any], None, None]:
+        """The next block's slab is read ahead, unless the model could change directory under the reader."""
+        if self.blocks.directory is not None:
+            yield from map(self.blocks.read, blocks)
+            return
+        with ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader") as reader:
+            reads = (reader.submit(self.blocks.read, owned) for owned in blocks)
+            ahead = deque(islice(reads, 1))
+            while ahead:
+                ahead[0].result()
+                ahead.extend(islice(reads, 1))
+                yield ahead.popleft().result()
+
+    def write(self, owned: Owned, results: dict[Key, np.ndarray]) -> Checksums:
+        checksums = {}
         for key, target in self.blocks.targets.items():
             index, values = target.region(owned), results.pop(key, None)
             shape = tuple(part.stop - part.start for part in index)
@@ -110,5 +141,9 @@ class Work:
                     f"The output {key!r} should have shape {shape} and dtype {target.dtype} in this block, going by "
                     f"the first, but has {came}. Return the same channels and dtype for every piece."
                 )
-            if values.size and key in self.writers:
-                self.writers[key].write(index, values.astype(target.dtype, copy=False))
+            values, writer = values.astype(target.dtype, copy=False), self.writers.get(key)
+            if values.size and writer is not None:
+                writer.write(index, values)
+            if isinstance(writer, FileWriter):
+                checksums[key] = checksum(values)
+        return checksums

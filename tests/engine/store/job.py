@@ -1,4 +1,4 @@
-"""A job for tests to kill: job.py OUT SECONDS-FOR-EACH-PIECE. It prints a line for each piece."""
+"""A job for tests to kill: job.py OUT SECONDS-FOR-EACH-PIECE [FLAG]. It prints a line for each piece."""
 
 import sys
 import time
@@ -22,4 +22,4 @@ def slowly(piece):
 
 
 if __name__ == "__main__":
-    fs.sliced(slowly, SLICER).store(sys.argv[1], X, resume=True)
+    fs.sliced(slowly, SLICER).store(sys.argv[1], X, **{[*sys.argv, "resume"][3]: True})

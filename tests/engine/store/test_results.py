@@ -140,6 +140,7 @@ def test_real_lazy_arrays(kind, tmp_path):
 def test_input_is_read_in_slabs_and_memory_stays_within_the_budget():
     x, out = Lazy(noise(600, 600)), np.empty((600, 600), "float32")
     tiled = fs.sliced(identity, fs.SlidingSlicer((20, 20), overlap=0.5))
+    tiled.store(out[:20], noise(20, 600))  # The first call imports what it needs.
     tracemalloc.start()
     tiled.store(out, x, memory="500kB")
     peak = tracemalloc.get_traced_memory()[1]

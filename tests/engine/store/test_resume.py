@@ -1,4 +1,7 @@
+import contextlib
 import errno
+import itertools
+import json
 import os
 import random
 import shutil
@@ -177,6 +180,139 @@ def test_the_first_journal_format_still_resumes(tmp_path):
     same(np.array(result), np.arange(20.0) * np.repeat([-1, 1], [8, 12]))
     shutil.copytree(Path(__file__).parents[2] / "data" / "store_v1", tmp_path, dirs_exist_ok=True)
     journal = tmp_path / "out.npy.partial" / "journal"
-    journal.write_text(journal.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(fs.SlicingError, match="version 2"):
+    journal.write_text(journal.read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(fs.SlicingError, match="version 3.*Upgrade"):
         fs.sliced(identity, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
+
+
+def test_the_second_journal_format_still_resumes(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "data" / "store_v2", tmp_path, dirs_exist_ok=True)
+    negate = Recorder(np.negative)  # The fixture has its first four blocks.
+    result = fs.sliced(negate, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
+    same(np.array(result), -np.arange(20.0))
+    assert [call[0] for call in negate.calls] == [0, 8, 10, 12, 14, 16, 18]
+
+
+@both_formats
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_an_overwrite_that_dies_in_its_first_call_is_still_meant(tmp_path, name, is_finished):
+    out = tmp_path / name
+    fs.sliced(identity, SLICER).store(out, X) if is_finished else interrupted(out)
+    with subprocess.Popen([sys.executable, job.__file__, out, "60", "overwrite"], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.kill()
+    close(fs.sliced(np.negative, SLICER).store(out, X, resume=True)[...], -X)
+    assert os.listdir(tmp_path) == [name]
+
+
+def rewrite_header(folder, change):
+    header, rest = (folder / "journal").read_text().split("\n", 1)
+    change(record := json.loads(header))
+    (folder / "journal").write_text(f"{json.dumps(record)}\n{rest}")
+
+
+def first_chunk(folder):
+    return next(folder.glob("data*/c/0/0"))
+
+
+def zero_some_bytes(folder):
+    with next(folder.glob("data*")).open("r+b") as file:
+        file.seek(200)
+        file.write(bytes(400))
+
+
+def remove_data(folder):
+    data = next(folder.glob("data*"))
+    shutil.rmtree(data) if data.is_dir() else data.unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("out.zarr", lambda folder: first_chunk(folder).unlink()),
+        ("out.zarr", lambda folder: os.truncate(first_chunk(folder), 30)),
+        ("out.zarr", lambda folder: os.truncate(first_chunk(folder), 0)),
+        ("out.zarr", remove_data),
+        ("out.npy", remove_data),
+        ("out.npy", zero_some_bytes),
+        ("out.npy", lambda folder: (folder / "journal").unlink()),
+        ("out.npy", lambda folder: (folder / "journal").write_text((folder / "journal").read_text() + "\0\0\n9 0\n")),
+    ],
+)
+def test_damaged_blocks_are_done_again(tmp_path, name, damage):
+    out, tiled = tmp_path / name, fs.sliced(model, SLICER)
+    fs.sliced(identity, SLICER).store(out, X)
+    interrupted(out, overwrite=True)
+    damage(tmp_path / f"{name}.partial")
+    close(tiled.store(out, X, resume=True)[...], tiled(X))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("out.npy", lambda folder: os.truncate(next(folder.glob("data*")), 5000)),
+        ("out.zarr", lambda folder: next(folder.glob("data*/zarr.json")).unlink()),
+        ("out.zarr", lambda folder: rewrite_header(folder, lambda record: record.update(block=[8, 8]))),
+        ("out.npy", lambda folder: rewrite_header(folder, lambda record: record.pop("plan"))),
+        ("out.npy", lambda folder: os.truncate(folder / "journal", 40)),
+    ],
+)
+def test_a_job_that_cannot_be_trusted_is_refused(tmp_path, name, damage):
+    out, tiled = tmp_path / name, fs.sliced(model, SLICER)
+    interrupted(out)
+    damage(tmp_path / f"{name}.partial")
+    with pytest.raises(fs.SlicingError, match="is damaged.*overwrite=True"):
+        tiled.store(out, X, resume=True)
+    close(tiled.store(out, X, overwrite=True)[...], tiled(X))
+
+
+def test_a_damaged_job_of_the_first_format_is_refused(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "data" / "store_v1", tmp_path, dirs_exist_ok=True)
+    rewrite_header(tmp_path / "out.npy.partial", lambda record: record.update(block=[2]))
+    with pytest.raises(fs.SlicingError, match="is damaged"):
+        fs.sliced(np.negative, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
+
+
+def test_a_damaged_chunk_that_two_blocks_share_is_done_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("fe_slicing.engine._store._formats._CHUNK_BYTES", 256)
+    x, slicer = noise(3 * 1009), fs.ConcatSlicer(1009)
+    with pytest.raises(ZeroDivisionError):
+        fs.sliced(failing_after(2), slicer).store(tmp_path / "out.zarr", x)
+    os.truncate(next(tmp_path.glob("*/data*/c/15")), 9)  # Cells 960 to 1024.
+    close(fs.sliced(model, slicer).store(tmp_path / "out.zarr", x, resume=True)[...], fs.sliced(model, slicer)(x))
+
+
+def test_every_chunk_is_on_the_disk_before_the_result_gets_its_name(tmp_path, monkeypatch):
+    out, synced = tmp_path / "out.zarr", set()
+    monkeypatch.setattr(os, "fsync", lambda file: out.exists() or synced.add(os.fstat(file).st_ino))
+    fs.sliced(model, SLICER).store(out, X)
+    assert {file.stat().st_ino for file in out.rglob("*") if file.is_file()} <= synced
+
+
+@both_formats
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_another_model_or_other_data_is_warned_of(tmp_path, name, is_finished):
+    out, x = tmp_path / name, np.pad(X[10:, 10:], (10, 0))  # In the blank corner, all these models agree.
+    calls = itertools.count() if is_finished else iter(range(200))
+    with contextlib.suppress(ZeroDivisionError):
+        fs.sliced(lambda p: 2 * p if next(calls, None) is not None else 1 / 0, SLICER).store(out, x)
+    for factor, data, cause in [(3, x, "another model"), (2, np.pad(X[:-10, :-10], (10, 0)), "input 0 holds other")]:
+        with pytest.raises(fs.SlicingWarning, match=f"{cause}.*overwrite=True"):
+            fs.sliced(lambda p, factor=factor: factor * p, SLICER).store(out, data, resume=True)
+    rounded = fs.sliced(lambda p: 2 * p.astype("float16").astype("float32"), SLICER)
+    close(rounded.store(out, x * np.float32(1 + 2e-7), resume=True)[...], 2 * x, 2e-3)
+
+
+@both_formats
+def test_a_writer_of_an_earlier_job_cannot_reach_a_later_one(tmp_path, monkeypatch, name):
+    out, writers, real = tmp_path / name, [], FileWriter.write
+    with monkeypatch.context() as patch:
+        patch.setattr(FileWriter, "write", lambda self, *args: writers.append((self, *args)) or real(self, *args))
+        interrupted(out)
+
+    def negate(piece):
+        with contextlib.suppress(FileNotFoundError):
+            real(*writers[0])
+        return -piece
+
+    close(fs.sliced(negate, SLICER).store(out, X, overwrite=True)[...], -X)

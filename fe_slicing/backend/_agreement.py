@@ -1,0 +1,35 @@
+"""Whether two runs of a user's function gave the same values, give or take rounding."""
+
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._numpy import NUMPY
+
+# Of the values' range. Another batch size or device means other kernels, which may compute in TF32 or 16 bits.
+_TOLERANCE = 5e-3
+_TOLERANCE_IN_16_BITS = 5e-2
+
+
+def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where two arrays of one shape differ by more than rounding explains. NaN agrees with NaN."""
+    differs = np.asarray((a != b) & ((a == a) | (b == b)))
+    inexact = [name for x in (a, b) if dtypes.kind(name := NUMPY.dtype(x)) in "fc"]
+    if not inexact or not differs.any():
+        return differs
+    is_narrow = min(map(dtypes.bits, inexact)) <= 16
+    wide = "complex128" if np.iscomplexobj(a) or np.iscomplexobj(b) else "float64"
+    a, b = a.astype(wide), b.astype(wide)
+    if not (finite := a[np.isfinite(a)]).size:
+        return differs
+    with np.errstate(all="ignore"):
+        spread, size = 2 * np.abs(finite - finite.mean()).max(), np.abs(finite).max()
+        slack = _TOLERANCE_IN_16_BITS * size if is_narrow else _TOLERANCE * spread + 1e-5 * size
+        return differs & ~(np.abs(a - b) <= slack)
+
+
+def disagree(a: Any, b: Any, share: float = 0.0) -> bool:
+    """Whether the shapes differ, or more than `share` of the cells."""
+    a, b = np.asarray(a), np.asarray(b)
+    return a.shape != b.shape or bool(differing(a, b).sum() > share * a.size)
