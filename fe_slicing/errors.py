@@ -1,13 +1,16 @@
 """The errors and the warning, and the one way in which each is raised."""
 
+import contextlib
 import importlib
 import os
 import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class SlicingError(ValueError):
@@ -64,12 +67,26 @@ def warn(owner: object, doubt: Hashable, message: str) -> None:
     known = set() if owner is None else settled(owner)
     if doubt in known:
         return
+    if (collected := _collected.get()) is not None:
+        collected.append(message)
+        known.add(doubt)
+        return
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, SlicingWarning, stacklevel=level)
     known.add(doubt)  # Only now: where warnings are errors, the next call must not get through.
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """For a worker, whose warnings are to be issued where the user is."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def blame(error: Exception, where: str) -> None:

@@ -1,24 +1,30 @@
-"""Nested containers: mappings, tuples, lists and dataclasses.
+"""Nested containers: mappings, tuples, lists, dataclasses, and the registered pytrees of torch and JAX.
 
 Tree libraries treat an unregistered dict subclass (what Hugging Face models return) as a leaf and split a
 list of strings into its items. Batches need the opposite on both counts, so the walk is done here.
 """
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from numbers import Number
 from typing import Any
 
+from fe_slicing._containers import as_pytree, is_standard
+from fe_slicing._containers import children as children
+from fe_slicing._containers import rebuilder as rebuilder
 from fe_slicing.errors import SlicingError
 
 
 @lru_cache(maxsize=256)
-def _is_container_type(kind: type) -> bool:
+def _is_container_type(kind: type) -> bool | None:
+    """None for a class that is one only if it has been registered, which can happen at any time."""
     if hasattr(kind, "shape") and not issubclass(kind, tuple):  # A SciPy DOK matrix is a dict.
         return False
-    return issubclass(kind, Mapping | tuple | list) or dataclasses.is_dataclass(kind)
+    if is_standard(kind):
+        return kind.__name__ != "SparseTensorValue"  # TensorFlow's is a named tuple.
+    package = str(kind.__module__).partition(".")[0]
+    return False if package in sys.stdlib_module_names or hasattr(kind, "__array__") else None
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -30,31 +36,19 @@ def _is_plain_list(value: Any) -> bool:
 def is_nest(value: Any) -> bool:
     """Whether to look inside. A list of numbers or strings is data, like an array, and so is a leaf."""
     kind: type = type(value)
-    return _is_container_type(kind) and not _is_plain_list(value)
+    if not (is_container := _is_container_type(kind)):
+        return is_container is None and as_pytree(value) is not None
+    try:
+        return not _is_plain_list(value)
+    except RecursionError:
+        raise too_deep() from None
 
 
-def children(container: Any) -> dict[Any, Any]:
-    """The entries of one container, by name or position."""
-    if isinstance(container, Mapping):
-        return dict(container.items())
-    if isinstance(container, tuple | list):
-        return dict(enumerate(container))
-    return {field.name: getattr(container, field.name) for field in dataclasses.fields(container)}
-
-
-def rebuilder(container: Any) -> Callable[[dict[Any, Any]], Any]:
-    """A function from entries to a container of this type. It keeps no reference to the old entries."""
-    kind = type(container)
-    if isinstance(container, defaultdict):
-        factory = container.default_factory
-        return lambda entries: kind(factory, entries)
-    if dataclasses.is_dataclass(kind):
-        return lambda entries: kind(**entries)
-    if isinstance(container, Mapping):
-        return kind
-    if hasattr(kind, "_fields"):
-        return lambda entries: kind(*entries.values())
-    return lambda entries: kind(list(entries.values()))
+def too_deep() -> SlicingError:
+    return SlicingError(
+        "a nest of dicts, lists and tuples is too deep to walk, or contains itself. Flatten it. If it is not to be "
+        "cut, bind it to the function with functools.partial."
+    )
 
 
 class Structure:
@@ -63,7 +57,10 @@ class Structure:
     def __init__(self, value: Any) -> None:
         self.is_leaf = not is_nest(value)
         self._kind = type(value)
-        self._parts = {} if self.is_leaf else {k: Structure(v) for k, v in children(value).items()}
+        try:
+            self._parts = {} if self.is_leaf else {k: Structure(v) for k, v in children(value).items()}
+        except RecursionError:
+            raise too_deep() from None
         self._rebuild = None if self.is_leaf else rebuilder(value)
 
     def paths(self, root: str = "") -> list[str]:
@@ -113,13 +110,19 @@ class Structure:
 def leaves(value: Any) -> list[Any]:
     if not is_nest(value):
         return [value]
-    return [leaf for child in children(value).values() for leaf in leaves(child)]
+    try:
+        return [leaf for child in children(value).values() for leaf in leaves(child)]
+    except RecursionError:
+        raise too_deep() from None
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     if not is_nest(value):
         return fn(value)
-    return rebuilder(value)({name: map_leaves(fn, child) for name, child in children(value).items()})
+    try:
+        return rebuilder(value)({name: map_leaves(fn, child) for name, child in children(value).items()})
+    except RecursionError:
+        raise too_deep() from None
 
 
 def map_columns(fn: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:

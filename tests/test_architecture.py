@@ -12,7 +12,7 @@ import fe_slicing as fs
 
 PACKAGE = Path(fs.__file__).parent
 FLOORS = [
-    {"errors", "nest", "_files"},
+    {"errors", "nest", "_files", "_containers"},
     {"backend", "geometry", "config"},
     {"merge", "batching", "plot"},
     {"slicer"},

@@ -21,6 +21,7 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     code = "\n".join(code_of(page))

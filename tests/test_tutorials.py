@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 TUTORIALS = Path(__file__).parents[1] / "tutorial"
+STRICT = "import warnings, fe_slicing; warnings.simplefilter('error', fe_slicing.SlicingWarning)"
 
 
 @pytest.fixture
@@ -15,9 +16,13 @@ def run(tmp_path):
     def run(number, as_notebook=False):
         [script] = TUTORIALS.glob(f"{number:02}_*.py")
         # As in a notebook, code given with -c has no file that a worker process could import.
-        source = ["-c", script.read_text()] if as_notebook else [script]
+        code = (
+            script.read_text() if as_notebook else f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
+        )
+        source = ["-c", f"{STRICT}\n{code}"]
         done = subprocess.run([sys.executable, *source], cwd=tmp_path, capture_output=True, text=True, timeout=380)
         assert done.returncode == 0, done.stderr
+        assert "SlicingWarning" not in done.stderr  # A process that it starts has no such filter.
         return done.stdout
 
     return run

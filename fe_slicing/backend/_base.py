@@ -212,6 +212,11 @@ class Backend(ABC):
         if not self._is_traced(condition) and not bool(condition.all()):
             raise SlicingError(message)
 
+    def _if_any(self, condition: Tensor, warn: Callable[[], None]) -> None:
+        """Call `warn` if any element of `condition` holds."""
+        if not self._is_traced(condition) and bool(condition.any()):
+            warn()
+
     def _is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, MemoryError)
 

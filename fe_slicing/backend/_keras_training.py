@@ -12,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from fe_slicing import nest
+from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._tensorflow import BACKEND
+from fe_slicing.backend._tensorflow import BACKEND, deferring_warnings
 from fe_slicing.backend._training import Accumulator, Gradients, Trainer
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 
 
 def _is_float(x: Any) -> bool:
@@ -61,14 +62,30 @@ class KerasTrainer(Trainer):
 
     def placement(self, model: Any) -> tuple[Any, str | None]:
         floats = (weight.dtype for weight in model.weights if "float" in weight.dtype)
-        return None, next(floats, model.variable_dtype)
+        return None, keras_layers.input_floats(model, next(floats, model.variable_dtype))
 
     def has_batch_norm(self, model: Any) -> bool:
-        return any(isinstance(p, keras.layers.BatchNormalization) and p.trainable for p in model._flatten_layers())
+        return keras_layers.has_batch_norm(model)
 
     def mix_precision(self, model: Any) -> None:
-        for layer in model._flatten_layers():
-            if layer.dtype_policy.name == "float32" and not isinstance(layer, keras.layers.InputLayer):
+        """A layer that was given no dtype holds the global policy itself, and any other has one of its own."""
+        layers = [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
+        chosen = [layer for layer in layers if layer.dtype_policy is not keras.config.dtype_policy()]
+        inner = [layer for layer in layers if not isinstance(layer, keras.Model)]
+        is_loaded = len(inner) > 1 and all(any(layer is one for one in chosen) for layer in inner)
+        if is_loaded and all(layer.dtype_policy.name == "float32" for layer in layers):
+            chosen = []
+            warn(
+                None,
+                None,
+                f"Every layer of {model.name} names float32, as in any model that was loaded or cloned, so "
+                "mixed_precision cannot tell which must stay so, and changes them all. To choose, set dtype_policy = "
+                "'mixed_float16' on the others before build.",
+            )
+        for layer in layers:
+            # A Sequential computes nothing, but would cast its input before a float32 layer could see it.
+            is_left = isinstance(layer, keras.Sequential) or any(layer is one for one in chosen)
+            if layer.dtype_policy.name == "float32" and not is_left:
                 layer.dtype_policy = "mixed_float16"
 
     def optimizer(self, model: Any, recipe: str | Callable[..., Any], mixed_precision: bool) -> Any:
@@ -96,14 +113,26 @@ class KerasTrainer(Trainer):
             scope = keras.StatelessScope([(w, tf.stop_gradient(w.value)) for w in model.trainable_variables])
         with scope:
             outputs = BACKEND._user_code(model)(inputs[0] if len(inputs) == 1 else inputs, training=training)
+        keras_layers.note_call(model, counts=gradients and not frozen)
         if getattr(model, "mixed_precision", False):
             outputs = nest.map_leaves(lambda x: _widened(x) if _is_float(x) else x, outputs)
         return outputs if gradients else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
 
-    def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
-        return tf.GradientTape(persistent=True) if on else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def recording(self, trained: Sequence[Any]) -> Iterator[Any]:
+        with (
+            keras_layers.noting_losses(trained),
+            tf.GradientTape(persistent=True) if trained else contextlib.nullcontext() as tape,
+        ):
+            yield tape
 
     def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+        def is_counted(term: Tensor) -> bool:
+            with tape.stop_recording():
+                return tf.is_tensor(term) and (term is loss or tape.gradient(loss, term) is not None)
+
+        if terms := keras_layers.losses_left(model, is_counted):
+            loss = tf.add_n([loss, *(tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms)])
         with tape.stop_recording():
             scale = _loss_scale(_built(model, optimizer))
             seed = None if scale is None else tf.cast(scale, loss.dtype)
@@ -124,6 +153,13 @@ class KerasTrainer(Trainer):
 
     def recipe(self, optimizer: Any) -> Callable[[], Any]:
         return partial(keras.optimizers.deserialize, keras.optimizers.serialize(optimizer))
+
+    def scales_loss(self, model: Any, optimizer: Any) -> bool:
+        return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+    def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
+        floats = (weight for weight in model.weights if "float" in weight.dtype)
+        return {weight.path for weight in floats if not tf.reduce_all(tf.math.is_finite(weight.value))}
 
     def is_built(self, model: Any) -> bool:
         return model.built
@@ -148,11 +184,12 @@ class KerasTrainer(Trainer):
         return _KerasAccumulator(self, model, optimizer)
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = tf.function(step, autograph=False)
+        compiled, due = tf.function(step, autograph=False), list[Callable[[], None]]()
 
         def run(*args: Any) -> Any:
             try:
-                return compiled(*args)
+                with deferring_warnings(due):
+                    return compiled(*args)
             except tf.errors.InvalidArgumentError as error:  # One of our own checks, made inside the graph.
                 if ours := re.search(r"\[<fe_slicing>(.*?)</fe_slicing>", error.message):
                     raise SlicingError(ours[1]) from None

@@ -36,6 +36,10 @@ class Kind(ABC):
     def detach(self, x: Any) -> Any:
         return x
 
+    def as_tensor(self, x: Any) -> Any:
+        """`x` in the framework's tensor type, if it also has a type for plain values."""
+        return x
+
 
 class Sparse(Kind):
     """Worked on as coordinates, which are on the host, and values, which stay in their framework."""

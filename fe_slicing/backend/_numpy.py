@@ -14,7 +14,7 @@ from fe_slicing.backend._blocks import multiply_add
 from fe_slicing.errors import SlicingError
 
 ALIGNMENT = 64
-_CHEAP_TO_COPY = 1 << 20
+CHEAP_TO_COPY = 1 << 20
 
 
 def aligned(shape: Shape, dtype: Any, zeroed: bool = False) -> np.ndarray:
@@ -78,7 +78,7 @@ class NumpyBackend(Backend):
         return True
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:
-        if x.nbytes <= _CHEAP_TO_COPY:
+        if x.nbytes <= CHEAP_TO_COPY:
             return x.copy
         locked = x.view()
         locked.flags.writeable = False

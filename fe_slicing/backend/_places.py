@@ -74,6 +74,8 @@ def in_memory(x: Any) -> Any:
 
 
 def read(array: Any, index: tuple[Any, ...]) -> Tensor:
+    if find(array) is None and hasattr(array, "iloc"):  # A pandas Series, whose own indexing goes by label.
+        array = array.to_numpy()
     part = array[index]
     return part if find(part) is not None else np.asarray(part)
 
@@ -119,7 +121,12 @@ class Place:
             refuse_mask(x)
         if target is not source:
             return self._import(x, source, target, private, ours)
-        placed = self._cast(source, x if self.device is None else source.move(x, self.device))
+        if self.device is None:
+            placed = self._cast(source, x)
+        elif self._narrows(source.dtype(x)):  # The device may lack the wider dtype, as MPS lacks float64.
+            placed = source.move(self._cast(source, x), self.device)
+        else:
+            placed = self._cast(source, source.move(x, self.device))
         placed = source.copy(x) if private and not ours and placed is x else placed
         return placed if source is NUMPY else mark_ragged_row(placed, ragged_origin(x))
 
@@ -139,7 +146,13 @@ class Place:
             array, ours = copied(array, target), True
         if not target._holds(array.dtype):
             return array
-        return self._cast(target, (target._adopt if ours else target.from_numpy)(array, self.device))
+        convert = target._adopt if ours else target.from_numpy
+        if self.device is not None and self._narrows(NUMPY.dtype(array)):
+            return target.move(self._cast(target, convert(array, target._host)), self.device)
+        return self._cast(target, convert(array, self.device))
+
+    def _narrows(self, dtype: str) -> bool:
+        return self.floats is not None and dtype == "float64" != self.floats
 
     def _cast(self, backend: Backend, x: Tensor) -> Tensor:
         if self.floats is None or dtypes.kind(backend.dtype(x)) != "f":
@@ -150,7 +163,9 @@ class Place:
         """A source of `x` in this place for one call after another, through which none can change it."""
         placed = self.put(x)
         backend = find(placed)
-        return (lambda: placed) if backend is None else backend._lender(placed)
+        if backend is not None:
+            return backend._lender(placed)
+        return lambda: placed if kind_of(placed) is None else self._put_other(placed, private=True)
 
 
 class Bench:

@@ -147,8 +147,12 @@ def is_traced(x: Any) -> bool:
     return (backend := find(x)) is not None and backend._is_traced(x)
 
 
+def is_under_tracing(data: Any) -> bool:
+    return any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data)))
+
+
 def refuse_under_tracing(what: str, data: Any) -> None:
-    if any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data))):
+    if is_under_tracing(data):
         raise SlicingError(f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model.")
 
 

@@ -16,7 +16,7 @@ def reader(x: Any, axis: int) -> Reader:
     if isinstance(x, list):
         return x.__getitem__
     if (kind := registry.kind_of(x)) is not None:
-        return kind.reader(x)
+        return kind.reader(kind.as_tensor(x))
     if axis == 0 and len(shape_of(x)) == 1 and dtype_of(x) == "object":
         return x.__getitem__
     return partial(_dense_part, x, along(axis, None)[:-1])

@@ -1,7 +1,8 @@
 """TensorFlow."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +14,20 @@ from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._numpy import is_adoptable, native
 from fe_slicing.backend._training import Trainer
 from fe_slicing.errors import SlicingError
+
+_due: ContextVar[list[Callable[[], None]] | None] = ContextVar("due", default=None)
+
+
+@contextlib.contextmanager
+def deferring_warnings(due: list[Callable[[], None]]) -> Iterator[None]:
+    """A graph that is traced in here leaves its warnings in `due`, and they are issued in the caller's own thread."""
+    token = _due.set(due)
+    try:
+        yield
+    finally:
+        _due.reset(token)
+    while due:
+        due.pop()()
 
 
 def _on(device: Any) -> contextlib.AbstractContextManager[Any]:
@@ -138,6 +153,18 @@ class TensorFlowBackend(Backend):
             tf.debugging.Assert(tf.reduce_all(condition), [f"<fe_slicing>{message}</fe_slicing>"])
         elif not tf.reduce_all(condition):
             raise SlicingError(message)
+
+    def _if_any(self, condition: Tensor, warn: Callable[[], None]) -> None:
+        if not self._is_traced(condition):
+            return warn() if tf.reduce_any(condition) else None
+        due = _due.get()
+
+        def note() -> None:
+            tf.py_function(warn if due is None else lambda: due.append(warn), [], [])
+
+        if not tf.__internal__.get_enclosing_xla_context():
+            tf.cond(tf.reduce_any(condition), note, lambda: None)
+        return None
 
     def _is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)

@@ -16,9 +16,15 @@ class _Castable(Kind):
     framework = "tf"
 
     def shape(self, x: Any) -> tuple[Any, ...]:
-        return tuple(x.shape.as_list())
+        return tuple(self.as_tensor(x).shape.as_list())
+
+    def as_tensor(self, x: Any) -> Any:
+        if isinstance(x, tf.compat.v1.ragged.RaggedTensorValue):
+            return tf.RaggedTensor.from_nested_row_splits(x.flat_values, x.nested_row_splits)
+        return tf.SparseTensor.from_value(x) if isinstance(x, tf.compat.v1.SparseTensorValue) else x
 
     def put(self, x: Any, device: Any, floats: str | None, private: bool) -> Any:
+        x = self.as_tensor(x)
         return tf.cast(x, floats) if floats and x.dtype.is_floating and x.dtype.name != floats else x
 
 
@@ -101,4 +107,6 @@ DATASETS = _TfData()
 
 
 def kind_of(x: Any) -> Kind | None:
-    return _SPARSE if isinstance(x, tf.SparseTensor) else RAGGED if isinstance(x, tf.RaggedTensor) else None
+    if isinstance(x, tf.SparseTensor | tf.compat.v1.SparseTensorValue):
+        return _SPARSE
+    return RAGGED if isinstance(x, tf.RaggedTensor | tf.compat.v1.ragged.RaggedTensorValue) else None

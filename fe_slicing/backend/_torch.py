@@ -12,7 +12,7 @@ import torch
 from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Shape, Tensor
 from fe_slicing.backend._cuda import Downloader, SlabUploader, sent
-from fe_slicing.backend._numpy import NUMPY, aligned, native
+from fe_slicing.backend._numpy import CHEAP_TO_COPY, NUMPY, aligned, native
 from fe_slicing.backend._torch_memory import is_watched, memory_of
 from fe_slicing.backend._torch_training import TorchTrainer
 from fe_slicing.backend._training import Trainer
@@ -78,7 +78,9 @@ class TorchBackend(Backend):
         return x.device
 
     def move(self, x: Tensor, device: Any) -> Tensor:
-        return x if device is None or x.device == device else x.to(device)
+        if device is None or x.device == device:
+            return x
+        return self.cast(x, self._supported(_name(x.dtype), torch.device(device))).to(device)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
@@ -130,7 +132,8 @@ class TorchBackend(Backend):
         return x.detach() if x.requires_grad else x
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:
-        if x.requires_grad or torch.is_inference_mode_enabled():
+        # The version below misses a write through `.data` or `.numpy()`, so it serves only where a copy costs much.
+        if x.requires_grad or x.nbytes <= CHEAP_TO_COPY or torch.is_inference_mode_enabled():
             return x.clone
         lent = x.clone()
 

@@ -1,25 +1,50 @@
 """Calling and training torch modules."""
 
 import contextlib
-import inspect
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from fe_slicing import nest
+from fe_slicing.backend import _keras_layers as keras_layers
+from fe_slicing.backend import _torch_modules as modules
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._torch_backward import gradients_of, graph_of, watching_checkpoints
 from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.errors import SlicingError
-
-_DROPOUT = torch.nn.modules.dropout._DropoutNd
-_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 
 
 def _weights(model: Any) -> list[Tensor]:
     return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def _outside(model: Any, optimizers: Sequence[Any]) -> list[Tensor]:
+    """What the optimizers train beside the model, such as a loss's temperature."""
+    own = set(map(id, model.parameters()))
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list(
+        {id(weight): weight for group in groups for weight in group["params"] if id(weight) not in own}.values()
+    )
+
+
+def _trained(model: Any, optimizer: Any) -> list[Tensor]:
+    return [*_weights(model), *(weight for weight in _outside(model, [optimizer]) if weight.requires_grad)]
+
+
+def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+    """A copy, as optimizers write to it. The fused ones pair its memory with the weight's, whatever its strides."""
+    if gradient.shape != weight.shape:
+        raise SlicingError(
+            f"Got a gradient of shape {tuple(gradient.shape)} for a weight of shape {tuple(weight.shape)}. Give them "
+            "in the order of the model's trainable weights."
+        )
+    if gradient.layout is not torch.strided:
+        return gradient.to(weight.dtype, copy=True)
+    return torch.empty_like(weight).copy_(gradient.detach())
 
 
 def _scaler(model: Any) -> Any:
@@ -38,13 +63,6 @@ def _frozen(model: Any) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
-@cache
-def _takes_one_list(forward: Callable[..., Any]) -> bool:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    positional = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-    return len(positional) == 1 and positional[0].kind != positional[0].VAR_POSITIONAL
-
-
 def _widened(x: Any) -> Any:
     return x.float() if isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16) else x
 
@@ -59,15 +77,27 @@ class TorchTrainer(Trainer):
         device = None
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             if tensor.is_floating_point():
-                return tensor.device, str(tensor.dtype).removeprefix("torch.")
+                floats = str(tensor.dtype).removeprefix("torch.")
+                return tensor.device, keras_layers.input_floats(model, floats) if keras_layers.owns(model) else floats
             device = device or tensor.device
         return device, None
 
     def is_left_in_training(self, model: Any) -> bool:
-        return any(part.training and isinstance(part, _DROPOUT | _BATCH_NORM) for part in model.modules())
+        return any(part.training for part in modules.of_kind(model, "Dropout", "BatchNorm"))
+
+    @contextlib.contextmanager
+    def keeping_mode(self, model: Any) -> Iterator[None]:
+        modes = [(part, part.training) for part in model.modules() if hasattr(part, "training")]
+        try:
+            yield
+        finally:
+            for part, training in modes:
+                part.training = training
 
     def has_batch_norm(self, model: Any) -> bool:
-        return any(isinstance(p, _BATCH_NORM) and (p.training or not model.training) for p in model.modules())
+        if keras_layers.owns(model):
+            return keras_layers.has_batch_norm(model)
+        return any(part.training or not model.training for part in modules.of_kind(model, "BatchNorm"))
 
     def move(self, model: Any, device: Any) -> None:
         model.to(device)
@@ -92,48 +122,62 @@ class TorchTrainer(Trainer):
 
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
         if not training:
-            model.eval()
-        takes_list, is_mixed = _takes_one_list(type(model).forward), _scaler(model) is not None
+            modules.set_mode(model, False)
+        is_mixed, is_trained = _scaler(model) is not None, training and gradients
+        is_keras, takes_list = keras_layers.owns(model), cache(partial(modules.takes_one_list, model))
+
+        def forward(inputs: list[Any]) -> Any:
+            if not is_keras:
+                return model(inputs) if len(inputs) > 1 and takes_list() else model(*inputs)
+            outputs = model(inputs[0] if len(inputs) == 1 else inputs, training=training)
+            keras_layers.note_call(model, counts=gradients and not frozen)
+            return outputs
 
         def call(inputs: list[Any]) -> Any:
-            if model.training != training:  # If it is training already, a part that was put in eval mode stays so.
-                model.train(training)
-            inputs = [inputs] if takes_list and len(inputs) > 1 else inputs
-            if gradients and not frozen and not is_mixed:
-                return model(*inputs)
-            with torch.no_grad() if not gradients else _frozen(model) if frozen else contextlib.nullcontext():
-                return self._in_mixed_precision(model, inputs) if is_mixed else model(*inputs)
+            # If it is training already, a part that was put in eval mode stays so.
+            if getattr(model, "training", training) != training:
+                modules.set_mode(model, training)
+            if gradients and not (is_trained or frozen or is_mixed):
+                return forward(inputs)
+            with contextlib.ExitStack() as stack:
+                if is_trained:
+                    stack.enter_context(watching_checkpoints(model))
+                if frozen or not gradients:
+                    stack.enter_context(_frozen(model) if gradients else torch.no_grad())
+                if not is_mixed:
+                    return forward(inputs)
+                device = self.placement(model)[0]
+                with torch.autocast("cpu" if device is None else device.type):
+                    return nest.map_leaves(_widened, forward(inputs))
 
         return call
 
-    def _in_mixed_precision(self, model: Any, inputs: list[Any]) -> Any:
-        device = self.placement(model)[0]
-        with torch.autocast("cpu" if device is None else device.type):
-            return nest.map_leaves(_widened, model(*inputs))
-
-    def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
-        return torch.enable_grad() if on else torch.no_grad()
+    @contextlib.contextmanager
+    def recording(self, trained: Sequence[Any]) -> Iterator[None]:
+        with torch.set_grad_enabled(bool(trained)), keras_layers.noting_losses(filter(keras_layers.owns, trained)):
+            yield
 
     def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
-        weights, scaler = _weights(model), _scaler(model)
+        weights, scaler = _trained(model, optimizer), _scaler(model)
         if not weights or not loss.requires_grad:
             return [None] * len(weights)
+        if keras_layers.owns(model):
+            nodes = set(graph_of(loss))
+            loss = loss + sum(term.sum() for term in keras_layers.losses_left(model, lambda x: x.grad_fn in nodes))
         scale = 1.0 if scaler is None else scaler.get_scale()
-        scaled = loss if scaler is None else loss * scale
-        found = torch.autograd.grad(scaled, weights, retain_graph=keep, allow_unused=True)
+        found = gradients_of(model, loss if scaler is None else loss * scale, weights, keep)
         return found if scaler is None else [None if g is None else g / scale for g in found]
 
     def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None:
-        weights, scaler = _weights(model), _scaler(model)
-        if len(weights) != len(gradients):
-            raise SlicingError(f"Got {len(gradients)} gradients for {len(weights)} trainable weights.")
+        weights, scaler = _trained(model, optimizer), _scaler(model)
+        if len(gradients) not in (len(weights), own := len(_weights(model))):
+            raise SlicingError(f"Got {len(gradients)} gradients for {own} trainable weights.")
         optimizer.zero_grad()
         try:
-            for weight, gradient in zip(weights, gradients, strict=True):
+            for weight, gradient in zip(weights, gradients, strict=False):
                 if gradient is not None:
-                    # Optimizers write to .grad, and autograd may hand out expanded or shared tensors.
-                    own = gradient.to(weight.dtype, copy=True)
-                    weight.grad = own if scaler is None else scaler.scale(own)
+                    gradient = _laid_out_like(weight, gradient)
+                    weight.grad = gradient if scaler is None else scaler.scale(gradient)
             if scaler is None:
                 optimizer.step()
             else:
@@ -141,21 +185,42 @@ class TorchTrainer(Trainer):
                 scaler.update()
         finally:
             optimizer.zero_grad()
+        if keras_layers.owns(model):
+            keras_layers.apply_constraints(model)
+
+    def scales_loss(self, model: Any, optimizer: Any) -> bool:
+        return _scaler(model) is not None
+
+    def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
+        outside = ((f"the optimizer's weight {n}", w) for n, w in enumerate(_outside(model, optimizers)))
+        named = itertools.chain(model.named_parameters(), model.named_buffers(), outside)
+        floats = ((name, x) for name, x in named if not torch.nn.parameter.is_lazy(x) and x.is_floating_point())
+        return {name for name, x in floats if x.layout is torch.strided and not x.isfinite().all()}
 
     def is_built(self, model: Any) -> bool:
         return not any(map(torch.nn.parameter.is_lazy, model.parameters()))
 
     def layout(self, model: Any) -> list[str]:
         tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
-        return [f"{name} of shape {tuple(value.shape)} and {value.dtype}" for name, value in tensors.items()]
+        resized = modules.resized_on_loading(model)
+        return [
+            f"{name} of shape " + ("" if name.startswith(resized) else f"{tuple(value.shape)} and {value.dtype}")
+            for name, value in tensors.items()
+        ]
 
     def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
-        scaler = _scaler(model)
-        return model.state_dict(), [optimizer.state_dict() for optimizer in optimizers], scaler and scaler.state_dict()
+        scaler, states = _scaler(model), [optimizer.state_dict() for optimizer in optimizers]
+        return model.state_dict(), states, scaler and scaler.state_dict(), _outside(model, optimizers)
 
     def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
-        weights, optimizer_states, scaler_state = state
+        weights, optimizer_states, scaler_state, *outside = state  # The first version has no weights outside.
+        weights = OrderedDict(weights)
+        # Without the versions of its modules, torch takes a state for one from its early releases.
+        vars(weights).update(getattr(model.state_dict(), "__dict__", {}))
         model.load_state_dict(weights)
+        with torch.no_grad():
+            for weight, saved in zip(_outside(model, optimizers), outside[0] if outside else (), strict=False):
+                weight.copy_(saved)
         for optimizer, saved in zip(optimizers, optimizer_states, strict=True):
             optimizer.load_state_dict(saved)
         if scaler_state and _scaler(model):
@@ -189,6 +254,8 @@ class _TorchAccumulator(Accumulator):
         for position, (total, gradient) in enumerate(zip(self._totals, gradients, strict=True)):
             if gradient is not None and total is None:
                 self._totals[position] = _widened(gradient) * weight
+            elif gradient is not None and total is not None and total.is_sparse:
+                self._totals[position] = _widened(gradient) * weight + total
             elif gradient is not None and total is not None:
                 total.add_(gradient, alpha=weight)
 

@@ -46,6 +46,10 @@ class Trainer(ABC):
         """Whether calling the model as it stands would apply dropout or update batch statistics."""
         return False
 
+    def keeping_mode(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        """Puts every part of the model back in the mode that it is in now."""
+        return contextlib.nullcontext()
+
     @abstractmethod
     def has_batch_norm(self, model: Any) -> bool:
         """Whether a training step would normalise by the statistics of the batch."""
@@ -70,12 +74,15 @@ class Trainer(ABC):
         """Runs the model on a list of inputs. `frozen` keeps gradients from its weights; no `gradients`, from all."""
 
     @abstractmethod
-    def recording(self, on: bool) -> contextlib.AbstractContextManager[Any]:
-        """The context of one step. What it yields is the `tape` of `gradients`."""
+    def recording(self, trained: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        """The context of one step, which updates these models. What it yields is the `tape` of `gradients`."""
 
     @abstractmethod
     def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
-        """The gradient for each trainable weight, free of any loss scale. `keep` allows another call."""
+        """The gradient for each trainable weight, free of any loss scale. `keep` allows another call.
+
+        The loss includes what a Keras model adds to it. Weights that only the optimizer has come after the model's.
+        """
 
     @abstractmethod
     def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None: ...
@@ -90,12 +97,23 @@ class Trainer(ABC):
         """A way to make the optimizer anew, if a copy of its model does not bring it along."""
         return None
 
+    def scales_loss(self, model: Any, optimizer: Any) -> bool:
+        """Whether a step is skipped if its gradients are not finite."""
+        return False
+
+    @abstractmethod
+    def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
+        """The names of the weights and statistics that hold a NaN or an infinity."""
+
     def is_built(self, model: Any) -> bool:
         return True
 
     @abstractmethod
     def layout(self, model: Any) -> list[str]:
-        """A line for each weight. Two models can exchange their state if these are equal."""
+        """A line for each weight. Two models can exchange their state if these are equal.
+
+        A line that ends in a space stands for any line that begins so.
+        """
 
     @abstractmethod
     def state(self, model: Any, optimizers: Sequence[Any]) -> Any:

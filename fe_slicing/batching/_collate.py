@@ -44,7 +44,7 @@ class Collator:
     def check(self, row: Row) -> None:
         """Refuse now an element that could not be stacked with the others later."""
         specs = [leaf_spec(leaf) for leaf in row]
-        shapes = [spec.shape if spec.kind != "ragged" else len(spec.shape) for spec in specs]
+        shapes = [len(spec.shape) if spec.kind in ("ragged", "sparse") else spec.shape for spec in specs]
         for position, (spec, shape) in enumerate(zip(specs, shapes, strict=True)):
             self._check_sort(position, spec.sort)
             if self._shapes is not None and shape != self._shapes[position]:
@@ -71,11 +71,12 @@ class Collator:
             return array
         if any(isinstance(leaf, list) for leaf in column):
             column = _as_arrays(column)
-        if self._pads[position] is not None:
+        is_sparse = (kind := registry.kind_of(column[0])) is not None and kind.name == "sparse"
+        if self._pads[position] is not None or is_sparse:
             column = self._padded(position, column)
-            if (kind := registry.kind_of(column[0])) is not None and kind.name == "sparse":
-                self._check_column(position, column, leading=len(shape_of(column[0])))
-                return kind.join(column, True)
+        if kind is not None and is_sparse:  # Its shape grows to the largest, which adds no value.
+            self._check_column(position, column, leading=len(shape_of(column[0])))
+            return kind.join(column, True)
         self._check_column(position, column, leading=0)
         return self._joined(position, column, stack=True)
 
@@ -125,7 +126,7 @@ class Collator:
                 f"Cannot batch {path}: its rank differs between elements, in {set(shapes)}. Padding cannot mend that."
             )
         if not shapes[0] or any(registry.find(leaf) is None for leaf in column):
-            if value != 0 and len(set(shapes)) > 1 and leaf_spec(column[0]).kind == "sparse":
+            if value not in (0, None) and len(set(shapes)) > 1 and leaf_spec(column[0]).kind == "sparse":
                 raise SlicingError(f"Cannot batch {path}: a sparse tensor can only be padded with pad_value=0.")
             return column
         largest = tuple(map(max, zip(*shapes, strict=True)))

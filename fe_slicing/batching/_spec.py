@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing._containers import bare, is_standard
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._kinds import ragged_origin
 from fe_slicing.backend._places import as_tensor, dtype_of, is_lazy, shape_of
@@ -123,15 +124,14 @@ def _nest_class(container: type) -> type:
 
 
 def _build(cls: Any, entries: dict[Any, Any]) -> Any:
-    if issubclass(cls, dict):
-        return cls(entries)
-    if hasattr(cls, "__dataclass_fields__"):
-        return cls(**entries)
-    return cls(*entries.values()) if hasattr(cls, "_fields") else cls(entries.values())
+    made = bare(cls, entries)
+    for name in entries if not isinstance(made, dict | list | tuple) else ():
+        object.__setattr__(made, name, entries[name])
+    return made
 
 
 def _nest_spec(container: Any, entries: dict[Any, Spec]) -> Spec:
-    plain: Any = dict if issubclass(container, Mapping) else container
+    plain: Any = dict if issubclass(container, Mapping) or not is_standard(container) else container
     return _build(_nest_class(plain), entries)
 
 
@@ -148,7 +148,10 @@ def spec_of(value: Any) -> Spec:
         >>> fs.spec_of({"pixels": np.zeros((8, 3), "uint8"), "note": None}).unbatch()
         {'pixels': Spec(dense np uint8, shape=(3,)), 'note': Spec(None)}
     """
-    return _gathered(value, leaf_spec)
+    try:
+        return _gathered(value, leaf_spec)
+    except RecursionError:
+        raise nest.too_deep() from None
 
 
 def declared_spec(source: Any) -> Spec | None:
@@ -168,7 +171,7 @@ def leaf_spec(leaf: Any) -> LeafSpec:
     if leaf is None:
         return LeafSpec("none", None)
     if (kind := registry.kind_of(leaf)) is not None:
-        return LeafSpec(kind.name, kind.framework, kind.shape(leaf), leaf.dtype)
+        return LeafSpec(kind.name, kind.framework, kind.shape(leaf), kind.as_tensor(leaf).dtype)
     if registry.find(leaf) is None and (datasets := registry.datasets_of(leaf)) is not None:
         return LeafSpec("dataset", None, (), None, declared_spec(leaf) or spec_of(next(datasets.iterate(leaf), None)))
     tensor = leaf if is_lazy(leaf) else as_tensor(leaf)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._kinds import object_array
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import reader
 from fe_slicing.batching._collate import Collator, Row, private
@@ -28,10 +29,25 @@ def iterate(source: Any, name: str) -> Iterator[Any]:
     return iter(source)
 
 
+def _with_arrays_of_datasets(value: Any) -> Any:
+    """A list of datasets is a batch of them, as a list of numbers is."""
+    if not nest.is_nest(value):
+        return value
+    entries = {name: _with_arrays_of_datasets(child) for name, child in nest.children(value).items()}
+    if isinstance(value, list) and all(map(registry.datasets_of, value)):
+        return object_array(value)
+    is_deeper = isinstance(value, list) and all(isinstance(item, list) for item in value)
+    if is_deeper and all(isinstance(item, np.ndarray) and item.dtype == object for item in entries.values()):
+        return np.stack(list(entries.values()))
+    return nest.rebuilder(value)(entries)
+
+
 class Rows:
     """One batch, checked, and taken apart from its first row on."""
 
     def __init__(self, batch: Any) -> None:
+        if any(registry.datasets_of(leaf) for leaf in nest.leaves(batch)):
+            batch = _with_arrays_of_datasets(batch)
         self.structure = nest.Structure(batch)
         self.leaves = [private(leaf) for leaf in nest.leaves(batch)]
         shapes = {

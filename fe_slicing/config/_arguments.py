@@ -9,6 +9,18 @@ from fe_slicing.errors import SlicingError
 Key = str | int
 
 
+class DefaultText(str):
+    """A default that can be told from the same value given by the caller."""
+
+
+class DefaultNumber(float):
+    """Likewise."""
+
+
+def plain(value: Any) -> Any:
+    return str(value) if isinstance(value, DefaultText) else float(value) if isinstance(value, DefaultNumber) else value
+
+
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
     try:
         if isinstance(value, bool):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from fe_slicing.config._arguments import plain
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.errors import SlicingError, blame
 
@@ -123,7 +124,7 @@ def arguments_of(self: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        found.update(value if is_keywords else {name: value})
+        found.update(value if is_keywords else {name: plain(value)})
     return found
 
 

@@ -10,6 +10,7 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.engine._bundles import Bundle, Joined, Joint
 from fe_slicing.engine._claims import owners
 from fe_slicing.engine._feed import Group
+from fe_slicing.engine._joining import warn_of_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.slicer._job import Job
 from fe_slicing.slicer._roles import Role
@@ -47,9 +48,12 @@ def lender(place: Place, value: Any) -> Callable[[], Any]:
 
 
 class Call:
-    """Runs `fn` on one group after another."""
+    """Runs `fn` on one group after another. Warnings are issued once for `owner`."""
 
-    def __init__(self, fn: Callable[..., Any], job: Job, place: Place, joins: bool, per_sample: Sequence[Key]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], job: Job, place: Place, joins: bool, per_sample: Sequence[Key], owner: object
+    ) -> None:
+        self._owner = owner
         self._fn, self._job, self._place, self._joins, self._per_sample = fn, job, place, joins, per_sample
         for key in per_sample:
             if key not in job.data or key in job.cut_by:
@@ -63,6 +67,7 @@ class Call:
         found = entries(output := self._fn_on(group))
         if self._rebuild is None:
             self._first(output, found)
+            warn_of_records(self._owner, group, self._joins, "The function's output", output)
         elif found.keys() != self.owners.keys():
             raise SlicingError(
                 f"Expected the outputs {list(self.owners)}, like the first piece, but got {list(found)}. Return "

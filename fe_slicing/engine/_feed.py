@@ -51,11 +51,15 @@ class Group(ABC):
         key = self.feed.first_key if key is None else key
         return Joint(len(self.numbers), None if self.feed.stacks[key] else self._rows(key))
 
-    def _first_shape(self, key: Key) -> tuple[int, ...]:
+    @abstractmethod
+    def picked(self, positions: Sequence[int]) -> "Group":
+        """Some of these pieces, as a group of their own."""
+
+    def first_shape(self, key: Key) -> tuple[int, ...]:
         return next(shape_of(leaf) for leaf in nest.leaves(self.views(key)[0]) if leaf is not None)
 
     def _rows(self, key: Key) -> int:
-        shape = self._first_shape(key)
+        shape = self.first_shape(key)
         if not shape or shape[0] is None:
             raise SlicingError(
                 f"The pieces of key {key!r} have shape {shape}, and cannot be joined without a known length on "
@@ -74,6 +78,9 @@ class _Listed(Group):
 
     def views(self, key: Key) -> list[Any]:
         return [piece.data[key] for piece in self._pieces]
+
+    def picked(self, positions: Sequence[int]) -> Group:
+        return _Listed(self.feed, [self._pieces[position] for position in positions])
 
 
 class _Ranged(Group):
@@ -94,6 +101,13 @@ class _Ranged(Group):
     def views(self, key: Key) -> list[Any]:
         return [self._cutting(key).read(key, number) for number in self.numbers]
 
+    def picked(self, positions: Sequence[int]) -> Group:
+        def piece(number: int) -> Piece:
+            data = {key: self._cutting(key).read(key, number) for key in self.job.cut_by}
+            return Piece(number, (number,) * len(self.job.cuttings), data, False)
+
+        return _Listed(self.feed, [piece(self.numbers[position]) for position in positions])
+
     def joined(self, key: Key, place: Place) -> Any:
         cutters, joint = self._cutting(key).cutters[key], self.joint(key)
         if nest.is_nest(self.job.data[key]) or not getattr(cutters[0], "cuts_groups", False):
@@ -105,7 +119,7 @@ class _Ranged(Group):
             self._known_rows[key] = super()._rows(key)
         return self._known_rows[key]
 
-    def _first_shape(self, key: Key) -> tuple[int, ...]:
+    def first_shape(self, key: Key) -> tuple[int, ...]:
         cutter = next(cutter for cutter in self._cutting(key).cutters[key] if hasattr(cutter, "plan"))
         return cutter.plan.piece_shape(shape_of(cutter.array), self.numbers[0])
 
@@ -113,13 +127,15 @@ class _Ranged(Group):
 class Feed(ABC):
     """A group that the model could not take can be asked for again, smaller, until `advance` is called."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, join: str | None) -> None:
+        self.job, self._join = job, join
         self.first_key = next(iter(job.cut_by))
         self.position = 0  # The pieces that have been run or skipped.
 
     @cached_property
     def stacks(self) -> dict[Key, bool]:
+        if self._join is not None:
+            return dict.fromkeys(self.job.cut_by, self._join == "stack")
         return {key: cutting.loses_first_axis(key) for key, cutting in self.job.cut_by.items()}
 
     @abstractmethod
@@ -131,8 +147,8 @@ class Feed(ABC):
 
 
 class _RangeFeed(Feed):
-    def __init__(self, job: Job, plans: Sequence[Grid]) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, join: str | None, plans: Sequence[Grid]) -> None:
+        super().__init__(job, join)
         self._plans = plans
         self._alike_until = 0
         self._known_rows: dict[Key, int] = {}
@@ -148,8 +164,8 @@ class _RangeFeed(Feed):
 
 
 class _PieceFeed(Feed):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, join: str | None) -> None:
+        super().__init__(job, join)
         self._source = self._unskipped(job)
         self._waiting: list[Piece] = []
         # A plugin may keep the shape of what it last cut, and needs it until those pieces are merged.
@@ -195,6 +211,8 @@ def _shapes(piece: Piece) -> list[tuple[int, ...]]:
     return [shape_of(leaf) for leaf in nest.leaves(piece.data)]
 
 
-def feed_for(job: Job) -> Feed:
+def feed_for(job: Job, join: str | None) -> Feed:
     plans = [c.plan for c in job.cuttings if isinstance(c, PlannedCutting) and isinstance(c.plan, Grid)]
-    return _RangeFeed(job, plans) if len(plans) == len(job.cuttings) and not job.skippers else _PieceFeed(job)
+    return (
+        _RangeFeed(job, join, plans) if len(plans) == len(job.cuttings) and not job.skippers else _PieceFeed(job, join)
+    )

@@ -21,13 +21,19 @@ def run(
     progress: bool = False,
     period: int = 0,
     halving: Halving | None = None,
+    join: str | None = None,
+    check_join: Callable[[Group], bool] | None = None,
 ) -> None:
-    """With a `period`, no group reaches across a multiple of that many pieces run. `halving` serves "auto"."""
-    if slices_per_call != 1:
+    """With a `period`, no group reaches across a multiple of that many pieces run. `halving` serves "auto".
+
+    Without a `join`, `check_join` sees each group of several pieces before its call, until it returns True.
+    """
+    if slices_per_call != 1 and join != "stack":
         for cutting in job.cuttings:
             for role in cutting.role.flattened():
                 role.slicer._check_joinable()
-    feed = feed_for(job)
+    feed = feed_for(job, join)
+    check_join = check_join if join is None else None
     auto = halving or Halving({})
     attempt: Callable[[Group], Outputs | None]
     if isinstance(slices_per_call, str):
@@ -39,6 +45,8 @@ def run(
     keep_freed_memory()
     with progress_bar(job.count, "piece", progress) as show:
         while (group := feed.peek(min(size, period - ran % period) if period else size)) is not None:
+            if check_join is not None and len(group.numbers) > 1 and check_join(group):
+                check_join = None
             try:
                 outputs = attempt(group)
             except Exception as error:

@@ -71,6 +71,10 @@ class Merging:
     def _open(self, key: Key, role: Role) -> tuple[Merger, int | None]:
         job = self._job
         layout, position = job.layout_of(role)
+        if job.skippers and role.cuts:
+            tilings = [level.slicer for level in role.cutters() if level.slicer._fe_tiles]
+            for slicer in tilings or job.skippers[:1]:
+                slicer._warn_of_fill(key, key in job.cut_by)
         context = MergeContext(
             key=key,
             count=job.count,

@@ -1,22 +1,24 @@
 """`sliced`: a model and its slicers as one plain callable."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._places import Place, in_memory, is_tensor_like
+from fe_slicing.backend._places import Place, in_memory, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._auto import parse_slices_per_call
+from fe_slicing.engine._bundles import Joint
 from fe_slicing.engine._call import Call, apply, as_data, entries
 from fe_slicing.engine._claims import Claims
 from fe_slicing.engine._difference import largest_difference
+from fe_slicing.engine._feed import Group, feed_for
 from fe_slicing.engine._gradients import differentiable, recomputed, wants_gradients
+from fe_slicing.engine._joining import JoinCheck, parse_join
 from fe_slicing.engine._loop import run
-from fe_slicing.engine._merging import Merging
-from fe_slicing.errors import SlicingError
+from fe_slicing.engine._merging import Merging, Outputs
+from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._plan import Plan, Window
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._cuttings import Knife
@@ -27,7 +29,7 @@ from fe_slicing.slicer._job import Job
 class Sliced:
     """A function that runs piece by piece. `sliced` makes one, and describes the arguments.
 
-    It keeps nothing between calls, so threads can share it, and it can be pickled if its function can.
+    It keeps no data between calls, so threads can share it, and it can be pickled if its function can.
 
     Example:
         >>> double = fs.sliced(lambda x: 2 * x, fs.SlidingSlicer((4,), strides=3))
@@ -48,6 +50,7 @@ class Sliced:
         progress: bool = False,
         gradients: bool = False,
         recompute: bool = False,
+        join: str | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"sliced takes the model first and the slicers second, but got {fn!r} first.")
@@ -57,24 +60,46 @@ class Sliced:
         self._per_sample = keys(per_sample, "per_sample")
         self._device, self._progress, self._gradients = device, bool(progress), bool(gradients or recompute)
         self._recompute = bool(recompute)
-        self._has_warned = False
+        self._join = parse_join(join)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
+        _, call, results = self._run(as_data(args, kwargs))
+        return call.restructured(results)
+
+    def _run(self, data: Mapping[Key, Any]) -> tuple[Job, Call, dict[Key, Any]]:
         gradients = self._gradients or wants_gradients.get()
         with differentiable(gradients):
-            job = self._job(as_data(args, kwargs), Knife(gradients, bound_for=self._place()))
+            job = self._job(data, Knife(gradients, bound_for=self._place()))
             call = self._call(job, gradients)
             merging = Merging(job, call.owners.get, _home(job), gradients)
-            run(job, call, merging, self._slices_per_call, self._progress)
-            return call.restructured(merging.results())
+            self._loop(job, call, merging, progress=self._progress)
+            return job, call, merging.results()
+
+    def _loop(self, job: Job, call: Callable[[Group], Outputs], merging: Merging, **options: Any) -> None:
+        check = JoinCheck(self, self._try)
+        run(job, call, merging, self._slices_per_call, join=self._join, check_join=check, **options)
+
+    def _try(self, group: Group, joins: bool) -> Outputs:
+        """A call whose outputs are only looked at."""
+        if self._is_left_in_training():
+            raise SlicingError("A further call would change the model's running statistics.")
+        with differentiable(False), collecting_warnings():
+            return Call(self._fn, group.job, self._place(), joins, self._per_sample, None)(group)
 
     def _job(self, data: Mapping[Key, Any], knife: Knife) -> Job:
         return Job(self._claims.roles(data), data, knife)
 
     def _call(self, job: Job, gradients: bool) -> Call:
-        self._warn_if_training(gradients)
-        return Call(self._model(gradients), job, self._place(), self._slices_per_call != 1, self._per_sample)
+        if not gradients and "training" not in settled(self) and self._is_left_in_training():
+            warn(
+                self,
+                "training",
+                f"{type(self._fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
+                "agree, and running statistics will change. Call model.eval() first.",
+            )
+        joins = self._slices_per_call != 1 or self._join == "stack"
+        return Call(self._model(gradients), job, self._place(), joins, self._per_sample, self)
 
     def _model(self, gradients: bool) -> Callable[..., Any]:
         fn = self._fn
@@ -90,16 +115,10 @@ class Sliced:
         device, floats = trainer.placement(self._fn)
         return Place(backend, device if self._device is None else self._device, floats)
 
-    def _warn_if_training(self, gradients: bool) -> None:
-        backend = None if gradients or self._has_warned else registry.of_model(self._fn)
+    def _is_left_in_training(self) -> bool:
+        backend = registry.of_model(self._fn)
         trainer = backend and backend._trainer()
-        if trainer and trainer.is_left_in_training(self._fn):
-            self._has_warned = True
-            warnings.warn(
-                f"{type(self._fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
-                "agree, and running statistics will change. Call model.eval() first.",
-                stacklevel=4,
-            )
+        return bool(trainer and trainer.is_left_in_training(self._fn))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """How these arguments would be cut, without calling the function. Pieces that `skip` would leave out count."""
@@ -109,14 +128,32 @@ class Sliced:
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
         """Run both whole and sliced, and return the largest absolute difference over all outputs.
 
-        NaN in only one of them counts as infinite. Use a sample that fits in memory but spans several pieces.
+        NaN in only one of them counts as infinite, and any `finish` is applied to both. Use a sample that fits in
+        memory but spans several pieces.
         """
-        in_pieces = entries(self(*args, **kwargs))
-        data = {key: nest.map_leaves(in_memory, value) for key, value in as_data(args, kwargs).items()}
-        place = self._place()
+        job, call, in_pieces = self._run(as_data(args, kwargs))
+        if job.count == 1:
+            warn(
+                self,
+                "one piece",
+                "verify proves nothing here: this sample is a single piece, which any model gives the same result "
+                "for. Pass a larger sample, or use smaller pieces.",
+            )
         with differentiable(False):
-            whole = entries(apply(self._fn, {key: _own_copy(place, value) for key, value in data.items()}))
+            whole = self._whole(job)
+            for key, role in call.owners.items():
+                for finish in filter(None, (level.slicer._finish_of(key) for level in reversed(role.cutters()))):
+                    whole[key] = nest.map_leaves(lambda x, finish=finish: x if x is None else finish(x), whole[key])  # type: ignore[misc]
         return max(largest_difference(key, whole[key], value) for key, value in in_pieces.items())
+
+    def _whole(self, job: Job) -> dict[Key, Any]:
+        """The outputs of one call on everything. With join="stack" that is a batch of one, unless it is a batch."""
+        place, batch = self._place(), Joint(1, None)
+        data = {key: _own_copy(place, nest.map_leaves(in_memory, value)) for key, value in job.data.items()}
+        if self._join != "stack" or _loses_an_axis(job):
+            return entries(apply(self._fn, data))
+        data.update({key: batch.join([data[key]]) for key in (*job.cut_by, *self._per_sample)})
+        return {key: batch.split(value)[0] for key, value in entries(apply(self._fn, data)).items()}
 
     def store(
         self,
@@ -139,7 +176,8 @@ class Sliced:
             memory: The working memory for a block, beside what the model itself needs.
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
-            resume: Start the job, or do only what is missing. The plan is checked; model and data are not.
+            resume: Start the job, or do only what is missing. Another plan is refused, and a sign of another
+                model or other data is warned of.
 
         Returns:
             `out`, with each path opened for reading.
@@ -161,6 +199,13 @@ class Sliced:
 
 def _own_copy(place: Place, value: Any) -> Any:
     return nest.map_leaves(partial(place.put, private=True), value)
+
+
+def _loses_an_axis(job: Job) -> bool:
+    group: Any = feed_for(job, None).peek(1)
+    key = group.feed.first_key
+    whole = next(leaf for leaf in nest.leaves(job.data[key]) if leaf is not None)
+    return len(group.first_shape(key)) < len(shape_of(whole))
 
 
 def _home(job: Job) -> Place:
@@ -195,6 +240,7 @@ def sliced(
     progress: bool = False,
     gradients: bool = False,
     recompute: bool = False,
+    join: str | None = None,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -206,7 +252,7 @@ def sliced(
         fn: Any callable. A torch module or Keras model gets its pieces in its own framework, device and
             float dtype; anything else gets the input's own kind.
         slicers: One slicer, or several that run side by side.
-        slices_per_call: How many pieces to join along axis 0 for each call. "auto" starts high, and halves
+        slices_per_call: How many pieces to join for each call. "auto" starts high, and halves
             whenever the framework runs out of memory.
         per_sample: The uncut arguments that have one row for each sample, and must be repeated to match.
         device: Where pieces go, if not where the model is.
@@ -214,6 +260,9 @@ def sliced(
         gradients: Make the result differentiable.
         recompute: Implies `gradients`, and keeps one piece's activations at a time, by running each piece again
             in the backward pass. The replay draws the same random numbers, and leaves running statistics alone.
+        join: "concat" joins a call's pieces along axis 0. "stack" adds a new first axis, for one piece too, and takes
+            it off the results. None stacks pieces that have lost axis 0 and concatenates others; where that axis may
+            not be a batch, a few extra calls check once that joining changes no result.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -229,4 +278,5 @@ def sliced(
         progress=progress,
         gradients=gradients,
         recompute=recompute,
+        join=join,
     )

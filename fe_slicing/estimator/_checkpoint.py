@@ -9,12 +9,13 @@ import numpy as np
 
 from fe_slicing._files import replacing
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._numpy import NUMPY, native
+from fe_slicing.backend._agreement import snapshot
+from fe_slicing.backend._numpy import native
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.errors import SlicingError
 
 FILE_NAME = "checkpoint.zip"
-_FORMAT, _VERSION = "fe_slicing checkpoint", 1
+_FORMAT, _VERSION = "fe_slicing checkpoint", 2
 
 
 class _NotPlainData(TypeError):
@@ -50,10 +51,8 @@ def write(directory: Path, state: dict[str, Any]) -> None:
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.writestr("state.json", json.dumps(document, allow_nan=False))
         for number, tensor in enumerate(tensors):
-            array = native(registry.backend_of(tensor).to_numpy(tensor))
             with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
-                is_bfloat = NUMPY.dtype(array) == "bfloat16"  # The format lacks it, and float32 holds it exactly.
-                np.lib.format.write_array(file, array.astype("float32") if is_bfloat else array, allow_pickle=False)
+                np.lib.format.write_array(file, native(snapshot(tensor)), allow_pickle=False)
 
 
 def _unreadable(path: Path, error: object) -> SlicingError:
@@ -70,13 +69,15 @@ def _read_document(path: Path) -> dict[str, Any]:
         if document["format"] != _FORMAT:
             raise ValueError(f"its format is {document['format']!r}")
         version = document["version"]
+        if version == 2 and not isinstance(document["state"].get("held"), dict):
+            raise ValueError("it lacks the 'held' that version 2 has")
     except PermissionError:
         raise
     except Exception as error:  # A damaged ZIP raises a dozen different types.
         raise _unreadable(path, error) from error
-    if version != _VERSION:
+    if version not in (1, _VERSION):
         raise SlicingError(
-            f"{path} has format version {version}, and this fe_slicing reads version {_VERSION}. Upgrade it."
+            f"{path} has format version {version}, and this fe_slicing reads versions up to {_VERSION}. Upgrade it."
         )
     return document
 

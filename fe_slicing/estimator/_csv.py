@@ -56,7 +56,11 @@ class CSVLogger(Trace):
                     raise SlicingError(
                         f"CSVLogger: {self._path} holds something other than a log. Choose another file."
                     )
-                self._rows = list(reader)
+                limit = csv.field_size_limit(2**31 - 1)  # It has no limit for writing, and one for the whole process.
+                try:
+                    self._rows = list(reader)
+                finally:
+                    csv.field_size_limit(limit)
 
     def on_epoch_end(self, data: Data) -> None:
         chosen = {key: data[key] for key in data if key in self.inputs or without_ds_id(key) in self.inputs}

@@ -13,6 +13,7 @@ from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._loop import progress_bar
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._divergence import Divergence
 from fe_slicing.estimator._metrics import Means
 from fe_slicing.estimator._pipeline import Pipeline
 from fe_slicing.estimator._survey import stage_for, survey
@@ -40,7 +41,7 @@ class Estimator:
         eval_steps_per_epoch: Likewise, for evaluation.
         traces: Traces, or schedulers of them.
         log_steps: Log every this many training steps. 0 logs only epochs, and None prints nothing.
-        eval_log_steps: The evaluation batches, counted from 1, after which to print progress.
+        eval_log_steps: The evaluation batches, counted from 1, after which to print progress. [-1] names none.
         monitor_names: Keys to log beside the losses.
 
     Example:
@@ -78,7 +79,7 @@ class Estimator:
             "eval": _optional(eval_steps_per_epoch, "eval_steps_per_epoch", 1),
         }
         self._log_steps = _optional(log_steps, "log_steps", 0)
-        self._eval_log_steps = {integer(step, "Each of eval_log_steps", 1) for step in listed(eval_log_steps)}
+        self._eval_log_steps = {integer(step, "Each of eval_log_steps", -1) for step in listed(eval_log_steps)}
         self._monitor_names = names(monitor_names, "monitor_names")
         self._logged = list(dict.fromkeys([*network._loss_keys(), *self._monitor_names]))
 
@@ -98,9 +99,12 @@ class Estimator:
         system.summary.name = summary
         self._prepare(("train", "eval", "test"), range(1, system.total_epochs + 1))
         traces = self._begin(("train", "eval"))
+        self._divergence = Divergence(system)
         while system._epochs_done < system.total_epochs and not system.stop_training:
             system.epoch_idx = system._epochs_done + 1
             self._run_mode("train")
+            if not self._divergence.is_sound_after_epoch():
+                break
             if not system.stop_training:
                 self._run_mode("eval")
             system._epochs_done = system.epoch_idx
@@ -139,6 +143,7 @@ class Estimator:
             trace.on_begin(data)
         if "train" in modes:
             system._restore_objects()  # on_begin is where traces reset what has just been loaded.
+            system._warn_of_unrestored()
             system._loaded = None
         self._log(data.read_logs(), "begin")
         return traces
@@ -185,6 +190,8 @@ class Estimator:
             for system.batch_idx, batch in enumerate(self.pipeline._batches(*where, mode == "train", steps), 1):
                 system.global_step += mode == "train"
                 data = self._run_batch(stage, batch, traces)
+                if mode == "train":
+                    self._divergence.check(stage.updates, data)
                 _add_means(means, system.ds_id, data, averaged, _rows(batch))
                 self._log_batch(data, total)
                 show(system.batch_idx)

@@ -8,13 +8,14 @@ import numpy as np
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
-from fe_slicing.config._arguments import integer
+from fe_slicing.config._arguments import DefaultNumber, integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.estimator._trace import Data, Trace
-from fe_slicing.network._losses import channel_axis_of, check_shares, dice, is_share, matched
+from fe_slicing.network._losses import channel_axis_of, check_shares, dice, is_no_probability, is_share, matched
 
 _SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
+_HALF = DefaultNumber(0.5)
 
 
 class Means:
@@ -176,7 +177,7 @@ class Dice(_Metric):
     Args:
         true_key: The true masks, with a channel axis.
         pred_key: The predicted scores, in the same shape.
-        threshold: A score above this counts as inside.
+        threshold: A score above this counts as inside. For logits, give 0.
         channel_mapping: Names by channel index. Each named channel is also reported, as `Dice_name`.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
@@ -195,7 +196,7 @@ class Dice(_Metric):
         self,
         true_key: str,
         pred_key: str,
-        threshold: float = 0.5,
+        threshold: float = _HALF,
         *,
         channel_mapping: Mapping[int, str] | None = None,
         mode: Filter = ("eval", "test"),
@@ -206,10 +207,18 @@ class Dice(_Metric):
         channels = {integer(n, "A channel", 0): f"{output_name}_{name}" for n, name in (channel_mapping or {}).items()}
         super().__init__(true_key, pred_key, [output_name, *channels.values()], mode, ds_id, channel_axis)
         self._threshold, self._channels = float(threshold), channels
+        self._is_chosen = not isinstance(threshold, DefaultNumber)
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
         truth = matched(truth, prediction)
         check_shares(truth)
+        if not self._is_chosen and prediction.dtype.kind not in "bu" and is_no_probability(prediction).any():
+            warn(
+                self,
+                "logits",
+                f"Dice of {self.inputs}: the prediction lies outside 0 to 1, so the default threshold of 0.5 may not "
+                "suit it. Give threshold: 0 for logits of a sigmoid.",
+            )
         with np.errstate(invalid="ignore"):
             scores = dice((prediction > self._threshold) * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)
         if self._channels and max(self._channels) >= scores.shape[1]:

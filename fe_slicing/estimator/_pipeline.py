@@ -1,7 +1,6 @@
 """Pipeline."""
 
 import itertools
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,7 +16,7 @@ from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import MODES, current, parse_ds_ids
 from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.config._traceable import traceable
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
@@ -82,11 +81,9 @@ class Pipeline:
         if batch_size is None and not all(map(_is_batched, sources)):
             raise SlicingError("a dataset of samples needs a batch_size. Give one.")
         if sources and batch_size is not None and all(map(_is_batched, sources)):
-            warnings.warn(
-                "batch_size has no effect: a DataLoader or tf.data.Dataset does its own batching.", stacklevel=3
-            )
+            warn(self, "batch_size", "batch_size has no effect: a DataLoader or tf.data.Dataset does its own batching.")
         if sources and self.num_process and not any(map(_is_indexed, sources)):
-            warnings.warn("num_process has no effect: only datasets that can be indexed are shared out.", stacklevel=3)
+            warn(self, "num_process", "num_process has no effect: only datasets that can be indexed are shared out.")
         self._seed = int(np.random.randint(2**31))  # So np.random.seed makes the shuffles repeatable.
 
     def _all_sources(self) -> Iterator[Any]:

@@ -16,8 +16,9 @@ from fe_slicing._files import local_path
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
 from fe_slicing.config._filters import ever_scheduled
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator import _checkpoint as checkpoint
+from fe_slicing.estimator import _held as held
 from fe_slicing.network._build import optimizers_of, trainer_of
 
 
@@ -40,13 +41,14 @@ class Summary:
         return f"<Summary {self.name!r} of { ({mode: list(keys) for mode, keys in self.history.items()}) }>"
 
 
-def plain_attributes(item: Any) -> dict[str, Any]:
-    """An object's state. What our own constructors set is configuration, which the program decides afresh."""
+def _own_attributes(item: Any) -> dict[str, Any]:
+    """What our own constructors set is configuration, which the program decides afresh."""
     configured = set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_saved", ()))
-    attributes = {
-        name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")
-    }
-    return {name: value for name, value in attributes.items() if checkpoint.is_plain_data(value)}
+    return {name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")}
+
+
+def plain_attributes(item: Any) -> dict[str, Any]:
+    return {name: value for name, value in _own_attributes(item).items() if checkpoint.is_plain_data(value)}
 
 
 class System:
@@ -78,6 +80,7 @@ class System:
         self.summary = Summary()
         self._epochs_done = 0
         self._loaded: dict[str, Any] | None = None
+        self._loaded_held: dict[str, Any] = {}
 
     def _stateful(self) -> dict[str, Any]:
         """Slicers, ops and traces by class and number, so that adding one of another class moves none."""
@@ -93,10 +96,21 @@ class System:
         models = [(trainer, model) for model in self.network.models if (trainer := trainer_of(model))]
         return [(trainer, model, optimizers_of(model)) for trainer, model in models]
 
+    def _held(self) -> dict[str, Any]:
+        """The schedulers, generators and the like that slicers, ops and traces hold, by where they are."""
+        saved = {id(part) for _, model, optimizers in self._trained() for part in (model, *optimizers)}
+        attributes = {name: _own_attributes(item) for name, item in self._stateful().items()}
+        return {path: item for path, item in held.find(attributes) if id(item) not in saved}
+
     def _random_state(self) -> dict[str, Any]:
         sources = list(self.pipeline._all_sources())
         frameworks = {backend.name: backend._random_state(sources) for backend in registry.loaded()}
-        return {"python": random.getstate(), "numpy": np.random.get_state(), "frameworks": frameworks}
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "frameworks": frameworks,
+            "data": held.states(held.generators_of(sources)),
+        }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
@@ -104,6 +118,7 @@ class System:
         for backend in registry.loaded():
             if (own := state["frameworks"].get(backend.name)) is not None:
                 backend._set_random_state(own, list(self.pipeline._all_sources()))
+        held.restore(held.generators_of(list(self.pipeline._all_sources())), state.get("data", {}))
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -120,7 +135,7 @@ class System:
                     _put_back(item, name, value, before[name])
 
     def save_state(self, save_dir: str | os.PathLike[str]) -> None:
-        """Write weights, optimizers, progress, random state, and the plain data of slicers, ops and traces."""
+        """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces."""
         history = {
             mode: {
                 key: {step: v for step, v in steps.items() if checkpoint.is_plain_data(v)}
@@ -136,6 +151,7 @@ class System:
             "layout": self._layout(),
             "models": [trainer.state(model, optimizers) for trainer, model, optimizers in self._trained()],
             "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
+            "held": held.states(self._held()),
         }
         checkpoint.write(local_path(save_dir), state)
 
@@ -152,7 +168,7 @@ class System:
             [line for model in layout for line in (*model, "its end")] for layout in (state["layout"], self._layout())
         )
         for saved, current in itertools.zip_longest(theirs, ours, fillvalue="nothing"):
-            if saved != current:
+            if saved != current and not (current.endswith(" ") and saved.startswith(current)):
                 raise SlicingError(
                     f"The checkpoint in {load_dir} is from other models or optimizers: it has {saved} where this "
                     f"Network has {current}. It has been left as it is. Choose another directory."
@@ -165,13 +181,26 @@ class System:
             self.summary.history[mode].update(keys)
         self.pipeline._seed = state["shuffle_seed"]
         self._set_random_state(state["random"])
-        self._loaded = state["objects"]
+        self._loaded, self._loaded_held = state["objects"], state.get("held", {})
         self._restore_objects()
 
     def _restore_objects(self) -> None:
         for name, item in self._stateful().items():
             for attribute, value in (self._loaded or {}).get(name, {}).items():
                 _put_back(item, attribute, vars(item).get(attribute), copy.deepcopy(value))
+        if self._loaded is not None:
+            held.restore(self._held(), self._loaded_held)
+
+    def _warn_of_unrestored(self) -> None:
+        if self._loaded is not None and (lost := sorted(self._loaded_held.keys() - self._held().keys())):
+            owners = self._stateful()
+            if lost := [path for path in lost if path.partition(".")[0] in owners]:
+                warn(
+                    self,
+                    "unrestored",
+                    f"The checkpoint has the state of {lost}, which do not exist yet, and so will start afresh. Make "
+                    "them in __init__ or on_begin.",
+                )
 
 
 def _put_back(item: Any, name: str, current: Any, value: Any) -> None:

@@ -9,13 +9,14 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from fe_slicing.backend import _registry as registry
+from fe_slicing.errors import SlicingError
 
 _work: Any = None
 
@@ -65,5 +66,10 @@ def prefetched(work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, s
         while pending:
             pending.extend(map(submit, islice(tasks, 1)))
             yield pending.popleft().result()
+    except BrokenExecutor as error:
+        raise SlicingError(
+            "A worker of the Pipeline died, as it does when the system runs out of memory or a library crashes. Lower "
+            "num_process or batch_size, or pass num_process=0 to see the cause in this process."
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)

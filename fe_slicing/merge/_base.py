@@ -42,6 +42,7 @@ class MergeContext:
     _gradients: bool = True
     _home: Place | None = None
     _fill: Any = 0  # For pieces that another slicer skipped.
+    _averaged_by: str | None = None  # The outer slicer of a nesting, if it takes means of what this one merges.
     _note: Callable[[tuple[Key, Placement]], None] | None = None  # Told where a block lies in the whole output.
 
     def _placed(self, block: Block, tracks: Iterable[tuple[int, Track]], inserted: Iterable[int]) -> None:

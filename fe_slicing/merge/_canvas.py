@@ -8,12 +8,14 @@ from typing import Any
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
-from fe_slicing.errors import SlicingError
+from fe_slicing.backend._registry import is_traced
+from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.geometry._frame import Frame
 from fe_slicing.geometry._grid import Grid
 from fe_slicing.geometry._tapers import BLENDS, Shares
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._compiled import CompiledBlend, is_compilable
+from fe_slicing.merge._finishing import Finisher
 from fe_slicing.merge._layered import Nearest, Vote
 from fe_slicing.merge._output import Output, resting_device
 from fe_slicing.merge._rules import Blend, Combine, ExactMean, Rule
@@ -26,13 +28,18 @@ _SLAB_CELLS_ON_DEVICE = 1 << 26
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one key is merged. `frame` lays the output out, given the shape of the first result."""
+    """How one key is merged. `frame` lays the output out, given the shape of the first result.
+
+    `owner` is the slicer, for which checks and warnings come once. `is_chosen` says that the user named the mode.
+    """
 
     frame: Callable[[Shape], Frame]
     mode: str
     fill: Any
     finish: Callable[[Tensor], Tensor] | None = None
     shape: Shape | None = None
+    owner: object = None
+    is_chosen: bool = True
 
 
 def _rule_for(mode: str, frame: Frame, bench: Bench, sample: Tensor, may_skip: bool, may_be_whole: bool) -> Rule:
@@ -73,10 +80,23 @@ class CanvasMerger(Merger):
         self._frame, self._axis = frame, frame.axes[frame.sweep]
         may_be_whole = recipe.finish is None and resting_device(bench, context._home) == bench.device
         self._rule = _rule_for(recipe.mode, frame, bench, value, context.may_skip, may_be_whole)
+        self._finish = recipe.finish and Finisher(recipe.finish, recipe.owner, bench, frame.axes, context)
+        is_doubtful = not recipe.is_chosen and "labels" not in settled(recipe.owner) and not is_traced(value)
+        if is_doubtful and isinstance(self._rule, ExactMean):
+            self._rule.on_disagreement(self._warn_of_labels)
         self._slab_cells = (
             _SLAB_CELLS_ON_HOST if bench.in_place and bench.origin._on_host(value) else _SLAB_CELLS_ON_DEVICE
         )
         return self._rule
+
+    def _warn_of_labels(self) -> None:
+        warn(
+            self._recipe.owner,
+            "labels",
+            f"{type(self._recipe.owner).__name__}, key {self._context.key!r}: overlapping windows give different "
+            f"values of dtype {self._bench.dtype}, and the default unslice_mode takes their mean, which is no label. "
+            "For labels pass unslice_mode='vote' or 'crop'. If the mean is meant, pass 'avg'.",
+        )
 
     def add(self, index: int, value: Tensor) -> None:
         rule = self._rule or self._start(value := as_tensor(value))
@@ -158,8 +178,9 @@ class CanvasMerger(Merger):
         covered = None if received is None else received > 0
         if covered is not None and not bench.backend._is_traced(covered) and bench.backend.to_numpy(covered).all():
             covered = None
-        if self._recipe.finish is not None:
-            slab = self._finished(slab if covered is None else _filled(bench, slab, covered, 0))
+        if self._finish is not None:
+            is_whole = shape_of(slab) == self._whole.shape
+            slab = self._finish(slab if covered is None else _filled(bench, slab, covered, 0), is_whole)
         else:
             slab = bench.give(slab)
         output = self._output or self._start_output(slab)
@@ -170,24 +191,6 @@ class CanvasMerger(Merger):
             stop,
             slab if covered is None else _filled(self._out_bench, slab, covered, self._recipe.fill),
         )
-
-    def _finished(self, slab: Tensor) -> Tensor:
-        before = shape_of(slab)
-        finish: Any = self._recipe.finish
-        bench = self._bench
-        if bench.in_place:
-            slab = bench.backend._channels_innermost(slab, self._frame.axes)
-            # The band is about to be reused, and a tracer or a tape may keep what `finish` is given.
-            if not bench.origin.mutable or self._context._gradients:
-                slab = bench.backend.copy(slab)
-        result = as_tensor(bench.origin._user_code(finish)(bench.give(slab)))
-        after = shape_of(result)
-        if len(after) != len(before) or any(after[axis] != before[axis] for axis in self._frame.axes):
-            raise SlicingError(
-                f"finish must keep the rank and the cut axes {list(self._frame.axes)}, but turned shape {before} "
-                f"into {after}. For a reduction over channels, pass keepdims=True."
-            )
-        return result
 
     def _start_output(self, slab: Tensor) -> Output:
         self._out_bench = Bench(slab, self._context._gradients)

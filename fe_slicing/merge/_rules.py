@@ -1,7 +1,7 @@
 """Rules: what becomes of a cell that several windows cover."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -160,8 +160,30 @@ class ExactMean(Rule):
             self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
         self._cells = self._sheet("add", 0, self._float)
         self._start_tally()
+        self._largest: Sheet | None = None
+
+    def on_disagreement(self, tell: Callable[[], None]) -> None:
+        """Call `tell` for the first cell whose windows differ: there, the mean is below the largest."""
+        if any(track.depth > 1 for track in self._frame.tracks):
+            dtype = self._bench.dtype
+            self._largest, self._tell = self._sheet("max", dtypes.extremes(dtype)[0], dtype), tell
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        super().add(slots, value)
+        if self._largest is not None:
+            self._largest.put(slots, value)
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        super().add_run(slots, run, values)
+        if isinstance(self._largest, Band):
+            self._largest.put_run(slots, run, values)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         counts = self.received(start, stop) if received is None else received
         mean = self._divided(self._cells.take(start, stop), counts)
+        if self._largest is not None:
+            gap = self._backend.cast(self._largest.take(start, stop), self._float) - mean
+            if self._backend.to_numpy((gap * self._backend.cast(counts, self._float)) > 0.5).any():
+                self._largest = None
+                self._tell()
         return self._backend.cast(mean, self._bench.supported(dtypes.mean_dtype(self._bench.dtype)))

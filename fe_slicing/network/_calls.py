@@ -1,12 +1,15 @@
 """What the engine calls for each group of pieces in a Network."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fe_slicing.backend._places import Place
 from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._feed import Group
+from fe_slicing.engine._joining import warn_of_records
 from fe_slicing.engine._merging import Outputs, WeightOf
+from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._step import Grouping, Parcel, Step
@@ -21,6 +24,7 @@ class StepCall:
         steps: Gives the step to train with, or for True one from which nothing learns.
         whole: For each uncut key that the ops read, a source of its value.
         joins: Whether models see the pieces of a group together.
+        owner: Warnings are issued once for it.
     """
 
     def __init__(
@@ -32,7 +36,9 @@ class StepCall:
         place: Place,
         joins: bool,
         epoch: int,
+        owner: object,
     ) -> None:
+        self._owner, self._is_first = owner, True
         self._steps, self._flow, self._whole, self._place, self._joins = steps, flow, whole, place, joins
         self._step, self._epoch = steps(False), epoch
         self._state = self._step.batch_state(epoch)
@@ -51,9 +57,28 @@ class StepCall:
         grouping = Grouping(len(group.numbers), self._joins, self._joins and group.feed.stacks[group.feed.first_key])
         is_direct = self._is_one_model and not group.is_probe
         outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
+        if self._is_first:
+            self._is_first = False
+            for key in (key for key in self._flow.owners if key in outputs):
+                is_joined = isinstance(bundle := outputs[key], Joined)
+                warn_of_records(
+                    self._owner, group, is_joined, f"The key {key!r}", bundle.value if is_joined else bundle[0]
+                )
         for key in self._unwritten:
             outputs[key] = group.views(key) if key in group.job.cut_by else [group.job.data[key]] * grouping.pieces
         return outputs
+
+    def models_only(self, group: Group, joins: bool) -> Outputs:
+        """The models' outputs, from a run that changes nothing."""
+        step = self._step.up_to_its_models()
+        whole = {key: lend() for key, lend in self._whole.items()}
+        inputs = Parcel({key: group.copies(key, self._place) for key in self._is_joined}, {}, whole, {})
+        grouping = Grouping(len(group.numbers), joins, joins and group.feed.stacks[group.feed.first_key])
+        with contextlib.ExitStack() as stack:
+            for op in step.ops:
+                if isinstance(op, ModelOp) and (trainer := trainer_of(op.model)):
+                    stack.enter_context(trainer.keeping_mode(op.model))
+            return _bundles(step(inputs, None, grouping, step.batch_state(self._epoch)), grouping)
 
     def _directly(self, group: Group, grouping: Grouping) -> dict[Any, Any]:
         """With one model and no other op, there is nothing to keep track of between ops."""
@@ -73,6 +98,9 @@ class StepCall:
             step = self._steps(True)
             state = step.batch_state(self._epoch)
         sizes = [float(group.weight(position)) for position in range(grouping.pieces)] if self._needs_sizes else None
-        made = step(inputs, sizes, grouping, state)
-        joined = {key: Joined(value, grouping.joint(value)) for key, value in made.joined.items()}
-        return {**made.apart, **joined, **{WeightOf(key): weights for key, weights in made.weights.items()}}
+        return _bundles(step(inputs, sizes, grouping, state), grouping)
+
+
+def _bundles(made: Parcel, grouping: Grouping) -> dict[Any, Any]:
+    joined = {key: Joined(value, grouping.joint(value)) for key, value in made.joined.items()}
+    return {**made.apart, **joined, **{WeightOf(key): weights for key, weights in made.weights.items()}}

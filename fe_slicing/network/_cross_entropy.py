@@ -11,11 +11,12 @@ from fe_slicing.backend._functions import squeeze
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.network._losses import (
     Loss,
     along_channels,
     channel_axis_of,
+    check_probabilities,
     check_shares,
     is_share,
     matched,
@@ -24,7 +25,9 @@ from fe_slicing.network._losses import (
 )
 from fe_slicing.network._ops import Names
 
-_TINY = 1e-7
+_TINY = 1e-7  # The loss counts a smaller probability as this one.
+_TINIEST = 1e-30  # Down to here its gradient is true, and still finite under a loss scale.
+_SLACK = 0.05
 
 
 class CrossEntropy(Loss):
@@ -39,6 +42,7 @@ class CrossEntropy(Loss):
         average_loss: If False, give one loss for each sample.
         form: "binary", "categorical" (the truth has a value for each class) or "sparse" (it has class
             numbers). By default: binary for one channel, categorical for equal shapes, and else sparse.
+            Probabilities must then sum to 1 over the classes.
         class_weights: Scales each target's term by its class. The mean is still over the number of targets.
         ignore_index: A label that counts for nothing, in the sparse and binary forms.
         channel_axis: The axis of the classes; by default 1 with torch, and -1 otherwise.
@@ -69,29 +73,44 @@ class CrossEntropy(Loss):
         self.class_weights = weight_table(class_weights, "class_weights")
         self.ignore_index = None if ignore_index is None else integer(ignore_index, "ignore_index")
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
+    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         shape = shape_of(prediction)
         axis = channel_axis_of(self.channel_axis, prediction)
         form = self.form or (
             "binary" if len(shape) < 2 or shape[axis] == 1 else "categorical" if shape_of(truth) == shape else "sparse"
         )
         if not self.from_logits:
-            backend._check(
-                ~((prediction < -1e-3) | (prediction > 1.001)),
-                "the prediction lies outside 0 to 1, so it holds no probabilities. Pass from_logits=True.",
-            )
+            check_probabilities(prediction, "Pass from_logits=True.")
         if form == "binary":
-            return self._binary(
-                backend, prediction, backend.cast(matched(truth, prediction), backend.dtype(prediction))
+            truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
+            return self._binary(backend, prediction, truth, is_trained)
+        if self.form is None and not self.from_logits:
+            total = backend.sum(prediction, [axis])
+            backend._check(
+                ~((abs(total - 1) > _SLACK) & (total > _SLACK)),  # Cells that were skipped or padded hold nothing.
+                f"the prediction does not sum to 1 on axis {axis}, so it holds no probabilities of classes that rule "
+                "each other out. For a sigmoid on each channel, pass form='binary'. For classes on another axis, give "
+                "channel_axis.",
             )
         logs = backend._log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
         if self.class_weights:
             logs = logs * along_channels(
                 weight_vector(self.class_weights, shape[axis], "class_weights"), logs, axis, backend.dtype(logs)
             )
-        return (self._sparse if form == "sparse" else self._categorical)(backend, logs, truth, axis)
+        result, is_target = (self._sparse if form == "sparse" else self._categorical)(backend, logs, truth, axis)
+        if is_trained and not self.from_logits:
+            self._warn_if_lost(backend, is_target & (prediction < _TINIEST))
+        return result
 
-    def _binary(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
+    def _warn_if_lost(self, backend: Backend, is_lost: Tensor) -> None:
+        message = (
+            f"{type(self).__name__} of {self.inputs}: the probability of a true class has been rounded to 0, so that "
+            "target, the most wrong, gives no gradient. Have the model return logits, and pass from_logits=True."
+        )
+        if "lost" not in settled(self):
+            backend._if_any(is_lost, lambda: warn(self, "lost", message))
+
+    def _binary(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         valid = None if self.ignore_index is None else truth != self.ignore_index
         truth = truth if valid is None else backend.where(valid, truth, backend.xp.zeros_like(truth))
         backend._check(
@@ -102,22 +121,26 @@ class CrossEntropy(Loss):
             if_one, if_zero = backend._softplus(-prediction), backend._softplus(prediction)
         else:
             if_one, if_zero = -_clipped_log(backend, prediction), -_clipped_log(backend, 1 - prediction)
+            if is_trained:
+                is_lost = ((truth > 0.5) & (prediction < _TINIEST)) | ((truth < 0.5) & (prediction >= 1))
+                self._warn_if_lost(backend, is_lost if valid is None else is_lost & valid)
         zero_weight, one_weight = map(float, weight_vector(self.class_weights or {}, 2, "class_weights"))
         return self._mean(backend, one_weight * truth * if_one + zero_weight * (1 - truth) * if_zero, valid)
 
-    def _categorical(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[Tensor, Any]:
+    def _categorical(
+        self, backend: Backend, logs: Tensor, truth: Tensor, axis: int
+    ) -> tuple[tuple[Tensor, Any], Tensor]:
+        """The loss with its denominator, and where the true classes are."""
         if self.ignore_index is not None:
             raise SlicingError(
                 "ignore_index needs class numbers, but the truth has a value for each class. Pass sparse labels."
             )
         truth = backend.cast(matched(truth, logs), backend.dtype(logs))
         check_shares(truth)
-        return self._mean(
-            backend,
-            -backend.sum(backend.where(truth != 0, logs, backend.xp.zeros_like(logs)) * truth, [axis]),
-        )
+        terms = -backend.sum(backend.where(truth != 0, logs, backend.xp.zeros_like(logs)) * truth, [axis])
+        return self._mean(backend, terms), truth > 0.5
 
-    def _sparse(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[Tensor, Any]:
+    def _sparse(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[tuple[Tensor, Any], Tensor]:
         one_class = logs[(slice(None),) * axis + (slice(0, 1),)]
         dtype = backend._supported("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(logs))
         labels = backend.cast(matched(truth, one_class), dtype)
@@ -129,10 +152,11 @@ class CrossEntropy(Loss):
             is_known if valid is None else is_known | ~valid,
             f"a label is not one of the classes 0 to {classes - 1}. Correct it, or give it as ignore_index.",
         )
-        return self._mean(
-            backend, -backend.sum(backend.where(chosen, logs, backend.xp.zeros_like(logs)), [axis]), valid
-        )
+        terms = -backend.sum(backend.where(chosen, logs, backend.xp.zeros_like(logs)), [axis])
+        return self._mean(backend, terms, valid), chosen if valid is None else chosen & (labels != self.ignore_index)
 
 
 def _clipped_log(backend: Backend, x: Tensor) -> Tensor:
-    return backend._log(backend.maximum(x, backend.xp.zeros_like(x) + _TINY))
+    """The value is clipped but not the gradient, or the targets that are most wrong would never be corrected."""
+    true, clipped = (backend._log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (_TINIEST, _TINY))
+    return backend._stop_gradient(clipped) + (true - backend._stop_gradient(true))

@@ -47,6 +47,17 @@ def check_shares(truth: Tensor) -> None:
     )
 
 
+def is_no_probability(x: Tensor) -> Tensor:
+    """NaN is left to show in the result."""
+    return (x < -1e-3) | (x > 1.001)
+
+
+def check_probabilities(prediction: Tensor, remedy: str) -> None:
+    backend_of(prediction)._check(
+        ~is_no_probability(prediction), f"the prediction lies outside 0 to 1, so it holds no probabilities. {remedy}"
+    )
+
+
 def weight_table(weights: Any, name: str) -> dict[int, float] | None:
     if weights is None:
         return None
@@ -93,14 +104,18 @@ class Loss(TensorOp):
             if any(dtypes.kind(backend.dtype(x)) == "c" for x in (prediction, truth)):
                 raise TypeError("complex values are not supported. Give their two parts as channels.")
             dtype = dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
-            loss, denominator = self._compute(backend, backend.cast(prediction, dtype), truth)
+            is_trained = state.get("mode", "train") == "train"
+            prediction = backend.cast(prediction, dtype)
+            loss, denominator = self._compute(
+                backend, prediction, truth, is_trained and backend._is_live(prediction, True)
+            )
         except (SlicingError, TypeError) as error:
             blame(error, f"{type(self).__name__} of {self.inputs}")
             raise
         state["denominator"] = denominator
         return loss
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
+    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         """The loss, and the number of targets that it is a mean over."""
         raise NotImplementedError
 
@@ -146,7 +161,7 @@ class MeanSquaredError(Loss):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss, channel_axis)
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
+    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         if self.channel_axis is not None and len(shape_of(truth)) == len(shape_of(prediction)) - 1:
             truth = expand_dims(truth, channel_axis_of(self.channel_axis, prediction))
         difference = prediction - backend.cast(matched(truth, prediction), backend.dtype(prediction))
@@ -198,9 +213,10 @@ class DiceLoss(Loss):
         )
         self.channel_weights = weight_table(channel_weights, "channel_weights")
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor) -> tuple[Tensor, Any]:
+    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
         check_shares(truth)
+        check_probabilities(prediction, "Apply a sigmoid or a softmax first.")
         score = dice(prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon)
         samples, channels = shape_of(score)
         if self.channel_weights:

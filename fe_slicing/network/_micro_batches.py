@@ -1,7 +1,6 @@
 """What `merge_grad="batch"` adds to a training step: halving pieces that do not fit, and a warning."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.engine._auto import Halving, logger
+from fe_slicing.errors import settled, warn
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
@@ -71,15 +71,16 @@ def _resized(role: Role, size: int | None) -> Role:
     return replace(role, slicer=slicer)
 
 
-def warn_of_batch_norm(ops: Sequence[Op], warned: set[int]) -> None:
+def warn_of_batch_norm(ops: Sequence[Op], owner: object) -> None:
     if not any(isinstance(op, UpdateOp) and op.merge_grad == BATCH for op in ops):
         return
     for model in (op.model for op in ops if isinstance(op, ModelOp) and op.trainable):
-        if id(model) not in warned and (trainer := trainer_of(model)) and trainer.has_batch_norm(model):
-            warned.add(id(model))
-            warnings.warn(
+        topic = ("batch norm", id(model))
+        if topic not in settled(owner) and (trainer := trainer_of(model)) and trainer.has_batch_norm(model):
+            warn(
+                owner,
+                topic,
                 f"{getattr(model, 'model_name', 'The model')} has batch norm in training mode, which takes its "
                 "statistics from each piece. merge_grad='batch' then does not give the whole batch's gradient. "
                 "Use group or layer norm if that matters.",
-                stacklevel=5,
             )

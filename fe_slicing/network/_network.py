@@ -11,6 +11,7 @@ from fe_slicing.config._arguments import choice, integer, listed
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._auto import parse_slices_per_call
+from fe_slicing.engine._joining import parse_join
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import needed_inputs, unread_outputs
@@ -42,6 +43,7 @@ class Network:
         slicers: Slicers that run side by side, or schedulers of them.
         slices_per_call: How many pieces each ModelOp sees at once, or "auto". Other ops see one at a time.
         device: Where the torch models and the pieces go. By default, pieces go where the first model is.
+        join: How a ModelOp's pieces are joined: "concat", "stack" or None, as in `sliced`.
 
     Example:
         >>> network = fs.Network(
@@ -60,6 +62,7 @@ class Network:
         *,
         slices_per_call: int | str = 1,
         device: Any = None,
+        join: str | None = None,
     ) -> None:
         self.ops = checked_items(ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp.")
         self.pops = checked_items(pops, NumpyOp, "pops")
@@ -72,6 +75,7 @@ class Network:
                     "`unslice`."
                 )
         self._slices_per_call, self._device = parse_slices_per_call(slices_per_call), device
+        self._join = parse_join(join)
         models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
         self.models = list({id(model): model for model in models}.values())
         if len(backends := {backend for model in self.models if (backend := registry.of_model(model))}) > 1:
@@ -125,6 +129,7 @@ class Network:
             place=self._place(),
             slices_per_call=self._slices_per_call,
             learned=self._learned,
+            join=self._join,
         )
 
     @contextlib.contextmanager

@@ -14,6 +14,7 @@ from fe_slicing.backend._numpy import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._call import lender, row_scale
+from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
 from fe_slicing.errors import SlicingError
@@ -32,19 +33,17 @@ from fe_slicing.slicer._roles import Role, check_roles
 
 @dataclass
 class Learned:
-    """What a Network keeps from one stage to the next.
+    """What a Network keeps from one stage to the next. Its checks and warnings come once for each of these.
 
     Attributes:
         steps: The steps, with whatever has been traced for them.
         sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
         fitted: By mode, what it has forced on `slices_per_call="auto"`.
-        warned: The ids of the models whose batch norm has been warned about.
     """
 
     steps: dict[Any, Step] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)
     fitted: dict[str, dict[int, int]] = field(default_factory=dict)
-    warned: set[int] = field(default_factory=set)
 
 
 class Stage:
@@ -58,12 +57,14 @@ class Stage:
         place: Place,
         slices_per_call: int | str,
         learned: Learned,
+        join: str | None,
     ) -> None:
         check_roles(roles)
         for role in roles:
             role.slicer._check_keys(role.cuts, role.merges)
         self.ops, self.pops, self.roles, self._state, self._desired = ops, pops, roles, state, desired
         self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
+        self._join = join
         self._trainer = place.backend._trainer() if place.backend else None
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._flows: dict[tuple[str, ...], Flow] = {}
@@ -127,12 +128,14 @@ class Stage:
         if not all(trainer.is_built(model) for model in models if (trainer := trainer_of(model))):
             # Such a model gets its weights on its first call, and a checkpoint cannot be loaded before that.
             ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
-            Stage(ops, [], self.roles, {**self._state, "mode": "eval"}, (), self._place, 1, Learned()).run(batch)
+            Stage(ops, [], self.roles, {**self._state, "mode": "eval"}, (), self._place, 1, Learned(), self._join).run(
+                batch
+            )
         return self._job(batch, self.roles).count if flow.is_sliced else 1
 
     def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
         if self._state["mode"] == "train":
-            warn_of_batch_norm(self.ops, self._learned.warned)
+            warn_of_batch_norm(self.ops, self._learned)
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
 
         def attempt(roles: Sequence[Role]) -> Any:
@@ -163,10 +166,11 @@ class Stage:
         merging = Merging(job, owners.get, home, gradients=False)
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in job.cut_by}
         counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
-        joins, steps = self._slices_per_call != 1, partial(self._step, flow)
-        call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"])
+        joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
+        call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"], self._learned)
+        check = JoinCheck(self._learned, call.models_only) if any(isinstance(op, ModelOp) for op in self.ops) else None
         with self._place.backend._no_gradients() if self._place.backend else contextlib.nullcontext():
-            run(job, call, merging, self._slices_per_call, period=math.gcd(*counts), halving=halving)
+            run(job, call, merging, self._slices_per_call, False, math.gcd(*counts), halving, self._join, check)
         merged = merging.results()
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
 

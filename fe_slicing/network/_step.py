@@ -102,6 +102,16 @@ class Step:
     def batch_state(self, epoch: int) -> dict[str, Any]:
         return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}}
 
+    def up_to_its_models(self) -> "Step":
+        """An eager step that gives the models' outputs, in inference mode, and updates nothing."""
+        last = max(position for position, op in enumerate(self.ops) if isinstance(op, ModelOp))
+        ops = [op for op in self.ops[: last + 1] if not isinstance(op, UpdateOp)]
+        outputs = [key for op in ops if isinstance(op, ModelOp) for key in op.outputs]
+        mode = "eval" if self._mode == "train" else self._mode
+        step = Step(ops, outputs, self._row_scales, self._backend, mode, self._ds_id)
+        step._compiled = step._run
+        return step
+
     @property
     def is_one_eager_model(self) -> bool:
         is_eager = self._backend is None or self._backend.mutable
@@ -127,7 +137,9 @@ class Step:
 
     def _run(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping) -> Parcel:
         values, state = _Values(inputs, grouping), self._state()
-        recording = self._trainer.recording(bool(self._updates)) if self._trainer else contextlib.nullcontext()
+        recording = (
+            self._trainer.recording([op.model for op in self._updates]) if self._trainer else contextlib.nullcontext()
+        )
         with recording as state["tape"]:
             for op in self.ops:
                 if isinstance(op, UpdateOp):

@@ -17,6 +17,7 @@ from fe_slicing.slicer import _by_hand as by_hand
 from fe_slicing.slicer import _hooks as hooks
 
 Keys = Key | Iterable[Key] | None
+_NOT_COMPARED = ("minibatch_size", "_fe_call", "_fe_is_chosen")
 
 
 @traceable()
@@ -54,6 +55,7 @@ class Slicer:
     _fe_weight_key: Key | None = None
     _fe_needs_plan = True
     _fe_overlaps = False  # Whether a cell of an output may need pieces other than its own.
+    _fe_tiles = False  # Whether its pieces are windows or tiles in space.
     _fe_saved = ("minibatch_size",)
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
@@ -111,6 +113,20 @@ class Slicer:
         """Whether, under this plan, the results of several pieces are mixed in one cell."""
         return False
 
+    def _averages(self, plan: Any, key: Key) -> bool:
+        """Whether, under this plan, a cell of this output is a mean of several results."""
+        return False
+
+    def _finish_of(self, key: Key) -> Callable[[Tensor], Tensor] | None:
+        return None
+
+    def _may_lack_batch(self, rank: int) -> bool:
+        """Whether the way in which it cuts pieces of this rank suggests that their axis 0 is no batch."""
+        return False
+
+    def _warn_of_fill(self, key: Key, is_cut: bool) -> None:
+        """Some cells of this output may get the fill, as pieces may be skipped."""
+
     def _layers(self, plan: Any) -> int:
         """How many times its size a band of this plan takes while it is merged."""
         return 1
@@ -135,7 +151,7 @@ class Slicer:
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self) or not isinstance(other, Slicer):
             return NotImplemented
-        ours, theirs = ({**one.__getstate__(), "minibatch_size": 0, "_fe_call": None} for one in (self, other))
+        ours, theirs = ({**one.__getstate__(), **dict.fromkeys(_NOT_COMPARED)} for one in (self, other))
         return _same(ours, theirs)
 
     def __hash__(self) -> int:

@@ -16,6 +16,10 @@ class ChunkingSlicer(Slicer):
     def _plan(self, context: PlanContext) -> Plan:
         return ChunkPlan(context, self._fe_axis, self._fe_size, self._fe_drops_axis)
 
+    def _may_lack_batch(self, rank: int) -> bool:
+        """A bare plane of a volume, or a strip of a picture."""
+        return rank <= 2 and self._fe_axis % (rank + self._fe_drops_axis) != 0
+
     def _merger(self, context: MergeContext) -> Merger:
         if isinstance(context.plan, ChunkPlan):
             if context.plan.cuts_ragged and self._fe_drops_axis and not context.may_skip:

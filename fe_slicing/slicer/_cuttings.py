@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from fe_slicing import nest
 from fe_slicing._files import working_directory
-from fe_slicing.backend._places import Place, as_tensor, shape_of
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key
+from fe_slicing.errors import warn
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.slicer._layouts import Layout
 from fe_slicing.slicer._plans import GridPlan
@@ -69,6 +70,10 @@ class Cutting(ABC):
     def weight(self, ticket: Any) -> float:
         return 1.0 if self.plan is None else self.plan.weight(ticket)
 
+    def levels(self) -> list[tuple[Role, Plan | None]]:
+        """The roles that cut, outermost first, each with a plan of its own."""
+        return [(self.role, self.plan)]
+
     def blends(self) -> bool:
         return self.role.slicer._blends(self.plan)
 
@@ -98,4 +103,15 @@ def _verdict(role: Role, skip: Callable[[Any], Any], piece: Any) -> bool:
     verdict = skip(nest.map_leaves(lambda leaf: Place().put(as_tensor(leaf), private=True), piece))
     if verdict is None or any(length != 1 for length in shape_of(verdict)):
         raise TypeError(f"{role.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any.")
+    if not isinstance(verdict, bool) and (kind := _kind_of(verdict)) != "bool":
+        warn(
+            role.slicer,
+            "verdict",
+            f"{role.name}: skip returned a value of type {kind}, not a bool, so every piece for which it is not 0 is "
+            "skipped. Return a comparison, such as piece.sum() == 0.",
+        )
     return bool(verdict)
+
+
+def _kind_of(value: Any) -> str:
+    return dtype_of(value) if hasattr(value, "dtype") else type(value).__name__

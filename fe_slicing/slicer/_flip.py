@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of
-from fe_slicing.config._arguments import integer, listed
+from fe_slicing.backend._places import as_tensor, dtype_of, shape_of
+from fe_slicing.backend._registry import backend_of, is_traced
+from fe_slicing.config._arguments import Key, integer, listed
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.geometry._grid import cut_lengths
 from fe_slicing.geometry._plan import Plan, PlanContext, Window
 from fe_slicing.merge._base import MergeContext, Merger, equal_weight
@@ -56,10 +60,16 @@ class FlipSlicer(Slicer):
             raise SlicingError(
                 "there are no flips to undo, because this slicer has cut nothing. Give it a `slice` key."
             )
-        return _UnflipMerger(context.plan, context)
+        return _UnflipMerger(self, context.plan, context)
 
     def _blends(self, plan: Any) -> bool:
         return True
+
+    def _averages(self, plan: Any, key: Key) -> bool:
+        return True
+
+    def _may_lack_batch(self, rank: int) -> bool:
+        return any(axis % rank == 0 for axis in self._fe_axes) or len(self._fe_axes) == rank - 1
 
 
 class FlipPlan(Plan):
@@ -93,9 +103,10 @@ class FlipPlan(Plan):
 
 
 class _UnflipMerger(MeanMerger):
-    def __init__(self, plan: FlipPlan, context: MergeContext) -> None:
+    def __init__(self, owner: Slicer, plan: FlipPlan, context: MergeContext) -> None:
         super().__init__(replace(context, weight=equal_weight))
-        self._plan = plan
+        self._owner, self._plan = owner, plan
+        self._labels: np.ndarray | None = None
 
     def add(self, index: int, value: Tensor) -> None:
         plan, shape = self._plan, shape_of(value)
@@ -104,4 +115,18 @@ class _UnflipMerger(MeanMerger):
                 f"a result of shape {shape} cannot be flipped back on axes {plan.axes} of an input of shape "
                 f"{plan.shape}. If it does not move with the input, as class logits do not, merge it with MeanUnslicer."
             )
-        super().add(index, plan.cut(value, index))
+        value = plan.cut(value, index)
+        if dtypes.is_exact(dtype_of(value)) and not is_traced(value) and "labels" not in settled(self._owner):
+            self._warn_of_labels(snapshot(value))
+        super().add(index, value)
+
+    def _warn_of_labels(self, labels: np.ndarray) -> None:
+        self._labels = labels if self._labels is None else self._labels
+        if not np.array_equal(labels, self._labels):
+            warn(
+                self._owner,
+                "labels",
+                f"{type(self._owner).__name__}, key {self._context.key!r}: the flips give different values of dtype "
+                f"{labels.dtype}, and their mean is no label. Average the scores, and take the labels afterwards. If "
+                "the mean is meant, return floats.",
+            )

@@ -118,5 +118,5 @@ class HaloSlicer(TilingSlicer):
         if self._fe_halo.get(0):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
-                "model would see across the joins. Give the data a batch axis, or use slices_per_call=1."
+                "model would see across the joins. Add a batch axis, or use join='stack' or slices_per_call=1."
             )

@@ -1,5 +1,6 @@
 """A job: several slicers side by side on one batch."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from fe_slicing.slicer import _hooks as hooks
 from fe_slicing.slicer._cuttings import Cutting, Data, Knife
 from fe_slicing.slicer._layouts import HookLayout, Layout, PlannedLayout
 from fe_slicing.slicer._nesting import cutting_for
+from fe_slicing.slicer._pairing import warn_of_drift
 from fe_slicing.slicer._roles import Role
 
 
@@ -51,6 +53,8 @@ class Job:
                 "Adjust their sizes, or use NestedSlicer to run one inside the other."
             )
         self.count = counts[0]
+        for one, other in itertools.combinations(self.cuttings, 2):
+            warn_of_drift(one.levels(), other.levels())
         self.cut_by: dict[Key, Cutting] = {key: cutting for cutting in self.cuttings for key in cutting.data}
         self.skippers = [
             level.slicer

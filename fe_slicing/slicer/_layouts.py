@@ -117,9 +117,11 @@ class NestedTicket(NamedTuple):
 class NestedLayout(Layout):
     outer: Layout
     count: int
+    outer_levels: Sequence[tuple["Slicer", Plan | None]]
 
     def merger(self, context: MergeContext) -> Merger:
-        return _NestedMerger(self.outer, replace(context, weight=equal_weight))
+        averaging = (type(slicer).__name__ for slicer, plan in self.outer_levels if slicer._averages(plan, context.key))
+        return _NestedMerger(self.outer, replace(context, weight=equal_weight), next(averaging, context._averaged_by))
 
 
 class _NestedMerger(Merger):
@@ -127,10 +129,10 @@ class _NestedMerger(Merger):
 
     _borrows = True
 
-    def __init__(self, outer: Layout, context: MergeContext) -> None:
+    def __init__(self, outer: Layout, context: MergeContext, averaged_by: str | None) -> None:
         self._outer = outer.merger(context)
         # Inner results stay where they were made, since the outer merger is still to work on them.
-        self._context = replace(context, _home=None)
+        self._context = replace(context, _home=None, _averaged_by=averaged_by)
         self._open: tuple[NestedTicket, Merger] | None = None
 
     def add(self, index: Any, value: Tensor) -> None:

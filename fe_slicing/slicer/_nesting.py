@@ -45,7 +45,9 @@ class NestedCutting(Cutting):
         self._outer = cutting_for(outer, self.data, replace(knife, lazily=True))
         self.has_plain_inner = self._outer.has_plain_inner or not _plans_by_shape(self._inner_role)
         self._counts, plans = self._survey()
-        self.layout = NestedLayout(self._outer.layout, int(self._counts.sum()))
+        self.layout = NestedLayout(
+            self._outer.layout, int(self._counts.sum()), [(role.slicer, plan) for role, plan in self._outer.levels()]
+        )
         if self._outer.plan is not None and all(plan is not None for plan in plans):
             self.plan = ComposedPlan(self._outer.plan, plans)
 
@@ -98,6 +100,9 @@ class NestedCutting(Cutting):
 
     def weight(self, ticket: Any) -> float:
         return ticket.weight
+
+    def levels(self) -> list[tuple[Role, Plan | None]]:
+        return [*self._outer.levels(), *self._sample.levels()]
 
     def blends(self) -> bool:
         return self._outer.blends() or self._sample.blends()

@@ -18,6 +18,7 @@ from fe_slicing.geometry._plan import Plan, PlanContext, check_count
 from fe_slicing.slicer._cuttings import Cut, Cutting, Data, Knife
 from fe_slicing.slicer._groups import GroupCutter
 from fe_slicing.slicer._layouts import PlannedLayout
+from fe_slicing.slicer._pairing import warn_of_labels
 from fe_slicing.slicer._plans import GridPlan
 from fe_slicing.slicer._roles import Role
 
@@ -43,11 +44,15 @@ def plan_for(role: Role, data: Data) -> Plan:
     except (SlicingError, TypeError) as error:
         blame(error, role.name)
         raise
+    if len(shapes) > 1:
+        warn_of_labels(role, plan, ((label, leaf) for _, label, leaf in labelled_leaves(data)))
     return plan
 
 
 def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
     refuse_mask(leaf)
+    if hasattr(leaf, "iloc") and not is_array(leaf):
+        raise TypeError(f"key {label} holds a {type(leaf).__name__}. Pass its .to_numpy(), or a dict of its columns.")
     if shape := shape_of(leaf):
         return shape
     if is_array(leaf) or isinstance(leaf, int | float | complex | str | bytes):

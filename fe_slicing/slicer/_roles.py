@@ -43,6 +43,8 @@ class Role:
 
 def role_of(slicer: "Slicer", mode: str | None = None, ds_id: str | None = None) -> Role:
     """The slicer's role, with any level that is off for this mode and dataset left out."""
+    if isinstance(slicer, type):
+        raise TypeError(f"Expected a Slicer, but got the class {slicer.__name__}. Call it: {slicer.__name__}(...).")
     if not hasattr(slicer, "_fe_levels"):
         raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
     levels = tuple(role for level in slicer._fe_levels for role in roles_on([level], mode, ds_id))

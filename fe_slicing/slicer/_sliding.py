@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
-from fe_slicing.config._arguments import Key, choice, integer, is_many, listed
+from fe_slicing.config._arguments import DefaultText, Key, choice, integer, is_many, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._frame import Frame
@@ -21,6 +21,8 @@ from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import ByKey, fraction, function, per_axis, sizes
 from fe_slicing.slicer._plans import GridPlan
 from fe_slicing.slicer._tiling import TilingSlicer
+
+_AVG = DefaultText("avg")
 
 
 class SlidingSlicer(TilingSlicer):
@@ -69,7 +71,7 @@ class SlidingSlicer(TilingSlicer):
         pad_val: float | Mapping[Any, float] = 0.0,
         slice: Keys = None,
         unslice: Keys = (),
-        unslice_mode: str | Mapping[Any, str] = "avg",
+        unslice_mode: str | Mapping[Any, str] = _AVG,
         unslice_shape: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
         squeeze_window: bool = False,
         mode: Filter = None,
@@ -88,7 +90,10 @@ class SlidingSlicer(TilingSlicer):
         self._fe_pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
         squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
         self._configure(len(window), list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill)
-        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", lambda m: choice(m, "unslice_mode", MODES), "avg")
+        self._fe_rule = ByKey.parse(
+            unslice_mode, "unslice_mode", lambda m: str(choice(m, "unslice_mode", MODES)), "avg"
+        )
+        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda m: not isinstance(m, DefaultText), _AVG)
         self._fe_finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
         self._fe_shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
@@ -149,7 +154,13 @@ class SlidingSlicer(TilingSlicer):
         # The owner of a cell is only known ahead of time if every window runs.
         rule = "nearest" if self._fe_rule[key] == "crop" and context.may_skip else self._fe_rule[key]
         recipe = Recipe(
-            partial(self._frame, key, rule, plan.whole_axes), rule, fill, self._fe_finish[key], self._fe_shape[key]
+            partial(self._frame, key, rule, plan.whole_axes),
+            rule,
+            fill,
+            self._fe_finish[key],
+            self._fe_shape[key],
+            self,
+            self._fe_is_chosen[key],
         )
         return CanvasMerger(recipe, context)
 
@@ -182,6 +193,12 @@ class SlidingSlicer(TilingSlicer):
     def _blends(self, plan: Any) -> bool:
         overlaps = isinstance(plan, GridPlan) and any(axis.depth > 1 for axis in plan.whole_axes)
         return overlaps and any(rule not in ("crop", "grid") for rule in self._fe_rule.values())
+
+    def _averages(self, plan: Any, key: Key) -> bool:
+        return self._blends(plan) and self._fe_rule[key] in BLENDS
+
+    def _finish_of(self, key: Key) -> Callable[[Any], Any] | None:
+        return self._fe_finish[key]
 
     def _layers(self, plan: Any) -> int:
         rules = self._fe_rule.values()

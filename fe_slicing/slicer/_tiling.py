@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.config._arguments import Key, integer, listed
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._grid import cut_lengths
 from fe_slicing.geometry._plan import PlanContext, Shape
 from fe_slicing.slicer._base import Slicer
@@ -17,6 +17,7 @@ _PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source,
 
 class TilingSlicer(Slicer):
     _fe_size_name: str
+    _fe_tiles = True
 
     def _configure(
         self,
@@ -94,6 +95,20 @@ class TilingSlicer(Slicer):
 
     def _fill_for(self, key: Key) -> Any:
         return self._fe_pad_val[key] if self._fe_fill[key] is None else self._fe_fill[key]
+
+    def _may_lack_batch(self, rank: int) -> bool:
+        return 0 in self._fe_cut or len(self._fe_cut) == self._fe_rank - 1
+
+    def _warn_of_fill(self, key: Key, is_cut: bool) -> None:
+        is_for_this_output = key in self._fe_pad_val.named and not is_cut
+        if self._fe_fill[key] is None and self._fe_pad_val[key] != 0 and not is_for_this_output:
+            warn(
+                self,
+                "fill",
+                f"{type(self).__name__}, key {key!r}: where pieces are skipped, the output gets "
+                f"pad_val={self._fe_pad_val[key]}, which is a value of the input, and may make no sense as a score or "
+                "a label. Say what those cells should get with fill.",
+            )
 
     def _fill_among_others(self, key: Key, theirs: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""

@@ -71,9 +71,8 @@ def test_only_a_download_waits_for_the_model(log):
 def test_each_row_goes_up_once_and_every_result_comes_down(slicer, slices_per_call):
     x = noise(2, 23, 11)
     lazy = Lazy(x)
-    close(
-        fs.sliced(torch.nn.Tanh(), slicer, slices_per_call=slices_per_call, device="cpu")(lazy), torch.tensor(x).tanh()
-    )
+    tiled = fs.sliced(torch.nn.Tanh(), slicer, slices_per_call=slices_per_call, device="cpu", join="concat")
+    close(tiled(lazy), torch.tensor(x).tanh())
     assert sum(lazy.reads) == x.size
 
 

@@ -206,3 +206,35 @@ def test_streams_are_lazy_and_safe_from_a_reused_buffer():
 def test_a_data_loader():
     loader = torch.utils.data.DataLoader([(torch.ones(2) * i, f"n{i}") for i in range(3)], batch_size=2)
     assert [(x.tolist(), name) for x, name in fs.unbatch(loader)] == [([i, i], f"n{i}") for i in range(3)]
+
+
+def test_a_list_of_datasets_is_a_batch_of_them():
+    datasets = [tf.data.Dataset.range(n) for n in range(10)]
+    theirs = tf.data.Dataset.from_tensors(datasets).unbatch()
+    assert [plain(list(one)) for one in fs.unbatch([datasets])] == [plain(list(one)) for one in theirs]
+    assert [element["d"] for element in fs.unbatch([{"d": datasets, "n": np.arange(10)}])] == datasets
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        tf.compat.v1.SparseTensorValue(np.array([[0, 1], [2, 0]]), np.array([5, 6]), np.array([3, 2])),
+        tf.compat.v1.ragged.constant_value([[1, 2], [], [3]]),
+    ],
+)
+def test_tensorflows_value_types_go_as_in_tf_data(value):
+    theirs = tf.data.Dataset.from_tensors(value)
+    assert plain(list(fs.unbatch([value]))) == plain(list(theirs.unbatch()))
+    assert plain(next(fs.batch([value] * 2, 2))) == plain(next(iter(theirs.repeat(2).batch(2))))
+    assert plain(fs.sliced(lambda rows: rows, fs.ConcatSlicer(2))(value)) == plain(next(iter(theirs)))
+    assert fs.spec_of(value) == fs.spec_of(next(iter(theirs)))
+
+
+def test_sparse_elements_grow_to_the_largest_shape_as_in_tf_data():
+    theirs = tf.data.Dataset.range(1, 5).map(lambda n: tf.SparseTensor([[n - 1]], [n], [n]))
+    expected = tf.sparse.to_dense(next(iter(theirs.batch(4)))).numpy()
+    assert (tf.sparse.to_dense(next(fs.batch(theirs, 4))).numpy() == expected).all()
+    queue = fs.BatchQueue(4)
+    for n, row in enumerate(expected, 1):
+        queue.enqueue(torch.tensor(row[:n]).to_sparse())
+    assert (queue.dequeue_many(4).to_dense().numpy() == expected).all()

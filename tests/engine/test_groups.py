@@ -64,7 +64,7 @@ def test_auto_halves_and_neither_loses_nor_repeats_a_piece(backend, slicer, capl
         return x
 
     with caplog.at_level(logging.WARNING, "fe_slicing"):
-        result = fs.sliced(model, slicer, slices_per_call="auto")(fs.to_tensor(np.arange(21.0), backend))
+        result = fs.sliced(model, slicer, slices_per_call="auto", join="concat")(fs.to_tensor(np.arange(21.0), backend))
     assert done == fs.to_number(result).tolist() == list(range(100, 121))
     assert [record.args for record in caplog.records] == [(21, 10), (10, 5), (5, 2)]
 
@@ -127,7 +127,9 @@ def test_jax_pieces_are_bound_to_a_device_only_if_the_input_is(slices_per_call, 
 def test_an_immutable_array_that_finish_keeps_does_not_change(backend):
     x, kept = noise(40000), []
     slicer = fs.SlidingSlicer((16000,), overlap=0.5, finish=lambda slab: kept.append(slab) or slab)
-    fs.sliced(lambda piece: piece, slicer)(fs.to_tensor(x, backend))
+    for _ in range(2):  # The first call also tries it on small parts.
+        kept.clear()
+        fs.sliced(lambda piece: piece, slicer)(fs.to_tensor(x, backend))
     close(fs.concat(kept), x)
 
 

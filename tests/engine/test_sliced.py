@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 
 import fe_slicing as fs
-from tests.support import KINDS, Halves, Lazy, Recorder, close, every_backend, identity, noise, run, same
+from tests.support import KINDS, Halves, Lazy, Recorder, close, every_backend, identity, noise, same
 
 CUTTERS = [
     fs.ConcatSlicer(2),
@@ -119,7 +119,10 @@ def test_slices_per_call_stacks_concatenates_and_keeps_shapes_apart(backend):
         (fs.SlidingSlicer((1, -1), squeeze_window=True), [(3, 4), (2, 4)]),
     ]:
         model = Recorder()
-        same(run(model, slicer, noise(5, 4), backend, slices_per_call=3), noise(5, 4))
+        tiled, x = fs.sliced(model, slicer, slices_per_call=3), fs.to_tensor(noise(5, 4), backend)
+        same(tiled(x), x)
+        model.calls.clear()  # Only the first call checks the join.
+        same(tiled(x), x)
         assert model.shapes == shapes
 
 
@@ -307,3 +310,57 @@ def test_an_array_that_can_only_be_sliced_is_read_where_it_is_needed_whole():
     close(fs.sliced(identity, fs.FlipSlicer(0))(Lazy(x)), x)
     assert fs.sliced(identity, fs.ConcatSlicer(2)).verify(Lazy(x)) == 0
     same(fs.Network([fs.LambdaOp(identity, "x", "y")]).predict_on_batch(Lazy(x)), x)
+
+
+@pytest.mark.parametrize("reach", [lambda t: t.data, lambda t: t.numpy()])
+def test_an_uncut_torch_argument_cannot_be_changed_behind_torchs_back(reach):
+    def model(x, count):
+        reach(count)[...] += 1
+        return x + count
+
+    count = torch.zeros(1)
+    assert fs.sliced(model, fs.ConcatSlicer(1, slice=0))(torch.zeros(3), count).tolist() == [1, 1, 1]
+    assert count == 0
+
+
+@pytest.mark.parametrize("kind", ["functional", "sequential", "subclass"])
+def test_a_keras_model_gets_the_dtype_that_it_declares(kind):
+    layers = [keras.layers.Rescaling(1, -1e9, dtype="float64"), keras.layers.Dense(1, kernel_initializer="ones")]
+
+    class Subclass(keras.Model):
+        def call(self, x):
+            return layers[1](layers[0](x))
+
+    model, x = Subclass(dtype="float64"), np.full((3, 4), 1e9 + 3)
+    if kind == "functional":
+        model = keras.Model(inputs := keras.Input((4,), dtype="float64"), model.call(inputs))
+    elif kind == "sequential":
+        model = keras.Sequential([keras.Input((4,), dtype="float64"), *layers], name="s")
+        model.dtype_policy = "float64"
+    else:
+        model.layers_in_use = layers
+    assert fs.to_number(model(x)).tolist() == [[12]] * 3
+    assert fs.sliced(model, fs.ConcatSlicer(2))(x).tolist() == [[12]] * 3
+    assert fs.Network([fs.ModelOp(model, "x", "y")]).predict_on_batch(x).tolist() == [[12]] * 3
+
+
+@pytest.mark.parametrize("backend", ["np", "torch"])
+@pytest.mark.parametrize("slices_per_call", [1, 2])
+def test_float64_is_cast_before_it_moves_to_a_device_that_lacks_it(backend, slices_per_call):
+    moved = []
+
+    class Moves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, fn, types, args=(), kwargs=None):
+            result = fn(*args, **(kwargs or {}))
+            if fn is torch.Tensor.to and result.is_meta and not args[0].is_meta:
+                moved.append(args[0].dtype)
+            return result
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return torch.zeros(x.shape)
+
+    tiled = fs.sliced(Model(1, 1, device="meta"), fs.ConcatSlicer(2), slices_per_call=slices_per_call)
+    with Moves():
+        tiled(fs.to_tensor(np.ones((4, 3)), backend))
+    assert set(moved) == {torch.float32}

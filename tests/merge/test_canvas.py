@@ -159,6 +159,8 @@ def test_finish_sees_regions_and_never_the_whole():
     x = noise(3, 100, 20)
     same(fs.sliced(identity, slicer)(x), x.argmax(0)[None])
     assert max(shape[1] for shape in seen) <= 8
+    seen.clear()  # Only the first call tries it on small parts too.
+    fs.sliced(identity, slicer)(x)
     assert sum(shape[1] for shape in seen) == 100
 
 

@@ -108,7 +108,7 @@ def test_jobs_large_enough_for_threads_agree(sizes, pad_mode, overlap, slices_pe
 def test_the_usual_job_uses_the_loops(backend, slices_per_call):
     x = fs.to_tensor(noise(8, 128, 128), backend)
     with mock.patch.object(compiled, "loops", mock.Mock(wraps=compiled.loops)) as spy:
-        result = fs.sliced(identity, WINDOWS, slices_per_call=slices_per_call)(x)
+        result = fs.sliced(identity, WINDOWS, slices_per_call=slices_per_call, join="concat")(x)
     close(result, x)
     assert spy.blend.call_count == spy.copy.call_count + spy.gather.call_count == 9 // slices_per_call
 

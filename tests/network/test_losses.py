@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from torch.nn import functional
 
 import fe_slicing as fs
-from tests.support import close, every_backend, noise
+from tests.network.models import linear, sgd, weights_of
+from tests.support import close, every_backend, every_trainer, noise
 
 LOGITS, LABELS = noise(4, 3, 5), noise(4, 5, dtype="int32") % 3
 ONE_HOT = np.moveaxis(np.eye(3, dtype="float32")[LABELS], -1, 1)
@@ -97,3 +99,52 @@ def test_a_mask_that_rounding_has_pushed_past_1_is_taken(backend, cls, options):
         loss(cls, backend, PROBABILITIES, ONE_HOT * gain, channel_axis=1, **options) for gain in (1 + 3e-7, 1)
     )
     close(rounded, exact)
+
+
+@every_backend
+def test_a_guessed_form_needs_probabilities_that_sum_to_one(backend):
+    sigmoids, truth = np.full((1, 2, 4, 4), 0.99, "float32"), np.zeros((1, 2, 4, 4), "float32")
+    truth[:, 0] = 1
+    for target in (truth, np.zeros((1, 4, 4), "int32")):
+        with pytest.raises(fs.SlicingError, match="does not sum to 1.*form='binary'"):
+            loss(fs.CrossEntropy, backend, sigmoids, target, channel_axis=1)
+    close(loss(fs.CrossEntropy, backend, sigmoids, truth, form="binary"), np.array(2.308), 1e-3)
+
+
+def one_step(backend, start, activation, truth, **options):
+    """The change that one step at a rate of 1 makes to logits that are a model's bias."""
+    model = linear(backend, sgd(backend, 1.0), inputs=1, outputs=len(start))
+    model.set_weights([np.zeros((1, len(start))), np.array(start)]) if backend == "tf" else model.bias.data.copy_(
+        torch.tensor(start)
+    )
+    activate = (
+        getattr(tf.nn, activation)
+        if backend == "tf"
+        else lambda x: x.softmax(1) if activation == "softmax" else x.sigmoid()
+    )
+    ops = [fs.ModelOp(model, "x", "z"), fs.LambdaOp(activate, "z", "p"), fs.CrossEntropy(("p", "y"), "e", **options)]
+    network = fs.Network([*ops, fs.UpdateOp(model, "e")])
+    network.transform({"x": np.zeros((1, 1)), "y": np.array(truth)}, "eval")
+    network.transform({"x": np.zeros((1, 1)), "y": np.array(truth)}, "train")
+    return weights_of(model)[-len(start) :] - start
+
+
+@every_trainer
+def test_a_confident_mistake_has_the_gradient_of_its_logits(backend):
+    close(one_step(backend, [20.0, 0.0], "softmax", [1]), np.array([-1, 1]))
+    close(one_step(backend, [20.0, 0.0], "softmax", [[0, 1]]), np.array([-1, 1]))
+    close(one_step(backend, [-30.0], "sigmoid", [1]), np.array([1]))
+    close(one_step(backend, [200.0, 0.0], "softmax", [0]), np.zeros(2))
+
+
+@every_trainer
+@pytest.mark.parametrize(("start", "activation", "truth"), [([200.0, 0.0], "softmax", [1]), ([30.0], "sigmoid", [0])])
+def test_a_probability_that_has_rounded_to_zero_is_warned_of(backend, start, activation, truth):
+    with pytest.raises(fs.SlicingWarning, match="no gradient.*from_logits"):
+        one_step(backend, start, activation, truth)
+
+
+@every_backend
+def test_dice_loss_refuses_logits(backend):
+    with pytest.raises(fs.SlicingError, match="DiceLoss.*outside 0 to 1.*sigmoid"):
+        loss(fs.DiceLoss, backend, LOGITS, ONE_HOT)

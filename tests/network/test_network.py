@@ -116,7 +116,7 @@ def test_a_sliced_key_comes_back_as_it_went_in_unless_it_is_unsliced():
 def test_slices_per_call_groups_only_the_models():
     before, model, after = Recorder(), Recorder(), Recorder()
     ops = [fs.LambdaOp(before, "x", "a"), fs.ModelOp(model, "a", "b"), fs.LambdaOp(after, "b", "c")]
-    result = fs.Network(ops, slicers=fs.AxisSlicer(0, "x", "c"), slices_per_call=3).transform(
+    result = fs.Network(ops, slicers=fs.AxisSlicer(0, "x", "c"), slices_per_call=3, join="stack").transform(
         {"x": noise(4, 2)}, "infer"
     )
     same(result["c"], noise(4, 2))

@@ -18,7 +18,6 @@ from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._call import Call
 from fe_slicing.engine._feed import Group
 from fe_slicing.engine._gradients import differentiable
-from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
 from fe_slicing.engine._store._sources import Footprint, Slab
 from fe_slicing.errors import SlicingError
@@ -206,7 +205,7 @@ class Blocks:
 
         merging = Merging(job, call.owners.get, Place(NUMPY), False, None if notes is None else notes.append)
         with differentiable(False):
-            run(job, watched, merging, self.sliced._slices_per_call, halving=Halving(self._fitted))
+            self.sliced._loop(job, watched, merging, halving=Halving(self._fitted))
             return call, merging.results()
 
     def _note_size(self, outputs: Mapping[Key, Any], pieces: int) -> None:

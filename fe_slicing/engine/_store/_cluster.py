@@ -10,7 +10,7 @@ from typing import Any
 
 from fe_slicing.engine._store._blocks import Owned
 from fe_slicing.engine._store._writers import Checksums, Work
-from fe_slicing.errors import SlicingError, require
+from fe_slicing.errors import SlicingError, collecting_warnings, require, warn
 
 distributed = require("distributed", "dask")
 
@@ -59,8 +59,9 @@ def _is_cancelled() -> bool:
     return task is None or task.state == "cancelled"
 
 
-def _run_block(name: str, owned: Owned) -> Checksums:
-    return distributed.get_worker().plugins[name].run(owned)
+def _run_block(name: str, owned: Owned) -> tuple[Checksums, list[str]]:
+    with collecting_warnings() as messages:
+        return distributed.get_worker().plugins[name].run(owned), messages
 
 
 def check_client(client: Any) -> None:
@@ -69,9 +70,16 @@ def check_client(client: Any) -> None:
 
 
 def run_on_cluster(
-    client: Any, pickled: bytes, blocks: Iterable[tuple[int, Owned]], on_done: Callable[[int, Checksums], None]
+    client: Any,
+    pickled: bytes,
+    blocks: Iterable[tuple[int, Owned]],
+    on_done: Callable[[int, Checksums], None],
+    owner: object,
 ) -> None:
-    """Keep two blocks for each thread in flight. After an error, those are seen through, so none is lost."""
+    """Keep two blocks for each thread in flight. After an error, those are seen through, so none is lost.
+
+    The workers' warnings are issued here, once for `owner`.
+    """
     name, waiting = f"fe_slicing-{uuid.uuid4().hex}", iter(blocks)
     client.register_plugin(_Delivery(pickled), name=name)
     running: dict[Any, int] = {}
@@ -88,7 +96,9 @@ def run_on_cluster(
             for future in ended:
                 number = running.pop(future)
                 try:
-                    checksums = future.result()
+                    checksums, messages = future.result()
+                    for message in messages:
+                        warn(owner, message, message)
                 except Exception as error:
                     failure = failure or error
                 else:

@@ -151,6 +151,6 @@ def _run_missing(
         if pack is not None and missing:
             from fe_slicing.engine._store._cluster import run_on_cluster
 
-            run_on_cluster(client, pack(work), missing, on_done)
+            run_on_cluster(client, pack(work), missing, on_done, blocks.sliced)
         else:
             work.run_here(missing, on_done)

@@ -1,0 +1,188 @@
+"""Taking one container apart, and making another like it.
+
+A class is not called to make it: a constructor that scales or converts its arguments would do so a second time.
+"""
+
+import contextlib
+import dataclasses
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.errors import warn
+
+Entries = dict[Any, Any]
+Rebuild = Callable[[Entries], Any]
+
+
+def is_standard(kind: type) -> bool:
+    return issubclass(kind, Mapping | tuple | list) or dataclasses.is_dataclass(kind)
+
+
+def as_pytree(value: Any) -> tuple[Entries, Rebuild] | None:
+    """The entries of a class that is registered with torch or JAX, and the way back. Neither is imported for this."""
+    torch, jax = sys.modules.get("torch.utils._pytree"), sys.modules.get("jax.tree_util")
+    if torch is not None and (node := torch.SUPPORTED_NODES.get(type(value))) is not None:
+        parts, context = node.flatten_fn(value)
+        return dict(enumerate(parts)), lambda entries: node.unflatten_fn(list(entries.values()), context)
+    if jax is not None and not jax.all_leaves([value]):
+        parts, tree = jax.tree_flatten(value, is_leaf=lambda part: part is not value)
+        return dict(enumerate(parts)), lambda entries: tree.unflatten(entries.values())
+    return None
+
+
+def children(container: Any) -> Entries:
+    """The entries of one container, by name or position."""
+    if isinstance(container, Mapping):
+        return dict(container.items())
+    if isinstance(container, tuple | list):
+        return dict(enumerate(container))
+    pytree = as_pytree(container)
+    if not dataclasses.is_dataclass(container):
+        return {} if pytree is None else pytree[0]
+    fields = {f.name: getattr(container, f.name) for f in dataclasses.fields(container) if hasattr(container, f.name)}
+    if pytree is None:
+        return fields
+    dynamic = set(map(id, pytree[0].values()))  # What the registration leaves out is a setting, and no data.
+    return {name: value for name, value in fields.items() if id(value) in dynamic or _has_array(value)}
+
+
+def _has_array(value: Any) -> bool:
+    return hasattr(value, "shape") or (is_standard(type(value)) and any(map(_has_array, children(value).values())))
+
+
+def rebuilder(container: Any) -> Rebuild:
+    """A function from entries to a container of this type. It keeps no reference to the old entries."""
+    kind = type(container)
+    if kind is dict or kind is OrderedDict:
+        return kind
+    if kind is tuple or kind is list:
+        return lambda entries: kind(entries.values())
+    if not is_standard(kind) and (pytree := as_pytree(container)) is not None:
+        return pytree[1]
+    return _Rebuilder(container)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    owners = (owner for owner in type(item).__mro__ if "__slots__" in vars(owner) or owner is defaultdict)
+    slots = (name for owner in owners for name, slot in vars(owner).items() if isinstance(slot, MemberDescriptorType))
+    return {**getattr(item, "__dict__", {}), **{name: getattr(item, name) for name in slots if hasattr(item, name)}}
+
+
+def bare(kind: Any, entries: Entries) -> Any:
+    """An instance that holds the entries if it is a dict, a list or a tuple, made with none of its class's own code."""
+    base = next(owner for owner in kind.__mro__ if isinstance(vars(owner).get("__new__"), BuiltinFunctionType))
+    if issubclass(kind, tuple):
+        return base.__new__(kind, tuple(entries.values()))
+    made = base.__new__(kind)
+    if isinstance(made, list):
+        list.extend(made, entries.values())
+    elif isinstance(made, dict):
+        store: Any = OrderedDict if isinstance(made, OrderedDict) else dict
+        for name, value in entries.items():
+            store.__setitem__(made, name, value)
+    return made
+
+
+class _Rebuilder:
+    """An attribute is an entry, a dict of all the entries, derived from them by the constructor, or else kept."""
+
+    def __init__(self, container: Any) -> None:
+        self._kind, entries, attributes = type(container), children(container), _attributes(container)
+        self._is_own_dict = getattr(container, "__dict__", None) is container
+        self._mirrors = [name for name, value in attributes.items() if name in entries and entries[name] is value]
+        self._stores = {name: type(value) for name, value in attributes.items() if _holds(value, entries)}
+        self._kept = {name: v for name, v in attributes.items() if name not in (*self._mirrors, *self._stores)}
+        self._is_opaque = isinstance(container, Mapping) and not (
+            isinstance(container, dict) or self._stores or len(self._mirrors) == len(entries) > 0
+        )
+        self._derived: list[str] = []
+        self._shapes: list[Any] | None = None
+        fields = getattr(container, "__dataclass_fields__", ())
+        extras = [n for n, v in self._kept.items() if v is not None and n not in fields and n != "default_factory"]
+        if extras and not self._is_opaque:
+            self._sort_out(extras, entries)
+
+    def _sort_out(self, extras: list[str], entries: Entries) -> None:
+        """Only the constructor knows what it derives. It is trusted if, on copies, it leaves the entries alone."""
+        with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
+            trial = self._constructed(_protected(entries))
+            if _same(children(trial), entries):
+                made = _attributes(trial)
+                self._derived = [name for name in extras if name in made and _same(made[name], self._kept[name])]
+                self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
+                return
+        if any(not isinstance(self._kept[name], str | bool) for name in extras):
+            self._shapes, self._extras = _shapes(entries), extras
+
+    def _constructed(self, entries: Entries) -> Any:
+        kind = self._kind
+        if dataclasses.is_dataclass(kind):
+            given = {**self._kept, **entries}
+            return kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.init and f.name in given})
+        if issubclass(kind, Mapping):
+            return kind(entries)  # type: ignore[call-arg]
+        return kind(*entries.values()) if hasattr(kind, "_fields") else kind(list(entries.values()))
+
+    def __call__(self, entries: Entries) -> Any:
+        if self._is_opaque:  # Nothing shows where this mapping keeps its entries.
+            return self._constructed(entries)
+        made, fresh = bare(self._kind, entries), _attributes(self._constructed(entries)) if self._derived else {}
+        if self._is_own_dict:
+            object.__setattr__(made, "__dict__", made)
+        for name, value in {
+            **self._kept,
+            **{name: fresh[name] for name in self._derived if name in fresh},
+            **{name: entries[name] for name in self._mirrors},
+            **{name: store(entries) for name, store in self._stores.items()},
+        }.items():
+            object.__setattr__(made, name, value)
+        if self._shapes is not None and self._shapes != _shapes(entries):
+            warn(
+                self,
+                "stale",
+                f"A {self._kind.__name__} is cut or merged, but its attributes {self._extras} are carried over as "
+                "they were, since its constructor cannot safely be run again. If they depend on the arrays, make "
+                "them properties; if not, make them fields or class attributes.",
+            )
+        return made
+
+
+def _holds(value: Any, entries: Entries) -> bool:
+    is_alike = type(value) in (dict, OrderedDict) and value.keys() == entries.keys()
+    return is_alike and all(value[name] is entry for name, entry in entries.items())
+
+
+def _shapes(value: Any) -> Any:
+    return list(map(_shapes, children(value).values())) if _is_walked(value) else getattr(value, "shape", None)
+
+
+def _is_walked(value: Any) -> bool:
+    return is_standard(type(value)) and not hasattr(value, "shape")
+
+
+def _protected(value: Any) -> Any:
+    if _is_walked(value):
+        return rebuilder(value)({name: _protected(child) for name, child in children(value).items()})
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value.clone() if hasattr(value, "clone") and hasattr(value, "shape") else value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if _is_walked(a):
+        a, b = children(a), children(b)
+        return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
+    if not hasattr(a, "shape"):
+        return bool(a == b)
+    if a.shape != b.shape:
+        return False
+    agrees = (a == b) | ((a != a) & (b != b))
+    return bool(agrees.all() if hasattr(agrees, "all") else np.all(agrees))

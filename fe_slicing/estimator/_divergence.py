@@ -1,0 +1,78 @@
+"""Ending a run whose loss or weights are no longer finite, before anything is saved over the last good ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.errors import SlicingError, warn
+from fe_slicing.estimator._system import System, loggable
+from fe_slicing.network._build import trainer_of
+from fe_slicing.network._update_op import UpdateOp
+
+_MOST_SKIPPED = 30  # A loss scale that has been halved this often was not the cause.
+_REMEDY = "Nothing has been saved since. Look for NaN in the data, or lower the learning rate."
+
+
+class Divergence:
+    """A loss that is not finite is harmless while the weights are: a loss scaler skips that step, and torch's losses
+    give NaN but no gradient for a batch in which every target is ignored.
+    """
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._before = self._non_finite()  # Masks and observers hold infinities by design.
+        self._first: str | None = None
+        self._streaks: dict[str, int] = {}
+        self._steps: dict[str, list[bool]] = {}
+
+    def _non_finite(self) -> set[str]:
+        return {
+            f"{name} of {getattr(model, 'model_name', 'a model')}"
+            for trainer, model, optimizers in self._system._trained()
+            if optimizers
+            for name in trainer.non_finite(model, optimizers)
+        }
+
+    def check(self, updates: Sequence[UpdateOp], data: Mapping[str, Any]) -> None:
+        """After each training batch and its traces, which may themselves stop the run or roll it back."""
+        for op in (op for op in updates if op.loss_name in data and op.model.current_optimizer is not None):
+            key, value = op.loss_name, np.asarray(loggable(data[op.loss_name]), "float64")
+            is_finite = bool(np.isfinite(value).all())
+            trainer: Any = trainer_of(op.model)
+            if trainer.scales_loss(op.model, op.model.current_optimizer):
+                self._streaks[key] = 0 if is_finite else self._streaks.get(key, 0) + 1
+            else:
+                self._steps.setdefault(key, []).append(is_finite)
+            if is_finite or self._system.stop_training:
+                continue
+            self._first = self._first or f"The loss {key!r} became {value.sum()} at {self._now()}"
+            self._refuse_spoiled_weights()
+            if self._streaks.get(key, 0) >= _MOST_SKIPPED:
+                raise SlicingError(f"{self._first}, and no loss scale has cured that. {_REMEDY}")
+
+    def _now(self) -> str:
+        return f"step {self._system.global_step}, in epoch {self._system.epoch_idx}"
+
+    def _refuse_spoiled_weights(self) -> None:
+        if spoiled := sorted(self._non_finite() - self._before):
+            cause = self._first or f"A gradient was not finite by {self._now()}"
+            raise SlicingError(f"{cause}, and {spoiled[0]} is no longer finite. {_REMEDY}")
+
+    def is_sound_after_epoch(self) -> bool:
+        """False if a trace has stopped a run that diverged, which then ends without an error and is not saved."""
+        if self._system.stop_training:
+            return not self._non_finite() - self._before
+        self._refuse_spoiled_weights()
+        for key, are_finite in self._steps.items():
+            if not any(are_finite):
+                raise SlicingError(f"{self._first}, and {key!r} was not finite at any step of that epoch. {_REMEDY}")
+            if not all(are_finite):
+                warn(
+                    self._system,
+                    ("not finite", key),
+                    f"{self._first}. The weights are still finite, so training goes on. If such a batch has no target "
+                    "that counts, have the loss be 0 for it, as CrossEntropy does.",
+                )
+        self._first, self._steps = None, {}
+        return True

@@ -1,0 +1,82 @@
+"""Other libraries' objects whose state a run depends on: random generators, and whatever has a `state_dict`."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.estimator._checkpoint import is_plain_data
+
+_WAYS_TO_DATA = ("dataset", "sampler", "batch_sampler", "collate_fn")
+
+
+def _generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if isinstance(item, np.random.Generator):
+        return lambda: item.bit_generator.state, lambda state: setattr(item.bit_generator, "state", state)
+    if isinstance(item, np.random.RandomState):
+        return lambda: item.get_state(legacy=False), item.set_state
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return item.getstate, item.setstate
+    is_torch = type(item).__name__ == "Generator" and type(item).__module__.startswith("torch")
+    return (item.get_state, item.set_state) if is_torch else None
+
+
+def _access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to get its state and how to set it."""
+    if not all(hasattr(type(item), name) for name in ("state_dict", "load_state_dict")):
+        return _generator_access(item)
+
+    groups = item.optimizer.param_groups if hasattr(item, "get_last_lr") else []
+
+    def get() -> Any:
+        kept = {name: value for name, value in item.state_dict().items() if is_plain_data(value)}
+        return kept, [group["lr"] for group in groups]
+
+    def load(saved: Any) -> None:
+        state = item.state_dict()  # It has the entries that a checkpoint cannot keep, such as functions.
+        state.update({name: _like(state.get(name), value) for name, value in saved[0].items()})
+        item.load_state_dict(state)
+        for group, rate in zip(groups, saved[1], strict=False):  # Making a scheduler anew resets the rates.
+            group["lr"] = rate
+
+    return get, load
+
+
+def _like(current: Any, saved: Any) -> Any:
+    """A checkpoint keeps a Counter as a dict."""
+    return type(current)(saved) if isinstance(saved, dict) and hasattr(current, "most_common") else saved
+
+
+def find(values: Mapping[Any, Any], root: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Such objects among the values, and in their lists and dicts, each with its path."""
+    for name, value in values.items():
+        if _access(value) is not None:
+            yield f"{root}{name}", value
+        elif depth and isinstance(value, dict | list | tuple):
+            yield from find(value if isinstance(value, dict) else dict(enumerate(value)), f"{root}{name}.", depth - 1)
+
+
+def generators_of(sources: Sequence[Any]) -> dict[str, Any]:
+    """The generators of datasets and loaders, and of their samplers at any depth."""
+    found, waiting, seen = {}, [(str(number), source) for number, source in enumerate(sources)], set()
+    for path, owner in waiting:
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if _generator_access(value) is not None:
+                found[f"{path}.{name}"] = value
+            elif (name in _WAYS_TO_DATA or "sampler" in name) and id(value) not in seen:
+                seen.add(id(value))
+                waiting.append((f"{path}.{name}", value))
+    return found
+
+
+def states(items: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: [type(item).__name__, access[0]()] for path, item in items.items() if (access := _access(item))}
+
+
+def restore(items: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """An object that the program has since replaced with one of another class starts afresh."""
+    for path, item in items.items():
+        if path in saved and saved[path][0] == type(item).__name__ and (access := _access(item)):
+            access[1](copy.deepcopy(saved[path][1]))

@@ -1,0 +1,86 @@
+"""Several steps through a Network equal Keras's own `train_on_batch`."""
+
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import fe_slicing as fs
+from tests.network import keras_steps
+from tests.network.keras_steps import MODELS, WHOLE_BATCH_MODELS, by_hand, compare, dense, network_for
+from tests.support import close
+
+OPTIMIZERS = {
+    "sgd": lambda: keras.optimizers.SGD(0.1),
+    "adamw": lambda: keras.optimizers.AdamW(0.01, weight_decay=0.5),
+    "clipnorm": lambda: keras.optimizers.SGD(0.1, 0.9, clipnorm=0.2),
+    "global clipnorm": lambda: keras.optimizers.SGD(0.1, global_clipnorm=0.2),
+    "clipvalue": lambda: keras.optimizers.RMSprop(0.01, clipvalue=0.05),
+    "scaled": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1, clipnorm=0.2)),
+    "accumulating": lambda: keras.optimizers.SGD(0.1, gradient_accumulation_steps=2),
+}
+SGD = OPTIMIZERS["sgd"]
+
+
+@pytest.mark.parametrize(("size", "slices_per_call"), [(None, 1), (4, 1), (2, 2)])
+@pytest.mark.parametrize("name", MODELS)
+def test_models(name, size, slices_per_call):
+    compare(MODELS[name], SGD, SGD, size, slices_per_call=slices_per_call)
+
+
+@pytest.mark.parametrize("name", WHOLE_BATCH_MODELS)
+def test_models_that_see_the_whole_batch(name):
+    compare(WHOLE_BATCH_MODELS[name], SGD, SGD)
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers(name, size):
+    compare(MODELS["regularizers"], OPTIMIZERS[name], OPTIMIZERS[name], size)
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_losses_that_an_op_adds_itself_count_once_and_those_that_it_only_reads_still_count(size):
+    compare(MODELS["shared"], SGD, SGD, size, by_hand)
+    compare(MODELS["shared"], SGD, SGD, size, lambda m: [fs.LambdaOp(lambda e: (e, sum(m.losses))[0], "loss", "loss")])
+
+
+@pytest.mark.parametrize("size", [None, 1, 3])
+def test_a_regularizer_counts_once_for_each_step(size):
+    layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer=(penalty := keras.regularizers.L2(1.0)))
+    model = fs.build(lambda: keras.Sequential([keras.Input((1,)), layer]), "sgd")
+    network_for(model, size).transform({"x": np.zeros((4, 1)), "y": np.zeros((4, 1))}, "train")
+    close(layer.kernel.numpy(), np.array([[0.98]]))
+    assert layer.kernel.regularizer is penalty
+
+
+def test_keras_on_its_torch_backend():
+    environment = {**os.environ, "KERAS_BACKEND": "torch"}
+    done = subprocess.run([sys.executable, keras_steps.__file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "torch dropout" in done.stdout
+
+
+@pytest.mark.parametrize("kind", ["sequential", "functional"])
+def test_mixed_precision_leaves_a_float32_layer_as_it_is(kind):
+    layers = [
+        keras.layers.Rescaling(1e-6, dtype="float32"),
+        keras.layers.Dense(2),
+        keras.layers.Dense(2, dtype="float32"),
+    ]
+    model = keras.Sequential([inputs := keras.Input((3,)), *layers])
+    model = model if kind == "sequential" else keras.Model(inputs, model.outputs[0])
+    expected = model(x := np.full((2, 3), 1e6, "float32"))
+    model = fs.build(lambda: model, "sgd", mixed_precision=True)
+    assert [layer.compute_dtype for layer in layers] == ["float32", "float16", "float32"]
+    close(fs.Network([fs.ModelOp(model, "x", "y")]).predict_on_batch(x), expected, 1e-2)
+
+
+def test_mixed_precision_on_a_loaded_model_says_that_it_cannot_tell(tmp_path):
+    dense().save(tmp_path / "model.keras")
+    with pytest.warns(fs.SlicingWarning, match="loaded or cloned"):
+        model = fs.build(lambda: keras.saving.load_model(tmp_path / "model.keras"), "sgd", mixed_precision=True)
+    assert [layer.compute_dtype for layer in model.layers] == ["float16"] * 2

@@ -1,0 +1,177 @@
+"""Users' own containers, as arguments and as outputs."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pandas
+import pytest
+import torch
+from torch.utils import _pytree
+
+import fe_slicing as fs
+from tests.support import close, identity, noise, same
+
+X, CHUNKS = noise(5, 3), fs.ConcatSlicer(2)
+
+
+@dataclasses.dataclass
+class Scaled:
+    x: np.ndarray
+
+    def __post_init__(self):
+        self.x = self.x / 255
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    raw: dataclasses.InitVar[np.ndarray]
+    x: np.ndarray = dataclasses.field(init=False)
+
+    def __post_init__(self, raw):
+        object.__setattr__(self, "x", raw / 255)
+
+
+@dataclasses.dataclass
+class InPlace:
+    x: np.ndarray
+
+    def __post_init__(self):
+        self.x /= 255
+        self.unit = "share"
+
+
+class Named(collections.namedtuple("Named", "x")):
+    def __new__(cls, x):
+        return super().__new__(cls, x / 255)
+
+
+class Dictionary(dict):
+    def __init__(self, x):
+        super().__init__(x=x / 255)
+        self.__dict__ = self
+
+
+class Wrapped(collections.UserDict):
+    def __init__(self, x):
+        super().__init__(x=x / 255)
+
+    x = property(lambda self: self["x"])
+
+
+class Listed(list):
+    def __init__(self, x):
+        super().__init__([x / 255])
+
+    x = property(lambda self: self[0])
+
+
+class Node:
+    def __init__(self, x, unit="share"):
+        self.x, self.unit = x / 255, unit
+
+    @classmethod
+    def holding(cls, x, unit):
+        vars(made := object.__new__(cls)).update(x=x, unit=unit)
+        return made
+
+
+class JaxNode(Node):
+    pass
+
+
+class TorchNode(Node):
+    pass
+
+
+@dataclasses.dataclass
+class WithSetting(Scaled):
+    unit: str = "share"
+
+
+jax.tree_util.register_pytree_node(JaxNode, lambda n: ([n.x], n.unit), lambda unit, xs: JaxNode.holding(*xs, unit))
+_pytree.register_pytree_node(TorchNode, lambda n: ([n.x], n.unit), lambda xs, unit: TorchNode.holding(*xs, unit))
+jax.tree_util.register_dataclass(WithSetting, ["x"], ["unit"])
+
+
+@pytest.mark.parametrize(
+    "kind", [Scaled, Frozen, InPlace, Named, Dictionary, Wrapped, Listed, JaxNode, TorchNode, WithSetting]
+)
+def test_a_constructor_does_not_act_twice(kind):
+    given = kind(X.copy())
+    close(fs.sliced(lambda x, extra: x + extra.x.sum(0), fs.ConcatSlicer(2, slice=0))(X, given), X + X.sum(0) / 255)
+    close(fs.sliced(lambda batch: batch.x, CHUNKS)(given), X / 255)
+    made = fs.sliced(kind, CHUNKS)(X)
+    assert (type(made), getattr(made, "unit", None)) == (kind, getattr(given, "unit", None))
+    for container in (made, given, fs.to_tensor(given, "torch"), next(fs.batch(fs.unbatch([given]), 5))):
+        close(container.x, X / 255)
+    assert fs.spec_of(made) == fs.spec_of(given)
+
+
+@dataclasses.dataclass
+class Counted:
+    x: np.ndarray
+
+    def __post_init__(self):
+        self.rows = len(self.x)
+
+
+def test_what_a_constructor_derives_follows_the_piece_and_the_rest_is_kept():
+    given, seen = Counted(X), []
+    given.source = "scanner"
+    result = fs.sliced(lambda batch: seen.append((batch.rows, batch.source)) or batch, CHUNKS)(given)
+    assert seen == [(2, "scanner"), (2, "scanner"), (1, "scanner")]
+    assert result.rows == 5
+
+
+def test_an_attribute_that_may_go_stale_is_warned_of():
+    class Both(Counted):
+        def __post_init__(self):
+            self.x, self.rows = self.x / 255, len(self.x)
+
+    with pytest.raises(fs.SlicingWarning, match=r"Both is cut or merged, but its attributes \['rows'\]"):
+        fs.sliced(lambda batch: batch.x, CHUNKS)(Both(X))
+
+
+def test_the_libraries_own_containers():
+    x = torch.from_numpy(X)
+    result = fs.sliced(lambda piece: piece.max(1), CHUNKS)(x)
+    same(result.indices, x.max(1).indices)
+    result = fs.sliced(identity, CHUNKS)(collections.defaultdict(list, x=X))
+    assert result["absent"] == []
+    log = collections.deque([X])
+    fs.sliced(lambda x, log: log.append(x) or x, fs.ConcatSlicer(2, slice=0))(X, log)
+    assert len(log) == 4
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}])
+def test_a_nest_that_is_too_deep_gets_a_clear_error(wrap):
+    deep = X
+    for _ in range(2000):
+        deep = wrap(deep)
+    for use in (fs.sliced(identity, CHUNKS), fs.spec_of, fs.to_number, lambda nest: next(fs.batch([nest], 1))):
+        with pytest.raises(fs.SlicingError, match="too deep"):
+            use(deep)
+
+
+@pytest.mark.parametrize("slicer", [CHUNKS, fs.AxisSlicer(0), fs.SlidingSlicer((3,), 2, "mirror"), fs.FlipSlicer(0)])
+def test_a_pandas_series_is_cut_by_position(slicer):
+    series = pandas.Series(X[:, 0], index=[4, 3, 9, 0, 1])
+    close(fs.sliced(np.negative, slicer)(series), -X[:, 0])
+    if not isinstance(slicer, fs.FlipSlicer):
+        close(fs.sliced(np.negative, slicer).store(np.empty(5), series), -X[:, 0])
+
+
+def test_a_data_frame_gets_a_clear_error():
+    with pytest.raises(TypeError, match=r"DataFrame.*to_numpy"):
+        fs.sliced(identity, fs.ConcatSlicer(2, slice=0))(pandas.DataFrame(X))
+
+
+def test_a_slicers_class_is_told_from_a_slicer():
+    for use in (
+        lambda: fs.sliced(identity, [CHUNKS, fs.MeanUnslicer]),
+        lambda: fs.forward_slicers([fs.AxisSlicer], {}),
+    ):
+        with pytest.raises(TypeError, match="got the class .* Call it"):
+            use()
