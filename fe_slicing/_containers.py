@@ -8,6 +8,7 @@ import dataclasses
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
@@ -96,12 +97,18 @@ class _Rebuilder:
         self._is_own_dict = getattr(container, "__dict__", None) is container
         self._mirrors = [name for name, value in attributes.items() if name in entries and entries[name] is value]
         self._stores = {name: type(value) for name, value in attributes.items() if _holds(value, entries)}
-        self._kept = {name: v for name, v in attributes.items() if name not in (*self._mirrors, *self._stores)}
+        self._kept = {
+            name: value
+            for name, value in attributes.items()
+            if name not in (*self._mirrors, *self._stores)
+            and not isinstance(getattr(self._kind, str(name), None), cached_property)
+        }
         self._is_opaque = isinstance(container, Mapping) and not (
             isinstance(container, dict) or self._stores or len(self._mirrors) == len(entries) > 0
         )
         self._derived: list[str] = []
-        self._shapes: list[Any] | None = None
+        self._doubtful: list[str] = []  # They may have been computed from the entries, and not fit others.
+        self._is_trusted = False
         fields = getattr(container, "__dataclass_fields__", ())
         extras = [n for n, v in self._kept.items() if v is not None and n not in fields and n != "default_factory"]
         if extras and not self._is_opaque:
@@ -109,15 +116,17 @@ class _Rebuilder:
 
     def _sort_out(self, extras: list[str], entries: Entries) -> None:
         """Only the constructor knows what it derives. It is trusted if, on copies, it leaves the entries alone."""
+        self._shapes, made = _shapes(entries), {}
         with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
             trial = self._constructed(_protected(entries))
             if _same(children(trial), entries):
-                made = _attributes(trial)
-                self._derived = [name for name in extras if name in made and _same(made[name], self._kept[name])]
-                self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
-                return
-        if any(not isinstance(self._kept[name], str | bool) for name in extras):
-            self._shapes, self._extras = _shapes(entries), extras
+                found = _attributes(trial)
+                self._derived = [name for name in extras if name in found and _same(found[name], self._kept[name])]
+                self._is_trusted, made = True, found
+        self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
+        # What the constructor leaves blank may be a cache. What it sets otherwise is a setting.
+        blank = (name for name in extras if name in self._kept and _is_blank(made.get(name)))
+        self._doubtful = [name for name in blank if not isinstance(self._kept[name], str | bool)]
 
     def _constructed(self, entries: Entries) -> Any:
         kind = self._kind
@@ -131,25 +140,31 @@ class _Rebuilder:
     def __call__(self, entries: Entries) -> Any:
         if self._is_opaque:  # Nothing shows where this mapping keeps its entries.
             return self._constructed(entries)
-        made, fresh = bare(self._kind, entries), _attributes(self._constructed(entries)) if self._derived else {}
+        is_stale = bool(self._doubtful) and self._shapes != _shapes(entries)
+        anew = [*self._derived, *(self._doubtful if is_stale and self._is_trusted else ())]
+        made, fresh = bare(self._kind, entries), _attributes(self._constructed(entries)) if anew else {}
         if self._is_own_dict:
             object.__setattr__(made, "__dict__", made)
         for name, value in {
-            **self._kept,
-            **{name: fresh[name] for name in self._derived if name in fresh},
-            **{name: entries[name] for name in self._mirrors},
+            **{name: value for name, value in self._kept.items() if name not in anew},
+            **{name: fresh[name] for name in anew if name in fresh},
+            **{name: entries[name] for name in self._mirrors if name in entries},
             **{name: store(entries) for name, store in self._stores.items()},
         }.items():
             object.__setattr__(made, name, value)
-        if self._shapes is not None and self._shapes != _shapes(entries):
+        if is_stale and not self._is_trusted:
             warn(
                 self,
                 "stale",
-                f"A {self._kind.__name__} is cut or merged, but its attributes {self._extras} are carried over as "
+                f"A {self._kind.__name__} is cut or merged, but its attributes {self._doubtful} are carried over as "
                 "they were, since its constructor cannot safely be run again. If they depend on the arrays, make "
                 "them properties; if not, make them fields or class attributes.",
             )
         return made
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list | set) and not value)
 
 
 def _holds(value: Any, entries: Entries) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -123,6 +124,28 @@ def test_what_a_constructor_derives_follows_the_piece_and_the_rest_is_kept():
     result = fs.sliced(lambda batch: seen.append((batch.rows, batch.source)) or batch, CHUNKS)(given)
     assert seen == [(2, "scanner"), (2, "scanner"), (1, "scanner")]
     assert result.rows == 5
+
+
+def test_a_cache_is_not_carried_over_to_a_piece():
+    @dataclasses.dataclass
+    class Caching:
+        x: np.ndarray
+
+        def __post_init__(self):
+            self.known = {}
+
+        @functools.cached_property
+        def doubled(self):
+            return 2 * self.x
+
+        def tripled(self):
+            return self.known.setdefault(3, 3 * self.x)
+
+    def model(batch):
+        return batch.doubled + batch.tripled()
+
+    whole = model(given := Caching(X))
+    same(fs.sliced(model, CHUNKS)(given), whole)
 
 
 def test_an_attribute_that_may_go_stale_is_warned_of():

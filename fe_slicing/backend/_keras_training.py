@@ -159,7 +159,7 @@ class KerasTrainer(Trainer):
 
     def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
         floats = (weight for weight in model.weights if "float" in weight.dtype)
-        return {weight.path for weight in floats if not tf.reduce_all(tf.math.is_finite(weight.value))}
+        return {w.path for w in floats if tf.reduce_any(~tf.math.is_finite(w) if w.trainable else tf.math.is_nan(w))}
 
     def is_built(self, model: Any) -> bool:
         return model.built

@@ -195,7 +195,8 @@ class TorchTrainer(Trainer):
         outside = ((f"the optimizer's weight {n}", w) for n, w in enumerate(_outside(model, optimizers)))
         named = itertools.chain(model.named_parameters(), model.named_buffers(), outside)
         floats = ((name, x) for name, x in named if not torch.nn.parameter.is_lazy(x) and x.is_floating_point())
-        return {name for name, x in floats if x.layout is torch.strided and not x.isfinite().all()}
+        dense = ((name, x) for name, x in floats if x.layout is torch.strided)
+        return {name for name, x in dense if (~x.isfinite() if x.requires_grad else x.isnan()).any()}
 
     def is_built(self, model: Any) -> bool:
         return not any(map(torch.nn.parameter.is_lazy, model.parameters()))

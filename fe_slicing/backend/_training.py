@@ -103,7 +103,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
-        """The names of the weights and statistics that hold a NaN or an infinity."""
+        """The names of the weights that are not finite, and the statistics that hold a NaN. A mask may be infinite."""
 
     def is_built(self, model: Any) -> bool:
         return True

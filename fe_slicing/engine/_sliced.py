@@ -77,13 +77,12 @@ class Sliced:
             return job, call, merging.results()
 
     def _loop(self, job: Job, call: Callable[[Group], Outputs], merging: Merging, **options: Any) -> None:
-        check = JoinCheck(self, self._try)
+        # Further calls would change running statistics.
+        check = None if self._slices_per_call == 1 or self._is_left_in_training() else JoinCheck(self, self._try)
         run(job, call, merging, self._slices_per_call, join=self._join, check_join=check, **options)
 
     def _try(self, group: Group, joins: bool) -> Outputs:
         """A call whose outputs are only looked at."""
-        if self._is_left_in_training():
-            raise SlicingError("A further call would change the model's running statistics.")
         with differentiable(False), collecting_warnings():
             return Call(self._fn, group.job, self._place(), joins, self._per_sample, None)(group)
 

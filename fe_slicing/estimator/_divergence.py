@@ -21,7 +21,7 @@ class Divergence:
 
     def __init__(self, system: System) -> None:
         self._system = system
-        self._before = self._non_finite()  # Masks and observers hold infinities by design.
+        self._before = self._non_finite()  # A CRF rules transitions out with weights of minus infinity.
         self._first: str | None = None
         self._streaks: dict[str, int] = {}
         self._steps: dict[str, list[bool]] = {}
