@@ -70,11 +70,14 @@ class KerasTrainer(Trainer):
     def mix_precision(self, model: Any) -> None:
         """A layer that was given no dtype holds the global policy itself, and any other has one of its own."""
         layers = [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
-        chosen = [layer for layer in layers if layer.dtype_policy is not keras.config.dtype_policy()]
+        chosen = {id(layer) for layer in layers if layer.dtype_policy is not keras.config.dtype_policy()}
+        for layer in layers:  # It clones the layer that it is given, and a clone always names its dtype.
+            if isinstance(layer, keras.layers.Bidirectional) and id(layer) not in chosen:
+                chosen -= set(map(id, layer._flatten_layers()))
         inner = [layer for layer in layers if not isinstance(layer, keras.Model)]
-        is_loaded = len(inner) > 1 and all(any(layer is one for one in chosen) for layer in inner)
+        is_loaded = len(inner) > 1 and chosen.issuperset(map(id, inner))
         if is_loaded and all(layer.dtype_policy.name == "float32" for layer in layers):
-            chosen = []
+            chosen = set()
             warn(
                 None,
                 None,
@@ -84,7 +87,7 @@ class KerasTrainer(Trainer):
             )
         for layer in layers:
             # A Sequential computes nothing, but would cast its input before a float32 layer could see it.
-            is_left = isinstance(layer, keras.Sequential) or any(layer is one for one in chosen)
+            is_left = isinstance(layer, keras.Sequential) or id(layer) in chosen
             if layer.dtype_policy.name == "float32" and not is_left:
                 layer.dtype_policy = "mixed_float16"
 

@@ -79,6 +79,12 @@ def test_mixed_precision_leaves_a_float32_layer_as_it_is(kind):
     close(fs.Network([fs.ModelOp(model, "x", "y")]).predict_on_batch(x), expected, 1e-2)
 
 
+def test_mixed_precision_reaches_the_layers_that_keras_clones():
+    layer = keras.layers.Bidirectional(keras.layers.GRU(2))
+    fs.build(lambda: keras.Sequential([keras.Input((3, 2)), layer]), "sgd", mixed_precision=True)
+    assert layer.forward_layer.cell.compute_dtype == layer.backward_layer.compute_dtype == "float16"
+
+
 def test_mixed_precision_on_a_loaded_model_says_that_it_cannot_tell(tmp_path):
     dense().save(tmp_path / "model.keras")
     with pytest.warns(fs.SlicingWarning, match="loaded or cloned"):
