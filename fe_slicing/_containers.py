@@ -5,6 +5,7 @@ A class is not called to make it: a constructor that scales or converts its argu
 
 import contextlib
 import dataclasses
+import inspect
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from fe_slicing.errors import warn
 
 Entries = dict[Any, Any]
 Rebuild = Callable[[Entries], Any]
+_ABSENT = object()
 
 
 def is_standard(kind: type) -> bool:
@@ -53,7 +55,7 @@ def children(container: Any) -> Entries:
 
 
 def _has_array(value: Any) -> bool:
-    return hasattr(value, "shape") or (is_standard(type(value)) and any(map(_has_array, children(value).values())))
+    return any(map(_has_array, children(value).values())) if _is_walked(value) else hasattr(value, "shape")
 
 
 def rebuilder(container: Any) -> Rebuild:
@@ -71,7 +73,16 @@ def rebuilder(container: Any) -> Rebuild:
 def _attributes(item: Any) -> dict[str, Any]:
     owners = (owner for owner in type(item).__mro__ if "__slots__" in vars(owner) or owner is defaultdict)
     slots = (name for owner in owners for name, slot in vars(owner).items() if isinstance(slot, MemberDescriptorType))
-    return {**getattr(item, "__dict__", {}), **{name: getattr(item, name) for name in slots if hasattr(item, name)}}
+    found = {name: _own(item, name) for name in slots}
+    return {**_own(item, "__dict__", {}), **{name: value for name, value in found.items() if value is not _ABSENT}}
+
+
+def _own(item: Any, name: str, default: Any = _ABSENT) -> Any:
+    """Past any `__getattr__`, which in a dict with attribute access raises KeyError, or makes a value up."""
+    try:
+        return object.__getattribute__(item, name)
+    except AttributeError:
+        return default
 
 
 def bare(kind: Any, entries: Entries) -> Any:
@@ -94,7 +105,7 @@ class _Rebuilder:
 
     def __init__(self, container: Any) -> None:
         self._kind, entries, attributes = type(container), children(container), _attributes(container)
-        self._is_own_dict = getattr(container, "__dict__", None) is container
+        self._is_own_dict = _own(container, "__dict__") is container
         self._mirrors = [name for name, value in attributes.items() if name in entries and entries[name] is value]
         self._stores = {name: type(value) for name, value in attributes.items() if _holds(value, entries)}
         self._kept = {
@@ -108,25 +119,30 @@ class _Rebuilder:
         )
         self._derived: list[str] = []
         self._doubtful: list[str] = []  # They may have been computed from the entries, and not fit others.
-        self._is_trusted = False
-        fields = getattr(container, "__dataclass_fields__", ())
+        self._renewed: list[str] = []  # Likewise, but the constructor starts them afresh.
+        fields = getattr(self._kind, "__dataclass_fields__", ())
         extras = [n for n, v in self._kept.items() if v is not None and n not in fields and n != "default_factory"]
         if extras and not self._is_opaque:
             self._sort_out(extras, entries)
 
     def _sort_out(self, extras: list[str], entries: Entries) -> None:
         """Only the constructor knows what it derives. It is trusted if, on copies, it leaves the entries alone."""
-        self._shapes, made = _shapes(entries), {}
+        self._shapes, made = _shapes(entries), None
         with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
             trial = self._constructed(_protected(entries))
             if _same(children(trial), entries):
                 found = _attributes(trial)
                 self._derived = [name for name in extras if name in found and _same(found[name], self._kept[name])]
-                self._is_trusted, made = True, found
+                made = found
         self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
-        # What the constructor leaves blank may be a cache. What it sets otherwise is a setting.
-        blank = (name for name in extras if name in self._kept and _is_blank(made.get(name)))
-        self._doubtful = [name for name in blank if not isinstance(self._kept[name], str | bool)]
+        left = [name for name in extras if name in self._kept and not isinstance(self._kept[name], str | bool)]
+        if made is None:
+            self._doubtful = left
+            return
+        # What the constructor takes as an argument, or sets to something, is a setting. The rest may be a cache.
+        arguments = inspect.signature(self._kind.__init__).parameters
+        self._renewed = [name for name in left if _is_blank(made.get(name)) and name.lstrip("_") not in arguments]
+        self._doubtful = [name for name in left if name not in self._renewed and _has_array(self._kept[name])]
 
     def _constructed(self, entries: Entries) -> Any:
         kind = self._kind
@@ -140,8 +156,8 @@ class _Rebuilder:
     def __call__(self, entries: Entries) -> Any:
         if self._is_opaque:  # Nothing shows where this mapping keeps its entries.
             return self._constructed(entries)
-        is_stale = bool(self._doubtful) and self._shapes != _shapes(entries)
-        anew = [*self._derived, *(self._doubtful if is_stale and self._is_trusted else ())]
+        is_stale = bool(self._doubtful or self._renewed) and self._shapes != _shapes(entries)
+        anew = [*self._derived, *(self._renewed if is_stale else ())]
         made, fresh = bare(self._kind, entries), _attributes(self._constructed(entries)) if anew else {}
         if self._is_own_dict:
             object.__setattr__(made, "__dict__", made)
@@ -152,12 +168,12 @@ class _Rebuilder:
             **{name: store(entries) for name, store in self._stores.items()},
         }.items():
             object.__setattr__(made, name, value)
-        if is_stale and not self._is_trusted:
+        if is_stale and self._doubtful:
             warn(
                 self,
                 "stale",
                 f"A {self._kind.__name__} is cut or merged, but its attributes {self._doubtful} are carried over as "
-                "they were, since its constructor cannot safely be run again. If they depend on the arrays, make "
+                "they were, since its constructor cannot make them again. If they depend on the arrays, make "
                 "them properties; if not, make them fields or class attributes.",
             )
         return made
@@ -177,7 +193,7 @@ def _shapes(value: Any) -> Any:
 
 
 def _is_walked(value: Any) -> bool:
-    return is_standard(type(value)) and not hasattr(value, "shape")
+    return is_standard(type(value)) and not hasattr(type(value), "shape")
 
 
 def _protected(value: Any) -> Any:

@@ -126,6 +126,32 @@ def test_what_a_constructor_derives_follows_the_piece_and_the_rest_is_kept():
     assert result.rows == 5
 
 
+@pytest.mark.parametrize("look_up", [dict.__getitem__, dict.get])
+def test_a_dict_with_attribute_access(look_up):
+    config = type("Config", (dict,), {"__getattr__": look_up})(gain=2, x=X)
+    same(fs.sliced(lambda x, config: x * config.gain, CHUNKS)(X, config=config), 2 * X)
+    same(fs.sliced(identity, CHUNKS)(type(config)(x=X)).x, X)
+
+
+def test_an_argument_of_the_constructor_is_kept_and_an_array_made_from_one_is_warned_of():
+    class Heads(list):
+        def __init__(self, items=(), names=None):
+            super().__init__(items)
+            self.names = names
+
+    @dataclasses.dataclass
+    class Masked:
+        x: np.ndarray
+        level: dataclasses.InitVar[float] = 0.0
+
+        def __post_init__(self, level):
+            self.mask = self.x > level
+
+    assert fs.sliced(lambda x: Heads([x], ["only"]), CHUNKS)(X).names == ["only"]
+    with pytest.raises(fs.SlicingWarning, match=r"\['mask'\] are carried over"):
+        fs.sliced(lambda batch: batch.x, CHUNKS)(Masked(X, 9.0))
+
+
 def test_a_cache_is_not_carried_over_to_a_piece():
     @dataclasses.dataclass
     class Caching:

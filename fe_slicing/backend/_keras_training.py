@@ -44,6 +44,19 @@ def _scaled(gradients: Gradients, factor: Tensor) -> Gradients:
     return [None if g is None else tf.convert_to_tensor(g) * tf.cast(factor, g.dtype) for g in gradients]
 
 
+def _reaches(loss: Tensor, stops: Sequence[Tensor], variables: Sequence[Any]) -> list[bool]:
+    """Only a traced step has a graph to look at."""
+    if not tf.is_symbolic_tensor(loss):
+        return [False] * len(variables)
+    ends, seen, waiting = set(map(id, stops)), set(), [loss]
+    while waiting:
+        if id(tensor := waiting.pop()) not in seen and id(tensor) not in ends:
+            seen.add(id(tensor))
+            waiting += tensor.op.inputs
+    handles = {id(outer) for outer, inner in loss.graph.captures if id(inner) in seen}
+    return [id(variable.value.handle) in handles for variable in variables]
+
+
 @contextlib.contextmanager
 def _without_optimizers(model: Any) -> Iterator[None]:
     """Keras saves and loads the state of any optimizer that it finds among a model's attributes."""
@@ -116,7 +129,7 @@ class KerasTrainer(Trainer):
             scope = keras.StatelessScope([(w, tf.stop_gradient(w.value)) for w in model.trainable_variables])
         with scope:
             outputs = BACKEND._user_code(model)(inputs[0] if len(inputs) == 1 else inputs, training=training)
-        keras_layers.note_call(model, counts=gradients and not frozen)
+        keras_layers.note_call(model, outputs, counts=gradients and not frozen)
         if getattr(model, "mixed_precision", False):
             outputs = nest.map_leaves(lambda x: _widened(x) if _is_float(x) else x, outputs)
         return outputs if gradients else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
@@ -129,12 +142,14 @@ class KerasTrainer(Trainer):
         ):
             yield tape
 
-    def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+    def gradients(
+        self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool, others: Sequence[tuple[Any, bool]]
+    ) -> Gradients:
         def is_counted(term: Tensor) -> bool:
             with tape.stop_recording():
                 return tf.is_tensor(term) and (term is loss or tape.gradient(loss, term) is not None)
 
-        if terms := keras_layers.losses_left(model, is_counted):
+        if terms := keras_layers.losses_left(model, others, is_counted, partial(_reaches, loss)):
             loss = tf.add_n([loss, *(tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms)])
         with tape.stop_recording():
             scale = _loss_scale(_built(model, optimizer))

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,13 +29,13 @@ def watching_checkpoints(model: Any) -> Iterator[None]:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def graph_of(loss: Tensor) -> set[Any]:
-    nodes, waiting = {loss.grad_fn} - {None}, [loss.grad_fn] if loss.grad_fn else []
+def graph_of(loss: Tensor, stops: Collection[Any] = ()) -> set[Any]:
+    """The nodes that lead to `loss`, other than through `stops`."""
+    nodes, waiting = set(), [loss.grad_fn]
     while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in nodes:
-                nodes.add(node)
-                waiting.append(node)
+        if (node := waiting.pop()) is not None and node not in nodes and node not in stops:
+            nodes.add(node)
+            waiting += [before for before, _ in node.next_functions]
     return nodes
 
 
@@ -57,6 +57,12 @@ def gradients_of(model: Any, loss: Tensor, weights: Sequence[Tensor], keep: bool
             tensor.grad = None
         loss.backward(retain_graph=keep, inputs=None if is_full else list(weights))
         found = [weight.grad for weight in weights]
+    except RuntimeError as error:
+        if "inplace operation" in str(error):
+            error.add_note(
+                "fe_slicing: If an earlier UpdateOp has stepped a model that this loss needs, give it defer=True."
+            )
+        raise
     finally:
         for tensor, grad in before:
             tensor.grad = grad

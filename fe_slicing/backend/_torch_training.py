@@ -35,6 +35,12 @@ def _trained(model: Any, optimizer: Any) -> list[Tensor]:
     return [*_weights(model), *(weight for weight in _outside(model, [optimizer]) if weight.requires_grad)]
 
 
+def _reaches(loss: Tensor, stops: Sequence[Tensor], variables: Sequence[Any]) -> list[bool]:
+    nodes = graph_of(loss, {getattr(x, "grad_fn", None) for x in stops})
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return [id(variable.value) in leaves for variable in variables]
+
+
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     """A copy, as optimizers write to it. The fused ones pair its memory with the weight's, whatever its strides."""
     if gradient.shape != weight.shape:
@@ -130,7 +136,7 @@ class TorchTrainer(Trainer):
             if not is_keras:
                 return model(inputs) if len(inputs) > 1 and takes_list() else model(*inputs)
             outputs = model(inputs[0] if len(inputs) == 1 else inputs, training=training)
-            keras_layers.note_call(model, counts=gradients and not frozen)
+            keras_layers.note_call(model, outputs, counts=gradients and not frozen)
             return outputs
 
         def call(inputs: list[Any]) -> Any:
@@ -157,21 +163,34 @@ class TorchTrainer(Trainer):
         with torch.set_grad_enabled(bool(trained)), keras_layers.noting_losses(filter(keras_layers.owns, trained)):
             yield
 
-    def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+    def gradients(
+        self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool, others: Sequence[tuple[Any, bool]]
+    ) -> Gradients:
         weights, scaler = _trained(model, optimizer), _scaler(model)
         if not weights or not loss.requires_grad:
             return [None] * len(weights)
         if keras_layers.owns(model):
-            nodes = set(graph_of(loss))
-            loss = loss + sum(term.sum() for term in keras_layers.losses_left(model, lambda x: x.grad_fn in nodes))
+            nodes = graph_of(loss)
+            terms = keras_layers.losses_left(model, others, lambda x: x.grad_fn in nodes, partial(_reaches, loss))
+            loss = loss + sum(term.sum() for term in terms)
+        if len(weights) > len(own := _weights(model)):  # Models may share an optimizer, and each steps its own.
+            theirs = {id(weight) for other, _ in others for weight in other.parameters()} - set(map(id, own))
+            own = [weight for weight in weights if id(weight) not in theirs]
         scale = 1.0 if scaler is None else scaler.get_scale()
-        found = gradients_of(model, loss if scaler is None else loss * scale, weights, keep)
-        return found if scaler is None else [None if g is None else g / scale for g in found]
+        found = gradients_of(model, loss if scaler is None else loss * scale, own, keep)
+        by_weight = {id(w): g if scaler is None or g is None else g / scale for w, g in zip(own, found, strict=True)}
+        return [by_weight.get(id(weight)) for weight in weights]
 
     def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None:
         weights, scaler = _trained(model, optimizer), _scaler(model)
         if len(gradients) not in (len(weights), own := len(_weights(model))):
             raise SlicingError(f"Got {len(gradients)} gradients for {own} trainable weights.")
+        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if held.isdisjoint(map(id, model.parameters())) and all(g is None for g in gradients[own:]):
+            raise SlicingError(
+                "UpdateOp: the optimizer holds none of the model's weights, so nothing would be trained. Make it from "
+                "the parameters that optimizer_fn is given."
+            )
         optimizer.zero_grad()
         try:
             for weight, gradient in zip(weights, gradients, strict=False):
@@ -183,10 +202,16 @@ class TorchTrainer(Trainer):
             else:
                 scaler.step(optimizer)
                 scaler.update()
+            if optimizer.defaults.get("fused"):  # It leaves autograd unaware that a graph's weights have changed.
+                for weight in (weight for weight in weights if weight.grad is not None and id(weight) in held):
+                    torch.autograd.graph.increment_version(weight)
         finally:
             optimizer.zero_grad()
         if keras_layers.owns(model):
             keras_layers.apply_constraints(model)
+
+    def has_foreign_layout(self, model: Any) -> bool:
+        return keras_layers.owns(model) and keras_layers.has_channels_last()
 
     def scales_loss(self, model: Any, optimizer: Any) -> bool:
         return _scaler(model) is not None

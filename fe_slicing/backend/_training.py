@@ -78,10 +78,13 @@ class Trainer(ABC):
         """The context of one step, which updates these models. What it yields is the `tape` of `gradients`."""
 
     @abstractmethod
-    def gradients(self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool) -> Gradients:
+    def gradients(
+        self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool, others: Sequence[tuple[Any, bool]]
+    ) -> Gradients:
         """The gradient for each trainable weight, free of any loss scale. `keep` allows another call.
 
         The loss includes what a Keras model adds to it. Weights that only the optimizer has come after the model's.
+        `others` are the models that have an UpdateOp of their own, each with whether that is for the same loss.
         """
 
     @abstractmethod
@@ -96,6 +99,10 @@ class Trainer(ABC):
     def recipe(self, optimizer: Any) -> Callable[[], Any] | None:
         """A way to make the optimizer anew, if a copy of its model does not bring it along."""
         return None
+
+    def has_foreign_layout(self, model: Any) -> bool:
+        """Whether its channels may not lie where this framework's models usually have them."""
+        return False
 
     def scales_loss(self, model: Any, optimizer: Any) -> bool:
         """Whether a step is skipped if its gradients are not finite."""

@@ -59,7 +59,8 @@ class Claims:
                 came = {key: type(value).__name__ + str(shape_of(value)) for key, value in data.items()}
                 raise SlicingError(
                     f"{role.name} has no keys, so it cuts the positional arrays, but there is none to cut in {came}. "
-                    "Pass an array (not a scalar or a list) by position, or name a keyword argument in `slice`."
+                    "Pass an array (not a scalar or a list) by position, or name a keyword argument in `slice`. Of a "
+                    "file, group, image or table, pass the array in it, such as image.dataobj or frame.to_numpy()."
                 )
         check_roles(roles)
         return roles

@@ -15,6 +15,7 @@ from fe_slicing.engine._feed import Group
 from fe_slicing.errors import SlicingError, settled, warn
 
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.
+_TELLING = 2
 _REMEDY = (
     "Pass join='stack' if the model takes a batch of such pieces on a new first axis, join='concat' if they are "
     "meant to be joined on their own first axis, or slices_per_call=1 to run each alone."
@@ -40,7 +41,7 @@ def _doubt(group: Group) -> str | None:
 class JoinCheck:
     """Runs two pieces of a group joined and alone, and refuses if a repeatable model then disagrees with itself.
 
-    Equal pieces, such as a blank margin, show little. So it runs on the first group, and on the first that is varied.
+    A blank margin shows little. So it runs again on the first group whose pieces differ, and where they meet.
 
     Args:
         owner: Remembers which shapes have passed.
@@ -55,24 +56,24 @@ class JoinCheck:
         if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.job.data)):
             return True
         known, topic = settled(self._owner), (doubt, group.first_shape(group.feed.first_key))
-        if (topic, True) in known:
+        if (topic, _TELLING) in known:
             return True
         pair = group.picked([0, len(group.numbers) - 1])
         try:
-            is_varied = _is_varied(pair)
-            fault = None if (topic, is_varied) in known else self._fault(pair)
+            contrast = _contrast(pair)
+            fault = None if (topic, contrast) in known else self._fault(pair)
         except Exception as error:  # A model that takes no bare piece wants batches. Other errors come again.
             if registry.is_out_of_memory(error):
                 return True
-            is_varied, fault = True, None
+            contrast, fault = _TELLING, None
         if fault is not None:
             path, alone, joined = fault
             start = f"slices_per_call changes the output {path}: {doubt}, and a piece then comes out"
             if alone.shape == joined.shape:
                 raise SlicingError(f"{start} with other values than when it runs alone. {_REMEDY}")
             warn(self._owner, doubt, f"{start} with shape {joined.shape}, but alone with {alone.shape}. {_REMEDY}")
-        known.add((topic, is_varied))
-        return is_varied
+        known.add((topic, contrast))
+        return contrast == _TELLING
 
     def _values(self, group: Group, joins: bool) -> list[Values]:
         pieces: list[Values] = [{} for _ in group.numbers]
@@ -100,11 +101,17 @@ class JoinCheck:
         return None
 
 
-def _is_varied(pair: Group) -> bool:
+def _contrast(pair: Group) -> int:
+    """0 for equal pieces, 1 if they differ, and 2 if they do in the rows that meet."""
+
+    def of(a: Any, b: Any) -> int:
+        if not is_array(a):
+            return _TELLING
+        a, b = np.atleast_1d(snapshot(a), snapshot(b))
+        return _TELLING if disagree(a[-1:], b[:1]) else int(disagree(a, b))
+
     columns = (zip(*map(nest.leaves, pair.views(key)), strict=True) for key in pair.job.cut_by)
-    return any(
-        not is_array(a) or disagree(snapshot(a), snapshot(b)) for leaves in columns for a, b in leaves if a is not None
-    )
+    return max(of(a, b) for leaves in columns for a, b in leaves if a is not None)
 
 
 def _is_repeat(alone: np.ndarray, again: np.ndarray, joined: np.ndarray) -> bool:

@@ -25,6 +25,7 @@ class Divergence:
         self._first: str | None = None
         self._streaks: dict[str, int] = {}
         self._steps: dict[str, list[bool]] = {}
+        self._weighted: set[str] = set()  # A piece of weight 0 may make these NaN at every step, and train nothing.
 
     def _non_finite(self) -> set[str]:
         return {
@@ -44,6 +45,7 @@ class Divergence:
                 self._streaks[key] = 0 if is_finite else self._streaks.get(key, 0) + 1
             else:
                 self._steps.setdefault(key, []).append(is_finite)
+            self._weighted.update([key] if op.weight else [])
             if is_finite or self._system.stop_training:
                 continue
             self._first = self._first or f"The loss {key!r} became {value.sum()} at {self._now()}"
@@ -65,14 +67,15 @@ class Divergence:
             return not self._non_finite() - self._before
         self._refuse_spoiled_weights()
         for key, are_finite in self._steps.items():
-            if not any(are_finite):
+            if not any(are_finite) and key not in self._weighted:
                 raise SlicingError(f"{self._first}, and {key!r} was not finite at any step of that epoch. {_REMEDY}")
             if not all(are_finite):
                 warn(
                     self._system,
                     ("not finite", key),
-                    f"{self._first}. The weights are still finite, so training goes on. If such a batch has no target "
-                    "that counts, have the loss be 0 for it, as CrossEntropy does.",
+                    f"{self._first}. The weights are still finite, so training goes on. If a batch or a piece has no "
+                    "target that counts, have the loss be 0 for it, as CrossEntropy does, or give MeanUnslicer the "
+                    "UpdateOp's weight.",
                 )
         self._first, self._steps = None, {}
         return True

@@ -12,7 +12,16 @@ from fe_slicing.config._arguments import DefaultNumber, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.estimator._trace import Data, Trace
-from fe_slicing.network._losses import channel_axis_of, check_shares, dice, is_no_probability, is_share, matched
+from fe_slicing.network._build import has_foreign_layout
+from fe_slicing.network._losses import (
+    channel_axis_of,
+    check_shares,
+    dice,
+    is_no_probability,
+    is_share,
+    matched,
+    warn_of_layout,
+)
 
 _SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
 _HALF = DefaultNumber(0.5)
@@ -50,6 +59,8 @@ class _Metric(Trace):
         fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
         try:
             if self._channel_axis is None and backend is not None:  # `pops` may have turned it into NumPy.
+                if has_foreign_layout(self.system.network.models):
+                    warn_of_layout(self, fuller)
                 axis = min(1, len(fuller.shape) - 1) if backend._channels_first else len(fuller.shape) - 1
             else:
                 axis = channel_axis_of(self._channel_axis, fuller)

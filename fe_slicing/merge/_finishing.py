@@ -16,6 +16,7 @@ from fe_slicing.merge._base import MergeContext
 
 _SAMPLED_VALUES = 1 << 16
 _BOX = 8
+_MOST_TRIES = 4
 
 
 class Finisher:
@@ -31,7 +32,7 @@ class Finisher:
     ) -> None:
         self._finish, self._owner, self._bench, self._axes, self._context = finish, owner, bench, axes, context
         self._topic = ("cell by cell", context.key)
-        self._is_checked = self._topic in settled(owner)
+        self._is_checked, self._tries = self._topic in settled(owner), 0
         self._blank: tuple[np.ndarray, np.ndarray] | None = None
 
     def __call__(self, slab: Tensor, is_whole: bool) -> Tensor:
@@ -73,16 +74,18 @@ class Finisher:
         return cells.reshape(*cells.shape[: len(self._axes)], -1), step
 
     def _parts(self, slab: Tensor) -> dict[str, tuple[Window, np.ndarray]]:
-        """The cells with the lowest and the highest value, which any statistic of a region moves, and a small box."""
+        """The cells of the lowest, highest and middle value, one of which any statistic moves; then a small box."""
         shape, (cells, step) = shape_of(slab), self._sample(slab)
         values = np.nan_to_num(np.real(cells).astype("float64"))
         values = values - values[(0,) * len(self._axes)]
-        chosen = {}
-        for name, position in {"low": values.argmin(), "high": values.argmax()}.items():
+        positions, chosen = {"low": values.argmin(), "high": values.argmax()}, {}
+        if len(firsts := np.unique(values, return_index=True)[1]) > 2:
+            positions["middle"] = firsts[len(firsts) // 2]
+        for name, position in positions.items():
             corner = np.unravel_index(position, values.shape)[:-1]
             chosen[name] = [slice(int(n) * step, int(n) * step + 1) for n in corner]
         if values.any():
-            starts = (shape[axis] // 2 for axis in self._axes)
+            starts = (max(0, part.start - _BOX // 2) for part in chosen["high"])
             chosen["box"] = [slice(start, start + _BOX) for start in starts]
         indices = {name: self._index(parts, len(shape)) for name, parts in chosen.items()}
         return {name: (index, snapshot(slab[index])) for name, index in indices.items()}
@@ -95,10 +98,12 @@ class Finisher:
                 return
             cells, became = (np.concatenate(pair, self._axes[0]) for pair in zip(self._blank, parts[0], strict=True))
             parts = [(cells, became)]
-        self._is_checked = True
+        self._tries += 1
+        self._is_checked = len(parts) != 3 or self._tries == _MOST_TRIES  # Two values alone may be a scale's two ends.
         try:
             is_bent = self._is_bent(parts)
         except Exception:  # It needs more cells than these, which shows nothing.
+            self._is_checked = True
             return
         if is_bent:
             raise SlicingError(
@@ -106,7 +111,8 @@ class Finisher:
                 "region by region, and so must work cell by cell. Apply a step that needs other cells, such as "
                 "dividing by the maximum or a filter, to the merged result."
             )
-        settled(self._owner).add(self._topic)
+        if self._is_checked:
+            settled(self._owner).add(self._topic)
 
     def _is_bent(self, parts: list[tuple[np.ndarray, np.ndarray]]) -> bool:
         bench = self._bench
@@ -120,7 +126,7 @@ class Finisher:
             )
 
         within, first = np.concatenate([became.ravel() for _, became in parts]), alone()
-        differs, singles = differing(within, first), sum(became.size for _, became in parts[:2])
+        differs, singles = differing(within, first), sum(became.size for _, became in parts[:-1] or parts)
         # In a box, rounding may move one value across a threshold.
         if not differs[:singles].any() and differs.sum() <= 1:
             return False

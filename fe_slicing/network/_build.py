@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,10 @@ _unnamed = itertools.count()
 def trainer_of(model: Any) -> Trainer | None:
     backend = registry.of_model(model)
     return backend._trainer() if backend else None
+
+
+def has_foreign_layout(models: Iterable[Any]) -> bool:
+    return any(trainer.has_foreign_layout(model) for model in models if (trainer := trainer_of(model)))
 
 
 def build(

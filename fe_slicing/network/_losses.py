@@ -13,7 +13,7 @@ from fe_slicing.backend._places import as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.network._ops import Names, State, TensorOp
 
 
@@ -22,6 +22,17 @@ def channel_axis_of(declared: int | None, x: Tensor) -> int:
     if declared is None:
         return min(1, rank - 1) if backend_of(x)._channels_first else rank - 1
     return resolve_axis(declared, rank)
+
+
+def warn_of_layout(owner: Any, x: Tensor) -> None:
+    """For a Keras model on torch, where no `channel_axis` was given."""
+    if len(shape_of(x)) > 2:
+        warn(
+            owner,
+            "layout",
+            f"{type(owner).__name__} of {owner.inputs} takes axis 1 of shape {shape_of(x)} for the channels, as is "
+            "usual in torch, but Keras models usually have them last. Give channel_axis: -1 or 1.",
+        )
 
 
 def matched(truth: Tensor, prediction: Tensor) -> Tensor:
@@ -79,6 +90,8 @@ def weight_vector(table: Mapping[int, float], length: int, name: str) -> np.ndar
 
 
 class Loss(TensorOp):
+    _needs_channels = True
+
     def __init__(
         self,
         inputs: Names,
@@ -104,6 +117,8 @@ class Loss(TensorOp):
             if any(dtypes.kind(backend.dtype(x)) == "c" for x in (prediction, truth)):
                 raise TypeError("complex values are not supported. Give their two parts as channels.")
             dtype = dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
+            if state.get("has_foreign_layout") and self.channel_axis is None and self._needs_channels:
+                warn_of_layout(self, prediction)
             is_trained = state.get("mode", "train") == "train"
             prediction = backend.cast(prediction, dtype)
             loss, denominator = self._compute(
@@ -148,6 +163,8 @@ class MeanSquaredError(Loss):
         >>> float(fs.MeanSquaredError(("p", "y"), "loss").forward([np.array([1.0, 4.0]), np.ones(2)], {}))
         4.5
     """
+
+    _needs_channels = False
 
     def __init__(
         self,
@@ -216,7 +233,7 @@ class DiceLoss(Loss):
     def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
         check_shares(truth)
-        check_probabilities(prediction, "Apply a sigmoid or a softmax first.")
+        check_probabilities(prediction, "Apply a sigmoid or a softmax to logits, or clamp an overshoot.")
         score = dice(prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon)
         samples, channels = shape_of(score)
         if self.channel_weights:

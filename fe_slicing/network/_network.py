@@ -88,7 +88,7 @@ class Network:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._learned = Learned()
+        self._learned = Learned([op for op in ever_scheduled(self.ops) if isinstance(op, UpdateOp)])
         self._entered = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -36,11 +36,13 @@ class Learned:
     """What a Network keeps from one stage to the next. Its checks and warnings come once for each of these.
 
     Attributes:
+        updates: Every UpdateOp of the Network, in any mode or epoch.
         steps: The steps, with whatever has been traced for them.
         sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
         fitted: By mode, what it has forced on `slices_per_call="auto"`.
     """
 
+    updates: Sequence[UpdateOp] = ()
     steps: dict[Any, Step] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)
     fitted: dict[str, dict[int, int]] = field(default_factory=dict)
@@ -108,7 +110,9 @@ class Stage:
         mode = "eval" if is_inert and mode == "train" else mode
         name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
         if name not in self._learned.steps:
-            self._learned.steps[name] = Step(ops, flow.outputs, scales, self._place.backend, mode, ds_id)
+            self._learned.steps[name] = Step(
+                ops, flow.outputs, scales, self._place.backend, mode, ds_id, self._learned.updates
+            )
         return self._learned.steps[name]
 
     def _whole(self, value: Any) -> Any:

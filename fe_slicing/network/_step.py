@@ -14,6 +14,7 @@ from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.engine._bundles import Bundle, Joined, Joint, apart
 from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Delete, Op, State
@@ -91,16 +92,21 @@ class Step:
         backend: Backend | None,
         mode: str,
         ds_id: str,
+        all_updates: Sequence[UpdateOp] = (),
     ) -> None:
         self.ops, self._outputs, self._row_scales = ops, outputs, row_scales
         self._backend, self._mode, self._ds_id = backend, mode, ds_id
         self._trainer = backend._trainer() if backend else None
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
+        self._shared = {
+            "updates": all_updates,
+            "has_foreign_layout": has_foreign_layout(op.model for op in ops if isinstance(op, ModelOp)),
+        }
         self._baked_epoch: int | None = None
         self._compiled: Callable[..., Parcel] | None = None
 
     def batch_state(self, epoch: int) -> dict[str, Any]:
-        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}}
+        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}, **self._shared}
 
     def up_to_its_models(self) -> "Step":
         """An eager step that gives the models' outputs, in inference mode, and updates nothing."""

@@ -99,7 +99,8 @@ class UpdateOp(TensorOp):
 
     def _gradients(self, loss: Any, optimizer: Any, state: State) -> Gradients:
         loss = reduce_mean(loss) if shape_of(loss) else loss
-        gradients = self._trainer.gradients(self.model, optimizer, loss, state["tape"], state["keep_graph"])
+        others = [(op.model, op.loss_name == self.loss_name) for op in state["updates"] if op.model is not self.model]
+        gradients = self._trainer.gradients(self.model, optimizer, loss, state["tape"], state["keep_graph"], others)
         if all(gradient is None for gradient in gradients):
             raise SlicingError(
                 f"UpdateOp: the loss {self.loss_name!r} does not depend on any trainable weight of "

@@ -41,9 +41,11 @@ def test_a_model_that_sees_across_the_join_is_refused(backend, model, slicer, x,
             tiled(fs.to_tensor(x, backend))
 
 
-def test_store_refuses_it_too():
+@pytest.mark.parametrize("margin", [0, 48])
+def test_store_refuses_it_too(margin, tmp_path):
+    tiled = fs.sliced(blur, fs.SlidingSlicer((32, 32), overlap=0.25), slices_per_call=4)
     with pytest.raises(fs.SlicingError, match="slices_per_call changes"):
-        fs.sliced(blur, fs.SlidingSlicer((64, 64)), slices_per_call=4).store(np.empty_like(PHOTOGRAPH), PHOTOGRAPH)
+        tiled.store(tmp_path / "out.npy", np.pad(PHOTOGRAPH[100:196, 200:296], ((margin, 0), (0, 0))))
 
 
 def test_the_check_is_made_once_and_only_where_axis_0_is_in_doubt():

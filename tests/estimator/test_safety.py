@@ -219,3 +219,16 @@ def test_a_log_with_a_long_cell_can_be_added_to(tmp_path):
         fs.Estimator(fs.Pipeline(DATA, batch_size=4), fs.Network([]), 1, traces=traces, log_steps=None).fit()
     assert (tmp_path / "log.csv").read_text().count("a" * 200_000) == 2
     assert csv.field_size_limit() == limit
+
+
+def test_a_piece_of_no_weight_that_is_nan_at_every_step_is_only_warned_of():
+    model, batch = linear("torch"), {"x": noise(4, 3), "y": torch.tensor([0, 1, -100, -100])}
+    ops = [
+        fs.ModelOp(model, "x", "p"),
+        fs.LambdaOp(torch.nn.CrossEntropyLoss(), ("p", "y"), "e"),
+        fs.LambdaOp(lambda y: (y >= 0).sum(), "y", "n"),
+        fs.UpdateOp(model, "e", merge_grad="batch", weight="n"),
+    ]
+    network = fs.Network(ops, slicers=[fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("e")])
+    with pytest.warns(fs.SlicingWarning, match="give MeanUnslicer"):
+        fs.Estimator(fs.Pipeline(loading.DataLoader([batch], None)), network, 2, log_steps=None).fit()

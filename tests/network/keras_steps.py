@@ -1,7 +1,10 @@
 """Keras set-ups, and a comparison with `train_on_batch`. Run as a script, it checks Keras's torch backend."""
 
+import warnings
+
 import keras
 import numpy as np
+import pytest
 
 import fe_slicing as fs
 
@@ -76,15 +79,30 @@ def by_hand(model):
     return [fs.LambdaOp(lambda loss: loss + sum(model.losses), "loss", "loss")]
 
 
+def check_a_penalty_by_hand(*optimizers):
+    def penalty(model):
+        layer = model.layers[0]
+        return [fs.LambdaOp(lambda loss: loss + layer.kernel_regularizer(layer.kernel), "loss", "loss")]
+
+    with pytest.warns(fs.SlicingWarning, match="kernel.*not added again") as caught:
+        compare(MODELS["regularizers"], *optimizers, 4, penalty)
+    assert [warning.category for warning in caught].count(fs.SlicingWarning) == 1
+
+
 if __name__ == "__main__":
     import torch
 
+    warnings.simplefilter("error", fs.SlicingWarning)
     optimizers = (lambda: keras.optimizers.SGD(0.1), lambda weights: torch.optim.SGD(weights, 0.1))
     for name, make in {**MODELS, **WHOLE_BATCH_MODELS}.items():
         for size in (None, 4) if name in MODELS else (None,):
             compare(make, *optimizers, size)
         print(keras.backend.backend(), name)
     compare(shared, *optimizers, 4, by_hand)
+    check_a_penalty_by_hand(*optimizers)
+    ops = [fs.ModelOp(keras.layers.Conv1D(3, 1), "x", "p"), fs.CrossEntropy(("p", "y"), "e", from_logits=True)]
+    with pytest.raises(fs.SlicingWarning, match="Give channel_axis"):
+        fs.Network(ops).transform({"x": X[None], "y": np.zeros((1, 6, 3))}, "eval")
     a, b = keras.Input((3,)), keras.Input((3,))
     network = fs.Network([fs.ModelOp(keras.Model([a, b], a - b), ("a", "b"), "c")])
     np.testing.assert_allclose(network.predict_on_batch([X, Y]), X - Y)

@@ -11,6 +11,7 @@ import pytest
 import fe_slicing as fs
 from tests.network import keras_steps
 from tests.network.keras_steps import MODELS, WHOLE_BATCH_MODELS, by_hand, compare, dense, network_for
+from tests.network.models import weights_of
 from tests.support import close
 
 OPTIMIZERS = {
@@ -90,3 +91,21 @@ def test_mixed_precision_on_a_loaded_model_says_that_it_cannot_tell(tmp_path):
     with pytest.warns(fs.SlicingWarning, match="loaded or cloned"):
         model = fs.build(lambda: keras.saving.load_model(tmp_path / "model.keras"), "sgd", mixed_precision=True)
     assert [layer.compute_dtype for layer in model.layers] == ["float16"] * 2
+
+
+def test_a_regularizer_that_an_op_calls_itself_is_not_added_again():
+    keras_steps.check_a_penalty_by_hand(SGD, SGD)
+
+
+def test_models_that_share_a_loss_share_its_added_terms():
+    plain = keras.Sequential([keras.Input((3,)), dense(), MODELS["add_loss"]()])
+    models = fs.build(lambda: [dense(), MODELS["add_loss"]()], SGD)
+    for model, theirs in zip(models, plain.layers, strict=True):
+        model.set_weights(theirs.get_weights())
+    ops = [fs.ModelOp(models[0], "x", "h"), fs.ModelOp(models[1], "h", "p"), fs.MeanSquaredError(("p", "x"), "e")]
+    fs.Network([*ops, *(fs.UpdateOp(model, "e", defer=True) for model in models)]).transform(
+        {"x": keras_steps.X}, "train"
+    )
+    plain.compile(SGD(), "mse")
+    plain.train_on_batch(keras_steps.X, keras_steps.X)
+    close(np.concatenate(list(map(weights_of, models))), weights_of(plain))

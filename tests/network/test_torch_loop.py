@@ -208,3 +208,35 @@ def test_a_class_weighted_loss_needs_its_own_weight():
         return model.weight[1, 0].item()
 
     assert update(2) < 0 < update(4) == pytest.approx(update(2, weight="mass"))
+
+
+@pytest.mark.parametrize("merge_grad", [1, "batch"])
+@pytest.mark.parametrize("updated", [1, 2])
+def test_two_models_that_share_an_optimizer_step_once(merge_grad, updated):
+    plain = nn.Sequential(layers(), layers())
+    ours = copy.deepcopy(plain)
+    shared, optimizer = (torch.optim.Adam(model.parameters(), 0.1) for model in (ours, plain))
+    models = fs.build(lambda: list(ours), lambda weights: shared)
+    ops = [fs.ModelOp(models[0], "x", "h"), fs.ModelOp(models[1], "h", "p"), fs.MeanSquaredError(("p", "x"), "e")]
+    network = fs.Network([*ops, *(fs.UpdateOp(m, "e", merge_grad=merge_grad, defer=True) for m in models[:updated])])
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(plain(ROWS), ROWS).backward()
+        optimizer.step()
+        network.transform({"x": ROWS}, "train")
+    close(weights_of(ours), weights_of(plain))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradient_through_a_model_that_has_stepped_names_defer(fused):
+    first, second = fs.build(lambda: [layers(), layers()], lambda weights: torch.optim.SGD(weights, 0.1, fused=fused))
+    ops = [fs.ModelOp(first, "x", "h"), fs.ModelOp(second, "h", "p"), fs.MeanSquaredError(("p", "x"), "e")]
+    with pytest.raises(RuntimeError, match="defer=True"):
+        fs.Network([*ops, fs.UpdateOp(second, "e"), fs.UpdateOp(first, "e")]).transform({"x": ROWS}, "train")
+
+
+def test_an_optimizer_of_some_other_model_is_refused():
+    with pytest.raises(fs.SlicingError, match="holds none of the model's weights"):
+        network_for(fs.build(layers, lambda _: sgd(layers().parameters())), None).transform(
+            {"x": ROWS, "y": ROWS}, "train"
+        )

@@ -40,12 +40,15 @@ def test_a_finish_that_needs_other_cells_is_refused(backend, finish, x):
         run(identity, fs.SlidingSlicer((8, 8), overlap=0.5, finish=in_numpy(finish, backend)), x, backend)
 
 
-def test_it_is_refused_where_each_region_is_one_cell_and_in_store():
+def test_it_is_refused_where_each_region_is_one_cell_and_in_store(tmp_path):
     with pytest.raises(fs.SlicingError, match="cell by cell"):
         fs.sliced(identity, fs.SlidingSlicer((1,), finish=lambda s: s / s.max()))(np.arange(1.0, 9.0))
     tiled = fs.sliced(identity, fs.SlidingSlicer((8, 8), finish=lambda s: s / s.max()))
     with pytest.raises(fs.SlicingError, match="cell by cell"):
         tiled.store(np.empty((24, 20)), noise(24, 20))
+    tiled = fs.sliced(identity, fs.SlidingSlicer((16, 16), overlap=0.5, finish=lambda s: s / (s.max() + 1e-6)))
+    with pytest.raises(fs.SlicingError, match="cell by cell"):
+        tiled.store(tmp_path / "out.npy", np.pad(abs(noise(60, 60)), (46, 22)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -30,6 +30,12 @@ def folder_for(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
+def _is_ours(folder: Path) -> bool:
+    if not folder.is_dir() or not all(re.fullmatch(_OURS, entry.name) for entry in folder.iterdir()):
+        return False
+    return all(re.fullmatch(r"c|zarr\.json|.*\.partial", entry.name) for entry in folder.glob("data/*"))
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -59,9 +65,7 @@ class Journal:
         self.is_finished = False
 
     def __enter__(self) -> "Journal":
-        if self._folder.exists() and not (
-            self._folder.is_dir() and all(re.fullmatch(_OURS, p.name) for p in self._folder.iterdir())
-        ):
+        if self._folder.exists() and not _is_ours(self._folder):
             raise SlicingError(
                 f"{self._folder} is needed for work in progress, but holds something else. Move it away."
             )

@@ -129,7 +129,7 @@ def _is_foreign(item: Any) -> bool:
     """Whether it may come by data in a way of its own."""
     kind = type(item)
     is_indexed = hasattr(kind, "__getitem__") and kind.__module__.partition(".")[0] not in ("dask", "xarray", "numpy")
-    return _is_users(item) or (is_indexed and is_lazy(item))
+    return _is_users(item) or (is_indexed and not isinstance(item, dict) and is_lazy(item))
 
 
 def _parts(item: Any) -> list[Any]:

@@ -35,6 +35,13 @@ class _Side:
         self.storage = Storage([on_disk(value), on_disk(folder_for(value.resolve()))]) if is_path else storage_of(value)
         self.mapped = list(_mappings(self.storage.views))
         self.locations = {*self.storage.locations, *(mapped.file for mapped in self.mapped)}
+        self.sure = self.storage.locations
+        # A wrapper may keep a file's name for any purpose. It is sure to read that file only if it has no other data.
+        has_more = len(set(self.locations)) > 1 or any(
+            view.shape == getattr(value, "shape", None) for view in self.storage.views
+        )
+        if has_more and not is_from(value, "dask.array", "Array") and not hasattr(value, "filename"):
+            self.sure = [location for location in self.sure if location.is_array]
 
 
 def check_outputs(owner: Any, outs: Mapping[Key, Any], data: Mapping[Key, Any], overwrite: bool, resume: bool) -> bool:
@@ -48,7 +55,7 @@ def check_outputs(owner: Any, outs: Mapping[Key, Any], data: Mapping[Key, Any], 
     for key, out in outs.items():
         side = _Side(f"the output {key!r}", out)
         if not isinstance(out, Path):
-            _check_array(key, side, resume)
+            _check_array(owner, key, side, resume)
         for other in taken:
             if _overlap(side, other):
                 raise SlicingError(
@@ -67,13 +74,20 @@ def check_outputs(owner: Any, outs: Mapping[Key, Any], data: Mapping[Key, Any], 
     return any(side.storage.has_relative_path for side in taken)
 
 
-def _check_array(key: Key, side: _Side, resume: bool) -> None:
+def _check_array(owner: Any, key: Key, side: _Side, resume: bool) -> None:
     out, kind = side.value, type(side.value).__name__
     backend = registry.find(out)
     if not hasattr(out, "__setitem__") or (backend is not None and not backend.mutable):
         raise TypeError(f"store writes to a path, or to an array that can be assigned to, but got a {kind}.")
     if resume:
         raise SlicingError("resume needs a journal, which only a path has. Give a .zarr or .npy path.")
+    if isinstance(out, np.memmap) and out.mode == "c":
+        warn(
+            owner,
+            ("copy on write", key),
+            f"The output {key!r} is mapped with mode 'c', so the result stays in memory, and {out.filename} is not "
+            "written. Open it with mode 'r+', or pass an ordinary array.",
+        )
     is_xarray = is_from(out, "xarray", "DataArray") or is_from(out, "xarray", "Variable")
     is_in_memory = is_xarray and isinstance(getattr(out, "variable", out)._data, np.ndarray)
     if (is_xarray or is_from(out, "dask.array", "Array")) and not is_in_memory and side.locations:
@@ -90,13 +104,14 @@ def _overlap(a: _Side, b: _Side) -> bool:
         return True
     if any(_share_file_bytes(*pair) for pair in itertools.product(a.mapped, b.mapped)):
         return True
-    pairs = {*itertools.product(a.storage.locations, b.locations), *itertools.product(a.locations, b.storage.locations)}
+    files = [[mapped.file for mapped in side.mapped] for side in (a, b)]
+    pairs = [*itertools.product(a.sure, [*b.sure, *files[1]]), *itertools.product(files[0], b.sure)]
     return any((x.holds(y) and (x.is_array or y.holds(x))) or (y.holds(x) and y.is_array) for x, y in pairs)
 
 
 def _may_overlap(out: _Side, other: _Side) -> bool:
     if any(x.holds(y) for x, y in itertools.product(other.storage.locations, out.locations)):
-        return True  # The name of the group or file that the output lies in.
+        return True  # It holds the name of the output, or of the group or file that it lies in.
     if not other.storage.is_known:
         return bool(out.locations) or not out.storage.is_known
     return not out.storage.is_known and bool(other.locations)

@@ -8,7 +8,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._agreement import disagree
+from fe_slicing.backend._agreement import differing, disagree
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import dtype_of, shape_of
 from fe_slicing.config._arguments import Key
@@ -22,7 +22,7 @@ from fe_slicing.errors import SlicingError, warn
 
 _SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
 _MOST_BLOCKS_SEARCHED = 16
-_RELABELLED = 0.02  # Rounding on another device moves a few cells across a threshold or an argmax.
+_RELABELLED = 0.05  # Of the foreground. Rounding on another device moves a few cells across a threshold or an argmax.
 
 
 def _cut_leaves(blocks: Blocks) -> Iterator[tuple[str, Any]]:
@@ -142,11 +142,7 @@ def warn_of_changes(
     if record is None or "samples" not in record:
         return
     then = record["samples"]
-    changed = [
-        name
-        for name in samples
-        if name in then and disagree(np.array(then[name], float), np.array(samples[name], float))
-    ]
+    changed = [name for name in samples if name in then and _are_other_samples(then[name], samples[name])]
     if changed:
         cause = f"the {changed[0]} holds other values than when the job began"
     elif _is_another_result(blocks, key, journal, blocks.divided(record["block"]), probed):
@@ -161,6 +157,11 @@ def warn_of_changes(
     )
 
 
+def _are_other_samples(then: Sequence[str], now: Sequence[str]) -> bool:
+    a, b = np.array(then, float), np.array(now, float)
+    return disagree(a, b) or not np.allclose(a, b, 2e-3, 1e-4 * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
+
+
 def _is_another_result(
     blocks: Blocks, key: Key, journal: Journal, everything: Sequence[Owned], probed: tuple[Owned, Mapping[Key, Any]]
 ) -> bool:
@@ -169,16 +170,24 @@ def _is_another_result(
     done = [owned for n, owned in enumerate(everything) if journal.is_finished or n in journal.done]
     first, results = probed
     if any(all(part.start in own for part, own in zip(first, owned, strict=True)) for owned in done):
-        if disagree(then := stored[target.region(first)], results[key], _RELABELLED):
+        if _differ(then := stored[target.region(first)], results[key]):
             return True
-        if _is_varied(then):
+        if _foreground(then) > then.size / 4:
             return False
-    for owned in done[:: -(-len(done) // _MOST_BLOCKS_SEARCHED)]:
-        middle = blocks.smallest_around(part[len(part) // 2] for part in owned)
-        if _is_varied(then := stored[target.region(middle)]):
-            break
-    return disagree(then, blocks.compute(middle, blocks.read(middle))[key], _RELABELLED)
+    searched = done[:: -(-len(done) // _MOST_BLOCKS_SEARCHED)]
+    middles = (blocks.smallest_around(part[len(part) // 2] for part in owned) for owned in searched)
+    busiest = max(middles, key=lambda owned: _foreground(stored[target.region(owned)]))
+    return _differ(stored[target.region(busiest)], blocks.compute(busiest, blocks.read(busiest))[key])
 
 
-def _is_varied(values: np.ndarray) -> bool:
-    return values.size > 0 and disagree(values, np.full_like(values, values.flat[0]))
+def _foreground(values: np.ndarray) -> int:
+    """How many values differ from the commonest."""
+    if not values.size:
+        return 0
+    distinct, counts = np.unique(values, return_counts=True)
+    return int(differing(values, np.full_like(values, distinct[counts.argmax()])).sum())
+
+
+def _differ(then: np.ndarray, now: np.ndarray) -> bool:
+    allowed = _RELABELLED * max(_foreground(then), _foreground(now))
+    return disagree(then, now, allowed / max(1, then.size))

@@ -71,13 +71,16 @@ def store(
 def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[Any], bytes]:
     """A function that pickles work for the client's workers. What they could not use is refused now."""
     from fe_slicing.engine._store._cluster import check_client
-    from fe_slicing.engine._store._shipping import check_shared, pickled, shares_our_process
+    from fe_slicing.engine._store._shipping import check_readable, check_shared, pickled, shares_our_process
 
     check_client(client)
     arrays = {key: out for key, out in outs.items() if not isinstance(out, Path)}
     for key, array in arrays.items():
         check_shared(key, array)
     is_local, directory, inputs = shares_our_process(client), working_directory(), nest.leaves(blocks.data)
+
+    for leaf in inputs:
+        check_readable(leaf)
 
     def pack(value: Any) -> bytes:
         with back_in(directory):

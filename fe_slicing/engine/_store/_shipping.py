@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 import socket
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,6 +36,14 @@ def check_shared(key: Key, array: Any) -> None:
         raise SlicingError(
             f"With a client, the workers write the output {key!r} themselves, and would write to their own copy of a "
             f"{type(array).__name__}. Give a path, a stored Zarr array, or a whole memmap."
+        )
+
+
+def check_readable(array: Any) -> None:
+    if is_from(array, "dask.array", "Array") and sys.modules["distributed"].futures_of(array):
+        raise SlicingError(
+            "With a client, each worker reads its own part of the input, which it cannot do from a Dask array that is "
+            "persisted on the cluster. Pass it as it was before persist(), or write it to Zarr first."
         )
 
 

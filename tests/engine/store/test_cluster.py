@@ -153,3 +153,15 @@ def test_workers_take_turns_at_a_chunk_that_they_share(client, tmp_path, monkeyp
     result = fs.sliced(np.negative, fs.ConcatSlicer(101)).store(tmp_path / "out.zarr", x, client=client)
     assert result.chunks == (13,)
     close(result[...], -x)
+
+
+def test_a_persisted_input_is_refused(client, tmp_path):
+    with pytest.raises(fs.SlicingError, match="before persist"):
+        fs.sliced(identity, SLICER).store(tmp_path / "out.npy", client.persist(dask.array.ones(X.shape)), client=client)
+
+
+def test_a_workers_warning_reaches_the_caller(client, tmp_path):
+    tiled = fs.sliced(lambda piece: (piece * 0 + piece[0]).astype(int), fs.SlidingSlicer((4,), 2))
+    with pytest.warns(fs.SlicingWarning, match="unslice_mode='vote'") as caught:
+        tiled.store(tmp_path / "out.npy", np.arange(40.0), client=client)
+    assert len(caught) == 1

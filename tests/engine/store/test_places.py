@@ -245,3 +245,24 @@ def test_the_budget_that_is_asked_for_is_kept(shape, slicer, layout):
     tracemalloc.stop()
     assert peak < float(memory.replace("MB", "e6").replace("kB", "e3"))
     close(out[...], x)
+
+
+def test_a_wrapper_that_only_remembers_the_outputs_name_is_not_refused():
+    x = Lazy(zarr.create_array("in.zarr", data=X))
+    x.destination = "out.zarr"
+    for _ in range(2):
+        close(NEGATE.store(x.destination, x, resume=True)[...], -X)
+    with pytest.raises(fs.SlicingWarning, match="cannot tell"):
+        NEGATE.store(x.destination, x, overwrite=True)
+
+
+def test_a_copy_on_write_map_is_warned_of():
+    np.save("out.npy", X)
+    with pytest.raises(fs.SlicingWarning, match="out.npy is not written"):
+        NEGATE.store(np.load("out.npy", mmap_mode="c"), X)
+
+
+def test_a_folder_of_the_users_in_the_way_is_left_alone():
+    os.makedirs("out.zarr.partial/data/notes")
+    with pytest.raises(fs.SlicingError, match="holds something else"):
+        NEGATE.store("out.zarr", X)

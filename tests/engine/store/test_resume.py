@@ -316,3 +316,18 @@ def test_a_writer_of_an_earlier_job_cannot_reach_a_later_one(tmp_path, monkeypat
         return -piece
 
     close(fs.sliced(negate, SLICER).store(out, X, overwrite=True)[...], -X)
+
+
+@pytest.mark.parametrize("calls", [40, 70, 100])
+def test_another_threshold_or_offset_is_seen_in_a_scan_with_a_blank_margin(tmp_path, calls):
+    x, left = np.pad(noise(32, 32, 32) * 30 + 40, 8, constant_values=-1000), iter(range(calls))
+
+    def store(model, level, data):
+        slicer = fs.SlidingSlicer((16, 16, 16), overlap=0.25, finish=lambda scores: scores > level)
+        return fs.sliced(model, slicer).store(tmp_path / "out.npy", data, resume=True)
+
+    with pytest.raises(ZeroDivisionError):
+        store(lambda piece: piece if next(left, None) is not None else 1 / 0, 40, x)
+    for level, data in [(30, x), (40, x + 5)]:
+        with pytest.raises(fs.SlicingWarning, match="a mix of both"):
+            store(identity, level, data)
