@@ -29,6 +29,6 @@ format: $(VENV)/test.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.installed: $(wildcard requirements/*.txt fe_slicing/backend/c/*) pyproject.toml setup.py | $(BIN)/python
+$(VENV)/%.installed: $(wildcard requirements/*.txt fe_slicing/kernels/c/*) pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -q -r requirements/$*.txt -e .
 	touch $@

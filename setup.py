@@ -2,12 +2,12 @@
 
 from setuptools import Extension, setup
 
-SOURCES = "fe_slicing/backend/c"
+SOURCES = "fe_slicing/kernels/c"
 
 setup(
     ext_modules=[
         Extension(
-            "fe_slicing.backend._loops",
+            "fe_slicing.kernels._loops",
             [f"{SOURCES}/{name}.c" for name in ("module", "planes", "threads", "walk", "windows")],
             depends=[f"{SOURCES}/loops.h"],
             # Without contraction, every processor rounds as NumPy does.

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.cases import CASES
 from benchmarks.measure import header, row, seconds
-from fe_slicing.backend import _heap
+from fe_slicing.kernels import _heap
 
 TUNED = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}
 CONTENDERS = {

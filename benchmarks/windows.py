@@ -7,7 +7,7 @@ import torch
 import fe_slicing as fs
 from benchmarks.cases import CASES
 from benchmarks.measure import extra_megabytes, header, row, seconds
-from fe_slicing.backend import _compiled
+from fe_slicing.kernels import _compiled
 
 
 def compare(case):

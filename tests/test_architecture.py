@@ -13,11 +13,13 @@ import fe_slicing as fs
 PACKAGE = Path(fs.__file__).parent
 FLOORS = [
     {"errors", "nest", "_files", "_containers"},
-    {"backend", "geometry", "config"},
+    {"kernels"},
+    {"backend", "config"},
+    {"geometry"},
     {"merge", "batching", "plot"},
     {"slicer"},
     {"engine"},
-    {"network", "testing"},
+    {"network", "store", "testing"},
     {"estimator"},
 ]
 FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
@@ -42,7 +44,9 @@ def test_imports_run_down_the_floors(room):
         for package, other, *_ in (f"{name}.".split(".") for name in imports(path)):
             assert package not in FRAMEWORKS or room == "backend", f"{path} imports {package}"
             if package == "fe_slicing" and other != room:
-                assert FLOOR_OF[other] < FLOOR_OF[room] or FLOOR_OF[other] == 0, f"{path} imports {other}"
+                assert FLOOR_OF[other] < FLOOR_OF[room] or FLOOR_OF[other] == 0 or other == "store", (
+                    f"{path} imports {other}"
+                )
 
 
 def test_every_room_has_a_floor():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fe_slicing as fs
-from fe_slicing.backend._compiled import loops
+from fe_slicing.kernels._compiled import loops
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,7 +62,7 @@ def test_a_built_wheel_works_in_a_clean_environment(tmp_path, monkeypatch, compi
         code_of(ROOT / "README.md")[0] + "from fe_slicing import *\nfs.check_slicer(fs.AxisSlicer(0), np.eye(3))"
     )
     assert (first.returncode, first.stderr) == (0, "")
-    assert (run("import fe_slicing.backend._loops").returncode == 0) == (compiles and loops is not None)
+    assert (run("import fe_slicing.kernels._loops").returncode == 0) == (compiles and loops is not None)
     assert list((tmp_path / "env").glob("lib/*/site-packages/fe_slicing/py.typed"))
     start = "import fe_slicing as fs, numpy as np; x = np.ones(4); tiled = fs.sliced(abs, fs.ConcatSlicer(2)); "
     for extra, code in {

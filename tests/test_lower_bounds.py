@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from tests.engine.store import job
+from tests.store import job
 from tests.test_docs import PAGES, ROOT, code_of
 from tests.test_tutorials import STRICT
 

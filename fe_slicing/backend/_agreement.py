@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import as_tensor
 from fe_slicing.backend._registry import backend_of
 

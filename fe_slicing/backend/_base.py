@@ -3,15 +3,12 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from fe_slicing.backend._compiled import Team, new_threads
 from fe_slicing.errors import SlicingError
-
-if TYPE_CHECKING:
-    from fe_slicing.backend._training import Trainer
+from fe_slicing.kernels._compiled import Team, new_threads
 
 Tensor = Any
 Shape = tuple[int, ...]
@@ -110,45 +107,69 @@ class Backend(ABC):
     def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
         return self.xp.sum(x, axis=tuple(axes), keepdims=keepdims)
 
-    # The rest is internal: what the built-in backends add for speed, gradients and training.
+    def sort_first_axis(self, x: Tensor) -> Tensor:
+        return self.xp.sort(x, axis=0)
 
-    _writes_in_place = False
-    _channels_first = False
-    _has_layouts = False  # Whether its array type also serves for sparse or ragged data.
-    _host: Any = None
-
-    def _supported(self, dtype: str, device: Any = None) -> str:
+    def supported_dtype(self, dtype: str, device: Any = None) -> str:
         """The dtype that stands in for `dtype` where the framework lacks it."""
         return dtype
 
-    def _resolved(self, device: Any) -> Any:
+    def resolved_device(self, device: Any) -> Any:
         """A device as the user wrote it, in the form that `device` returns."""
         return device
 
-    def _is_dense(self, x: Tensor) -> bool:
+    def is_on_host(self, x: Tensor) -> bool:
         return True
 
-    def _on_host(self, x: Tensor) -> bool:
-        return True
-
-    def _is_traced(self, x: Tensor) -> bool:
+    def is_traced(self, x: Tensor) -> bool:
+        """Whether `x` is a compiler's stand-in, which has no values yet."""
         return False
 
-    def _is_tracing(self) -> bool:
+    def is_tracing(self) -> bool:
         return False
 
-    def _is_live(self, x: Tensor, gradients: bool) -> bool:
+    def is_live(self, x: Tensor, gradients: bool) -> bool:
         """Whether a graph, compiled or recorded for gradients, must see what is done to `x`."""
-        return self._is_traced(x)
+        return self.is_traced(x)
 
-    def _detach(self, x: Tensor) -> Tensor:
+    def detached(self, x: Tensor) -> Tensor:
+        """`x` without the graph that it keeps alive, if tensors do that."""
         return x
 
-    def _stop_gradient(self, x: Tensor) -> Tensor:
-        return self._detach(x)
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return self.detached(x)
 
-    def _raise_pending_errors(self, x: Tensor) -> None:  # noqa: B027 - most frameworks raise at once.
+    def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        """`fn(leaves)`, keeping no activations: the backward pass calls it again."""
+        raise SlicingError(
+            f"recompute needs torch, TensorFlow or JAX, but the pieces are {self.name} arrays. Convert the input."
+        )
+
+    def user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as the framework's tracer would treat it if no code of ours stood in between."""
+        return fn
+
+    def require_all(self, condition: Tensor, message: str) -> None:
+        """Raise unless every element of `condition` holds."""
+        if not self.is_traced(condition) and not bool(condition.all()):
+            raise SlicingError(message)
+
+    def raise_pending_errors(self, x: Tensor) -> None:  # noqa: B027 - most frameworks raise at once.
         """Raise any out-of-memory error that the making of `x` has yet to report."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+    # The rest serves `Place` and `Workspace`, which move values between frameworks and devices.
+
+    _has_layouts = False  # Whether its array type also serves for sparse or ragged data.
+    _host: Any = None
+
+    def _is_dense(self, x: Tensor) -> bool:
+        return True
 
     def _adopt(self, array: np.ndarray, device: Any = None) -> Tensor:
         """Like `from_numpy`, for an array that nobody will write to again, which saves the copy."""
@@ -161,87 +182,38 @@ class Backend(ABC):
         """A source of `x` for one call after another, through which no call can change it."""
         return lambda: self.copy(x)
 
-    def _buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
-        """An array to write into: filled with `value`, or left as it is for None."""
-        raise NotImplementedError
-
-    def _combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
-        """Apply "add" (of `x`, or of `x * weight`), "max", "min" or "set" to `target` in place."""
-        raise NotImplementedError
-
-    def _memory(self, x: Tensor) -> np.ndarray | None:
-        """A short-lived view of `x` for the compiled loops, or None if they are absent or must not touch it."""
-        return None
-
     def _team(self) -> Team:
         """The threads on which the compiled loops run beside this framework's models."""
         return new_threads()
 
-    def _windows(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
-        """A view of the windows along `axis`, numbered by a new first axis."""
-        raise NotImplementedError
-
-    def _channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
-        """The same values, laid out in memory as suits a reduction over the other axes."""
-        return x
-
-    def _uploader(self, array: Any, axis: int, device: Any) -> Any:
-        """A host array as a source of pieces for `device`, which are taken in order along `axis`."""
+    def _uploader(self, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> Any:
+        """A host array as a source of pieces for `device`. They lie in `box`, and are taken in order along `axis`."""
         return array
 
     def _downloader(self, target: Tensor, source_device: Any) -> Any:
         """Something faster to assign to than `target` itself, with a `flush` method; or None."""
         return None
 
-    def _sort(self, x: Tensor) -> Tensor:
-        """`x` sorted along its first axis."""
-        return self.xp.sort(x, axis=0)
 
-    def _log(self, x: Tensor) -> Tensor:
-        return self.xp.log(x)
+class InPlaceBackend(Backend):
+    """NumPy and torch, in whose arrays pieces are gathered and results are merged without copies."""
 
-    def _softplus(self, x: Tensor) -> Tensor:
-        return self.xp.logaddexp(x, 0)
+    @abstractmethod
+    def buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        """An array to write into: filled with `value`, or left as it is for None."""
 
-    def _log_softmax(self, x: Tensor, axis: int) -> Tensor:
-        shifted = x - self.xp.max(x, axis=axis, keepdims=True)
-        return shifted - self.xp.log(self.xp.sum(self.xp.exp(shifted), axis=axis, keepdims=True))
+    @abstractmethod
+    def combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
+        """Apply "add" (of `x`, or of `x * weight`), "max", "min" or "set" to `target` in place."""
 
-    def _check(self, condition: Tensor, message: str) -> None:
-        """Raise unless every element of `condition` holds."""
-        if not self._is_traced(condition) and not bool(condition.all()):
-            raise SlicingError(message)
+    @abstractmethod
+    def host_view(self, x: Tensor) -> np.ndarray | None:
+        """A short-lived view of `x` for the compiled loops, or None if they are absent or must not touch it."""
 
-    def _if_any(self, condition: Tensor, warn: Callable[[], None]) -> None:
-        """Call `warn` if any element of `condition` holds."""
-        if not self._is_traced(condition) and bool(condition.any()):
-            warn()
+    @abstractmethod
+    def window_view(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+        """A view of the windows along `axis`, numbered by a new first axis."""
 
-    def _is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, MemoryError)
-
-    def _no_gradients(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def _user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn` as the framework's tracer would treat it if no code of ours stood in between."""
-        return fn
-
-    def _recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
-        """`fn(leaves)`, keeping no activations: the backward pass calls it again."""
-        raise SlicingError(
-            f"recompute needs torch, TensorFlow or JAX, but the pieces are {self.name} arrays. Convert the input."
-        )
-
-    def _random_state(self, datasets: Sequence[Any]) -> Any:
-        """The global random state, and that of those datasets that have their own, as plain data."""
-        return None
-
-    def _set_random_state(self, state: Any, datasets: Sequence[Any]) -> None:  # noqa: B027 - most have none.
-        """The inverse of `_random_state`."""
-
-    def _start_task_in_worker(self, seed: int) -> None:  # noqa: B027 - most need nothing.
-        """Get ready for one task in a forked process."""
-
-    def _trainer(self) -> "Trainer | None":
-        return None
+    def channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
+        """The same values, laid out in memory as suits a reduction over the other axes."""
+        return x

@@ -10,7 +10,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, as_tensor, is_tensor_like, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend, find, kind_of, named
 from fe_slicing.errors import SlicingError
@@ -88,13 +88,13 @@ def reduce_mean(tensor: Tensor, axis: int | Sequence[int] | None = None, keepdim
     shape, dtype, device = backend.shape(tensor), backend.dtype(tensor), backend.device(tensor)
     axes = _axes(axis, len(shape))
     wide = backend.cast(
-        tensor, backend._supported("float64", device) if dtypes.is_exact(dtype) else dtypes.sum_dtype(dtype)
+        tensor, backend.supported_dtype("float64", device) if dtypes.is_exact(dtype) else dtypes.sum_dtype(dtype)
     )
     lengths = [shape[one] for one in axes]
     # A traced length is only known when the graph runs.
     count = backend.sum(zeros_like(wide) + 1, axes, keepdims) if None in lengths else math.prod(lengths)
     result = backend.sum(wide, axes, keepdims) / count
-    return backend.cast(result, backend._supported(dtypes.mean_dtype(dtype), device))
+    return backend.cast(result, backend.supported_dtype(dtypes.mean_dtype(dtype), device))
 
 
 def expand_dims(tensor: Tensor, axis: int = 1) -> Tensor:

@@ -1,7 +1,7 @@
 """Moving values between frameworks and devices, and choosing where to work on them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._base import Backend, InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._kinds import mark_ragged_row, ragged_origin
-from fe_slicing.backend._numpy import NUMPY, copied, native
+from fe_slicing.backend._numpy._arrays import NUMPY, copied, native
 from fe_slicing.backend._registry import backend_of, find, kind_of, mixed_frameworks
 from fe_slicing.errors import SlicingError
+from fe_slicing.kernels._compiled import Team
 
 
 def is_lazy(x: Any) -> bool:
@@ -82,12 +83,29 @@ def read(array: Any, index: tuple[Any, ...]) -> Tensor:
 
 def detached(x: Any) -> Any:
     if (backend := find(x)) is not None:
-        return backend._detach(x)
+        return backend.detached(x)
     return x if (kind := kind_of(x)) is None else kind.detach(x)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis + (index,)
+
+
+def cells_of(index: Any, shape: Shape) -> list[int | range]:
+    """An index of integers and slices, with an entry for each axis."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    rest = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    parts[rest : rest + 1] = [slice(None)] * (len(shape) - len(parts) + (rest < len(parts)))
+    return [range(length)[part] for length, part in zip(shape, parts, strict=True)]
+
+
+def index_within(index: Any, shape: Shape, firsts: Sequence[int]) -> tuple[Any, ...]:
+    """An index into an array of `shape`, as one into the part of it that begins at `firsts`."""
+    moved = (
+        cells - first if isinstance(cells, int) else slice(cells.start - first, cells.stop - first, cells.step)
+        for cells, first in zip(cells_of(index, shape), firsts, strict=True)
+    )
+    return (*moved, ...)
 
 
 @dataclass(frozen=True)
@@ -138,7 +156,7 @@ class Place:
         return kind.put(x, self.device, self.floats, private) if is_at_home else kind.put(x, None, None, private)
 
     def _import(self, x: Tensor, source: Backend, target: Backend, private: bool, ours: bool) -> Tensor:
-        if source._is_traced(x):
+        if source.is_traced(x):
             raise mixed_frameworks(source, target)
         array = source.to_numpy(x)
         ours = ours and array.flags.writeable
@@ -159,6 +177,15 @@ class Place:
             return x
         return backend.cast(x, self.floats)
 
+    def uploader(self, array: Any, axis: int, box: tuple[slice, ...]) -> Any:
+        """`array` as a source of pieces for this place. They lie in `box`, and are taken in order along `axis`."""
+        target = self.backend or find(array)
+        return array if target is None or self.device is None else target._uploader(array, axis, self.device, box)
+
+    def team(self, default: Backend) -> Team:
+        """The threads on which the compiled loops may run beside a model in this place."""
+        return (self.backend or default)._team()
+
     def lender(self, x: Any) -> Callable[[], Any]:
         """A source of `x` in this place for one call after another, through which none can change it."""
         placed = self.put(x)
@@ -168,7 +195,7 @@ class Place:
         return lambda: placed if kind_of(placed) is None else self._put_other(placed, private=True)
 
 
-class Bench:
+class Workspace:
     """Where values like a given one are worked on.
 
     Immutable arrays in host memory are worked on through NumPy views, where writing in place is possible.
@@ -183,11 +210,11 @@ class Bench:
         self.dtype = origin.dtype(sample)
         self._raw_dtype = sample.dtype
         self._gradients = gradients
-        live = origin._is_live(sample, gradients)
-        stays = origin._writes_in_place and dtypes.kind(self.dtype) in "fc"
-        self.backend = origin if live or stays or not origin._on_host(sample) else NUMPY
+        live = origin.is_live(sample, gradients)
+        stays = isinstance(origin, InPlaceBackend) and dtypes.kind(self.dtype) in "fc"
+        self.backend: Any = origin if live or stays or not origin.is_on_host(sample) else NUMPY
         self.device = self.origin_device if self.backend is origin else None
-        self.in_place = self.backend._writes_in_place and not live
+        self.in_place = isinstance(self.backend, InPlaceBackend) and not live
 
     def take(self, x: Tensor) -> Tensor:
         """`x`, which must be like the sample, ready to be worked on. It is borrowed, not copied."""
@@ -202,7 +229,7 @@ class Bench:
             )
         if self.backend is not self.origin:
             return self.origin.to_numpy(x)
-        return x if self._gradients else self.origin._detach(x)
+        return x if self._gradients else self.origin.detached(x)
 
     def give(self, x: Tensor) -> Tensor:
         """A result of ours in the sample's framework."""
@@ -210,8 +237,20 @@ class Bench:
             return x
         return self.origin._adopt(np.asarray(x), self.origin_device)
 
+    def resting_device(self, home: Place | None) -> Any:
+        """Where finished parts should go: straight to the host, if that is where the result ends up."""
+        if home is None or home.backend is None or self.backend is NUMPY:
+            return self.device
+        if home.backend is not self.backend:
+            return self.backend._host
+        return self.device if home.device is None else self.backend.resolved_device(home.device)
+
+    def downloader(self, target: Tensor) -> Any:
+        """Something faster to assign to than `target` itself, with a `flush` method; or None."""
+        return self.backend._downloader(target, self.device)
+
     def supported(self, dtype: str) -> str:
-        return self.backend._supported(dtype, self.device)
+        return self.backend.supported_dtype(dtype, self.device)
 
     def constant(self, array: np.ndarray, dtype: str) -> Tensor:
         """A host array as an operand."""

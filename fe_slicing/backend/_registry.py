@@ -4,20 +4,22 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._kinds import Datasets, Kind, Ragged
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
+from fe_slicing.backend._training import Trainer
 from fe_slicing.errors import SlicingError, require
 
 _MODULES = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
+_PARTS = {"_training": ("torch", "tf"), "_loss_maths": ("torch", "tf"), "_random": ("torch",)}
 _registered: dict[str, Backend] = {}
 _by_type: dict[type, Backend | None] = {}
 
-T = TypeVar("T", bound=type)
+T = TypeVar("T")
 
 
 def register_backend(backend: Backend) -> None:
@@ -40,9 +42,23 @@ def register_backend(backend: Backend) -> None:
     _by_type.clear()
 
 
-def _built_in(module: str) -> Backend:
-    name = f"fe_slicing.backend._{module}"
-    return getattr(sys.modules.get(name), "BACKEND", None) or importlib.import_module(name).BACKEND
+@cache
+def _module(framework: str, part: str) -> Any:
+    name = f"fe_slicing.backend._{framework}.{part}"
+    return importlib.import_module(name)
+
+
+def _built_in(framework: str) -> Backend:
+    return _module(framework, "_arrays").BACKEND
+
+
+def part_of(backend: Backend | None, part: str) -> Any:
+    """The file of that name in the backend's folder, or None if it has none."""
+    return _module(_MODULES[backend.name], part) if backend and backend.name in _PARTS[part] else None
+
+
+def trainer_for(backend: Backend | None) -> Trainer | None:
+    return module.TRAINER if (module := part_of(backend, "_training")) else None
 
 
 def loaded() -> Iterator[Backend]:
@@ -83,7 +99,7 @@ def _kinds_module(cls: type) -> Any:
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
         if package in ("torch", "tensorflow") or base.__module__.startswith("scipy.sparse"):
-            return importlib.import_module(f"fe_slicing.backend._{package}_kinds")
+            return _module("numpy" if package == "scipy" else package, "_sparse")
     return None
 
 
@@ -137,18 +153,22 @@ def of_model(model: Any) -> Backend | None:
     for base in type(model).__mro__:
         module = {"torch": "torch", "keras": "tensorflow"}.get(base.__module__.partition(".")[0])
         if module and sys.modules.get(module):
-            trainer = _built_in(module)._trainer()
+            trainer = trainer_for(_built_in(module))
             if trainer is not None and trainer.owns(model):
                 return _built_in(module)
     return None
 
 
+def trainer_of(model: Any) -> Trainer | None:
+    return trainer_for(of_model(model))
+
+
 def is_traced(x: Any) -> bool:
-    return (backend := find(x)) is not None and backend._is_traced(x)
+    return (backend := find(x)) is not None and backend.is_traced(x)
 
 
 def is_under_tracing(data: Any) -> bool:
-    return any(backend._is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data)))
+    return any(backend.is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data)))
 
 
 def refuse_under_tracing(what: str, data: Any) -> None:
@@ -157,10 +177,10 @@ def refuse_under_tracing(what: str, data: Any) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return any(backend._is_out_of_memory(error) for backend in loaded())
+    return any(backend.is_out_of_memory(error) for backend in loaded())
 
 
-def never_rewritten(cls: T) -> T:
-    """Keep TensorFlow's AutoGraph from rewriting calls to instances: their control flow is all static."""
-    cls.autograph_info__ = None  # type: ignore[attr-defined]
-    return cls
+def never_rewritten(code: T) -> T:
+    """Keep TensorFlow's AutoGraph from rewriting a function, or calls to a class's instances."""
+    code.autograph_info__ = None  # type: ignore[attr-defined]
+    return code

@@ -83,5 +83,5 @@ def _awaited(outputs: Outputs) -> Outputs:
         for value in [bundle.value] if isinstance(bundle, Joined) else bundle:
             for leaf in nest.leaves(value):
                 if (backend := find(leaf)) is not None:
-                    backend._raise_pending_errors(leaf)
+                    backend.raise_pending_errors(leaf)
     return outputs

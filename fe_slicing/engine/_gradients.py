@@ -7,7 +7,7 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.engine._call import apply, as_data
 
 # A Sliced inside a differentiable one must not cut the gradient off.
@@ -20,7 +20,7 @@ def differentiable(gradients: bool) -> Iterator[None]:
     try:
         with contextlib.ExitStack() as stack:
             for backend in () if gradients else registry.loaded():
-                stack.enter_context(backend._no_gradients())
+                stack.enter_context(backend.no_gradients())
             yield
     finally:
         wants_gradients.reset(token)
@@ -35,4 +35,4 @@ def recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
             return apply(fn, structure.build(leaves))
 
-    return next((backend for backend in backends if backend is not NUMPY), NUMPY)._recomputed(call, leaves)
+    return next((backend for backend in backends if backend is not NUMPY), NUMPY).recomputed(call, leaves)

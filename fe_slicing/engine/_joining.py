@@ -9,6 +9,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._agreement import differing, disagree, snapshot
 from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.config._arguments import choice
 from fe_slicing.engine._bundles import Bundle, apart
 from fe_slicing.engine._feed import Group
@@ -131,12 +132,11 @@ def _is_slight(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _random_state() -> Callable[[], None]:
     """A function that puts the global generators of NumPy and the frameworks back where they are now."""
-    own, others = np.random.get_state(), [(backend, backend._random_state(())) for backend in registry.loaded()]
+    own, others = np.random.get_state(), random_states()
 
     def rewind() -> None:
         np.random.set_state(own)
-        for backend, state in others:
-            backend._set_random_state(state, ())
+        set_random_states(others)
 
     return rewind
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from fe_slicing.backend._heap import keep_freed_memory
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._feed import Group, feed_for
 from fe_slicing.engine._merging import Merging, Outputs
+from fe_slicing.kernels._heap import keep_freed_memory
 from fe_slicing.slicer._job import Job
 
 

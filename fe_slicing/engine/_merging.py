@@ -112,7 +112,7 @@ class Merging:
 
     def _at_home(self, leaf: Any) -> Any:
         backend = find(leaf)
-        if backend is not None and backend is not self._home.backend and backend._is_live(leaf, self._gradients):
+        if backend is not None and backend is not self._home.backend and backend.is_live(leaf, self._gradients):
             return leaf  # Another framework could not carry its gradient.
         return self._home.put(leaf, ours=True)
 

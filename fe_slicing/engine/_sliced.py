@@ -103,12 +103,12 @@ class Sliced:
     def _model(self, gradients: bool) -> Callable[..., Any]:
         fn = self._fn
         for backend in registry.loaded():
-            fn = backend._user_code(fn)
+            fn = backend.user_code(fn)
         return partial(recomputed, fn) if self._recompute and gradients else fn
 
     def _place(self) -> Place:
         backend = registry.of_model(self._fn)
-        trainer = backend and backend._trainer()
+        trainer = registry.trainer_for(backend)
         if not trainer:
             return Place(device=self._device)
         device, floats = trainer.placement(self._fn)
@@ -116,7 +116,7 @@ class Sliced:
 
     def _is_left_in_training(self) -> bool:
         backend = registry.of_model(self._fn)
-        trainer = backend and backend._trainer()
+        trainer = registry.trainer_for(backend)
         return bool(trainer and trainer.is_left_in_training(self._fn))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -185,7 +185,7 @@ class Sliced:
             >>> fs.sliced(np.square, fs.ConcatSlicer(2)).store(np.zeros(5), np.arange(5.0), memory="1MB")
             array([ 0.,  1.,  4.,  9., 16.])
         """
-        from fe_slicing.engine._store._run import store
+        from fe_slicing.store._run import store
 
         return store(self, out, as_data(args, kwargs or {}), memory, client, bool(overwrite), bool(resume))
 

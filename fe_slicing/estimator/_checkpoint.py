@@ -10,7 +10,7 @@ import numpy as np
 from fe_slicing._files import replacing
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._agreement import snapshot
-from fe_slicing.backend._numpy import native
+from fe_slicing.backend._numpy._arrays import native
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.errors import SlicingError
 

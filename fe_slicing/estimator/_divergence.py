@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._system import System, loggable
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._update_op import UpdateOp
 
 _MOST_SKIPPED = 30  # A loss scale that has been halved this often was not the cause.

@@ -19,7 +19,7 @@ from fe_slicing.estimator._pipeline import Pipeline
 from fe_slicing.estimator._survey import stage_for, survey
 from fe_slicing.estimator._system import Summary, System, loggable
 from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
-from fe_slicing.network._network import Network, checked_items
+from fe_slicing.network._network import Network, checked_items, loss_keys
 from fe_slicing.network._ops import Names, names
 
 
@@ -81,7 +81,7 @@ class Estimator:
         self._log_steps = _optional(log_steps, "log_steps", 0)
         self._eval_log_steps = {integer(step, "Each of eval_log_steps", -1) for step in listed(eval_log_steps)}
         self._monitor_names = names(monitor_names, "monitor_names")
-        self._logged = list(dict.fromkeys([*network._loss_keys(), *self._monitor_names]))
+        self._logged = list(dict.fromkeys([*loss_keys(network), *self._monitor_names]))
 
     def fit(self, summary: str | None = None) -> Summary | None:
         """Train from the first epoch, or from where `system.load_state` or a RestoreWizard left off.
@@ -197,8 +197,7 @@ class Estimator:
                 show(system.batch_idx)
                 if mode == "train" and system.stop_training:
                     break
-        for op in stage.updates:
-            op._flush()
+        stage.flush()
 
     def _run_batch(self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace]) -> Data:
         data = Data(batch)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import DefaultNumber, integer
 from fe_slicing.config._filters import Filter
@@ -22,6 +23,7 @@ from fe_slicing.network._losses import (
     matched,
     warn_of_layout,
 )
+from fe_slicing.network._network import place_of
 
 _SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
 _HALF = DefaultNumber(0.5)
@@ -55,13 +57,13 @@ class _Metric(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         truth, prediction = (data[key] for key in self.inputs)
-        backend = self.system.network._place().backend
+        backend = place_of(self.system.network).backend
         fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
         try:
             if self._channel_axis is None and backend is not None:  # `pops` may have turned it into NumPy.
                 if has_foreign_layout(self.system.network.models):
                     warn_of_layout(self, fuller)
-                axis = min(1, len(fuller.shape) - 1) if backend._channels_first else len(fuller.shape) - 1
+                axis = min(1, len(fuller.shape) - 1) if loss_maths(backend).channels_first else len(fuller.shape) - 1
             else:
                 axis = channel_axis_of(self._channel_axis, fuller)
             truth, prediction = to_number(truth), to_number(prediction)

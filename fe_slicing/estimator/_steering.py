@@ -8,11 +8,12 @@ from typing import Any
 
 from fe_slicing._files import local_path, replacing
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter, ever_scheduled
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._trace import Data, Trace
-from fe_slicing.network._build import trainer_of
+from fe_slicing.network._network import loss_keys, writes
 
 
 class _Watcher(Trace):
@@ -85,8 +86,8 @@ class EarlyStopping(_Watcher):
                 f"EarlyStopping follows one value through the epochs of training, but its mode is "
                 f"{sorted(self.mode) or None}. Give 'train' or 'eval'."
             )
-        losses = system.network._loss_keys()
-        if self.inputs == ["loss"] and losses and not system.network._writes("loss"):
+        losses = loss_keys(system.network)
+        if self.inputs == ["loss"] and losses and not writes(system.network, "loss"):
             self._watch_sole(losses, "monitor")
 
     def on_epoch_end(self, data: Data) -> None:
@@ -136,7 +137,7 @@ class BestModelSaver(_Watcher):
     def _attach(self, system: Any) -> None:
         super()._attach(system)
         if not self.inputs:
-            self._watch_sole(system.network._loss_keys(self._model), "metric")
+            self._watch_sole(loss_keys(system.network, self._model), "metric")
         self.outputs = [f"{self._direction}_{self.inputs[0]}", f"since_best_{self.inputs[0]}"]
 
     def _path(self) -> Path:

@@ -9,6 +9,7 @@ from fe_slicing.errors import MissingKeyError
 from fe_slicing.estimator._system import System
 from fe_slicing.estimator._trace import Trace, in_running_order, without_ds_id
 from fe_slicing.network._flow import Flow
+from fe_slicing.network._network import stage_of
 from fe_slicing.network._stage import Stage
 
 
@@ -30,7 +31,7 @@ def stage_for(system: System, mode: str, epoch: int, ds_id: str, monitored: Coll
     network = system.network
     asked = {*monitored, *(key for trace in current(system.traces, mode, epoch, ds_id) for key in trace.inputs)}
     written = {key for op in current([*network.ops, *network.pops], mode, epoch, ds_id) for key in op.outputs}
-    return network._stage(mode, epoch, ds_id, None if "*" in asked else written & set(map(without_ds_id, asked)))
+    return stage_of(network, mode, epoch, ds_id, None if "*" in asked else written & set(map(without_ds_id, asked)))
 
 
 def survey(

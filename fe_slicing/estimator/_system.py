@@ -15,11 +15,13 @@ import numpy as np
 from fe_slicing._files import local_path
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._random import random_states, set_random_states
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._filters import ever_scheduled
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
-from fe_slicing.network._build import optimizers_of, trainer_of
+from fe_slicing.network._build import optimizers_of
 
 
 def loggable(value: Any) -> Any:
@@ -104,20 +106,17 @@ class System:
 
     def _random_state(self) -> dict[str, Any]:
         sources = list(self.pipeline._all_sources())
-        frameworks = {backend.name: backend._random_state(sources) for backend in registry.loaded()}
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(),
-            "frameworks": frameworks,
+            "frameworks": random_states(sources),
             "data": held.states(held.generators_of(sources)),
         }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
-        for backend in registry.loaded():
-            if (own := state["frameworks"].get(backend.name)) is not None:
-                backend._set_random_state(own, list(self.pipeline._all_sources()))
+        set_random_states(state["frameworks"], list(self.pipeline._all_sources()))
         held.restore(held.generators_of(list(self.pipeline._all_sources())), state.get("data", {}))
 
     @contextlib.contextmanager

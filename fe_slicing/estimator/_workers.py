@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._random import start_task_in_worker
 from fe_slicing.errors import SlicingError
 
 _work: Any = None
@@ -37,8 +37,7 @@ def _run(task: Any, seed: int) -> Any:
     # Forked workers all inherit one random state. A seed for each task also makes a run repeatable.
     random.seed(seed)
     np.random.seed(seed)
-    for backend in registry.loaded():
-        backend._start_task_in_worker(seed)
+    start_task_in_worker(seed)
     return _work(task)
 
 

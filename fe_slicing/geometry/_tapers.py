@@ -21,7 +21,7 @@ def taper(mode: str, size: int) -> np.ndarray:
     return np.cos(np.pi * position) ** 2 if mode == "hann" else np.ones(size)
 
 
-class Shares:
+class AxisWeights:
     """Each window's share of the cells that it covers."""
 
     def __init__(self, axis: WindowAxis, mode: str) -> None:

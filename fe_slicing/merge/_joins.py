@@ -4,7 +4,7 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Bench, Place, along, as_tensor, detached, is_tensor_like, shape_of
+from fe_slicing.backend._places import Place, Workspace, along, as_tensor, detached, is_tensor_like, shape_of
 from fe_slicing.backend._registry import datasets_of, find
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
@@ -50,7 +50,7 @@ class ChunkMerger(Merger):
         self._done = 0
 
     def _start(self, value: Tensor) -> Output:
-        self._bench = Bench(value, self._context._gradients)
+        self._workspace = Workspace(value, self._context._gradients)
         shape = shape_of(value)
         self._axis = axis = joining_axis(self._axis, shape, self._stack)
         self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
@@ -58,7 +58,7 @@ class ChunkMerger(Merger):
         if isinstance(plan, Grid) and plan.block is not None:
             self._context._placed(plan.block, [(axis, plan.whole_axes[0])], [axis] * self._stack)
         self._unsqueeze = along(axis, None)
-        self._output = Output(self._bench, self._shape(self._track.length), axis, self._context._home)
+        self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
         return self._output
 
     def _shape(self, length: int) -> Shape:
@@ -68,10 +68,10 @@ class ChunkMerger(Merger):
         if self._output is None and (self._others is not None or find(value) is None):
             return self._add_other(index, value)
         output = self._output or self._start(value)
-        value = self._bench.take(value)
+        value = self._workspace.take(value)
         start, stop, _ = self._track.span(index)
         expected = self._before + self._after if self._stack else self._shape(stop - start)
-        if (shape := self._bench.backend.shape(value)) != expected:
+        if (shape := self._workspace.backend.shape(value)) != expected:
             self._check_length(index, shape)
             raise shape_mismatch(expected, shape)
         if start > self._done:
@@ -104,10 +104,10 @@ class ChunkMerger(Merger):
         self._start(as_tensor(value))
 
     def _fill_to(self, stop: int) -> None:
-        bench = self._bench
-        fill = dtypes.representable(self._context._fill, bench.dtype, "fill")
+        workspace = self._workspace
+        fill = dtypes.representable(self._context._fill, workspace.dtype, "fill")
         if self._output is not None:
-            block = bench.backend.full(self._shape(stop - self._done), fill, bench.dtype, bench.device)
+            block = workspace.backend.full(self._shape(stop - self._done), fill, workspace.dtype, workspace.device)
             self._output.write(self._done, stop, block)
 
     def result(self) -> Tensor:

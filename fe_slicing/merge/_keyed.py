@@ -67,9 +67,9 @@ class KeyMerger(Merger):
         backend, context = find(leaf), self._context
         if backend is None:
             return Place().put(leaf, private=True)
-        if backend._is_live(leaf, context._gradients) or context._home is None:
+        if backend.is_live(leaf, context._gradients) or context._home is None:
             return backend.copy(leaf)
-        return context._home.put(backend._detach(leaf), private=True)
+        return context._home.put(backend.detached(leaf), private=True)
 
     def result(self) -> Any:
         structure: Any = self._structure

@@ -8,8 +8,8 @@ import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Tensor
-from fe_slicing.backend._numpy import NUMPY
-from fe_slicing.backend._places import Bench, Place, as_tensor, shape_of
+from fe_slicing.backend._numpy._arrays import NUMPY
+from fe_slicing.backend._places import Place, Workspace, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.backend._rows import shape_mismatch
 from fe_slicing.errors import SlicingError
@@ -33,11 +33,11 @@ class _Reduction(Merger):
     def _take(self, value: Any) -> Tensor:
         if self._total is None:
             value = as_tensor(value)
-            self._bench, self._shape = Bench(value, self._context._gradients), shape_of(value)
-        elif type(value) in (bool, int, float) and self._bench.origin is NUMPY:
+            self._workspace, self._shape = Workspace(value, self._context._gradients), shape_of(value)
+        elif type(value) in (bool, int, float) and self._workspace.origin is NUMPY:
             value = self._like_the_others(value)
-        value = self._bench.take(value)
-        if (shape := self._bench.backend.shape(value)) != self._shape:
+        value = self._workspace.take(value)
+        if (shape := self._workspace.backend.shape(value)) != self._shape:
             raise shape_mismatch(self._shape, shape)
         return value
 
@@ -55,9 +55,9 @@ class _Reduction(Merger):
 
     def _like_the_others(self, number: float) -> Tensor:
         """Python's own numbers mix freely: `0` for one piece and `0.5` for the next."""
-        dtype = np.result_type(self._bench.dtype, number)
-        if dtype.name != self._bench.dtype:
-            self._bench = Bench(np.zeros((), dtype), gradients=False)
+        dtype = np.result_type(self._workspace.dtype, number)
+        if dtype.name != self._workspace.dtype:
+            self._workspace = Workspace(np.zeros((), dtype), gradients=False)
             self._total = np.asarray(self._total, np.result_type(self._total, dtype))
         return np.asarray(number, dtype)
 
@@ -74,19 +74,19 @@ class ReduceMerger(_Reduction):
 
     def add(self, index: int, value: Tensor) -> None:
         value = self._take(value)
-        bench, backend = self._bench, self._bench.backend
+        workspace, backend = self._workspace, self._workspace.backend
         if self._op != "add":
-            dtypes.extremes(bench.dtype)
-        dtype = bench.supported(dtypes.sum_dtype(bench.dtype)) if self._op == "add" else bench.dtype
+            dtypes.extremes(workspace.dtype)
+        dtype = workspace.supported(dtypes.sum_dtype(workspace.dtype)) if self._op == "add" else workspace.dtype
         if self._total is None:
             self._total = backend.copy(backend.cast(value, dtype))
-        elif bench.in_place:
-            backend._combine_into(self._op, self._total, value)
+        elif workspace.in_place:
+            backend.combine_into(self._op, self._total, value)
         else:
             self._total = combined(backend, self._op, self._total, backend.copy(backend.cast(value, dtype)))
 
     def result(self) -> Tensor:
-        return self._bench.give(self._total)
+        return self._workspace.give(self._total)
 
 
 class MeanMerger(_Reduction):
@@ -100,13 +100,13 @@ class MeanMerger(_Reduction):
 
     def add(self, index: int, value: Tensor) -> None:
         value = self._take(value)
-        bench, backend = self._bench, self._bench.backend
+        workspace, backend = self._workspace, self._workspace.backend
         wide = self._wide_dtype()
         value = backend.cast(value, wide)
         weight = self._checked(self._context.weight(index), wide)
         if self._total is None:
             self._total = backend.xp.zeros_like(value)
-            if dtypes.is_exact(bench.dtype):
+            if dtypes.is_exact(workspace.dtype):
                 self._origin = value  # Averaging differences from it keeps a mean of equal integers exact.
         if self._origin is not None:
             value = value - self._origin
@@ -118,15 +118,15 @@ class MeanMerger(_Reduction):
         self._weight = self._weight + weight
 
     def _wide_dtype(self) -> str:
-        bench = self._bench
+        workspace = self._workspace
         is_few = None not in self._shape and math.prod(self._shape) <= _FEW_CELLS
-        if dtypes.is_exact(bench.dtype) or (is_few and dtypes.kind(bench.dtype) == "f"):
-            return bench.supported("float64")
-        return dtypes.sum_dtype(bench.dtype)
+        if dtypes.is_exact(workspace.dtype) or (is_few and dtypes.kind(workspace.dtype) == "f"):
+            return workspace.supported("float64")
+        return dtypes.sum_dtype(workspace.dtype)
 
     def _checked(self, weight: Any, dtype: str) -> Any:
         """The weight as a float where it can be one, else as a tensor beside the values."""
-        bench = self._bench
+        workspace = self._workspace
         if not isinstance(weight, int | float):
             weight = as_tensor(weight)
             source, shape = backend_of(weight), shape_of(weight)
@@ -137,11 +137,13 @@ class MeanMerger(_Reduction):
                     f"{shape}. Sum it first."
                 )
             weight = source.reshape(weight, ()) if is_scalar else weight
-            source._check(
+            source.require_all(
                 source.cast(weight, "float32") >= 0, "a weight is negative or NaN. Weights must be 0 or more."
             )
-            if not is_scalar or source._is_live(weight, self._context._gradients):
-                weight = bench.backend.copy(bench.backend.cast(Place(bench.backend, bench.device).put(weight), dtype))
+            if not is_scalar or source.is_live(weight, self._context._gradients):
+                weight = workspace.backend.copy(
+                    workspace.backend.cast(Place(workspace.backend, workspace.device).put(weight), dtype)
+                )
                 self._unit = self._unit or 1.0
                 return weight / self._unit
             weight = source.to_numpy(weight)
@@ -151,7 +153,7 @@ class MeanMerger(_Reduction):
         return float(weight) / self._unit if weight else 0.0
 
     def result(self) -> Tensor:
-        bench, backend, weight = self._bench, self._bench.backend, self._weight
+        workspace, backend, weight = self._workspace, self._workspace.backend, self._weight
         if isinstance(weight, float):
             mean = self._total / (weight or 1.0)
             mean = mean + self._origin if self._origin is not None and weight else mean
@@ -160,4 +162,4 @@ class MeanMerger(_Reduction):
             mean = self._total / backend.where(weight != 0, weight, zero + 1)
             if self._origin is not None:
                 mean = backend.where(weight != 0, mean + self._origin, zero)
-        return bench.give(backend.cast(mean, bench.supported(dtypes.mean_dtype(bench.dtype))))
+        return workspace.give(backend.cast(mean, workspace.supported(dtypes.mean_dtype(workspace.dtype))))

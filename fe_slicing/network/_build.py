@@ -8,17 +8,13 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Trainer
 from fe_slicing.config._arguments import choice
 from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Scheduler, ever
 from fe_slicing.errors import SlicingError
 
 _unnamed = itertools.count()
-
-
-def trainer_of(model: Any) -> Trainer | None:
-    backend = registry.of_model(model)
-    return backend._trainer() if backend else None
 
 
 def has_foreign_layout(models: Iterable[Any]) -> bool:

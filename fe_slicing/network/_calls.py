@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fe_slicing.backend._places import Place
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.engine._bundles import Joined
 from fe_slicing.engine._feed import Group
 from fe_slicing.engine._joining import warn_of_records
 from fe_slicing.engine._merging import Outputs, WeightOf
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._step import Grouping, Parcel, Step

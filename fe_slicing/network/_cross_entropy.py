@@ -8,6 +8,7 @@ import numpy as np
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._functions import squeeze
+from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
@@ -86,13 +87,15 @@ class CrossEntropy(Loss):
             return self._binary(backend, prediction, truth, is_trained)
         if self.form is None and not self.from_logits:
             total = backend.sum(prediction, [axis])
-            backend._check(
+            backend.require_all(
                 ~((abs(total - 1) > _SLACK) & (total > _SLACK)),  # Cells that were skipped or padded hold nothing.
                 f"the prediction does not sum to 1 on axis {axis}, so it holds no probabilities of classes that rule "
                 "each other out. For a sigmoid on each channel, pass form='binary'. For classes on another axis, give "
                 "channel_axis.",
             )
-        logs = backend._log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
+        logs = (
+            loss_maths(backend).log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
+        )
         if self.class_weights:
             logs = logs * along_channels(
                 weight_vector(self.class_weights, shape[axis], "class_weights"), logs, axis, backend.dtype(logs)
@@ -108,17 +111,17 @@ class CrossEntropy(Loss):
             "target, the most wrong, gives no gradient. Have the model return logits, and pass from_logits=True."
         )
         if "lost" not in settled(self):
-            backend._if_any(is_lost, lambda: warn(self, "lost", message))
+            loss_maths(backend).if_any(is_lost, lambda: warn(self, "lost", message))
 
     def _binary(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
         valid = None if self.ignore_index is None else truth != self.ignore_index
         truth = truth if valid is None else backend.where(valid, truth, backend.xp.zeros_like(truth))
-        backend._check(
+        backend.require_all(
             is_share(truth),
             "a binary truth must lie between 0 and 1. Rescale it, or give ignore_index.",
         )
         if self.from_logits:
-            if_one, if_zero = backend._softplus(-prediction), backend._softplus(prediction)
+            if_one, if_zero = map(loss_maths(backend).softplus, (-prediction, prediction))
         else:
             if_one, if_zero = -_clipped_log(backend, prediction), -_clipped_log(backend, 1 - prediction)
             if is_trained:
@@ -142,13 +145,13 @@ class CrossEntropy(Loss):
 
     def _sparse(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[tuple[Tensor, Any], Tensor]:
         one_class = logs[(slice(None),) * axis + (slice(0, 1),)]
-        dtype = backend._supported("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(logs))
+        dtype = backend.supported_dtype("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(logs))
         labels = backend.cast(matched(truth, one_class), dtype)
         classes = shape_of(logs)[axis]
         chosen = labels == along_channels(np.arange(classes), logs, axis, dtype)
         is_known = backend.sum(backend.cast(chosen, "int32"), [axis]) > 0
         valid = None if self.ignore_index is None else squeeze(labels, axis) != self.ignore_index
-        backend._check(
+        backend.require_all(
             is_known if valid is None else is_known | ~valid,
             f"a label is not one of the classes 0 to {classes - 1}. Correct it, or give it as ignore_index.",
         )
@@ -158,5 +161,6 @@ class CrossEntropy(Loss):
 
 def _clipped_log(backend: Backend, x: Tensor) -> Tensor:
     """The value is clipped but not the gradient, or the targets that are most wrong would never be corrected."""
-    true, clipped = (backend._log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (_TINIEST, _TINY))
-    return backend._stop_gradient(clipped) + (true - backend._stop_gradient(true))
+    log = loss_maths(backend).log
+    true, clipped = (log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (_TINIEST, _TINY))
+    return backend.stop_gradient(clipped) + (true - backend.stop_gradient(true))

@@ -9,6 +9,7 @@ import numpy as np
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._functions import expand_dims, reduce_mean, resolve_axis
+from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend
 from fe_slicing.config._arguments import integer
@@ -20,7 +21,7 @@ from fe_slicing.network._ops import Names, State, TensorOp
 def channel_axis_of(declared: int | None, x: Tensor) -> int:
     rank = len(shape_of(x))
     if declared is None:
-        return min(1, rank - 1) if backend_of(x)._channels_first else rank - 1
+        return min(1, rank - 1) if loss_maths(backend_of(x)).channels_first else rank - 1
     return resolve_axis(declared, rank)
 
 
@@ -52,7 +53,7 @@ def is_share(x: Tensor) -> Tensor:
 
 
 def check_shares(truth: Tensor) -> None:
-    backend_of(truth)._check(
+    backend_of(truth).require_all(
         is_share(truth),
         "the truth lies outside 0 to 1. Give one mask for each class, not class numbers, and pad it with 0.",
     )
@@ -64,7 +65,7 @@ def is_no_probability(x: Tensor) -> Tensor:
 
 
 def check_probabilities(prediction: Tensor, remedy: str) -> None:
-    backend_of(prediction)._check(
+    backend_of(prediction).require_all(
         ~is_no_probability(prediction), f"the prediction lies outside 0 to 1, so it holds no probabilities. {remedy}"
     )
 
@@ -80,7 +81,7 @@ def weight_table(weights: Any, name: str) -> dict[int, float] | None:
 def along_channels(values: np.ndarray, like: Tensor, axis: int, dtype: str) -> Tensor:
     backend = backend_of(like)
     shaped = values.reshape([-1] + [1] * (len(shape_of(like)) - axis - 1))
-    return backend.from_numpy(shaped.astype(backend._supported(dtype)), backend.device(like))
+    return backend.from_numpy(shaped.astype(backend.supported_dtype(dtype)), backend.device(like))
 
 
 def weight_vector(table: Mapping[int, float], length: int, name: str) -> np.ndarray:
@@ -122,7 +123,7 @@ class Loss(TensorOp):
             is_trained = state.get("mode", "train") == "train"
             prediction = backend.cast(prediction, dtype)
             loss, denominator = self._compute(
-                backend, prediction, truth, is_trained and backend._is_live(prediction, True)
+                backend, prediction, truth, is_trained and backend.is_live(prediction, True)
             )
         except (SlicingError, TypeError) as error:
             blame(error, f"{type(self).__name__} of {self.inputs}")

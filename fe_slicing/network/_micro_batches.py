@@ -7,10 +7,9 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
-from fe_slicing.backend._registry import is_out_of_memory
+from fe_slicing.backend._registry import is_out_of_memory, trainer_of
 from fe_slicing.engine._auto import Halving, logger
 from fe_slicing.errors import settled, warn
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
 from fe_slicing.network._update_op import BATCH, UpdateOp

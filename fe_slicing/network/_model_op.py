@@ -6,8 +6,8 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._filters import Filter
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._ops import Names, State, TensorOp
 
 
@@ -63,4 +63,4 @@ class ModelOp(TensorOp):
 
 def _without_gradient(x: Any) -> Any:
     backend = registry.find(x)
-    return x if backend is None else backend._stop_gradient(x)
+    return x if backend is None else backend.stop_gradient(x)

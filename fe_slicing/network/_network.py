@@ -2,18 +2,19 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._arguments import choice, integer, listed
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._auto import parse_slices_per_call
 from fe_slicing.engine._joining import parse_join
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._flow import needed_inputs, unread_outputs
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
@@ -31,6 +32,14 @@ def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list
         if not isinstance(item, kind):
             raise TypeError(f"{argument} takes {kind.__name__}s and schedulers of them, but got {item!r}.{hint}")
     return found
+
+
+class BatchSource(ABC):
+    """What `Network.transform` needs of a Pipeline, which is on a higher floor."""
+
+    @abstractmethod
+    def _one_pass(self, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterable[dict[str, Any]]]:
+        """The dataset's id, which need not be given if it is the only one, and its batches."""
 
 
 @traceable()
@@ -98,40 +107,6 @@ class Network:
         vars(self).update(state)
         self._start_afresh()
 
-    def _place(self) -> Place:
-        for model in self.models:
-            if trainer := trainer_of(model):
-                return Place(
-                    registry.of_model(model),
-                    trainer.placement(model)[0] if self._device is None else self._device,
-                )
-        return Place(device=self._device)
-
-    def _loss_keys(self, model: Any = None) -> list[str]:
-        """The losses that are trained on; or, if nothing is trained, the outputs of the built-in losses."""
-        ops = ever_scheduled(self.ops)
-        trained = [op.loss_name for op in ops if isinstance(op, UpdateOp) and (model is None or op.model is model)]
-        return list(dict.fromkeys(trained or [op.outputs[0] for op in ops if isinstance(op, Loss)]))
-
-    def _writes(self, key: str) -> bool:
-        return any(key in op.outputs for op in ever_scheduled([*self.ops, *self.pops]))
-
-    def _stage(self, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None) -> Stage:
-        if not isinstance(ds_id, str | None):
-            raise TypeError(f"ds_id must be one dataset's id, as a string, but got {ds_id!r}.")
-        mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
-        return Stage(
-            ops=current(self.ops, mode, epoch, ds_id),
-            pops=current(self.pops, mode, epoch, ds_id),
-            roles=[role.cutting(()) for role in roles_on(scheduled(self.slicers, epoch), mode, ds_id)],
-            state={"mode": mode, "epoch": epoch, "ds_id": ds_id},
-            desired=desired,
-            place=self._place(),
-            slices_per_call=self._slices_per_call,
-            learned=self._learned,
-            join=self._join,
-        )
-
     @contextlib.contextmanager
     def __call__(
         self, mode: str, epoch: int = 1, ds_id: str = "", desired_output_keys: Collection[str] | None = None
@@ -142,7 +117,7 @@ class Network:
         """
         desired = None if desired_output_keys is None else names(desired_output_keys, "desired_output_keys")
         before = getattr(self._entered, "stage", None)
-        self._entered.stage = self._stage(mode, epoch, ds_id, desired)
+        self._entered.stage = stage_of(self, mode, epoch, ds_id, desired)
         try:
             yield self
         finally:
@@ -164,11 +139,10 @@ class Network:
             A new dict, or a list of them, with the inputs, the outputs (with slicers on, those that are
             unsliced) and what `pops` wrote. Outputs are detached, and in the model's framework.
         """
-        if hasattr(data, "_batches"):
-            ds_id, _ = data._source(mode, epoch, ds_id)  # A Pipeline's only dataset need not be asked for by id.
-            stage = self._stage(mode, epoch, ds_id)
-            return [stage.run(batch) for batch in data._batches(mode, epoch, ds_id)]
-        stage = self._stage(mode, epoch, ds_id)
+        if isinstance(data, BatchSource):
+            ds_id, batches = data._one_pass(mode, epoch, ds_id)
+            return list(map(stage_of(self, mode, epoch, ds_id).run, batches))
+        stage = stage_of(self, mode, epoch, ds_id)
         if isinstance(data, Sequence) and not isinstance(data, str):
             return [stage.run(batch) for batch in data]
         return stage.run(data)
@@ -190,6 +164,46 @@ class Network:
                 "predict_on_batch has nothing to return: no op that is on in 'infer' mode has a final output."
             )
         inputs = needed_inputs([op for op in ops if not isinstance(op, Delete)])
-        results = self._stage("infer", 1, "", outputs).run(as_batch(x, inputs))
+        results = stage_of(self, "infer", 1, "", outputs).run(as_batch(x, inputs))
         found = [as_numpy(results[key]) for key in outputs]
         return found if len(found) > 1 else found[0]
+
+
+def place_of(network: Network) -> Place:
+    for model in network.models:
+        if trainer := trainer_of(model):
+            return Place(
+                registry.of_model(model),
+                trainer.placement(model)[0] if network._device is None else network._device,
+            )
+    return Place(device=network._device)
+
+
+def loss_keys(network: Network, model: Any = None) -> list[str]:
+    """The losses that are trained on; or, if nothing is trained, the outputs of the built-in losses."""
+    ops = ever_scheduled(network.ops)
+    trained = [op.loss_name for op in ops if isinstance(op, UpdateOp) and (model is None or op.model is model)]
+    return list(dict.fromkeys(trained or [op.outputs[0] for op in ops if isinstance(op, Loss)]))
+
+
+def writes(network: Network, key: str) -> bool:
+    return any(key in op.outputs for op in ever_scheduled([*network.ops, *network.pops]))
+
+
+def stage_of(
+    network: Network, mode: str, epoch: int, ds_id: str | None, desired: Collection[str] | None = None
+) -> Stage:
+    if not isinstance(ds_id, str | None):
+        raise TypeError(f"ds_id must be one dataset's id, as a string, but got {ds_id!r}.")
+    mode, epoch, ds_id = choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id or ""
+    return Stage(
+        ops=current(network.ops, mode, epoch, ds_id),
+        pops=current(network.pops, mode, epoch, ds_id),
+        roles=[role.cutting(()) for role in roles_on(scheduled(network.slicers, epoch), mode, ds_id)],
+        state={"mode": mode, "epoch": epoch, "ds_id": ds_id},
+        desired=desired,
+        place=place_of(network),
+        slices_per_call=network._slices_per_call,
+        learned=network._learned,
+        join=network._join,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, as_tensor, is_tensor_like
 from fe_slicing.errors import SlicingError
 

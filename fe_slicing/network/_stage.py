@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory
+from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._call import lender, row_scale
 from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._loop import run
 from fe_slicing.engine._merging import Merging
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import trainer_of
 from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, trace_flow
 from fe_slicing.network._micro_batches import redoing, shrinking, warn_of_batch_norm
@@ -67,7 +67,7 @@ class Stage:
         self.ops, self.pops, self.roles, self._state, self._desired = ops, pops, roles, state, desired
         self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
         self._join = join
-        self._trainer = place.backend._trainer() if place.backend else None
+        self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._flows: dict[tuple[str, ...], Flow] = {}
 
@@ -100,6 +100,11 @@ class Stage:
         results.intermediates = flow.intermediates
         run_numpy_ops(self.pops, results, dict(self._state), _as_own_numpy)
         return results
+
+    def flush(self) -> None:
+        """Step on any gradients that are still being merged."""
+        for op in self.updates:
+            op._flush()
 
     def _step(self, flow: Flow, is_inert: bool = False) -> Step:
         """An inert step updates nothing, and has its models in inference mode."""
@@ -173,7 +178,7 @@ class Stage:
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
         call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"], self._learned)
         check = JoinCheck(self._learned, call.models_only) if any(isinstance(op, ModelOp) for op in self.ops) else None
-        with self._place.backend._no_gradients() if self._place.backend else contextlib.nullcontext():
+        with self._place.backend.no_gradients() if self._place.backend else contextlib.nullcontext():
             run(job, call, merging, self._slices_per_call, False, math.gcd(*counts), halving, self._join, check)
         merged = merging.results()
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}

@@ -11,7 +11,7 @@ from fe_slicing import nest
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of
+from fe_slicing.backend._registry import backend_of, trainer_for
 from fe_slicing.engine._bundles import Bundle, Joined, Joint, apart
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import has_foreign_layout
@@ -96,7 +96,7 @@ class Step:
     ) -> None:
         self.ops, self._outputs, self._row_scales = ops, outputs, row_scales
         self._backend, self._mode, self._ds_id = backend, mode, ds_id
-        self._trainer = backend._trainer() if backend else None
+        self._trainer = trainer_for(backend)
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._shared = {
             "updates": all_updates,
@@ -137,7 +137,7 @@ class Step:
 
     def _state(self) -> State:
         state = {**_shared.get(), "deferred": []}
-        if self._backend is None or not self._backend._is_tracing():
+        if self._backend is None or not self._backend.is_tracing():
             return state
         return _WatchedState(state, lambda: setattr(self, "_baked_epoch", state["epoch"]))
 
@@ -164,7 +164,7 @@ class Step:
     def _forward(self, op: Op, arguments: list[Any], state: State) -> dict[str, Any]:
         forward = op.forward
         if self._backend is not None and _runs_user_code(op):
-            forward = self._backend._user_code(forward)
+            forward = self._backend.user_code(forward)
         return op._written(forward(op._data(arguments), state))
 
     def _one_by_one(self, op: Op, values: "_Values", state: State) -> None:
@@ -224,8 +224,8 @@ def _one_number(op: UpdateOp, weight: Any) -> Any:
         raise SlicingError(
             f"UpdateOp: weight={op.weight!r} must be one number for each piece, but has shape {shape}. Sum it first."
         )
-    backend._check(backend.cast(weight, "float32") >= 0, f"UpdateOp: weight={op.weight!r} is negative or NaN.")
-    return backend._stop_gradient(backend.reshape(weight, ()))
+    backend.require_all(backend.cast(weight, "float32") >= 0, f"UpdateOp: weight={op.weight!r} is negative or NaN.")
+    return backend.stop_gradient(backend.reshape(weight, ()))
 
 
 def _weighted_mean(losses: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, Any]:

@@ -5,11 +5,12 @@ from typing import Any
 
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import packed_build, select_optimizer, trainer_of, unpack_build
+from fe_slicing.network._build import packed_build, select_optimizer, unpack_build
 from fe_slicing.network._ops import State, TensorOp, names
 
 BATCH = "batch"

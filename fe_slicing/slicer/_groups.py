@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from fe_slicing.backend import _compiled as compiled
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.geometry._corners import IRREGULAR, Corners
 from fe_slicing.geometry._grid import Axis
+from fe_slicing.kernels import _compiled as compiled
 from fe_slicing.slicer._plans import GridPlan
 
 
@@ -32,8 +32,8 @@ class GroupCutter:
         if indices.start not in self._alike:
             self._alike = range(indices.start, plan.alike_until(indices.start))
             self._piece_shape = plan.piece_shape(self._shape, indices.start)
-        group = backend._buffer((len(indices), *self._piece_shape), None, backend.dtype(array), backend.device(array))
-        memory, pieces = backend._memory(array), backend._memory(group)
+        group = backend.buffer((len(indices), *self._piece_shape), None, backend.dtype(array), backend.device(array))
+        memory, pieces = backend.host_view(array), backend.host_view(group)
         if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
             self._assign(group, indices, indices.start)
             return group

@@ -7,11 +7,11 @@ from typing import Any
 from fe_slicing.config._arguments import Key, choice, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._frame import Frame
 from fe_slicing.geometry._halos import HaloAxis, HaloTrack
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._canvas import CanvasMerger, Recipe
+from fe_slicing.merge.canvas._frame import Frame
+from fe_slicing.merge.canvas._merger import CanvasMerger, Recipe
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import per_axis, sizes
 from fe_slicing.slicer._plans import GridPlan

@@ -9,7 +9,8 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._numpy import NUMPY
+from fe_slicing.backend._base import InPlaceBackend
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, refuse_mask, shape_of
 from fe_slicing.backend._registry import find, is_traced
 from fe_slicing.config._arguments import Key
@@ -76,8 +77,8 @@ class LeafCutter:
             if (
                 backend
                 and not backend.mutable
-                and not backend._is_live(leaf, knife.gradients)
-                and backend._on_host(leaf)
+                and not backend.is_live(leaf, knife.gradients)
+                and backend.is_on_host(leaf)
             ):
                 self.origin, self.array = Place.of(leaf), backend.to_numpy(leaf)
             self._send_ahead(own, knife)
@@ -85,9 +86,8 @@ class LeafCutter:
         source = find(self.array)
         self.cuts_groups = (
             isinstance(plan, GridPlan)
-            and source is not None
-            and source._writes_in_place
-            and not source._is_live(self.array, knife.gradients)
+            and isinstance(source, InPlaceBackend)
+            and not source.is_live(self.array, knife.gradients)
             and dtypes.kind(source.dtype(self.array)) != "O"
         )
         self._is_lazy = is_lazy(leaf) and not isinstance(plan, GridPlan) and not knife.lazily
@@ -100,7 +100,9 @@ class LeafCutter:
         target = place.backend or find(self.array)
         if target is not None and self.origin is None and dtypes.kind(dtype_of(self.array)) != "O":
             swept = next((at for at, axis in plan.axes.items() if axis.count > 1), next(iter(plan.axes)))
-            self.array = target._uploader(self.array, swept, place.device)
+            self.array = target._uploader(
+                self.array, swept, place.device, tuple(slice(0, n) for n in shape_of(self.array))
+            )
 
     def __call__(self, index: int) -> Any:
         if self._directory is None:

@@ -73,7 +73,7 @@ class GridPlan(Grid):
             extents = self.extents(index)
             start, size = extents[at][0], extents[at][1] - extents[at][0]
             extents[at] = start, start + (many - 1) * axis.step + size
-            windows = backend._windows(read_box(array, shape, extents, self._padding), at, size, axis.step)
+            windows = backend.window_view(read_box(array, shape, extents, self._padding), at, size, axis.step)
             yield range(index, index + many), windows[(slice(None), *self._squeeze)] if self.dropped else windows
 
     def lazy_piece(self, array: Any, index: int) -> LazyBox:

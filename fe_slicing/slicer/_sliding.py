@@ -9,14 +9,14 @@ from typing import Any
 from fe_slicing.config._arguments import DefaultText, Key, choice, integer, is_many, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._frame import Frame
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.geometry._tapers import BLENDS
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.geometry._windows import PAD_MODES, CropTrack, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._canvas import CanvasMerger, Recipe
-from fe_slicing.merge._rules import MODES
+from fe_slicing.merge.canvas._frame import Frame
+from fe_slicing.merge.canvas._merger import CanvasMerger, Recipe
+from fe_slicing.merge.canvas._rules import MODES
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import ByKey, fraction, function, per_axis, sizes
 from fe_slicing.slicer._plans import GridPlan

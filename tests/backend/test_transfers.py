@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import fe_slicing as fs
-from fe_slicing.backend import _cuda
-from fe_slicing.backend._torch import TorchBackend
+from fe_slicing.backend._torch import _cuda
+from fe_slicing.backend._torch._arrays import TorchBackend
 from tests.support import Lazy, close, noise
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fe_slicing as fs
-from fe_slicing.backend._blocks import multiply_add
+from fe_slicing.kernels._multiply_add import multiply_add
 from tests.merge.test_canvas import RULES, geometries
 from tests.support import BACKENDS, close, naive_sliding, noise, run, same
 

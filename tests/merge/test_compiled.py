@@ -16,8 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fe_slicing as fs
-from fe_slicing.backend import _compiled as compiled
-from fe_slicing.merge import _compiled as blending
+from fe_slicing.kernels import _compiled as compiled
+from fe_slicing.merge.canvas import _compiled as blending
 from tests.merge.test_canvas import PAD_MODES, geometries
 from tests.support import BACKENDS, close, every_backend, identity, naive_sliding, noise, run, same
 

@@ -1,0 +1,1 @@
+"""NumPy's arrays, and SciPy's sparse ones."""

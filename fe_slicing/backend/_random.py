@@ -1,0 +1,27 @@
+"""The frameworks' global random state. Of those supported, only torch has one that can be read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fe_slicing.backend._registry import loaded, part_of
+
+
+def _modules() -> dict[str, Any]:
+    return {backend.name: module for backend in loaded() if (module := part_of(backend, "_random"))}
+
+
+def random_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
+    """By framework, as plain data. Datasets that have a generator of their own are included."""
+    return {name: module.state(datasets) for name, module in _modules().items()}
+
+
+def set_random_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -> None:
+    for name, module in _modules().items():
+        if states.get(name) is not None:
+            module.restore(states[name], datasets)
+
+
+def start_task_in_worker(seed: int) -> None:
+    """Get ready for one task in a forked process."""
+    for module in _modules().values():
+        module.start_task_in_worker(seed)

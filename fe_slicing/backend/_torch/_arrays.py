@@ -1,0 +1,206 @@
+"""PyTorch."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
+from fe_slicing.backend._numpy._arrays import CHEAP_TO_COPY, NUMPY, aligned, native
+from fe_slicing.backend._torch._cuda import Downloader, SlabUploader, sent
+from fe_slicing.backend._torch._memory import is_watched, memory_of
+from fe_slicing.kernels import _compiled as compiled
+
+# NumPy asks the kernel for huge pages, which makes first touch several times cheaper. Smaller blocks than
+# this are recycled by malloc, and so have been touched already.
+_HUGE = 1 << 25
+_WORTH_A_VIEW = 1 << 15
+# torch stores these, but implements few operations for them.
+_SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+@cache
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    twin = _SIGNED_TWIN.get(x.dtype)
+    return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
+
+
+class TorchBackend(InPlaceBackend):
+    name = "torch"
+    xp = torch
+    _has_layouts = True
+    _host = torch.device("cpu")
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def to_numpy(self, x: Tensor) -> np.ndarray:
+        if x.dtype != torch.bfloat16:
+            return x.numpy(force=True)
+        try:
+            import ml_dtypes
+        except ImportError:  # NumPy has no bfloat16 of its own, and float32 holds every value of it.
+            return x.float().numpy(force=True)
+        return x.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+
+    def from_numpy(self, array: np.ndarray, device: Any = None) -> Tensor:
+        array = native(array)
+        if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+            array = NUMPY.copy(array)
+        if NUMPY.dtype(array) == "bfloat16":
+            x = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            x = torch.from_numpy(array)
+        is_for_cuda = device is not None and torch.device(device).type == "cuda"
+        return sent(x, device) if is_for_cuda and not torch.compiler.is_compiling() else self.move(x, device)
+
+    def dtype(self, x: Tensor) -> str:
+        return _name(x.dtype)
+
+    def device(self, x: Tensor) -> Any:
+        return x.device
+
+    def move(self, x: Tensor, device: Any) -> Tensor:
+        if device is None or x.device == device:
+            return x
+        return self.cast(x, self.supported_dtype(_name(x.dtype), torch.device(device))).to(device)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
+
+    def copy(self, x: Tensor) -> Tensor:
+        if x.numel() < _WORTH_A_VIEW or x.is_contiguous():
+            return x.clone()
+        return self._cloned(x, torch.preserve_format)
+
+    def _cloned(self, x: Tensor, layout: Any) -> Tensor:
+        if (source := self.host_view(x)) is not None:
+            result = torch.empty_like(x, memory_format=layout)
+            if (target := self.host_view(result)) is not None:
+                compiled.copy_into(target, source, self._team())
+                return result
+        return x.clone(memory_format=layout)
+
+    def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
+
+    def concat(self, xs: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(xs), axis)
+
+    def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return _rearranged(x, lambda t: t.flip(tuple(axes)))
+
+    def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+        return _rearranged(x, lambda t: t.index_select(axis, self.from_numpy(indices, x.device)))
+
+    def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+        return x.sum(tuple(axes), keepdim=keepdims) if len(axes) else x  # No axes means all, to torch.
+
+    def supported_dtype(self, dtype: str, device: Any = None) -> str:
+        return "float32" if dtype == "float64" and getattr(device, "type", None) == "mps" else dtype
+
+    def resolved_device(self, device: Any) -> Any:
+        return torch.empty(0, device=device).device
+
+    def _is_dense(self, x: Tensor) -> bool:
+        return x.layout is torch.strided and not x.is_nested
+
+    def is_on_host(self, x: Tensor) -> bool:
+        return x.is_cpu
+
+    def is_live(self, x: Tensor, gradients: bool) -> bool:
+        return gradients and x.requires_grad
+
+    def detached(self, x: Tensor) -> Tensor:
+        return x.detach() if x.requires_grad else x
+
+    def _lender(self, x: Tensor) -> Callable[[], Tensor]:
+        # The version below misses a write through `.data` or `.numpy()`, so it serves only where a copy costs much.
+        if x.requires_grad or x.nbytes <= CHEAP_TO_COPY or torch.is_inference_mode_enabled():
+            return x.clone
+        lent = x.clone()
+
+        def lend() -> Tensor:
+            nonlocal lent
+            if lent._version:
+                lent = x.clone()
+            return lent
+
+        return lend
+
+    def buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
+        kind = getattr(torch, dtype)
+        size = math.prod(shape) * kind.itemsize
+        if size >= _HUGE and device is not None and device.type == "cpu" and not is_watched():
+            result = torch.from_numpy(aligned((size,), np.uint8, zeroed=value == 0)).view(kind).view(shape)
+            return result if value is None or value == 0 else result.fill_(value)
+        if value is None:
+            return torch.empty(shape, dtype=kind, device=device)
+        return self.full(shape, value, dtype, device)
+
+    def combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
+        if op == "set":
+            target.copy_(x)
+        elif op != "add":
+            (torch.maximum if op == "max" else torch.minimum)(target, x, out=target)
+        elif weight is None:
+            target.add_(x)
+        else:
+            target.addcmul_(x, weight)
+
+    def host_view(self, x: Tensor) -> np.ndarray | None:
+        return None if compiled.loops is None else memory_of(x)
+
+    def _team(self) -> compiled.Team:
+        return compiled.openmp_team(torch._C.__file__, torch.get_num_threads())
+
+    def window_view(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+        shape, strides = x.shape, x.stride()
+        counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
+        return x.as_strided(counted, (strides[axis] * step, *strides))
+
+    def channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
+        # On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy.
+        uncut = [axis for axis in range(x.ndim) if axis not in cut_axes]
+        if not x.is_cpu or not any(1 < x.shape[axis] <= 64 for axis in uncut):
+            return x
+        order = [*sorted(cut_axes), *uncut]
+        x = x.permute(order)
+        x = x if x.is_contiguous() else self._cloned(x, torch.contiguous_format)
+        return x.permute([order.index(axis) for axis in range(x.ndim)])
+
+    def _uploader(self, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> Any:
+        if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
+            return array
+        return SlabUploader(self, array, axis, self.resolved_device(device), box)
+
+    def _downloader(self, target: Tensor, source_device: Any) -> Any:
+        return Downloader(target) if target.is_cpu and source_device.type == "cuda" else None
+
+    def sort_first_axis(self, x: Tensor) -> Tensor:
+        return x.sort(0).values if x.dtype != torch.bool else x.byte().sort(0).values.bool()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = ("out of memory", "can't allocate memory", "not enough memory")
+        return isinstance(error, torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        )
+
+    def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
+        from fe_slicing.backend._torch._recompute import recomputed
+
+        return recomputed(fn, leaves)
+
+
+BACKEND = TorchBackend()

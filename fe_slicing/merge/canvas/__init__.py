@@ -1,0 +1,1 @@
+"""The merger for windows and tiles."""

@@ -1,0 +1,105 @@
+"""Rules that need every window's value for a cell before they can choose one.
+
+Windows that cannot overlap share a layer, so the cost depends on the overlap, and not on the values.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import Workspace
+from fe_slicing.merge.canvas._frame import Frame, Slot
+from fe_slicing.merge.canvas._rules import Rule
+
+
+def _layers(frame: Frame) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(track.depth) for track in frame.tracks))
+
+
+def _layer(frame: Frame, slots: Sequence[Slot]) -> tuple[int, ...]:
+    return tuple(slot.number % track.depth for slot, track in zip(slots, frame.tracks, strict=True))
+
+
+class Vote(Rule):
+    """The commonest label, and the smallest of those that tie. NaN counts as the largest label."""
+
+    def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
+        super().__init__(frame, workspace, may_skip, may_be_whole=False)
+        highest = dtypes.extremes(workspace.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
+        self._layers = {layer: self._buffer("set", highest, workspace.dtype) for layer in _layers(frame)}
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        self._layers[_layer(self._frame, slots)].put(slots, value)
+        self._count(slots)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        backend, workspace = self._backend, self._workspace
+        counts = self.received(start, stop) if received is None else received
+        votes = backend.stack([layer.take(start, stop) for layer in self._layers.values()], 0)
+        if dtypes.kind(workspace.dtype) != "f":
+            return self._commonest(votes, counts)[0]
+        # NaN is counted apart, since it neither sorts nor equals itself.
+        is_nan = votes != votes
+        nans = backend.sum(backend.cast(is_nan, "float32"), [0])
+        others = counts - nans
+        winner, most = self._commonest(
+            backend.where(is_nan, workspace.scalar(math.inf, workspace.dtype), votes), others
+        )
+        nan_wins = (nans > backend.cast(most, "float32")) | (others == 0)
+        return backend.where(nan_wins, workspace.scalar(math.nan, workspace.dtype), winner)
+
+    def _commonest(self, votes: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Each cell's winner among its `counts` lowest votes, and how many it got."""
+        backend = self._backend
+        votes = backend.sort_first_axis(votes)
+        winner = votes[0]
+        one = streak = longest = self._workspace.scalar(1, "int32")
+        for rank in range(1, len(self._layers)):
+            streak = backend.where(votes[rank] == votes[rank - 1], streak + one, one)
+            leads = (streak > longest) & (counts > rank)
+            winner, longest = backend.where(leads, votes[rank], winner), backend.where(leads, streak, longest)
+        return winner, longest
+
+
+class Nearest(Rule):
+    """Cropping when windows may be skipped: a cell goes to the nearest centre among those that ran."""
+
+    def __init__(self, frame: Frame, workspace: Workspace) -> None:
+        super().__init__(frame, workspace, may_skip=True, may_be_whole=False)
+        self._key_dtype = workspace.supported("float64")
+        cells = frame.cut_shape([track.length for track in frame.tracks])
+        self._layers = {
+            layer: (self._buffer("set", math.inf, self._key_dtype, cells), self._buffer("set", 0, workspace.dtype))
+            for layer in _layers(frame)
+        }
+        self._start_tally()
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        keys, values = self._layers[_layer(self._frame, slots)]
+        values.put(slots, value)
+        keys.put(slots, self._workspace.constant(self._keys(slots), self._key_dtype))
+        self._count(slots)
+
+    def _keys(self, slots: Sequence[Slot]) -> np.ndarray:
+        """Whole numbers for the distance, plus a fraction that gives a tie to the earlier window."""
+        keys, scale = np.zeros(()), 1.0
+        for number, (slot, track) in enumerate(zip(slots, self._frame.tracks, strict=True)):
+            scale /= track.windows.count
+            distances = (2 * np.arange(slot.size)[slot.source] + 1 - slot.size) ** 2
+            lengths = [len(distances) if other == number else 1 for other in range(len(slots))]
+            keys = keys + distances.reshape(self._frame.cut_shape(lengths)) + slot.number * scale
+        return keys
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        backend = self._backend
+        (best, chosen), *others = (
+            (keys.take(start, stop), values.take(start, stop)) for keys, values in self._layers.values()
+        )
+        for keys, values in others:
+            chosen, best = backend.where(keys < best, values, chosen), backend.minimum(keys, best)
+        return chosen

@@ -1,0 +1,197 @@
+"""Rules: what becomes of a cell that several windows cover."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._numpy._arrays import NUMPY
+from fe_slicing.backend._places import Workspace
+from fe_slicing.geometry._tapers import BLENDS, AxisWeights
+from fe_slicing.merge.canvas._buffers import Buffer, RingBuffer
+from fe_slicing.merge.canvas._frame import Frame, Slot
+from fe_slicing.merge.canvas._functional import FunctionalBuffer
+from fe_slicing.merge.canvas._runs import Run
+from fe_slicing.merge.canvas._weights import Weights, outer
+
+MODES = (*BLENDS, "sum", "max", "min", "vote", "crop", "grid")
+
+
+class Rule(ABC):
+    """Keeps the buffers of one output.
+
+    Attributes:
+        rows: How many rows of the swept axis its bands hold.
+        whole: The output itself, if pieces are written straight into it and nothing is left to do.
+    """
+
+    def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+        self._frame, self._workspace, self._backend = frame, workspace, workspace.backend
+        self._may_skip = may_skip
+        self.has_holes = may_skip or any(track.has_gaps for track in frame.tracks)
+        self._may_be_whole = may_be_whole and workspace.in_place and not self.has_holes
+        swept = frame.tracks[frame.sweep]
+        self.rows = max(1, min(swept.size(0), swept.length))
+        self.whole: Tensor = None
+        self._buffers: list[Buffer] = []
+        self._cells: Any = None
+        self._tally: Buffer | None = None
+        self._counts: dict[int, np.ndarray] = {}
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        weight = self._weight(slots)
+        self._cells.put(slots, value, weight)
+        self._count(slots, weight)
+
+    @property
+    def takes_runs(self) -> bool:
+        """A run along the swept axis would not fit in a ring."""
+        is_along_sweep = self._frame.sweep == len(self._frame.tracks) - 1
+        return (
+            isinstance(self._cells, RingBuffer)
+            and self._tally is None
+            and (self.whole is not None or not is_along_sweep)
+        )
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        self._cells.put_run(slots, run, values)
+
+    def _weight(self, slots: Sequence[Slot]) -> Tensor:
+        return None
+
+    @abstractmethod
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        """Finished rows, in the output's dtype. `received` is None unless there are holes."""
+
+    def received(self, start: int, stop: int) -> Tensor:
+        """For each cell of those rows, the weight of the pieces that reached it."""
+        if self._tally is not None:
+            return self._tally.take(start, stop)
+        frame = self._frame
+        for number, track in enumerate(frame.tracks):
+            if number == frame.sweep:
+                self._counts[number] = track.received(start, stop)
+            elif number not in self._counts:
+                self._counts[number] = track.received(0, track.length)
+        return outer(frame, self._workspace, [self._counts[n] for n in range(len(frame.tracks))], "float32")
+
+    def release(self, start: int, stop: int) -> None:
+        for buffer in self._buffers:
+            buffer.release(start, stop)
+
+    def _buffer(self, op: str, blank: Any, dtype: str, shape: Shape | None = None) -> Buffer:
+        arguments = (self._workspace, self._frame, shape or self._frame.shape, op, blank, dtype)
+        self._buffers.append(
+            RingBuffer(*arguments, self.rows) if self._workspace.in_place else FunctionalBuffer(*arguments)
+        )
+        return self._buffers[-1]
+
+    def _final_buffer(self, op: str, blank: Any, dtype: str) -> Buffer:
+        """A buffer whose cells need no further work."""
+        if not self._may_be_whole:
+            return self._buffer(op, blank, dtype)
+        frame = self._frame
+        band = RingBuffer(
+            self._workspace, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length)
+        )
+        self.whole = band.array
+        return band
+
+    def _start_tally(self, dtype: str = "float32") -> None:
+        """With pieces missing, what a cell receives is no longer a product over axes, and must be counted."""
+        if self._may_skip:
+            shape = self._frame.cut_shape([track.length for track in self._frame.tracks])
+            self._tally = self._buffer("add", 0, dtype, shape)
+
+    def _count(self, slots: Sequence[Slot], weight: Tensor = None) -> None:
+        if self._tally is not None and weight is not None:
+            self._tally.put(slots, abs(weight))  # A weight for complex values may itself be complex.
+        elif self._tally is not None:
+            shape = self._frame.cut_shape([slot.target.stop - slot.target.start for slot in slots])
+            self._tally.put(slots, self._backend.full(shape, 1, "float32", self._workspace.device))
+
+    def _divided(self, total: Tensor, received: Tensor) -> Tensor:
+        backend = self._backend
+        received = backend.where(received > 0, received, backend.xp.ones_like(received))
+        return total / backend.cast(received, backend.dtype(total))
+
+
+class Combine(Rule):
+    """A sum ("add"), "max", "min", or "set" for spans that do not overlap."""
+
+    def __init__(self, op: str, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+        super().__init__(frame, workspace, may_skip, may_be_whole)
+        dtype = workspace.supported(dtypes.sum_dtype(workspace.dtype)) if op == "add" else workspace.dtype
+        blank = dtypes.extremes(dtype)[op == "min"] if op in ("max", "min") else 0
+        self._cells = self._final_buffer(op, None if op == "set" and not self.has_holes else blank, dtype)
+        self._start_tally()
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        return self._cells.take(start, stop)
+
+
+class Blend(Rule):
+    """A weighted mean, in one multiply-add for each window."""
+
+    def __init__(
+        self, shares: Sequence[AxisWeights], frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool
+    ) -> None:
+        super().__init__(frame, workspace, may_skip, may_be_whole)
+        self._dtype = workspace.supported(dtypes.mean_dtype(workspace.dtype))
+        wide = dtypes.sum_dtype(self._dtype)
+        real = "float64" if wide in ("float64", "complex128") else "float32"
+        self._weights = Weights(frame, workspace, shares, wide if not workspace.in_place else real)
+        self._cells = (self._final_buffer if wide == self._dtype else self._buffer)("add", 0, wide)
+        self._start_tally(real)
+
+    def _weight(self, slots: Sequence[Slot]) -> Tensor:
+        return self._weights.of(slots)
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        self._cells.put_run(slots, run, values, self._weights.of_run(slots, run.windows))
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        total = self._cells.take(start, stop)
+        return self._backend.cast(self._divided(total, received) if self._may_skip else total, self._dtype)
+
+
+class ExactMean(Rule):
+    """The plain mean of integers. Weights of 1/3 would round, so it adds first and divides once."""
+
+    def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
+        super().__init__(frame, workspace, may_skip, may_be_whole=False)
+        self._float = workspace.supported("float64")
+        if dtypes.bits(workspace.dtype) == 64 and workspace.backend is NUMPY:
+            self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
+        self._cells = self._buffer("add", 0, self._float)
+        self._start_tally()
+        self._largest: Buffer | None = None
+
+    def on_disagreement(self, tell: Callable[[], None]) -> None:
+        """Call `tell` for the first cell whose windows differ: there, the mean is below the largest."""
+        if any(track.depth > 1 for track in self._frame.tracks):
+            dtype = self._workspace.dtype
+            self._largest, self._tell = self._buffer("max", dtypes.extremes(dtype)[0], dtype), tell
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        super().add(slots, value)
+        if self._largest is not None:
+            self._largest.put(slots, value)
+
+    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
+        super().add_run(slots, run, values)
+        if isinstance(self._largest, RingBuffer):
+            self._largest.put_run(slots, run, values)
+
+    def values(self, start: int, stop: int, received: Tensor) -> Tensor:
+        counts = self.received(start, stop) if received is None else received
+        mean = self._divided(self._cells.take(start, stop), counts)
+        if self._largest is not None:
+            gap = self._backend.cast(self._largest.take(start, stop), self._float) - mean
+            if self._backend.to_numpy((gap * self._backend.cast(counts, self._float)) > 0.5).any():
+                self._largest = None
+                self._tell()
+        return self._backend.cast(mean, self._workspace.supported(dtypes.mean_dtype(self._workspace.dtype)))

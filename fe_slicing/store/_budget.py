@@ -1,0 +1,133 @@
+"""Choosing blocks that fit a memory budget and repeat as little work as they can."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import cache
+from numbers import Real
+from typing import Any
+
+from fe_slicing._files import back_in
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._places import dtype_when_read, shape_of
+from fe_slicing.engine._auto import auto_size
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._parts import owned_cells
+from fe_slicing.store._blocks import Blocks, Split
+
+Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
+_NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
+
+
+def parse_memory(memory: Any) -> int:
+    if isinstance(memory, bool) or not isinstance(memory, str | Real):
+        raise TypeError(f"memory must be a number of bytes, or a size such as '2GB', but got {memory!r}.")
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(memory), re.IGNORECASE)
+    if match is None:
+        raise SlicingError(f"memory={memory!r} is not a size. Give one such as '256MB', '2GiB' or a number of bytes.")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def in_words(size: float) -> str:
+    """Rounded up, so that it can be given back as `memory`."""
+    unit, name = next(((unit, name) for unit, name in ((1e6, "MB"), (1e3, "kB")) if size >= 10 * unit), (1, "B"))
+    return f"{math.ceil(size / unit)}{name}"
+
+
+class Budget:
+    """`writing` is the bytes that the outputs need for a write of any size."""
+
+    def __init__(self, blocks: Blocks, writing: int) -> None:
+        self._blocks, self._splits = blocks, blocks.splits
+        self._survey = cache(_Survey)
+        shape = shape_of(blocks.cut_leaves[0])
+        self._cells = math.prod(shape)
+        for plan in blocks.plans:
+            shape = plan.piece_shape(plan.shape, 0)
+        self._piece = math.prod(shape)
+        with back_in(blocks.directory):
+            self._input_bytes = sum(
+                math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x)) // 8 for x in blocks.cut_leaves
+            )
+        self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
+        per_call = blocks.sliced._slices_per_call
+        self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
+        levels = [(level.slicer, plan) for level, plan in zip(blocks.roles[0].cutters(), blocks.plans, strict=True)]
+        self._layers = max(slicer._layers(plan) for slicer, plan in levels)
+        along_axes = sum(slicer._bytes_along_axes(plan, blocks.piece_cells[1]) for slicer, plan in levels)
+        self._fixed = sum(size for size in (along_axes * len(blocks.targets), writing) if size > _NEGLIGIBLE)
+
+    def need(self, sizes: Sizes) -> float:
+        """The bytes of the largest block: its input slab, its output, the band, and the pieces of one call."""
+        read = kept = band = 1.0
+        is_swept = False
+        for split, size in zip(self._splits, sizes, strict=True):
+            axis, found = split.axis, self._survey(split, size)
+            owned = min(1.0, found.most_owned * axis.step / axis.length)
+            read *= found.longest / axis.length
+            kept *= owned
+            band *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
+            is_swept = is_swept or found.most_needed > 1
+        cells, width = self._blocks.piece_cells
+        piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
+        scores = cells * width * self._cells / self._piece
+        # The next slab is read ahead, and encoding holds about as much again as the block itself.
+        return (
+            2 * (read * self._input_bytes + kept * self._output_bytes)
+            + band * scores * self._layers
+            + 2 * self._per_call * piece_bytes
+            + self._fixed
+        )
+
+    def repeated(self, sizes: Sizes) -> float:
+        """The pieces that the blocks run in all, for each piece of the plan."""
+        return math.prod(
+            self._survey(s, size).all_needed / s.axis.count for s, size in zip(self._splits, sizes, strict=True)
+        )
+
+    def _share(self, sizes: Sizes) -> float:
+        found = [self._survey(split, size) for split, size in zip(self._splits, sizes, strict=True)]
+        return math.prod(one.most_needed / one.all_needed for one in found)
+
+    def _reread(self, sizes: Sizes) -> float:
+        return math.prod(
+            self._survey(s, size).all_read / s.axis.length for s, size in zip(self._splits, sizes, strict=True)
+        )
+
+    def choose(self, memory: int, largest_share: float, units: Sequence[int]) -> Sizes:
+        """Halve the block, along the axis where that costs least, until it is small enough.
+
+        Args:
+            memory: The budget in bytes.
+            largest_share: How much of the whole job one block may be.
+            units: For each split, what its size must be a multiple of.
+        """
+        sizes = tuple(split.axis.count for split in self._splits)
+        while self.need(sizes) > memory or self._share(sizes) > largest_share:
+            halves = (
+                (n, -(-size // (2 * unit)) * unit) for n, (size, unit) in enumerate(zip(sizes, units, strict=True))
+            )
+            smaller = [(*sizes[:n], half, *sizes[n + 1 :]) for n, half in halves if half < sizes[n]]
+            if not smaller:
+                break
+            sizes = min(smaller, key=lambda option: (self.repeated(option), round(self._reread(option), 6)))
+        if (need := self.need(sizes)) > memory:
+            raise SlicingError(
+                f"memory={in_words(memory)!r} is too small: the smallest block needs {in_words(need)}. Give at "
+                f"least memory={in_words(need)!r}, or use smaller pieces."
+            )
+        return sizes
+
+
+class _Survey:
+    """The blocks along one split."""
+
+    def __init__(self, split: Split, size: int) -> None:
+        owned = split.blocks(size)
+        needed, extents = [len(split.needed(part)) for part in owned], list(map(split.extent, owned))
+        self.most_owned, self.most_needed, self.all_needed = max(map(len, owned)), max(needed), sum(needed)
+        axis = split.axis
+        # The last block runs to the end of the axis, which may be most of a window further.
+        self.widest = max(len(range(*owned_cells(part, axis.count, axis.step, axis.length))) for part in owned)
+        self.longest, self.all_read = max(extents), sum(extents)

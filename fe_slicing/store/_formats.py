@@ -1,0 +1,189 @@
+"""The kinds of file that a result is stored in. Each also keeps the record of the job that wrote it."""
+
+import contextlib
+import errno
+import itertools
+import json
+import math
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from fe_slicing._files import sync
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.errors import SlicingError, require
+from fe_slicing.store._blocks import Target
+
+_CHUNK_BYTES = 1 << 21
+CHUNK_LOCK = "chunks.lock"
+Index = tuple[slice, ...]
+
+
+class Format(ABC):
+    @abstractmethod
+    def holds_array(self, path: Path) -> bool:
+        """Whether `path` is such an array and nothing more, so that replacing it loses nothing else."""
+
+    @abstractmethod
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def write(self, path: Path, index: tuple[slice, ...], values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def record(self, path: Path) -> Any:
+        """What `create` was given, or None."""
+
+    @abstractmethod
+    def open(self, path: Path) -> Any:
+        """The array, for reading."""
+
+    def has_all_of(self, path: Path, index: Index) -> bool:
+        """Whether every cell of a region is really stored, and none is made up when it is read."""
+        return True
+
+    def remove_unreadable(self, path: Path, regions: Sequence[Index]) -> None:  # noqa: B027 - only chunks can be.
+        """Clear the way for writing these regions again."""
+
+    @abstractmethod
+    def seal(self, path: Path) -> None:
+        """Remove what a killed writer left behind, and have the rest on the disk."""
+
+
+class _Zarr(Format):
+    def __init__(self) -> None:
+        self._zarr = require("zarr", "zarr")
+
+    def holds_array(self, path: Path) -> bool:
+        try:
+            self.open(path)
+        except Exception:  # Zarr's errors for a group, a file and broken metadata share no other base.
+            return False
+        return all(re.fullmatch(r"zarr\.json|\.zarray|\.zattrs|c|(c\.)?[\d.]+", entry.name) for entry in path.iterdir())
+
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None:
+        fill = None
+        with contextlib.suppress(SlicingError):  # A fill that no cell gets need not fit.
+            fill = dtypes.representable(target.fill, target.dtype, "fill")
+        self._zarr.create_array(
+            str(path),
+            shape=target.shape,
+            dtype=target.dtype,
+            chunks=_chunks(target.shape, block, np.dtype(target.dtype).itemsize),
+            fill_value=fill,
+            attributes={"fe_slicing": record},
+        )
+
+    def write(self, path: Path, index: Index, values: np.ndarray) -> None:
+        array = self._zarr.open_array(str(path), mode="r+")
+        shares_chunks = any(
+            part.start % chunk or (part.stop % chunk and part.stop < length)
+            for part, chunk, length in zip(index, array.chunks, array.shape, strict=True)
+        )
+        with filelock.FileLock(path.with_name(CHUNK_LOCK)) if shares_chunks else contextlib.nullcontext():
+            array[index] = values
+
+    def record(self, path: Path) -> Any:
+        return self.open(path).attrs.get("fe_slicing")
+
+    def open(self, path: Path) -> Any:
+        return self._zarr.open_array(str(path), mode="r")
+
+    def has_all_of(self, path: Path, index: Index) -> bool:
+        return all(file.exists() for _, file in _chunk_files(self.open(path), path, index))
+
+    def remove_unreadable(self, path: Path, regions: Sequence[Index]) -> None:
+        array = self.open(path)
+        for position, file in {found for index in regions for found in _chunk_files(array, path, index)}:
+            try:
+                if file.exists():
+                    array.blocks[position]
+            except (RuntimeError, ValueError):  # What the codecs raise for bytes that are not a chunk.
+                file.unlink()
+
+    def seal(self, path: Path) -> None:
+        for file in filter(Path.is_file, path.rglob("*")):
+            file.unlink() if file.suffix == ".partial" else sync(file)
+
+
+def _chunk_files(array: Any, path: Path, index: Index) -> Iterator[tuple[tuple[int, ...], Path]]:
+    spans = (range(part.start // size, -(-part.stop // size)) for part, size in zip(index, array.chunks, strict=True))
+    return ((position, path / array.metadata.encode_chunk_key(position)) for position in itertools.product(*spans))
+
+
+def _chunks(shape: Sequence[int], block: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Chunks that divide a block evenly, so that writers share none; unless no such chunk is of an ordinary size."""
+    chunks = [max(1, min(length, size)) for length, size in zip(shape, block, strict=True)]
+    while (size := math.prod(chunks) * itemsize) > _CHUNK_BYTES:
+        for axis in sorted(range(len(chunks)), key=lambda axis: -chunks[axis]):
+            length = chunks[axis]
+            is_free = block[axis] >= shape[axis] or block[axis] % length
+            factor = 2 if is_free else next((n for n in range(2, math.isqrt(length) + 1) if length % n == 0), length)
+            if length > 1 and size // factor >= _CHUNK_BYTES // 16:
+                break
+        else:  # Only large primes are left.
+            if size <= 4 * _CHUNK_BYTES:
+                break
+            axis, factor = chunks.index(max(chunks)), 2
+        chunks[axis] = -(-chunks[axis] // factor)
+    return tuple(chunks)
+
+
+class _Npy(Format):
+    """The record follows the array's bytes, where NumPy does not look."""
+
+    def holds_array(self, path: Path) -> bool:
+        try:
+            return isinstance(self.open(path), np.ndarray)
+        except (OSError, ValueError, EOFError):
+            return False
+
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None:
+        np.lib.format.open_memmap(path, "w+", target.dtype, target.shape).flush()
+        with path.open("r+b") as file:  # Where glibc stands in for fallocate, it must read, and cannot append.
+            file.seek(0, os.SEEK_END)
+            file.write(json.dumps(record).encode())
+            file.flush()
+            _reserve(file.fileno(), file.tell())
+
+    def write(self, path: Path, index: tuple[slice, ...], values: np.ndarray) -> None:
+        array = np.load(path, mmap_mode="r+")
+        array[index] = values
+        array.flush()
+
+    def record(self, path: Path) -> Any:
+        array = self.open(path)
+        with path.open("rb") as file:
+            file.seek(array.offset + array.nbytes)
+            try:
+                return json.load(file)
+            except ValueError:
+                return None
+
+    def open(self, path: Path) -> Any:
+        return np.load(path, mmap_mode="r")
+
+    def seal(self, path: Path) -> None:
+        sync(path)
+
+
+def _reserve(file: int, size: int) -> None:
+    """A full disk under a memory map would kill the process, where this raises."""
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file, 0, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):  # Not every file system can.
+            raise
+
+
+def format_for(path: Path) -> Format:
+    if path.suffix not in (".zarr", ".npy"):
+        raise SlicingError(f"Cannot tell which format to write to {path}. End the name in .zarr or .npy.")
+    return _Zarr() if path.suffix == ".zarr" else _Npy()

@@ -1,0 +1,220 @@
+"""One output path and its job: the lock, the journal, and moving the result into place once it is whole.
+
+Until then everything is in `<path>.partial/`: the data, the journal and the lock. Each step below leaves a state
+from which a later run can go on, whenever the process is killed.
+"""
+
+import contextlib
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fe_slicing._files import replacing
+from fe_slicing.errors import SlicingError
+from fe_slicing.store._blocks import Target
+from fe_slicing.store._formats import CHUNK_LOCK, format_for
+
+FORMAT, VERSION = "fe_slicing store", 2
+_DATA = r"data(\.[0-9a-f]{32})?"
+_OURS = rf"{_DATA}|old|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
+_WHOLE = b"whole"
+
+
+def folder_for(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def _is_ours(folder: Path) -> bool:
+    if not folder.is_dir() or not all(re.fullmatch(_OURS, entry.name) for entry in folder.iterdir()):
+        return False
+    return all(re.fullmatch(r"c|zarr\.json|.*\.partial", entry.name) for entry in folder.glob("data/*"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Journal:
+    """Use it as a context manager, which holds the lock.
+
+    Attributes:
+        record: The job that is being resumed, if there is one.
+        done: The numbers of its blocks that are noted as written, each with its checksum if the version has those.
+        is_finished: Whether that job's result is already in place.
+    """
+
+    def __init__(self, path: Path, overwrite: bool, resume: bool) -> None:
+        self.format, self.path = format_for(path), path.resolve()
+        self._overwrite, self._resume = overwrite, resume
+        self._folder = folder_for(self.path)
+        self.data, self._old, self._file, self._intent = (
+            self._folder / name for name in ("data", "old", "journal", "intent")
+        )
+        self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
+        self.record: dict[str, Any] | None = None
+        self.done: dict[int, int | None] = {}
+        self.is_finished = False
+
+    def __enter__(self) -> "Journal":
+        if self._folder.exists() and not _is_ours(self._folder):
+            raise SlicingError(
+                f"{self._folder} is needed for work in progress, but holds something else. Move it away."
+            )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise SlicingError(
+                f"Another job is writing to {self.path}. Wait for it to end, or choose another path."
+            ) from None
+        try:
+            self._take_stock()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        is_idle = {entry.name for entry in self._folder.iterdir()} <= {"lock"}
+        self._lock.release()
+        if is_idle:
+            with contextlib.suppress(OSError):  # The next job may have moved in already.
+                (self._folder / "lock").unlink(missing_ok=True)
+                self._folder.rmdir()
+
+    def _take_stock(self) -> None:
+        if self._old.exists() and not self.path.exists():  # Killed between the two renames of `publish`.
+            self._old.rename(self.path)
+        self._refuse_other_contents()
+        header, lines = self._read()
+        has_job = self._file.exists() and (self.data.exists() or (header is None and bool(self._arrays())))
+        if self._resume and self._is_superseded(header, lines, has_job):
+            return
+        if has_job and self._resume:
+            self._take_up(header, lines)
+        elif has_job and not self._overwrite:
+            raise SlicingError(
+                f"{self._folder} holds an unfinished job. Pass resume=True to finish it, or overwrite=True to "
+                "start again."
+            )
+        elif self.path.exists() and not self._overwrite:
+            if not self._resume:
+                raise SlicingError(f"{self.path} exists. Pass overwrite=True to replace it, or choose another path.")
+            if (record := self.format.record(self.path)) is None:
+                raise SlicingError(
+                    f"{self.path} exists, and is not the result of a store. Pass overwrite=True to replace it."
+                )
+            self.record, self.is_finished = self._checked(record), True
+
+    def _refuse_other_contents(self) -> None:
+        if self.path.exists() and not self.format.holds_array(self.path):
+            raise SlicingError(
+                f"{self.path} exists, and is not just a {self.path.suffix} array, so it is never replaced. Choose "
+                "another path."
+            )
+
+    def _arrays(self) -> list[Path]:
+        return [path for path in self._folder.glob("data*") if self.format.holds_array(path)]
+
+    def _is_superseded(self, header: Any, lines: Sequence[bytes], has_job: bool) -> bool:
+        """Whether a job was meant to replace what is here, and has nothing to go on from."""
+        if self._intent.exists() or has_job:
+            return self._intent.exists()
+        has_lost_data = isinstance(header, dict) and "data" in header and _WHOLE not in lines
+        return has_lost_data or bool(self._arrays())
+
+    def damaged(self, what: str) -> SlicingError:
+        return SlicingError(
+            f"The journal of {self.path} is damaged: {what}. Pass overwrite=True, without resume, to start again."
+        )
+
+    def _checked(self, record: Any) -> dict[str, Any]:
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise self.damaged("it does not begin with the record of a job")
+        if (version := record.get("version")) not in (1, VERSION):
+            raise SlicingError(
+                f"The journal of {self.path} has version {version}, and this fe_slicing reads versions up to "
+                f"{VERSION}. Upgrade it."
+            )
+        for name, kind in {"plan": dict, "block": list, **({"samples": dict} if version > 1 else {})}.items():
+            if not isinstance(record.get(name), kind):
+                raise self.damaged(f"it lacks the {name!r} that version {version} has")
+        return record
+
+    def _read(self) -> tuple[Any, list[bytes]]:
+        """The header, or None, and the lines. The last of those is empty, or was cut short by a crash."""
+        first, *lines = (self._file.read_bytes() if self._file.exists() else b"").split(b"\n")
+        try:
+            header = json.loads(first) if lines else None
+        except ValueError:
+            return None, lines
+        if isinstance(header, dict) and re.fullmatch(_DATA, str(header.get("data"))):
+            self.data = self._folder / header["data"]
+        return header, lines
+
+    def _take_up(self, header: Any, lines: Sequence[bytes]) -> None:
+        record = {name: value for name, value in self._checked(header).items() if name != "data"}
+        if not self.format.holds_array(self.data):
+            raise self.damaged(f"its array, {self.data}, cannot be opened")
+        if self.format.record(self.data) != record:
+            raise self.damaged(f"it differs from the record in its array, {self.data}")
+        self.record = record
+        pattern = rb"(\d+)()" if record["version"] == 1 else rb"(\d+) ([0-9a-f]{8})"
+        notes = filter(None, (re.fullmatch(pattern, line.strip()) for line in lines[:-1]))
+        self.done = {int(note[1]): int(note[2], 16) if note[2] else None for note in notes}
+        with self._file.open("r+b") as file:
+            file.truncate(self._file.stat().st_size - len(lines[-1]))
+
+    def declare(self) -> None:
+        """Note that what is here is to be replaced, so that no later resume can take it for this job's work."""
+        if self.record is None and (self.path.exists() or self._file.exists()):
+            with replacing(self._intent) as partial:
+                partial.touch()
+
+    def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int]) -> None:
+        """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
+        self.record, self.done = None, {}
+        self.declare()
+        self._clear()
+        # A task of an earlier job may still be running, and knows only that job's name.
+        self.data = self._folder / f"data.{uuid.uuid4().hex}"
+        try:
+            self.format.create(self.data, target, block, record)
+            with replacing(self._file) as partial:
+                partial.write_text(json.dumps({**record, "data": self.data.name}) + "\n")
+        except OSError:
+            self._clear()
+            raise
+        self._intent.unlink(missing_ok=True)
+        self.record = dict(record)
+
+    def _clear(self) -> None:
+        for path in (self._file, self._old, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
+            _remove(path)
+
+    def note(self, block: int, checksum: int) -> None:
+        is_first_version = self.record is not None and self.record["version"] == 1
+        self._append(f"{block}".encode() if is_first_version else f"{block} {checksum:08x}".encode())
+
+    def _append(self, line: bytes) -> None:
+        with self._file.open("ab") as file:
+            file.write(line + b"\n")
+
+    def publish(self) -> None:
+        if not self.is_finished:
+            self._refuse_other_contents()
+            self.format.seal(self.data)
+            self._append(_WHOLE)
+            if self.path.is_dir():  # One rename cannot replace a directory.
+                self.path.rename(self._old)
+            self.data.replace(self.path)
+        self._clear()

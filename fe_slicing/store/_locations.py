@@ -1,0 +1,205 @@
+"""Where an array's bytes lie, under any wrapper, view or spelling."""
+
+import contextlib
+import copy
+import gc
+import math
+import os
+import sys
+import sysconfig
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._places import is_lazy
+from fe_slicing.backend._registry import find
+
+_MOST_OBJECTS = 2_000_000
+# Their objects hold no array's data, and lead to everything else in the process.
+_DEAD_ENDS = {"asyncio", "concurrent", "distributed", "fsspec", "logging", "threading", "tornado", "weakref"}
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def is_from(x: Any, package: str, name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get(package), name, ()))
+
+
+def is_zarr(x: Any) -> bool:
+    return is_from(x, "zarr", "Array")
+
+
+class Location(NamedTuple):
+    """`names` runs from the outermost folder or store to the thing itself. Equal names mean the same thing.
+
+    A location that `is_array` is read or written whole. Of any other, such as a file name, an unknown part is.
+    """
+
+    names: tuple[Hashable, ...]
+    is_array: bool = True
+
+    def inside(self, *parts: Hashable) -> "Location":
+        names = list(self.names)
+        for part in filter(None, parts):
+            names.append((names[-1], part))
+        return Location(tuple(names), self.is_array)
+
+    def holds(self, other: "Location") -> bool:
+        return self.names[-1] in other.names
+
+
+def on_disk(path: str | os.PathLike[str], is_array: bool = True) -> Location:
+    """What exists goes by its inode, which links, mounts and a file system that ignores case all lead to."""
+    resolved, location = Path(path).resolve(), Location(("disk",), is_array)
+    for part in (*reversed(resolved.parents), resolved):
+        try:
+            status = part.stat()
+            location = Location((*location.names, (status.st_dev, status.st_ino or part)), is_array)
+        except OSError:
+            location = location.inside(part.name)
+    return location
+
+
+@dataclass
+class Storage:
+    """All the data that one object can reach.
+
+    Attributes:
+        locations: What it has in files and stores.
+        views: What it has in memory, which may be mapped from a file.
+        has_relative_path: Whether it depends on the working directory.
+        is_known: False if it may well reach data that is not listed.
+    """
+
+    locations: list[Location] = field(default_factory=list)
+    views: list[np.ndarray] = field(default_factory=list)
+    has_relative_path: bool = False
+    is_known: bool = True
+
+    def add_path(self, path: Any, *inner: Hashable, is_array: bool = True) -> None:
+        self.locations.append(on_disk(path, is_array).inside(*inner))
+        self.has_relative_path |= not os.path.isabs(path)
+
+
+def storage_of(x: Any) -> Storage:
+    """Wrappers, Dask's graphs among them, are searched for the arrays and file names that they hold."""
+    storage, waiting, seen, has_foreign_code = Storage(), [x], dict[int, Any](), False
+    while waiting and len(seen) < _MOST_OBJECTS:
+        item = waiting.pop()
+        if id(item) not in seen:
+            seen[id(item)] = item  # Held, or its id could pass to another object.
+            if not _note(storage, item):
+                waiting += _parts(item)
+                has_foreign_code = has_foreign_code or _is_foreign(item)
+    has_data = storage.locations or sum(view.size for view in storage.views) >= math.prod(getattr(x, "shape", ()))
+    storage.is_known &= not waiting and bool(has_data or not has_foreign_code)
+    return storage
+
+
+def _note(storage: Storage, item: Any) -> bool:
+    """Whether `item` is data or names some, and so need not be looked into."""
+    if isinstance(item, str | Path):
+        if os.path.isfile(item) or any(os.path.isfile(f"{item}/{n}") for n in ("zarr.json", ".zarray", ".zgroup")):
+            storage.add_path(item, is_array=False)
+    elif isinstance(item, np.ndarray):
+        storage.views.append(item)
+    elif is_zarr(item) or is_from(item, "zarr", "Group"):
+        _note_store(storage, item.store, item.path.split("/"), is_zarr(item))
+    elif is_from(item, "zarr.abc.store", "Store"):
+        _note_store(storage, item, [], False)
+    elif is_from(item, "h5py", "Dataset"):
+        _note_hdf5(storage, item)
+    elif is_from(item, "h5py", "Group"):
+        storage.locations += [on_disk(item.file.filename, False)] if item else []
+    elif (backend := find(item)) is not None:
+        storage.views += [backend.to_numpy(item)] if backend.is_on_host(item) else []
+    else:
+        return False
+    return True
+
+
+def _is_users(item: Any) -> bool:
+    return isinstance(item, FunctionType) and not item.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+
+
+def _is_foreign(item: Any) -> bool:
+    """Whether it may come by data in a way of its own."""
+    kind = type(item)
+    is_indexed = hasattr(kind, "__getitem__") and kind.__module__.partition(".")[0] not in ("dask", "xarray", "numpy")
+    return _is_users(item) or (is_indexed and not isinstance(item, dict) and is_lazy(item))
+
+
+def _parts(item: Any) -> list[Any]:
+    kind = type(item)
+    if isinstance(item, ModuleType | FrameType | type) or str(kind.__module__).partition(".")[0] in _DEAD_ENDS:
+        return []
+    if is_from(item, "xarray", "DataArray") or is_from(item, "xarray", "Variable"):
+        return [getattr(item, "variable", item)._data]  # `data` would read it whole.
+    if isinstance(item, CodeType):
+        return list(item.co_consts)
+    if isinstance(item, FunctionType):
+        held = [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        named = (item.__globals__.get(name) for name in item.__code__.co_names)
+        return [*held, item.__code__, *named] if _is_users(item) else held
+    methods = (getattr(kind, name, None) for name in ("__getitem__", "__setitem__"))
+    return [*gc.get_referents(item), *filter(_is_users, methods)]
+
+
+def unwrapped(store: Any) -> Any:
+    while is_from(store, "zarr.storage", "WrapperStore"):
+        store = store._store
+    return store
+
+
+def address_of(store: Any) -> tuple[str | None, str]:
+    """The protocol and the path of a Zarr store. The protocol of one that lies nowhere, or anywhere, is None."""
+    store = unwrapped(store)
+    if is_from(store, "zarr.storage", "LocalStore"):
+        return "file", str(store.root)
+    if is_from(store, "zarr.storage", "FsspecStore"):
+        system, path = store.fs, store.path
+        while (inner := vars(system).get("sync_fs") or vars(system).get("fs")) is not None:
+            system, path = inner, system._join(path) if system.protocol == "dir" and "fs" in vars(system) else path
+        return system.protocol if isinstance(system.protocol, str) else system.protocol[0], path
+    if is_from(store, "zarr.storage", "ObjectStore"):
+        kind, inner = type(store.store).__name__.removesuffix("Store").lower(), store.store
+        prefix, bucket = str(getattr(inner, "prefix", None) or ""), getattr(inner, "config", {}).get("bucket", "")
+        return ("file", prefix or "/") if kind == "local" else (kind, f"{bucket}/{prefix}")
+    return None, ""
+
+
+def _note_store(storage: Storage, store: Any, inner: Sequence[str], is_array: bool) -> None:
+    store = unwrapped(store)
+    protocol, path = address_of(store)
+    if protocol == "file":
+        storage.add_path(Path(path, *inner), is_array=is_array)
+    elif protocol is not None:
+        storage.locations.append(Location((protocol,), is_array).inside(*path.split("/"), *inner))
+    elif is_from(store, "zarr.storage", "ZipStore"):
+        storage.add_path(store.path, *inner, is_array=is_array)
+    else:
+        storage.locations.append(Location((id(getattr(store, "_store_dict", store)),), is_array).inside(*inner))
+        storage.is_known &= is_from(store, "zarr.storage", "MemoryStore")
+
+
+def _note_hdf5(storage: Storage, dataset: Any) -> None:
+    """A dataset goes by its address in the file, since links may give it many names."""
+    h5py, file = sys.modules["h5py"], Path(dataset.file.filename)
+    storage.locations.append(on_disk(file).inside(h5py.h5o.get_info(dataset.id).addr))
+    for name, _, _ in dataset.external or ():
+        storage.add_path(name)
+    sources = dataset.virtual_sources() if dataset.is_virtual else ()
+    for name, inner in {(source.file_name, source.dset_name) for source in sources}:
+        beside = file if name == "." else file.parent / name
+        with contextlib.suppress(OSError, KeyError), h5py.File(beside if beside.exists() else name) as opened:
+            _note_hdf5(storage, opened[inner])
+
+
+def pinned(x: Any) -> Any:
+    """A local Zarr array by its absolute path. After a change of directory, it would take all chunks for empty."""
+    if is_zarr(x) and type(x.store) is sys.modules["zarr.storage"].LocalStore and not x.store.root.is_absolute():
+        return copy.deepcopy(x, {id(x.store): type(x.store)(x.store.root.absolute(), read_only=x.store.read_only)})
+    return x

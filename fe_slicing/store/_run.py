@@ -1,0 +1,159 @@
+"""`Sliced.store`, from checking its arguments to opening the result."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing._files import back_in, local_path, working_directory
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._places import is_lazy
+from fe_slicing.config._arguments import Key
+from fe_slicing.engine._auto import logger
+from fe_slicing.engine._loop import progress_bar
+from fe_slicing.errors import SlicingError
+from fe_slicing.store._blocks import Blocks, check_storable
+from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
+from fe_slicing.store._journal import FORMAT, VERSION, Journal
+from fe_slicing.store._locations import pinned
+from fe_slicing.store._outputs import check_outputs
+from fe_slicing.store._resuming import (
+    forget_damaged,
+    input_samples,
+    plan_record,
+    resumed_sizes,
+    warn_of_changes,
+)
+from fe_slicing.store._writers import ArrayWriter, Checksums, FileWriter, Work
+
+_FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
+
+
+def store(
+    sliced: Any, out: Any, data: Mapping[Key, Any], memory: Any, client: Any, overwrite: bool, resume: bool
+) -> Any:
+    registry.refuse_under_tracing("store", dict(data))
+    is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
+    given: dict[Key, Any] = nest.children(out) if is_several else {0: out}
+    outs = {
+        key: local_path(place, _FOR_A_URL) if isinstance(place, str | os.PathLike) else pinned(place)
+        for key, place in given.items()
+    }
+    budget, roles = parse_memory(memory), sliced._claims.roles(data)
+    check_storable(roles)
+    cut = {key for role in roles for key in role.cuts}
+    data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
+    has_relative_path = check_outputs(sliced, outs, data, overwrite, resume)
+    blocks = Blocks(sliced, roles, data, working_directory() if has_relative_path else None)
+    pack = None if client is None else _packer(client, blocks, outs)
+    with contextlib.ExitStack() as stack:
+        journals = {
+            key: stack.enter_context(Journal(path, overwrite, resume))
+            for key, path in outs.items()
+            if isinstance(path, Path)
+        }
+        for journal in journals.values():
+            journal.declare()
+        sizes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
+        _run_missing(blocks, sizes, arrays, {key: j for key, j in journals.items() if not j.is_finished}, client, pack)
+        for journal in journals.values():
+            journal.publish()
+    opened = {
+        key: journals[key].format.open(journals[key].path) if key in journals else place for key, place in given.items()
+    }
+    return nest.rebuilder(out)(opened) if is_several else opened[0]
+
+
+def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[Any], bytes]:
+    """A function that pickles work for the client's workers. What they could not use is refused now."""
+    from fe_slicing.store._cluster import check_client
+    from fe_slicing.store._shipping import check_readable, check_shared, pickled, shares_our_process
+
+    check_client(client)
+    arrays = {key: out for key, out in outs.items() if not isinstance(out, Path)}
+    for key, array in arrays.items():
+        check_shared(key, array)
+    is_local, directory, inputs = shares_our_process(client), working_directory(), nest.leaves(blocks.data)
+
+    for leaf in inputs:
+        check_readable(leaf)
+
+    def pack(value: Any) -> bytes:
+        with back_in(directory):
+            return pickled(value, inputs, arrays.values(), is_local)
+
+    pack([arrays, [leaf for leaf in inputs if is_lazy(leaf)]])
+    return pack
+
+
+def _prepare(
+    blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journal], memory: int, is_on_cluster: bool
+) -> tuple[Sizes, dict[Key, ArrayWriter]]:
+    """Learn the outputs, choose the blocks, and have every journal ready for them."""
+    probed = blocks.probe()
+    if blocks.targets.keys() != outs.keys():
+        raise SlicingError(
+            f"The outputs are {list(blocks.targets)} (a bare output is 0), but store was given a place for "
+            f"{list(outs)}. Give a dict with a path or an array for each."
+        )
+    arrays = {key: ArrayWriter(key, out, blocks.targets[key]) for key, out in outs.items() if key not in journals}
+    plan = plan_record(blocks)
+    budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0))
+    if (sizes := resumed_sizes(plan, journals, budget, memory)) is None:
+        columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if is_on_cluster]
+        units = [math.lcm(*(column[n] for column in columns)) for n in range(len(blocks.splits))]
+        # A kill loses the blocks under way, and a cluster needs many to keep its workers evenly busy.
+        sizes = budget.choose(memory, 1 / 32 if is_on_cluster else 1 / 10 if journals else 1, units)
+    samples = input_samples(blocks) if journals else {}
+    for key, journal in journals.items():
+        target = blocks.targets[key]
+        if journal.done and (damaged := forget_damaged(journal, list(map(target.region, blocks.divided(sizes))))):
+            logger.warning("%d blocks of %s were damaged, and will be done again.", damaged, journal.path)
+        if journal.done or journal.is_finished:
+            warn_of_changes(blocks, key, journal, samples, probed)
+            continue
+        block = list(target.shape)
+        for (axis, _, step, _), size in zip(target.tracks, sizes, strict=True):
+            block[axis] = size * step
+        record = {"format": FORMAT, "version": VERSION, "plan": {**plan, "this output": repr(key)}}
+        journal.start({**record, "block": list(sizes), "samples": samples}, target, block)
+    extra = 100 * (budget.repeated(sizes) - 1)
+    logger.info(
+        "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count
+    )
+    return sizes, arrays
+
+
+def _run_missing(
+    blocks: Blocks,
+    sizes: Sizes,
+    arrays: Mapping[Key, ArrayWriter],
+    unfinished: Mapping[Key, Journal],
+    client: Any,
+    pack: Callable[[Any], bytes] | None,
+) -> None:
+    work = Work(blocks, {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}})
+    everything = blocks.divided(sizes)
+    missing = [
+        (n, owned) for n, owned in enumerate(everything) if arrays or any(n not in j.done for j in unfinished.values())
+    ]
+    done = itertools.count(len(everything) - len(missing) + 1)
+    with progress_bar(
+        len(everything), "block", blocks.sliced._progress, initial=len(everything) - len(missing)
+    ) as show:
+
+        def on_done(number: int, checksums: Checksums) -> None:
+            for key, journal in unfinished.items():
+                journal.note(number, checksums[key])
+            show(next(done))
+
+        if pack is not None and missing:
+            from fe_slicing.store._cluster import run_on_cluster
+
+            run_on_cluster(client, pack(work), missing, on_done, blocks.sliced)
+        else:
+            work.run_here(missing, on_done)

@@ -1,0 +1,149 @@
+"""Where a block's values go: to a file that `store` manages, or to an array of the caller's."""
+
+import contextlib
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fe_slicing._files import back_in
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._places import Place, dtype_of, shape_of
+from fe_slicing.config._arguments import Key
+from fe_slicing.errors import SlicingError
+from fe_slicing.store._blocks import Blocks, Owned, Target
+from fe_slicing.store._formats import format_for
+from fe_slicing.store._locations import is_zarr
+from fe_slicing.store._sources import in_whole_chunks
+
+Checksums = dict[Key, int]
+_MOST_ENCODED_BYTES = 1 << 22
+# To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
+_COPIES_OF_A_CHUNK = 4
+
+
+def checksum(values: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+
+@dataclass(frozen=True)
+class FileWriter:
+    final: Path
+    data: Path
+
+    def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
+        format_for(self.final).write(self.data, index, values)
+
+
+class ArrayWriter:
+    def __init__(self, key: Key, array: Any, target: Target) -> None:
+        self._key, self._array = key, array
+        self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
+        if hasattr(array, "shape") and shape_of(array) != target.shape:
+            raise SlicingError(
+                f"The output {key!r} has shape {target.shape}, but its array has {shape_of(array)}. Give one that "
+                "matches."
+            )
+        if dtypes.kind(self._dtype) not in {"f": "fc", "c": "c"}.get(dtypes.kind(target.dtype), "biufc"):
+            raise SlicingError(
+                f"The output {key!r} has dtype {target.dtype}, which its {self._dtype} array cannot hold. Cast it "
+                "with `finish`."
+            )
+
+    def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
+        if self._dtype not in (values.dtype.name, "bfloat16"):
+            with np.errstate(all="ignore"):
+                cast = values.astype(self._dtype)
+                is_exact = dtypes.is_exact(values.dtype.name)
+                fits = (
+                    (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
+                    if is_exact
+                    else np.isfinite(cast) == np.isfinite(values)
+                )
+            if not fits.all():
+                raise SlicingError(
+                    f"The output {self._key!r} has the value {values[~fits][0]}, which its {self._dtype} array "
+                    "cannot hold. Give a wider one."
+                )
+            values = cast
+        if not is_zarr(self._array):
+            self._array[index] = Place.of(self._array).put(values)
+            return
+        box = [range(part.start, part.stop) for part in index]
+        for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, _MOST_ENCODED_BYTES):
+            self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
+
+    @property
+    def _chunks(self) -> tuple[int, ...]:
+        """The unit in which Zarr writes."""
+        return self._array.shards or self._array.chunks
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self._chunks) * self._array.dtype.itemsize
+
+    def working_bytes(self) -> int:
+        """What writing takes, however small the block is."""
+        if not is_zarr(self._array):
+            return 0
+        at_once = min(10, max(1, _MOST_ENCODED_BYTES // self._chunk_bytes))
+        return _COPIES_OF_A_CHUNK * min(at_once * self._chunk_bytes, max(self._chunk_bytes, self._array.nbytes))
+
+    def units(self, target: Target) -> list[int]:
+        """For each split, the fewest pieces whose cells make whole chunks, so that writers share none."""
+        chunks = self._chunks if is_zarr(self._array) else [1] * len(target.shape)
+        return [chunks[axis] // math.gcd(chunks[axis], step) for axis, _, step, _ in target.tracks]
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that is needed to compute and write any block."""
+
+    blocks: Blocks
+    writers: Mapping[Key, Any]
+
+    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int, Checksums], None]) -> None:
+        """One block after another."""
+        with contextlib.closing(self._read([owned for _, owned in blocks])) as slabs:
+            for number, owned in blocks:
+                results = self.blocks.compute(owned, next(slabs))
+                with back_in(self.blocks.directory):
+                    on_done(number, self.write(owned, results))
+
+    def _read(self, blocks: Sequence[Owned]) -> Generator[dict[Key, Any], None, None]:
+        """The next block's slab is read ahead, unless the model could change directory under the reader."""
+        if self.blocks.directory is not None:
+            yield from map(self.blocks.read, blocks)
+            return
+        with ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader") as reader:
+            reads = (reader.submit(self.blocks.read, owned) for owned in blocks)
+            ahead = deque(islice(reads, 1))
+            while ahead:
+                ahead[0].result()
+                ahead.extend(islice(reads, 1))
+                yield ahead.popleft().result()
+
+    def write(self, owned: Owned, results: dict[Key, np.ndarray]) -> Checksums:
+        checksums = {}
+        for key, target in self.blocks.targets.items():
+            index, values = target.region(owned), results.pop(key, None)
+            shape = tuple(part.stop - part.start for part in index)
+            if values is None or values.shape != shape or values.dtype.name not in (target.dtype, "bfloat16"):
+                came = "nothing" if values is None else f"{values.shape} and {values.dtype}"
+                raise SlicingError(
+                    f"The output {key!r} should have shape {shape} and dtype {target.dtype} in this block, going by "
+                    f"the first, but has {came}. Return the same channels and dtype for every piece."
+                )
+            values, writer = values.astype(target.dtype, copy=False), self.writers.get(key)
+            if values.size and writer is not None:
+                writer.write(index, values)
+            if isinstance(writer, FileWriter):
+                checksums[key] = checksum(values)
+        return checksums
