@@ -21,13 +21,14 @@ from fe_slicing.backend import (
 )
 from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler
 from fe_slicing.config._traceable import from_config, traceable
+from fe_slicing.engine._by_hand import forward_slicers, reverse_slicers, sanity_assert_slicers
 from fe_slicing.engine._sliced import Sliced, sliced
 from fe_slicing.errors import QueueClosed, SlicingError, SlicingWarning
+from fe_slicing.geometry._piece import Piece
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._axis import AxisSlicer
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._by_hand import forward_slicers, reverse_slicers, sanity_assert_slicers
 from fe_slicing.slicer._concat import ConcatSlicer
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._halo import HaloSlicer
@@ -134,6 +135,7 @@ __all__ = [
     "Network",
     "NumpyDataset",
     "NumpyOp",
+    "Piece",
     "Pipeline",
     "Plan",
     "PlanContext",

@@ -8,8 +8,8 @@ import numpy as np
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
 from fe_slicing.errors import SlicingError, require
-from fe_slicing.geometry._grid import Grid
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._plan import Plan, summary_of
 
 _MOST_DRAWN = 1_000_000
 _MOST_PIXELS = 2000
@@ -61,20 +61,19 @@ def plot_plan(plan: Plan, image: Any = None) -> Any:
     left.set_title("Pieces" + "".join(f", at {cell} on axis {axis}" for axis, cell in layout.plane.items()))
     right.set_title("Pieces that count for each cell")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(plan._summary(), wrap=True)
+    figure.suptitle(summary_of(plan), wrap=True)
     return figure
 
 
 def _layout(plan: Plan) -> _Layout:
     if len(plan) > _MOST_DRAWN:
         raise SlicingError(f"{len(plan):,} pieces are too many to draw. Plot the plan of a smaller input.")
-    if isinstance(plan, Grid):
-        shape, cut = plan.shape, list(plan.axes)
-        boxes = [(plan.extents(index), plan.cores(index)) for index in range(len(plan))]
+    if (grid := grid_of(plan)) is not None:
+        shape, cut = grid.shape, list(grid.axes)
+        boxes = [(grid.extents(index), grid.counted(index)) for index in range(len(plan))]
     else:
-        windows = [
-            {a: (s.start or 0, s.stop) for a, s in enumerate(window) if s.stop is not None} for window in plan.windows
-        ]
+        pieces = map(plan.piece, range(len(plan)))
+        windows = [{a: (s.start, s.stop) for a, s in enumerate(own.window) if s.stop is not None} for own in pieces]
         shape = tuple(
             max(window.get(axis, (0, 1))[1] for window in windows) for axis in range(max(map(max, windows)) + 1)
         )
@@ -82,8 +81,8 @@ def _layout(plan: Plan) -> _Layout:
         boxes = [(window, window) for window in windows]
     axes, plane = cut[-2:], {axis: shape[axis] // 2 for axis in cut[:-2]}
     shown = [pair for pair in boxes if all(pair[1][axis][0] <= cell < pair[1][axis][1] for axis, cell in plane.items())]
-    pieces, cores = ([tuple(pair[which][axis] for axis in axes) for pair in shown] for which in (0, 1))
-    return _Layout(shape, axes, plane, pieces, cores)
+    extents, cores = ([tuple(pair[which][axis] for axis in axes) for pair in shown] for which in (0, 1))
+    return _Layout(shape, axes, plane, extents, cores)
 
 
 def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:

@@ -210,6 +210,7 @@ class Workspace:
         self.dtype = origin.dtype(sample)
         self._raw_dtype = sample.dtype
         self._gradients = gradients
+        self.traced_sample: Any = sample if origin.is_traced(sample) else None  # It shows lengths not yet known.
         live = origin.is_live(sample, gradients)
         stays = isinstance(origin, InPlaceBackend) and dtypes.kind(self.dtype) in "fc"
         self.backend: Any = origin if live or stays or not origin.is_on_host(sample) else NUMPY

@@ -104,6 +104,11 @@ def _signing(init: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+def configuration_of(item: Any) -> set[str]:
+    """The attributes that our own constructors set, less those that the class lists in `_fe_saved` as state."""
+    return set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_saved", ()))
+
+
 def _snapshot(value: Any) -> Any:
     """Copy the containers, so that the record stays true if the caller changes them later."""
     if type(value) in (list, tuple, set):

@@ -1,1 +1,1 @@
-"""The one loop that calls a model on pieces, and `sliced`, which puts it behind a plain call."""
+"""The one `run` that calls a model on pieces, and `sliced`, which puts it behind a plain call."""

@@ -9,9 +9,7 @@ from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find, is_out_of_memory, refuse_under_tracing
 from fe_slicing.config._arguments import integer
-from fe_slicing.engine._bundles import Joined
-from fe_slicing.engine._feed import Feed, Group
-from fe_slicing.engine._merging import Outputs
+from fe_slicing.engine._group import BatchReader, Group, Outputs
 from fe_slicing.errors import SlicingError
 
 logger = logging.getLogger("fe_slicing")
@@ -36,10 +34,10 @@ def auto_size(cells: int) -> int:
 
 
 class Halving:
-    """Finds the size of one job's groups.
+    """Finds the size of one batch's groups.
 
     Args:
-        fitted: By the cells in a piece, the size that earlier jobs were forced down to. It is kept up to date.
+        fitted: By the cells in a piece, the size that earlier batches were forced down to. It is kept up to date.
         changes: Its result differs after a call that has changed anything, as one that trains does.
 
     Attributes:
@@ -51,10 +49,10 @@ class Halving:
         self._cells = 0
         self.is_spoiled = False
 
-    def start(self, feed: Feed) -> None:
-        refuse_under_tracing("slices_per_call='auto'", dict(feed.job.data))
-        group: Any = feed.peek(1)
-        leaves = [leaf for key in feed.job.cut_by for leaf in nest.leaves(group.views(key)[0])]
+    def start(self, batch: BatchReader) -> None:
+        refuse_under_tracing("slices_per_call='auto'", dict(batch.data))
+        group: Any = batch.peek(1)
+        leaves = [leaf for key in batch.cut_by for leaf in nest.leaves(group.view(key, 0))]
         self._cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
 
     @property
@@ -63,7 +61,7 @@ class Halving:
 
     def attempt(self, call: Callable[[Group], Outputs], group: Group) -> Outputs | None:
         """The call's outputs, or None if its pieces are to be run again in smaller groups."""
-        before, pieces = self._changes(), len(group.numbers)
+        before, pieces = self._changes(), len(group)
         try:
             return _awaited(call(group))
         except Exception as error:
@@ -79,9 +77,8 @@ class Halving:
 
 def _awaited(outputs: Outputs) -> Outputs:
     """A framework that computes in the background would only raise once the pieces were being merged."""
-    for bundle in outputs.values():
-        for value in [bundle.value] if isinstance(bundle, Joined) else bundle:
-            for leaf in nest.leaves(value):
-                if (backend := find(leaf)) is not None:
-                    backend.raise_pending_errors(leaf)
+    for value in (*outputs.joined.values(), *(value for values in outputs.apart.values() for value in values)):
+        for leaf in nest.leaves(value):
+            if (backend := find(leaf)) is not None:
+                backend.raise_pending_errors(leaf)
     return outputs

@@ -8,7 +8,6 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.engine._call import apply, as_data
 
 # A Sliced inside a differentiable one must not cut the gradient off.
 wants_gradients: ContextVar[bool] = ContextVar("wants_gradients", default=False)
@@ -26,13 +25,12 @@ def differentiable(gradients: bool) -> Iterator[None]:
         wants_gradients.reset(token)
 
 
-def recomputed(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    data = as_data(args, kwargs)
+def recomputed(fn: Callable[[Any], Any], data: Any) -> Any:
     structure, leaves = nest.Structure(data), nest.leaves(data)
     backends = [backend for leaf in leaves if (backend := registry.find(leaf))]
 
     def call(leaves: list[Any]) -> Any:
         with differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
-            return apply(fn, structure.build(leaves))
+            return fn(structure.build(leaves))
 
     return next((backend for backend in backends if backend is not NUMPY), NUMPY).recomputed(call, leaves)

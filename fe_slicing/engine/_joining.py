@@ -1,6 +1,6 @@
 """Checks on what is assumed about axis 0: that it is a batch, and that a list does not stand in for it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ from fe_slicing.backend._agreement import differing, disagree, snapshot
 from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.config._arguments import choice
-from fe_slicing.engine._bundles import Bundle, apart
-from fe_slicing.engine._feed import Group
+from fe_slicing.engine._group import Group, Outputs
 from fe_slicing.errors import SlicingError, settled, warn
 
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.
@@ -29,13 +28,13 @@ def parse_join(value: Any) -> str | None:
 
 def _doubt(group: Group) -> str | None:
     """Why axis 0 may not be a batch."""
-    for key, cutting in group.job.cut_by.items():
-        if group.feed.stacks[key]:
-            return f"{cutting.role.name} stacks the pieces of key {key!r} on a new first axis"
-        rank = len(group.first_shape(key))
-        for role in cutting.role.cutters():
-            if role.slicer._may_lack_batch(rank):
-                return f"{role.name} joins the pieces of key {key!r} along axis 0, which may not be a batch"
+    for slicer, reader in zip(group.batch.cutters, group.batch.readers, strict=True):
+        for key in reader.data:
+            if group.batch.stacks[key]:
+                return f"{slicer.name} stacks the pieces of key {key!r} on a new first axis"
+            for level in slicer.cutters():
+                if level.may_lack_batch(len(group.shape(key))):
+                    return f"{level.name} joins the pieces of key {key!r} along axis 0, which may not be a batch"
     return None
 
 
@@ -49,17 +48,17 @@ class JoinCheck:
         run: Calls the model on a group, joined or not, and changes nothing.
     """
 
-    def __init__(self, owner: object, run: Callable[[Group, bool], Mapping[Any, Bundle]]) -> None:
+    def __init__(self, owner: object, run: Callable[[Group, bool], Outputs]) -> None:
         self._owner, self._run = owner, run
 
     def __call__(self, group: Group) -> bool:
-        """Returns whether that was all, for this job."""
-        if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.job.data)):
+        """Returns whether that was all, for this batch."""
+        if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.batch.data)):
             return True
-        known, topic = settled(self._owner), (doubt, group.first_shape(group.feed.first_key))
+        known, topic = settled(self._owner), (doubt, group.shape(group.batch.first_key))
         if (topic, _TELLING) in known:
             return True
-        pair = group.picked([0, len(group.numbers) - 1])
+        pair = group.picked([0, len(group) - 1])
         try:
             contrast = _contrast(pair)
             fault = None if (topic, contrast) in known else self._fault(pair)
@@ -77,9 +76,9 @@ class JoinCheck:
         return contrast == _TELLING
 
     def _values(self, group: Group, joins: bool) -> list[Values]:
-        pieces: list[Values] = [{} for _ in group.numbers]
-        for key, bundle in self._run(group, joins).items():
-            for values, value in zip(pieces, apart(bundle), strict=True):
+        pieces: list[Values] = [{} for _ in group.positions]
+        for key in (outputs := self._run(group, joins)).keys:
+            for values, value in zip(pieces, group.apart(outputs, key), strict=True):
                 leaves = zip(nest.Structure(value).paths(repr(key)), nest.leaves(value), strict=True)
                 values.update({path: snapshot(leaf) for path, leaf in leaves if is_array(leaf)})
         return pieces
@@ -111,7 +110,7 @@ def _contrast(pair: Group) -> int:
         a, b = np.atleast_1d(snapshot(a), snapshot(b))
         return _TELLING if disagree(a[-1:], b[:1]) else int(disagree(a, b))
 
-    columns = (zip(*map(nest.leaves, pair.views(key)), strict=True) for key in pair.job.cut_by)
+    columns = (zip(*map(nest.leaves, pair.views(key)), strict=True) for key in pair.batch.cut_by)
     return max(of(a, b) for leaves in columns for a, b in leaves if a is not None)
 
 
@@ -145,10 +144,10 @@ def warn_of_records(owner: object, group: Group, joins: bool, name: str, output:
     """A list is merged entry by entry, which mixes samples up if it has an entry for each of them."""
     if not (lists := list(_lists(output))):
         return
-    key = group.feed.first_key
-    whole = next(shape_of(leaf) for leaf in nest.leaves(group.job.data[key]) if leaf is not None)
-    piece, pieces = group.first_shape(key), len(group.numbers)
-    if joins and group.feed.stacks[key]:
+    key = group.batch.first_key
+    whole = next(shape_of(leaf) for leaf in nest.leaves(group.batch.data[key]) if leaf is not None)
+    piece, pieces = group.shape(key), len(group)
+    if joins and group.batch.stacks[key]:
         rows = pieces
     elif len(piece) == len(whole) and piece[:1] != whole[:1]:
         rows = piece[0] * (pieces if joins else 1)

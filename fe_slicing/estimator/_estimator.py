@@ -11,7 +11,7 @@ from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.config._arguments import integer, listed
 from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
 from fe_slicing.config._traceable import traceable
-from fe_slicing.engine._loop import progress_bar
+from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._divergence import Divergence
 from fe_slicing.estimator._metrics import Means

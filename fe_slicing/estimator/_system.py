@@ -18,10 +18,12 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._filters import ever_scheduled
+from fe_slicing.config._traceable import configuration_of
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
 from fe_slicing.network._build import optimizers_of
+from fe_slicing.slicer._keys import levels_in
 
 
 def loggable(value: Any) -> Any:
@@ -45,7 +47,7 @@ class Summary:
 
 def _own_attributes(item: Any) -> dict[str, Any]:
     """What our own constructors set is configuration, which the program decides afresh."""
-    configured = set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_saved", ()))
+    configured = configuration_of(item)
     return {name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")}
 
 
@@ -215,4 +217,4 @@ def _put_back(item: Any, name: str, current: Any, value: Any) -> None:
 
 
 def _with_levels(item: Any) -> list[Any]:
-    return [item, *(part for level in getattr(item, "_fe_levels", ()) for part in _with_levels(level))]
+    return [item, *(part for level in levels_in(item) for part in _with_levels(level))]

@@ -90,13 +90,13 @@ def _flow(setting: Setting) -> dict[str, Any]:
         }
 
     stage, flow = setting.stage, setting.flow
-    cut = [(role, [key for key in role.cuts if key in setting.keys]) for role in stage.roles]
-    merged = [(role, [key for key, owner in flow.owners.items() if owner is role]) for role in stage.roles]
+    cut = [(own, [key for key in own.cuts if key in setting.keys]) for own in stage.slicers]
+    merged = [(own, [key for key, owner in flow.owners.items() if owner is own]) for own in stage.slicers]
     rows = [
         row("load", "Pipeline", (), setting.keys),
-        *(row("cut", role.slicer, keys, keys) for role, keys in cut if keys),
+        *(row("cut", own.slicer, keys, keys) for own, keys in cut if keys),
         *(row("run", op, op.inputs, op.outputs) for op in stage.ops),
-        *(row("merge", role.slicer, keys, keys) for role, keys in merged if keys),
+        *(row("merge", own.slicer, keys, keys) for own, keys in merged if keys),
         *(row("post-process", op, op.inputs, op.outputs) for op in stage.pops),
     ]
     return {

@@ -1,1 +1,1 @@
-"""Plans: where the pieces lie, worked out from shapes alone."""
+"""Plans, which say where pieces lie, and readers, which cut those pieces from a batch."""

@@ -2,16 +2,28 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import dtype_of, dtype_when_read, is_array, shape_of
+from fe_slicing.backend._rows import reader
+from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._halos import HaloAxis
+from fe_slicing.geometry._padding import Padding, read_box
 from fe_slicing.geometry._parts import AxisPart, Block, Part
-from fe_slicing.geometry._plan import Plan, Shape, Window, check_count
+from fe_slicing.geometry._piece import Piece, Window
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, check_count, cut_lengths
 from fe_slicing.geometry._windows import WindowAxis
 
 Axis = WindowAxis | HaloAxis | AxisPart
+
+# `Plan.cut` is not told its key. A plugin's plan may hand the call on to a grid, whose `pad_val` depends on it.
+key_being_cut: ContextVar[Key | None] = ContextVar("key_being_cut", default=None)
 
 
 def unravel(index: int, counts: Sequence[int]) -> list[int]:
@@ -32,66 +44,67 @@ def runs(indices: range, counts: Sequence[int], regular: range) -> Iterator[tupl
         index += many
 
 
-def cut_lengths(shapes: Mapping[str, Shape], positions: Sequence[int]) -> list[int]:
-    """The lengths of the cut axes, on which all arrays must agree."""
-    first_label, first = next(iter(shapes.items()))
-    for label, shape in shapes.items():
-        for position in positions:
-            if not -len(shape) <= position < len(shape):
-                raise SlicingError(
-                    f"key {label} has shape {shape}, which has no axis {position}. Cut an axis that it has."
-                )
-            if shape[position] is None:
-                raise SlicingError(
-                    f"key {label} has an unknown length on cut axis {position}. Under tracing, cut axes must "
-                    "be static: give the length in the input signature."
-                )
-            if shape[position] != shape[position]:
-                raise SlicingError(
-                    f"key {label} has an unknown length on cut axis {position}. Call its compute_chunk_sizes() first."
-                )
-            if shape[position] == 0:
-                raise SlicingError(
-                    f"key {label} has shape {shape}, which is empty on cut axis {position}. Leave out empty batches."
-                )
-            if shape[position] != first[position]:
-                raise SlicingError(
-                    f"keys {first_label} and {label} have shapes {first} and {shape}, which differ on cut axis "
-                    f"{position}. Give each a slicer of its own, or make their lengths agree."
-                )
-    return [first[position] for position in positions]
+def grid_of(plan: Plan | None) -> "GridPlan | None":
+    return None if plan is None else plan._fe_grid
 
 
-class Grid(Plan):
-    """One `Axis` for each cut axis of an input. `dropped` lists the axes that pieces do not have."""
+class GridPlan(Plan):
+    """Windows or tiles, padded where they hang over.
 
-    def __init__(self, shape: Shape, axes: Mapping[int, Axis], dropped: Sequence[int] = ()) -> None:
-        self.shape, self.axes, self.dropped = shape, dict(axes), tuple(dropped)
+    Args:
+        context: What it is planned for.
+        axes: One `Axis` for each cut axis of the input.
+        dropped: The axes that pieces do not have.
+        pad_mode: "constant", "mirror" or "edge".
+        pad_val: The value of constant padding, by key.
+    """
+
+    chunks: WindowAxis | None = None  # Its one axis, if it cuts consecutive chunks.
+
+    def __init__(
+        self,
+        context: PlanContext,
+        axes: Mapping[int, Axis],
+        dropped: Sequence[int] = (),
+        pad_mode: str = "constant",
+        pad_val: Any = None,
+    ) -> None:
+        self._fe_shape = self.shape = context.shape
+        self.axes, self.dropped = dict(axes), tuple(dropped)
+        self.rank = len(self.shape) - len(self.dropped)  # That of a piece.
         self.counts = tuple(axis.count for axis in axes.values())
         self._count = math.prod(self.counts)
         check_count(self._count)
+        self.padding, self._pad_val, self._first_key = Padding(pad_mode), pad_val, next(iter(context.keys), None)
+        self.squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(self.shape))), ...)
+        self.has_ragged_input = any(None in shape for shape in context.shapes.values())
         self.whole_axes: list[Any] = list(axes.values())
         self.block: Block | None = None
         self.parts: list[Part | None] = [None] * len(axes)
 
-    def restricted(self, block: Block, overlaps: bool) -> Self:
-        """Only the pieces that one block of the output needs."""
-        own = copy.copy(self)
-        own.block = block
-        own.parts = [
-            None if owned is None else Part.of(axis, owned, overlaps)
-            for axis, owned in zip(self.whole_axes, block.owned, strict=True)
-        ]
-        own.axes = {
-            at: axis if part is None else AxisPart(axis, part.needed)
-            for (at, axis), part in zip(self.axes.items(), own.parts, strict=True)
-        }
-        own.counts = tuple(axis.count for axis in own.axes.values())
-        own._count = math.prod(own.counts)
-        return own
-
     def __len__(self) -> int:
         return self._count
+
+    def window(self, index: int) -> Window:
+        window = [slice(0, length) for length in self.shape]
+        for at, (start, stop) in self.extents(index).items():
+            window[at] = slice(max(start, 0), min(stop, self.shape[at]))
+        return tuple(window)
+
+    def cut(self, array: Any, index: int) -> Tensor:
+        key = key_being_cut.get()
+        return self.for_array(self._first_key if key is None else key, array).cutter(array)(range(self._count)[index])
+
+    def piece(self, index: int) -> Piece:
+        index = range(self._count)[index]
+        window = self.window(index)
+        origin, core = [0] * len(window), list(window)
+        for at, axis, i in self._located(index):
+            origin[at], core[at] = axis.start(i), slice(*axis.core(i))
+        return Piece(index, tuple(self.axes), window, tuple(origin), tuple(core))
+
+    def weight(self, index: int) -> float:
+        return math.prod(stop - start for start, stop in self.counted(index).values())
 
     def _located(self, index: int) -> Iterator[tuple[int, Axis, int]]:
         return zip(self.axes, self.axes.values(), unravel(index, self.counts), strict=True)
@@ -100,25 +113,9 @@ class Grid(Plan):
         """The piece's start and stop on each cut axis. Where it is padded, they lie outside the input."""
         return {at: (start := axis.start(i), start + axis.size(i)) for at, axis, i in self._located(index)}
 
-    def cores(self, index: int) -> dict[int, tuple[int, int]]:
-        return {at: axis.core(i) for at, axis, i in self._located(index)}
-
-    def window(self, index: int) -> Window:
-        window = [slice(0, length) for length in self.shape]
-        for at, (start, stop) in self.extents(index).items():
-            window[at] = slice(max(start, 0), min(stop, self.shape[at]))
-        return tuple(window)
-
-    def _locate(self, index: int, inner: Window) -> Window:
-        extents, parts, located = self.extents(index), iter(inner), []
-        for at, length in enumerate(self.shape):
-            cells = range(*extents.get(at, (0, length)))
-            cells = cells if at in self.dropped else cells[next(parts, slice(None))]
-            located.append(slice(*(max(0, min(edge, length)) for edge in (cells.start, cells.stop))))
-        return tuple(located)
-
-    def weight(self, index: int) -> float:
-        return math.prod(stop - start for start, stop in self.cores(index).values())
+    def counted(self, index: int) -> dict[int, tuple[int, int]]:
+        """The cells for which the piece's result counts: a tile's core, or all of a window."""
+        return {at: axis.counted(i) for at, axis, i in self._located(index)}
 
     def piece_shape(self, shape: Shape, index: int) -> Shape:
         sizes = {at: axis.size(i) for at, axis, i in self._located(index)}
@@ -134,6 +131,130 @@ class Grid(Plan):
             stride *= axis.count
         return self._count
 
-    def _summary(self) -> str:
+    @property
+    def largest_shape(self) -> Shape:
+        return self.piece_shape(self.shape, 0)
+
+    @property
+    def has_halos(self) -> bool:
+        return isinstance(self.whole_axes[0], HaloAxis)
+
+    @property
+    def depth(self) -> int:
+        """How many layers it takes so that no two results in a layer count for one cell."""
+        return 1 if self.has_halos else math.prod(axis.depth for axis in self.whole_axes)
+
+    @property
+    def overhangs(self) -> bool:
+        return any(
+            axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
+            for axis in self.axes.values()
+        )
+
+    def for_array(self, key: Key | None, array: Any) -> "GridPlan":
+        """This plan, with the padding that one array gets."""
+        if not is_array(array):
+            raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
+        if not self.overhangs or self.padding.mode != "constant" or self._pad_val is None:
+            return self
+        own = copy.copy(self)
+        own.padding = Padding("constant", _fitted(self._pad_val[key], array))
+        return own
+
+    def cutter(self, array: Any) -> Callable[[int], Any]:
+        """A function from a position to that piece of the array that `for_array` was given."""
+        return partial(self._cut, array, shape_of(array))
+
+    def _cut(self, array: Any, shape: Shape, position: int) -> Tensor:
+        box = read_box(array, shape, self.extents(position), self.padding)
+        return box[self.squeeze] if self.dropped else box
+
+    # A block's pieces form a smaller grid. A piece's *position* is its number there, and its index that in the whole.
+
+    def restricted(self, block: Block | None) -> Self:
+        """Only the pieces that one block of the output needs."""
+        if block is None or not block.owned:
+            return self
+        own = copy.copy(self)
+        own.block, own.parts = block, [block.part(number, axis) for number, axis in enumerate(self.whole_axes)]
+        own.axes = {
+            at: axis if part is None else AxisPart(axis, part.needed)
+            for (at, axis), part in zip(self.axes.items(), own.parts, strict=True)
+        }
+        own.counts = tuple(axis.count for axis in own.axes.values())
+        own._count = math.prod(own.counts)
+        return own
+
+    def index_of(self, position: int) -> int:
+        index = 0
+        for axis, part, i in zip(self.whole_axes, self.parts, unravel(position, self.counts), strict=True):
+            index = index * axis.count + i + (part.needed.start if part else 0)
+        return index
+
+    def position_of(self, index: int) -> int:
+        position = 0
+        for count, part, i in zip(self.counts, self.parts, self.numbers_of(index), strict=True):
+            position = position * count + i - (part.needed.start if part else 0)
+        return position
+
+    def numbers_of(self, index: int) -> list[int]:
+        """Where the piece lies along each of `whole_axes`."""
+        return unravel(index, [axis.count for axis in self.whole_axes])
+
+    @property
+    def _fe_grid(self) -> Self:
+        return self
+
+    @property
+    def _fe_whole_weight(self) -> float:
+        return math.prod(axis.length for axis in self.axes.values())
+
+    def _fe_for_shape(self, shape: Shape) -> Self:
+        return self
+
+    def _fe_kept_axes(self, piece: Piece, rank: int) -> list[int]:
+        kept = [at for at in range(len(self.shape)) if at not in self.dropped]
+        return kept if len(kept) == rank else super()._fe_kept_axes(piece, rank)
+
+    def _fe_summary(self) -> str:
         grid = f" ({' x '.join(map(str, self.counts))})" if len(self.counts) > 1 else ""
-        return f"{super()._summary()}{grid} of shape {self.piece_shape(self.shape, 0)} from {self.shape}"
+        return f"{super()._fe_summary()}{grid} of shape {self.largest_shape} from {self.shape}"
+
+
+def _fitted(pad_val: Any, array: Any) -> Any:
+    try:
+        return dtypes.representable(pad_val, dtype_of(array), "pad_val")
+    except SlicingError:
+        return dtypes.representable(pad_val, dtype_when_read(array), "pad_val")
+
+
+class ChunkPlan(GridPlan):
+    """Consecutive chunks of one axis. The arrays may differ in rank, and need not be dense."""
+
+    chunks: WindowAxis
+
+    def __init__(self, context: PlanContext, axis: int, size: int, drop: bool) -> None:
+        [length] = cut_lengths(context.shapes, [axis])
+        self.chunks = WindowAxis.place(length, size, size, "partial")
+        at = axis % len(context.shape)
+        super().__init__(context, {at: self.chunks}, [at] if drop else [])
+        self._axis, self._at = axis, at
+
+    def for_array(self, key: Key | None, array: Any) -> "ChunkPlan":
+        shape = shape_of(array)
+        if not is_array(array) and self._axis % len(shape):
+            raise SlicingError(f"a {type(array).__name__} like this can only be cut on axis 0, not axis {self._axis}.")
+        if len(shape) == len(self.shape):
+            return self
+        own = ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.chunks.window, bool(self.dropped))
+        return own.restricted(self.block)
+
+    def cutter(self, array: Any) -> Callable[[int], Any]:
+        read, first = reader(array, self._at), self.parts[0].needed.start if self.parts[0] else 0
+        if self.dropped:
+            return (lambda position: read(first + position)) if first else read
+        size, length = self.chunks.window, self.chunks.length
+        return lambda position: read(slice((first + position) * size, min((first + position + 1) * size, length)))
+
+    def weight(self, index: int) -> float:
+        return self.axes[self._at].size(index)

@@ -52,9 +52,15 @@ class HaloAxis:
         return self.window
 
     def core(self, index: int) -> tuple[int, int]:
-        """The input cells that the piece stands for."""
         start = index * self.step + self.lost
         return start, self.length - self.lost if index == self.count - 1 else start + self.step
+
+    counted = core
+
+    def needed(self, owned: range) -> range:
+        """Those tiles, and the neighbours whose halos may reach into them."""
+        reach = ceil_div(self.window, self.step)
+        return range(max(0, owned.start - reach), min(self.count, owned.stop + reach))
 
 
 class HaloTrack(Track):

@@ -4,27 +4,38 @@ A block owns a range of piece indices on an axis, and with it the output cells f
 `stop * step`. It runs those pieces, and every neighbour that reaches into those cells.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fe_slicing.geometry._tracks import Span, Track
-from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.geometry._tracks import Span, Track, owned_cells
 
 
 class Part(NamedTuple):
     owned: range
     needed: range
 
-    @classmethod
-    def of(cls, axis: Any, owned: range, overlaps: bool) -> "Part":
-        if not overlaps or not isinstance(axis, WindowAxis):
-            return cls(owned, owned)
-        touching = axis.touching(*owned_cells(owned, axis.count, axis.step, axis.length)) or owned
-        return cls(owned, range(min(touching.start, owned.start), max(touching.stop, owned.stop)))
 
+@dataclass(frozen=True)
+class Block:
+    """One block of `store`, for one level of a nesting.
 
-def owned_cells(owned: range, count: int, step: int, length: int) -> tuple[int, int]:
-    return min(owned.start * step, length), length if owned.stop == count else min(owned.stop * step, length)
+    Attributes:
+        level: The level's depth.
+        owned: By the number of a cut axis, the pieces along it that the block owns. Other axes are whole.
+        overlaps: Whether neighbouring pieces may count for its cells.
+    """
+
+    level: int
+    owned: Mapping[int, range]
+    overlaps: bool
+
+    def part(self, number: int, axis: Any) -> Part | None:
+        owned = self.owned.get(number)
+        return None if owned is None else Part(owned, axis.needed(owned) if self.overlaps else owned)
+
+    def cells(self, number: int, axis: Any) -> tuple[int, int]:
+        return owned_cells(self.owned.get(number, range(axis.count)), axis.count, axis.step, axis.length)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,9 @@ class AxisPart:
 
     def core(self, index: int) -> tuple[int, int]:
         return self.whole.core(self.needed[index])
+
+    def counted(self, index: int) -> tuple[int, int]:
+        return self.whole.counted(self.needed[index])
 
 
 class TrackPart(Track):
@@ -90,18 +104,10 @@ class Placement(NamedTuple):
 
     Attributes:
         level: The level's depth in its nesting.
-        tracks: For each of the level's cut axes, the output axis and the whole track.
+        tracks: For each of the level's cut axes, the output axis, and the count, step and length there.
         inserted: The output axes that this level added to its pieces' results.
     """
 
     level: int
-    tracks: tuple[tuple[int, Track], ...]
+    tracks: tuple[tuple[int, int, int, int], ...]
     inserted: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Block:
-    """One level's share of a block: for each cut axis, the pieces that it owns, or None for all."""
-
-    level: int
-    owned: tuple[range | None, ...]

@@ -15,6 +15,11 @@ class Span(NamedTuple):
     offset: int = 0
 
 
+def owned_cells(owned: range, count: int, step: int, length: int) -> tuple[int, int]:
+    """The cells of a block that owns those pieces, of `count` that lie `step` apart."""
+    return min(owned.start * step, length), length if owned.stop == count else min(owned.stop * step, length)
+
+
 class Track(ABC):
     """Neither the starts nor the stops of a track's spans ever decrease.
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._tracks import Span, Track
+from fe_slicing.geometry._piece import border
+from fe_slicing.geometry._tracks import Span, Track, owned_cells
 
 PAD_MODES = ("cover", "nopad", "drop", "partial", "constant", "mirror", "edge")
 
@@ -54,9 +55,23 @@ class WindowAxis(Track):
         start = self.start(index)
         return Span(start, min(start + self.size(index), self.length))
 
-    def core(self, index: int) -> tuple[int, int]:
-        """The input cells that the piece stands for."""
+    def counted(self, index: int) -> tuple[int, int]:
         return self.span(index)[:2]
+
+    def core(self, index: int) -> tuple[int, int]:
+        """The cells nearest to the window's centre. A tie goes to the earlier window."""
+        start, stop, _ = self.span(index)
+        start = max(start, self._border(index - 1)) if index else start
+        return start, min(stop, self._border(index)) if index < self.count - 1 else stop
+
+    def _border(self, index: int) -> int:
+        one, following = ((self.start(i), self.start(i) + self.size(i)) for i in (index, index + 1))
+        return min(border(one, following), self.length)
+
+    def needed(self, owned: range) -> range:
+        """Those windows, and the neighbours that reach into their block."""
+        touching = self.touching(*owned_cells(owned, self.count, self.step, self.length)) or owned
+        return range(min(touching.start, owned.start), max(touching.stop, owned.stop))
 
     @property
     def has_gaps(self) -> bool:
@@ -106,7 +121,7 @@ def check_scale(window: int, stride: int, scale: Fraction) -> None:
 
 
 class CropTrack(Track):
-    """Each cell goes to the window whose centre is nearest, and to the earlier window on a tie."""
+    """Each window supplies only its core."""
 
     def __init__(self, windows: WindowAxis) -> None:
         self._windows = windows
@@ -116,17 +131,8 @@ class CropTrack(Track):
         return self._windows.size(index)
 
     def span(self, index: int) -> Span:
-        whole = self._windows.span(index)
-        start = max(whole.start, self._border(index - 1)) if index else whole.start
-        stop = min(whole.stop, self._border(index)) if index < self.count - 1 else whole.stop
-        return Span(start, stop, start - whole.start)
-
-    def _border(self, index: int) -> int:
-        """The first cell that the next window owns."""
-        windows = self._windows
-        doubled_centres = (2 * windows.start(i) + windows.size(i) for i in (index, index + 1))
-        middle = (sum(doubled_centres) + 2) // 4
-        return min(max(middle, windows.start(index + 1)), windows.span(index).stop)
+        start, stop = self._windows.core(index)
+        return Span(start, stop, start - self._windows.start(index))
 
     @property
     def has_gaps(self) -> bool:

@@ -1,17 +1,18 @@
 """The merger interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._boxes import block_window
 from fe_slicing.geometry._parts import Block, Placement
+from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import Plan
-from fe_slicing.geometry._tracks import Track
 
 
 def equal_weight(index: int) -> float:
@@ -28,6 +29,9 @@ class MergeContext:
         plan: What this slicer's `_plan` returned, or None if this slicer cut nothing.
         may_skip: Whether some pieces may never be added, because a `skip` leaves them out.
         weight: Gives the weight in a mean of the piece being added, from its index.
+        fill: The value for cells that no piece covers.
+        gradients: Whether the result must stay differentiable.
+        block: The cells of the plan's input that the result stands for: all of them, or one block of `store`.
 
     Example:
         >>> fs.MergeContext(key="loss", count=3).weight(0)
@@ -39,19 +43,63 @@ class MergeContext:
     plan: Plan | None = None
     may_skip: bool = False
     weight: Callable[[int], Any] = equal_weight
-    _gradients: bool = True
-    _home: Place | None = None
-    _fill: Any = 0  # For pieces that another slicer skipped.
-    _averaged_by: str | None = None  # The outer slicer of a nesting, if it takes means of what this one merges.
-    _note: Callable[[tuple[Key, Placement]], None] | None = None  # Told where a block lies in the whole output.
+    fill: Any = 0
+    gradients: bool = True
+    _home: Place | None = field(default=None, repr=False)  # Where the result ends up.
+    _first_plan: Plan | None = field(default=None, repr=False)  # That of the first slicer that cuts.
+    _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Out of an outer piece.
+    _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that takes means of the result.
+    _blocks: tuple[Block, ...] = field(default=(), repr=False)  # For this level, and those inside it.
+    _note: Callable[[Key, Placement], Any] | None = field(default=None, repr=False)
 
-    def _placed(self, block: Block, tracks: Iterable[tuple[int, Track]], inserted: Iterable[int]) -> None:
+    def piece(self, index: int) -> Piece:
+        """Where a piece lies in the whole input, through any nesting. An unslicer gets those of the first slicer."""
+        piece = self._known_plan().piece(index)
+        return piece if self._to_whole is None else self._to_whole(piece)
+
+    @property
+    def block(self) -> Window:
+        return block_window(self._known_plan(), self._block)
+
+    def _known_plan(self) -> Plan:
+        if (plan := self._first_plan if self.plan is None else self.plan) is None:
+            raise SlicingError(
+                "there is no telling where the pieces lie, since nothing has been cut. By hand, cut with "
+                "forward_slicers first, or pass original_data."
+            )
+        return plan
+
+    @property
+    def _block(self) -> Block | None:
+        return self._blocks[0] if self._blocks else None
+
+    def _placed(self, tracks: Sequence[tuple[int, int, int, int]], inserted: Sequence[int]) -> None:
+        """Tell `store` how the whole output is laid out."""
         if self._note is not None:
-            self._note((self.key, Placement(block.level, tuple(tracks), tuple(inserted))))
+            self._note(self.key, Placement(self._blocks[0].level, tuple(tracks), tuple(inserted)))
+
+
+def in_run(
+    context: MergeContext,
+    first_plan: Plan | None,
+    home: Place | None = None,
+    blocks: tuple[Block, ...] = (),
+    note: Callable[[Key, Placement], Any] | None = None,
+) -> MergeContext:
+    """The context with what only the engine knows."""
+    return replace(context, _first_plan=first_plan, _home=home, _blocks=blocks, _note=note)
 
 
 class Merger(ABC):
     """Puts one output together. A new one is made for every batch, key, and tensor within a key.
+
+    Implement `add` and `result`. The rest have defaults.
+
+    Attributes:
+        borrows: Set it to get the model's own tensors, in the model's framework, in place of copies. They are then
+            valid only during the call, and must not be changed.
+        fills_block: Set it if the result has the input's rank, and on the cut axes covers just `context.block`.
+            `store` then adds only the pieces that may reach into the block.
 
     Example:
         >>> class Last(fs.Merger):
@@ -63,22 +111,35 @@ class Merger(ABC):
         array(9)
     """
 
-    # The built-ins copy what they keep and work in any framework, so they get the model's own tensors.
-    _borrows = False
+    borrows = False
+    fills_block = False
 
     @abstractmethod
     def add(self, index: int, value: Tensor) -> None:
-        """Take the result of piece `index`, which is yours to keep. Indices only ever increase."""
+        """Take the result of piece `index`, which is yours to keep unless `borrows`. Indices only ever increase."""
 
     @abstractmethod
     def result(self) -> Tensor:
         """The merged output. It is called once, after the last piece."""
 
-    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
-        """Take the results of several pieces: `rows` rows of the first axis each, or stacked on it for None."""
+    def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
+        """Take the results of one call's pieces: `rows` rows of the first axis each, or stacked on it for None."""
         for position, index in enumerate(indices):
             self.add(index, values[position if rows is None else slice(position * rows, (position + 1) * rows)])
 
-    def _learn(self, index: int, value: Tensor) -> None:
-        """Every piece was skipped. Take the shape and dtype of this result, but none of its values."""
-        self.add(index, zeros_like(value))
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        """Every piece was skipped, so nothing is added. `sample`, of piece `index`, shows the shape and dtype."""
+        vars(self)["_fe_got_nothing"] = True
+
+    # The rest tells `store` what a block takes. The defaults are safe for any merger.
+
+    _fe_overlaps = True  # Whether a cell may need pieces other than the one that owns it.
+    _fe_sweeps = False  # Whether it holds only one row of pieces at a time.
+
+    def _fe_copies(self) -> int:
+        """How many times it holds each of those cells."""
+        return 2
+
+    def _fe_fixed_bytes(self, width: int) -> int:
+        """What its weights take, for values of `width` bytes. For one long axis, that outweighs a piece."""
+        return 0

@@ -8,7 +8,7 @@ from fe_slicing.backend._places import Place, Workspace, along, as_tensor, detac
 from fe_slicing.backend._registry import datasets_of, find
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._grid import Grid
+from fe_slicing.geometry._parts import TrackPart
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output
@@ -17,10 +17,10 @@ from fe_slicing.merge._output import Output
 class JoinMerger(Merger):
     """Joins whatever arrives, of any length and any kind of leaf. Skipped pieces are simply absent."""
 
-    _borrows = True
+    borrows = True
 
     def __init__(self, axis: int, stack: bool, context: MergeContext, may_be_ragged: bool = False) -> None:
-        self._axis, self._stack, self._gradients = axis, stack, context._gradients
+        self._axis, self._stack, self._gradients = axis, stack, context.gradients
         self._may_be_ragged = may_be_ragged
         self._values: list[Any] = []
         self._is_empty = False
@@ -29,8 +29,8 @@ class JoinMerger(Merger):
         value = value if self._gradients else detached(value)
         self._values.append(Place().put(value, private=True))
 
-    def _learn(self, index: int, value: Tensor) -> None:
-        self.add(index, value)
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        self.add(index, sample)
         self._is_empty = True
 
     def result(self) -> Tensor:
@@ -41,22 +41,27 @@ class JoinMerger(Merger):
 class ChunkMerger(Merger):
     """Writes each result to the place that its piece came from, on one axis without overlap."""
 
-    _borrows = True
+    borrows = fills_block = True
+    _fe_overlaps, _fe_sweeps = False, True
 
-    def __init__(self, track: Track, axis: int, stack: bool, context: MergeContext) -> None:
-        self._track, self._axis, self._stack, self._context = track, axis, stack, context
+    def __init__(self, chunks: Track, axis: int, stack: bool, context: MergeContext) -> None:
+        self._chunks, self._axis, self._stack, self._context = chunks, axis, stack, context
+        part = context._block and context._block.part(0, chunks)
+        self._track = TrackPart(chunks, part) if part else chunks
         self._output: Output | None = None
         self._others: JoinMerger | None = None
         self._done = 0
 
+    def _fe_copies(self) -> int:
+        return 1
+
     def _start(self, value: Tensor) -> Output:
-        self._workspace = Workspace(value, self._context._gradients)
+        self._workspace = Workspace(value, self._context.gradients)
         shape = shape_of(value)
         self._axis = axis = joining_axis(self._axis, shape, self._stack)
         self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
-        plan = self._context.plan
-        if isinstance(plan, Grid) and plan.block is not None:
-            self._context._placed(plan.block, [(axis, plan.whole_axes[0])], [axis] * self._stack)
+        chunks = self._chunks
+        self._context._placed([(axis, chunks.count, chunks.step, chunks.length)], [axis] * self._stack)
         self._unsqueeze = along(axis, None)
         self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
         return self._output
@@ -69,7 +74,7 @@ class ChunkMerger(Merger):
             return self._add_other(index, value)
         output = self._output or self._start(value)
         value = self._workspace.take(value)
-        start, stop, _ = self._track.span(index)
+        start, stop, _ = self._track.span(index - self._track.first)
         expected = self._before + self._after if self._stack else self._shape(stop - start)
         if (shape := self._workspace.backend.shape(value)) != expected:
             self._check_length(index, shape)
@@ -93,19 +98,19 @@ class ChunkMerger(Merger):
         return self._others.add(index, value)
 
     def _check_length(self, index: int, shape: Shape) -> None:
-        size = self._track.size(index)
+        size = self._chunks.size(index)
         if not self._stack and shape[joining_axis(self._axis, shape, False)] != size:
             raise SlicingError(
                 f"expected length {size} on axis {self._axis}, like the piece, but got shape {shape}. To join "
                 "results of any length use ConcatUnslicer; to average a per-piece value use MeanUnslicer."
             )
 
-    def _learn(self, index: int, value: Tensor) -> None:
-        self._start(as_tensor(value))
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        self._start(as_tensor(sample))
 
     def _fill_to(self, stop: int) -> None:
         workspace = self._workspace
-        fill = dtypes.representable(self._context._fill, workspace.dtype, "fill")
+        fill = dtypes.representable(self._context.fill, workspace.dtype, "fill")
         if self._output is not None:
             block = workspace.backend.full(self._shape(stop - self._done), fill, workspace.dtype, workspace.device)
             self._output.write(self._done, stop, block)

@@ -1,50 +1,77 @@
 """The merger of one key, whose values may be nests."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place, refuse_mask
 from fe_slicing.backend._registry import find
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.merge._base import MergeContext, Merger
 
 
 class _Nothing(Merger):
-    _borrows = True
+    borrows = True
 
     def add(self, index: int, value: Tensor) -> None:
         if value is not None:
             raise SlicingError("expected None, like the first piece, but got a value. Return one or the other.")
 
-    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
+    def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         self.add(0, values)
 
-    _learn = add
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        self.add(index, sample)
 
     def result(self) -> None:
         return None
 
 
+class BlockNeeds(NamedTuple):
+    """What a merger needs to fill one block of `store`. The fields are explained in `Merger`."""
+
+    overlaps: bool
+    sweeps: bool
+    copies: int
+    fixed_bytes: Callable[[int], int]
+
+
+def block_needs(merger: Merger) -> BlockNeeds | None:
+    """None for a merger that cannot fill a block."""
+    own = merger._make() if isinstance(merger, KeyMerger) else merger
+    return (
+        BlockNeeds(own._fe_overlaps, own._fe_sweeps, own._fe_copies(), own._fe_fixed_bytes) if own.fills_block else None
+    )
+
+
 class KeyMerger(Merger):
     """Keeps one merger for each leaf, and names the slicer and the key in their errors."""
 
-    _borrows = True
+    borrows = True
 
-    def __init__(self, owner: str, make: Callable[[], Merger], context: MergeContext) -> None:
-        self._owner, self._make, self._context = owner, make, context
+    def __init__(self, slicer: object, hook: Callable[[MergeContext], Merger], context: MergeContext) -> None:
+        self._slicer, self._hook, self._context = slicer, hook, context
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
+        self._skipped: tuple[int, list[Any]] | None = None
+
+    def _make(self) -> Merger:
+        if not isinstance(merger := self._hook(self._context), Merger):
+            raise TypeError(f"_merger must return a Merger, but returned {type(merger).__name__}.")
+        return merger
 
     def add(self, index: int, value: Any) -> None:
         self._hand_on("add", index, value)
 
-    def _add_group(self, indices: Sequence[int], values: Any, rows: int | None) -> None:
-        self._hand_on("_add_group", indices, values, rows)
+    def add_group(self, indices: Sequence[int], values: Any, rows: int | None) -> None:
+        self._hand_on("add_group", indices, values, rows)
 
-    def _learn(self, index: int, value: Any) -> None:
-        self._hand_on("_learn", index, value)
+    def all_skipped(self, index: int, sample: Any) -> None:
+        self._hand_on("all_skipped", index, sample)
+        self._skipped = index, nest.leaves(sample)
 
     def _hand_on(self, method: str, index: Any, value: Any, *more: Any) -> None:
         position = None
@@ -57,7 +84,7 @@ class KeyMerger(Merger):
                 if leaf is None and not isinstance(merger, _Nothing):
                     raise SlicingError("expected a value, like the first piece, but got None. Return one or the other.")
                 refuse_mask(leaf)
-                getattr(merger, method)(index, leaf if merger._borrows else self._given(leaf), *more)
+                getattr(merger, method)(index, leaf if merger.borrows else self._given(leaf), *more)
         except (SlicingError, TypeError) as error:
             self._blame(error, position)
             raise
@@ -67,7 +94,7 @@ class KeyMerger(Merger):
         backend, context = find(leaf), self._context
         if backend is None:
             return Place().put(leaf, private=True)
-        if backend.is_live(leaf, context._gradients) or context._home is None:
+        if backend.is_live(leaf, context.gradients) or context._home is None:
             return backend.copy(leaf)
         return context._home.put(backend.detached(leaf), private=True)
 
@@ -75,13 +102,31 @@ class KeyMerger(Merger):
         structure: Any = self._structure
         results = []
         try:
-            for merger in self._mergers:
-                results.append(merger.result())
+            for position, merger in enumerate(self._mergers):
+                is_empty = "_fe_got_nothing" in vars(merger)
+                results.append(self._of_nothing(merger, position) if is_empty else merger.result())
         except (SlicingError, TypeError) as error:
             self._blame(error, len(results))
             raise
         return structure.build(results)
 
+    def _of_nothing(self, merger: Merger, position: int) -> Any:
+        """A merger that has no result without a piece gets one of zeros, which is right for some."""
+        with contextlib.suppress(Exception):
+            if (result := merger.result()) is not None:
+                return result
+        (index, samples), merger = self._skipped or (0, []), self._make()
+        merger.add(index, zeros_like(self._given(samples[position])))
+        result = merger.result()
+        warn(
+            self._slicer,
+            "all skipped",
+            f"{type(self._slicer).__name__}, key {self._context.key!r}: every piece was skipped, and it has no result "
+            "without one, so it was given a piece of zeros. Say what the result should be in Merger.all_skipped, or "
+            "have _unslice_batch take an empty list.",
+        )
+        return result
+
     def _blame(self, error: Exception, position: int | None) -> None:
         path = self._structure.paths()[position] if self._structure and position is not None else ""
-        blame(error, f"{self._owner}, key {self._context.key!r}{path}")
+        blame(error, f"{type(self._slicer).__name__}, key {self._context.key!r}{path}")

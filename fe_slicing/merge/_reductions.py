@@ -24,7 +24,7 @@ def combined(backend: Backend, op: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Reduction(Merger):
-    _borrows = True
+    borrows = True
 
     def __init__(self, context: MergeContext) -> None:
         self._context = context
@@ -33,7 +33,7 @@ class _Reduction(Merger):
     def _take(self, value: Any) -> Tensor:
         if self._total is None:
             value = as_tensor(value)
-            self._workspace, self._shape = Workspace(value, self._context._gradients), shape_of(value)
+            self._workspace, self._shape = Workspace(value, self._context.gradients), shape_of(value)
         elif type(value) in (bool, int, float) and self._workspace.origin is NUMPY:
             value = self._like_the_others(value)
         value = self._workspace.take(value)
@@ -41,17 +41,17 @@ class _Reduction(Merger):
             raise shape_mismatch(self._shape, shape)
         return value
 
-    def _learn(self, index: int, value: Tensor) -> None:
-        value = as_tensor(value)
-        backend = backend_of(value)
-        dtype = backend.dtype(value)
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        sample = as_tensor(sample)
+        backend = backend_of(sample)
+        dtype = backend.dtype(sample)
         fill = dtypes.representable(self._of_nothing(), dtype, "fill")
         self._context = replace(self._context, weight=equal_weight)
-        self.add(index, backend.full(shape_of(value), fill, dtype, backend.device(value)))
+        self.add(index, backend.full(shape_of(sample), fill, dtype, backend.device(sample)))
 
     def _of_nothing(self) -> Any:
         """The result when every piece was skipped."""
-        return self._context._fill
+        return self._context.fill
 
     def _like_the_others(self, number: float) -> Tensor:
         """Python's own numbers mix freely: `0` for one piece and `0.5` for the next."""
@@ -140,7 +140,7 @@ class MeanMerger(_Reduction):
             source.require_all(
                 source.cast(weight, "float32") >= 0, "a weight is negative or NaN. Weights must be 0 or more."
             )
-            if not is_scalar or source.is_live(weight, self._context._gradients):
+            if not is_scalar or source.is_live(weight, self._context.gradients):
                 weight = workspace.backend.copy(
                     workspace.backend.cast(Place(workspace.backend, workspace.device).put(weight), dtype)
                 )

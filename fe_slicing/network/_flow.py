@@ -6,8 +6,7 @@ from typing import Any
 
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.network._ops import Delete, Op
-from fe_slicing.slicer._job import require_keys
-from fe_slicing.slicer._roles import Role
+from fe_slicing.slicer._keys import KeyedSlicer
 
 
 def needed_inputs(ops: Iterable[Op]) -> list[str]:
@@ -43,19 +42,21 @@ class Flow:
         is_sliced: Whether any slicer cuts.
         reads: The batch's keys that the ops read.
         outputs: The keys that a step hands back.
-        owners: The role that merges each key, which may also be a key of the batch that no op writes.
+        owners: The slicer that merges each key, which may also be a key of the batch that no op writes.
         intermediates: Keys that exist only piece by piece.
         deleted: The batch's keys that a Delete removes.
         available: Every key of the result.
+        origin: The key under which ops are told where their piece lies.
     """
 
     is_sliced: bool
     reads: tuple[str, ...]
     outputs: tuple[str, ...]
-    owners: dict[Any, Role]
+    owners: dict[Any, KeyedSlicer]
     intermediates: frozenset[str]
     deleted: frozenset[str]
     available: tuple[str, ...]
+    origin: str | None
 
 
 def _keys_after(ops: Sequence[Op], present: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -74,20 +75,25 @@ def _keys_after(ops: Sequence[Op], present: Iterable[str]) -> tuple[list[str], l
 def trace_flow(
     ops: Sequence[Op],
     pops: Sequence[Op],
-    roles: Sequence[Role],
+    slicers: Sequence[KeyedSlicer],
     present: Collection[str],
     desired: Collection[str] | None,
+    origin: str | None,
 ) -> Flow:
+    if origin is not None and (origin in present or any(origin in op.outputs for op in ops)):
+        raise SlicingError(f"origin={origin!r} names a key that the batch or an op also gives. Choose another name.")
     reads = needed_inputs([op for op in ops if not isinstance(op, Delete)])
-    for role in roles:
-        require_keys(role, [key for key in role.cuts if key in reads], dict.fromkeys(present))
-    there, written = _keys_after(ops, present)
-    cut = {key for role in roles for key in role.cuts if key in present}
+    for slicer in slicers:
+        slicer.require([key for key in slicer.cuts if key in reads], present)
+    there, written = _keys_after(ops, [*present, origin] if origin else present)
+    cut = {key for slicer in slicers for key in slicer.cuts if key in present}
     popped = needed_inputs([op for op in pops if not isinstance(op, Delete)])
     asked = {*popped, *(desired or ())}
     wanted = [key for key in there if desired is None or key in asked]
-    owners: dict[Any, Role] = {key: role for role in roles for key in role.merges if cut and key in wanted}
-    weights = [key for role in owners.values() for key in written if key == role.slicer._fe_weight_key]
+    owners: dict[Any, KeyedSlicer] = {
+        key: slicer for slicer in slicers for key in slicer.merges if cut and key in wanted
+    }
+    weights = [key for slicer in owners.values() for key in written if key == slicer.weight_key]
     unmerged = [key for key in written if cut and key not in owners and (key not in cut or key in popped)]
     dropped = {key for op in pops if isinstance(op, Delete) for key in op.inputs}
     for key in unmerged:
@@ -96,7 +102,7 @@ def trace_flow(
         if desired is None and key in unread_outputs(ops) and key not in weights and key not in dropped:
             raise SlicingError(not_merged(key, "no later op reads it"))
     outputs = [key for key in written if (key in owners or key in weights if cut else key in wanted)]
-    kept = [key for key in there if key in present or key in owners or (not cut and key in wanted)]
+    kept = [key for key in there if key in present or key in owners or (not cut and key in wanted and key != origin)]
     available, _ = _keys_after(pops, kept)
     for key in desired or ():
         if key not in available:
@@ -112,6 +118,7 @@ def trace_flow(
         frozenset(unmerged) - set(kept),
         deleted,
         tuple(available),
+        origin,
     )
 
 

@@ -11,7 +11,7 @@ from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._functions import expand_dims, reduce_mean, resolve_axis
 from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of, common_backend
+from fe_slicing.backend._registry import backend_of, common_backend, never_rewritten
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame, warn
@@ -111,6 +111,7 @@ class Loss(TensorOp):
         self.average_loss = bool(average_loss)
         self.channel_axis = None if channel_axis is None else integer(channel_axis, "channel_axis")
 
+    @never_rewritten
     def forward(self, data: Any, state: State) -> Tensor:
         try:
             prediction, truth = (as_tensor(value) for value in data)

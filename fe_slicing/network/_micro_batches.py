@@ -1,6 +1,5 @@
 """What `merge_grad="batch"` adds to a training step: halving pieces that do not fit, and a warning."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,32 +12,32 @@ from fe_slicing.errors import settled, warn
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
 from fe_slicing.network._update_op import BATCH, UpdateOp
-from fe_slicing.slicer._concat import ConcatSlicer
-from fe_slicing.slicer._roles import Role
+from fe_slicing.slicer._concat import ConcatSlicer, longest_chunk, with_size
+from fe_slicing.slicer._keys import KeyedSlicer
 
 
 def shrinking(
-    attempt: Callable[[Sequence[Role]], Any],
-    roles: Sequence[Role],
+    attempt: Callable[[Sequence[KeyedSlicer]], Any],
+    slicers: Sequence[KeyedSlicer],
     updates: Sequence[UpdateOp],
     batch: Mapping[str, Any],
     sizes: dict[int, int],
 ) -> Any:
     """Chunks give the same gradient at any size, so they can be halved until they fit. `sizes` keeps what did."""
-    cutters = [role for role in roles if any(key in batch for key in role.cuts)]
-    are_chunks = all(isinstance(role.slicer, ConcatSlicer) for role in cutters)
+    cutters = [own for own in slicers if own.cuts_any(batch)]
+    are_chunks = all(isinstance(own.slicer, ConcatSlicer) for own in cutters)
     if not are_chunks or {op.merge_grad for op in updates} != {BATCH}:
-        return attempt(roles)
+        return attempt(slicers)
     while True:
         try:
-            return attempt([_resized(role, sizes.get(id(role.slicer))) for role in roles])
+            return attempt([_resized(own, sizes.get(id(own.slicer))) for own in slicers])
         except Exception as error:
-            tried = {_piece_size(role, batch, sizes) for role in cutters} if is_out_of_memory(error) else set()
+            tried = {_piece_size(own, batch, sizes) for own in cutters} if is_out_of_memory(error) else set()
             # Side by side, slicers of different sizes might no longer agree on their counts.
             if len(tried) != 1 or (size := tried.pop()) == 1:
                 raise
         logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
-        sizes.update({id(role.slicer): size // 2 for role in cutters})
+        sizes.update({id(own.slicer): size // 2 for own in cutters})
         for op in updates:
             op._discard()
 
@@ -56,18 +55,13 @@ def redoing(attempt: Callable[[Halving], Any], updates: Sequence[UpdateOp], fitt
             op._discard()
 
 
-def _piece_size(role: Role, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
-    slicer: Any = role.slicer
-    leaf = next(leaf for key in role.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return min(known.get(id(slicer), slicer._fe_size), (shape_of(leaf) or (1,))[slicer._fe_axis])
+def _piece_size(own: KeyedSlicer, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
+    leaf = next(leaf for key in own.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
+    return longest_chunk(_resized(own, known.get(id(own.slicer))).slicer, shape_of(leaf) or (1,))
 
 
-def _resized(role: Role, size: int | None) -> Role:
-    if size is None:
-        return role
-    slicer: Any = copy.copy(role.slicer)
-    slicer._fe_size = size
-    return replace(role, slicer=slicer)
+def _resized(own: KeyedSlicer, size: int | None) -> KeyedSlicer:
+    return own if size is None else replace(own, slicer=with_size(own.slicer, size))
 
 
 def warn_of_batch_norm(ops: Sequence[Op], owner: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place
-from fe_slicing.backend._registry import trainer_of
+from fe_slicing.backend._registry import never_rewritten, trainer_of
 from fe_slicing.config._filters import Filter
 from fe_slicing.network._ops import Names, State, TensorOp
 
@@ -43,6 +43,7 @@ class ModelOp(TensorOp):
             raise TypeError(f"model must be what build returned, or a callable, but got {model!r}.")
         self.model, self.trainable, self.gradients = model, bool(trainable), bool(gradients)
 
+    @never_rewritten
     def forward(self, data: Any, state: State) -> Any:
         callers = state.get("callers", {})  # Shared by all the pieces of a batch.
         if self not in callers:

@@ -14,6 +14,7 @@ from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._auto import parse_slices_per_call
 from fe_slicing.engine._joining import parse_join
+from fe_slicing.engine._run import parse_origin
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._flow import needed_inputs, unread_outputs
 from fe_slicing.network._losses import Loss
@@ -23,7 +24,7 @@ from fe_slicing.network._predict import as_batch, as_numpy
 from fe_slicing.network._stage import Learned, Stage
 from fe_slicing.network._update_op import UpdateOp
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._roles import roles_on
+from fe_slicing.slicer._keys import keyed
 
 
 def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list[Any]:
@@ -53,6 +54,8 @@ class Network:
         slices_per_call: How many pieces each ModelOp sees at once, or "auto". Other ops see one at a time.
         device: Where the torch models and the pieces go. By default, pieces go where the first model is.
         join: How a ModelOp's pieces are joined: "concat", "stack" or None, as in `sliced`.
+        origin: A key under which ops are told where their pieces lie, as in `sliced`. Where nothing is cut, it holds
+            one row of zeros.
 
     Example:
         >>> network = fs.Network(
@@ -72,6 +75,7 @@ class Network:
         slices_per_call: int | str = 1,
         device: Any = None,
         join: str | None = None,
+        origin: str | None = None,
     ) -> None:
         self.ops = checked_items(ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp.")
         self.pops = checked_items(pops, NumpyOp, "pops")
@@ -84,7 +88,7 @@ class Network:
                     "`unslice`."
                 )
         self._slices_per_call, self._device = parse_slices_per_call(slices_per_call), device
-        self._join = parse_join(join)
+        self._join, self._origin = parse_join(join), parse_origin(origin)
         models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
         self.models = list({id(model): model for model in models}.values())
         if len(backends := {backend for model in self.models if (backend := registry.of_model(model))}) > 1:
@@ -163,7 +167,7 @@ class Network:
             raise SlicingError(
                 "predict_on_batch has nothing to return: no op that is on in 'infer' mode has a final output."
             )
-        inputs = needed_inputs([op for op in ops if not isinstance(op, Delete)])
+        inputs = [key for key in needed_inputs(op for op in ops if not isinstance(op, Delete)) if key != self._origin]
         results = stage_of(self, "infer", 1, "", outputs).run(as_batch(x, inputs))
         found = [as_numpy(results[key]) for key in outputs]
         return found if len(found) > 1 else found[0]
@@ -199,11 +203,13 @@ def stage_of(
     return Stage(
         ops=current(network.ops, mode, epoch, ds_id),
         pops=current(network.pops, mode, epoch, ds_id),
-        roles=[role.cutting(()) for role in roles_on(scheduled(network.slicers, epoch), mode, ds_id)],
+        slicers=[own.cutting(()) for own in keyed(scheduled(network.slicers, epoch), mode, ds_id)],
         state={"mode": mode, "epoch": epoch, "ds_id": ds_id},
         desired=desired,
         place=place_of(network),
         slices_per_call=network._slices_per_call,
         learned=network._learned,
         join=network._join,
+        origin=network._origin,
+        sliced_keys=[key for slicer in ever_scheduled(network.slicers) for key in slicer.slice_inputs],
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+from fe_slicing.backend._registry import never_rewritten
 from fe_slicing.config._arguments import is_many, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable
@@ -26,6 +27,7 @@ class Op:
         self.mode, self.ds_id = parse_modes(mode), parse_ds_ids(ds_id)
         self.in_list, self.out_list = is_many(inputs) or inputs is None, is_many(outputs)
 
+    @never_rewritten
     def forward(self, data: Any, state: State) -> Any:
         """Compute the outputs. By default they are the inputs.
 

@@ -11,24 +11,23 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, detached, in_memory
+from fe_slicing.backend._places import Place, detached, in_memory, shape_of
 from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._call import lender, row_scale
+from fe_slicing.engine._function import lender
+from fe_slicing.engine._group import BatchReader, cut_keys
 from fe_slicing.engine._joining import JoinCheck
-from fe_slicing.engine._loop import run
-from fe_slicing.engine._merging import Merging
+from fe_slicing.engine._run import RunOptions, run
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._reader import ReadOptions
 from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, trace_flow
 from fe_slicing.network._micro_batches import redoing, shrinking, warn_of_batch_norm
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
-from fe_slicing.network._step import Grouping, Parcel, Step
+from fe_slicing.network._step import Grouping, Inputs, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
-from fe_slicing.slicer._cuttings import Knife
-from fe_slicing.slicer._job import Job
-from fe_slicing.slicer._roles import Role, check_roles
+from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side
 
 
 @dataclass
@@ -53,27 +52,30 @@ class Stage:
         self,
         ops: Sequence[Op],
         pops: Sequence[Op],
-        roles: Sequence[Role],
+        slicers: Sequence[KeyedSlicer],
         state: Mapping[str, Any],
         desired: Collection[str] | None,
         place: Place,
         slices_per_call: int | str,
         learned: Learned,
         join: str | None,
+        origin: str | None,
+        sliced_keys: Sequence[Any],
     ) -> None:
-        check_roles(roles)
-        for role in roles:
-            role.slicer._check_keys(role.cuts, role.merges)
-        self.ops, self.pops, self.roles, self._state, self._desired = ops, pops, roles, state, desired
+        """`sliced_keys` are those cut in any mode. Where nothing is cut, they give an origin's rank."""
+        check_side_by_side(slicers)
+        for own in slicers:
+            own.check_options(own.merges)
+        self.ops, self.pops, self.slicers, self._state, self._desired = ops, pops, slicers, state, desired
         self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
-        self._join = join
+        self._join, self._origin, self._sliced_keys = join, origin, sliced_keys
         self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._flows: dict[tuple[str, ...], Flow] = {}
 
     def flow(self, present: Collection[str]) -> Flow:
         if (known := tuple(present)) not in self._flows:
-            flow = trace_flow(self.ops, self.pops, self.roles, known, self._desired)
+            flow = trace_flow(self.ops, self.pops, self.slicers, known, self._desired, self._origin)
             if flow.is_sliced and self._slices_per_call != 1 and any(op.merge_grad == 1 for op in self.updates):
                 raise SlicingError(
                     "slices_per_call joins pieces for the model, but merge_grad=1 steps the optimizer between them. "
@@ -110,7 +112,7 @@ class Stage:
         """An inert step updates nothing, and has its models in inference mode."""
         ops = [op for op in self.ops if not (is_inert and isinstance(op, UpdateOp))]
         optimizers = [op._prepare(self._state["epoch"]) for op in ops if isinstance(op, UpdateOp)]
-        scales = {key: row_scale(role, key) for key, role in flow.owners.items() if key in flow.outputs}
+        scales = {key: own.row_scale(key) for key, own in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         mode = "eval" if is_inert and mode == "train" else mode
         name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
@@ -125,9 +127,13 @@ class Stage:
         return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
 
     def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if flow.origin is not None and flow.origin in flow.reads:
+            keys = [key for key in (*self._sliced_keys, *flow.reads) if key in batch]
+            first = next((leaf for key in keys for leaf in nest.leaves(batch[key]) if shape_of(leaf)), None)
+            batch = {**batch, flow.origin: Place.of(first).put(np.zeros((1, len(shape_of(first))), np.int64))}
         whole = {key: self._whole(batch[key])() for key in flow.reads}
         step = self._step(flow)
-        made = step(Parcel({}, {}, whole, {}), None, Grouping(), step.batch_state(self._state["epoch"]))
+        made = step(Inputs({}, {}, whole), None, Grouping(), step.batch_state(self._state["epoch"]))
         return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
 
     def rehearse(self, batch: Mapping[str, Any]) -> int:
@@ -137,50 +143,47 @@ class Stage:
         if not all(trainer.is_built(model) for model in models if (trainer := trainer_of(model))):
             # Such a model gets its weights on its first call, and a checkpoint cannot be loaded before that.
             ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
-            Stage(ops, [], self.roles, {**self._state, "mode": "eval"}, (), self._place, 1, Learned(), self._join).run(
-                batch
-            )
-        return self._job(batch, self.roles).count if flow.is_sliced else 1
+            state, naming = {**self._state, "mode": "eval"}, (self._join, self._origin, self._sliced_keys)
+            Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming).run(batch)
+        return BatchReader(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
 
     def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
         if self._state["mode"] == "train":
             warn_of_batch_norm(self.ops, self._learned)
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
 
-        def attempt(roles: Sequence[Role]) -> Any:
-            return redoing(partial(self._in_pieces, flow, batch, roles), self.updates, fitted)
+        def attempt(slicers: Sequence[KeyedSlicer]) -> Any:
+            return redoing(partial(self._in_pieces, flow, batch, slicers), self.updates, fitted)
 
-        return shrinking(attempt, self.roles, self.updates, batch, self._learned.sizes)
+        return shrinking(attempt, self.slicers, self.updates, batch, self._learned.sizes)
 
-    def _job(self, batch: Mapping[str, Any], roles: Sequence[Role]) -> Job:
-        data: dict[Any, Any] = dict(batch)
-        for role in roles:
-            if any(not type(level.slicer).__module__.startswith("fe_slicing.") for level in role.flattened()):
-                data.update({key: nest.map_leaves(self._for_plugin, data[key]) for key in role.cuts if key in data})
-        return Job(roles, data, Knife(gradients=False, bound_for=self._place))
-
-    def _for_plugin(self, leaf: Any) -> Any:
-        """A plugin is written for the model's framework. Converting a memmap, though, might read it whole."""
-        return leaf if isinstance(leaf, np.memmap) else Place(self._place.backend).put(leaf)
+    def _reading(self) -> ReadOptions:
+        return ReadOptions(gradients=False, bound_for=self._place, framework=self._place.backend)
 
     def _in_pieces(
-        self, flow: Flow, batch: Mapping[str, Any], roles: Sequence[Role], halving: Halving
+        self, flow: Flow, batch: Mapping[str, Any], slicers: Sequence[KeyedSlicer], halving: Halving
     ) -> dict[Any, Any]:
-        """`roles` stand in for the stage's own, one for one."""
-        job = self._job(batch, roles)
-        data = job.data
-        home = self._place if self._place.backend else Place.of(nest.leaves(data[next(iter(job.cut_by))])[0])
-        stand_ins = {id(own): role for own, role in zip(self.roles, roles, strict=True)}
-        owners = {key: stand_ins[id(role)] for key, role in flow.owners.items()}
-        merging = Merging(job, owners.get, home, gradients=False)
-        whole = {key: self._whole(data[key]) for key in flow.reads if key not in job.cut_by}
-        counts = [op.merge_grad for op in self.updates if isinstance(op.merge_grad, int)]
+        """`slicers` stand in for the stage's own, one for one."""
+        data, place = dict[Any, Any](batch), self._place
+        stand_ins = {id(own): other for own, other in zip(self.slicers, slicers, strict=True)}
+        owners = {key: stand_ins[id(own)] for key, own in flow.owners.items()}
+        by_piece = [*cut_keys(slicers, data), flow.origin]
+        whole = {key: self._whole(data[key]) for key in flow.reads if key not in by_piece}
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
-        call = StepCall(steps, flow, job, whole, self._place, joins, self._state["epoch"], self._learned)
-        check = JoinCheck(self._learned, call.models_only) if any(isinstance(op, ModelOp) for op in self.ops) else None
-        with self._place.backend.no_gradients() if self._place.backend else contextlib.nullcontext():
-            run(job, call, merging, self._slices_per_call, False, math.gcd(*counts), halving, self._join, check)
-        merged = merging.results()
+        call = StepCall(steps, flow, whole, place, joins, self._state["epoch"], self._learned)
+        has_model = any(isinstance(op, ModelOp) for op in self.ops)
+        options = RunOptions(
+            self._reading(),
+            self._slices_per_call,
+            self._join,
+            flow.origin,
+            home=place if place.backend else None,
+            period=math.gcd(*(op.merge_grad for op in self.updates if isinstance(op.merge_grad, int))),
+            halving=halving,
+            check_join=JoinCheck(self._learned, call.models_only) if has_model else None,
+        )
+        with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
+            merged = run(slicers, data, call, owners, options)
         return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
 
 

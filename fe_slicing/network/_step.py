@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for
-from fe_slicing.engine._bundles import Bundle, Joined, Joint, apart
+from fe_slicing.engine._group import Outputs, check_rows, joined, rows_each, split
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import Loss
@@ -24,39 +24,34 @@ from fe_slicing.network._update_op import UpdateOp
 _shared: ContextVar[Mapping[str, Any]] = ContextVar("shared")
 
 
-class Parcel(NamedTuple):
-    """What goes into a step or comes out of it, in a form that tf.function can carry.
+class Inputs(NamedTuple):
+    """What goes into a step, in a form that tf.function can carry.
 
     Attributes:
         apart: For each key, a list with a value for each piece.
         joined: Values that hold all the pieces along axis 0.
         whole: Values that are the same for every piece.
-        weights: For each loss, its denominator in each piece.
     """
 
     apart: dict[str, list[Any]]
     joined: dict[str, Any]
     whole: dict[str, Any]
-    weights: dict[str, list[Any]]
 
 
 class Grouping(NamedTuple):
-    """How many pieces a step has. If `joins`, models see them together, and `stacks` if on a new axis."""
+    """What a traced step may know of its group.
+
+    Attributes:
+        pieces: How many it has.
+        joins: Whether models see them together.
+        stacks: Whether that is on a new axis.
+        origin: The key of their origins, which always have a row for each piece.
+    """
 
     pieces: int = 1
     joins: bool = False
     stacks: bool = False
-
-    def joint(self, value: Any) -> Joint:
-        """The joint of a value that holds them all."""
-        return Joint(self.pieces, None if self.stacks else _rows(value) // self.pieces)
-
-
-def _rows(value: Any) -> int:
-    shape = next((shape_of(leaf) for leaf in nest.leaves(value) if leaf is not None), (0,))
-    if not shape:
-        raise SlicingError("A model's input is a scalar, so pieces cannot be joined for it. Use slices_per_call=1.")
-    return shape[0]
+    origin: str | None = None
 
 
 class _WatchedState(UserDict[str, Any]):
@@ -103,7 +98,7 @@ class Step:
             "has_foreign_layout": has_foreign_layout(op.model for op in ops if isinstance(op, ModelOp)),
         }
         self._baked_epoch: int | None = None
-        self._compiled: Callable[..., Parcel] | None = None
+        self._compiled: Callable[..., Outputs] | None = None
 
     def batch_state(self, epoch: int) -> dict[str, Any]:
         return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}, **self._shared}
@@ -123,7 +118,9 @@ class Step:
         is_eager = self._backend is None or self._backend.mutable
         return is_eager and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
 
-    def __call__(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]) -> Parcel:
+    def __call__(
+        self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]
+    ) -> Outputs:
         if self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
             self._baked_epoch = None
             self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
@@ -141,7 +138,7 @@ class Step:
             return state
         return _WatchedState(state, lambda: setattr(self, "_baked_epoch", state["epoch"]))
 
-    def _run(self, inputs: Parcel, sizes: list[Any] | None, grouping: Grouping) -> Parcel:
+    def _run(self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping) -> Outputs:
         values, state = _Values(inputs, grouping), self._state()
         recording = (
             self._trainer.recording([op.model for op in self._updates]) if self._trainer else contextlib.nullcontext()
@@ -159,12 +156,10 @@ class Step:
                     self._one_by_one(op, values, state)
         for step in state["deferred"]:
             step()
-        return values.parcel(self._outputs)
+        return values.outputs(self._outputs)
 
     def _forward(self, op: Op, arguments: list[Any], state: State) -> dict[str, Any]:
-        forward = op.forward
-        if self._backend is not None and _runs_user_code(op):
-            forward = self._backend.user_code(forward)
+        forward = op.forward if self._backend is None else self._backend.user_code(op.forward)
         return op._written(forward(op._data(arguments), state))
 
     def _one_by_one(self, op: Op, values: "_Values", state: State) -> None:
@@ -180,15 +175,20 @@ class Step:
 
     def _together(self, op: Op, values: "_Values", state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
-        first = next(value for key, value in zip(op.inputs, arguments, strict=True) if key not in values.whole)
-        for key, joined in self.call_joined(op, arguments, values.grouping.joint(first), state).items():
-            values.set(key, joined, None)
+        for key, value in self.call_joined(op, arguments, values.whole, values.grouping, state).items():
+            values.set_joined(key, value)
 
-    def call_joined(self, op: Op, arguments: list[Any], joint: Joint, state: State) -> dict[str, Joined]:
-        outputs = {}
-        for key, value in self._forward(op, arguments, state).items():
-            outputs[key] = joined = Joined(value, joint.scaled(self._row_scales.get(key, 1)))
-            joined.joint.check(value, f"ModelOp: the output {key!r}")
+    def call_joined(
+        self, op: Op, arguments: list[Any], whole: Collection[str], grouping: Grouping, state: State
+    ) -> dict[str, Any]:
+        """A model's outputs for joined pieces. They are split as its first input that differs by piece was joined."""
+        pairs = zip(op.inputs, arguments, strict=True)
+        joins = [value for key, value in pairs if key not in whole and key != grouping.origin]
+        rows = rows_each(joins[0], grouping.pieces, grouping.stacks) if joins else 1
+        outputs = self._forward(op, arguments, state)
+        for key, value in outputs.items():
+            scale = self._row_scales.get(key, 1) if joins else 1
+            check_rows(value, grouping.pieces, rows, scale, f"ModelOp: the output {key!r}")
         return outputs
 
     def _update(self, op: UpdateOp, values: "_Values", sizes: list[Any] | None, state: State) -> None:
@@ -210,11 +210,6 @@ class Step:
 
 def _kept(leaf: Any) -> Any:
     return Place().put(leaf, private=True)
-
-
-def _runs_user_code(op: Op) -> bool:
-    is_ours = type(op).forward.__module__.startswith("fe_slicing.")
-    return not is_ours or hasattr(op, "fn")
 
 
 def _one_number(op: UpdateOp, weight: Any) -> Any:
@@ -242,19 +237,25 @@ def _weighted_mean(losses: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, 
 class _Values:
     """The keys of one step, each in the form in which it was made."""
 
-    def __init__(self, inputs: Parcel, grouping: Grouping) -> None:
+    def __init__(self, inputs: Inputs, grouping: Grouping) -> None:
         self.grouping = grouping
         self.whole = dict(inputs.whole)
         self.weights: dict[str, list[Any]] = {}
-        self._bundles: dict[str, Bundle] = {**inputs.apart}
-        self._bundles.update({key: Joined(value, grouping.joint(value)) for key, value in inputs.joined.items()})
+        self._apart, self._joined = dict(inputs.apart), dict(inputs.joined)
 
-    def set(self, key: str, bundle: Bundle, weights: list[Any] | None) -> None:
-        self.whole.pop(key, None)
-        self.weights.pop(key, None)
-        self._bundles[key] = bundle
+    def _forget(self, key: str) -> None:
+        for form in (self.whole, self.weights, self._apart, self._joined):
+            form.pop(key, None)
+
+    def set(self, key: str, values: list[Any], weights: list[Any] | None) -> None:
+        self._forget(key)
+        self._apart[key] = values
         if weights is not None:
             self.weights[key] = weights
+
+    def set_joined(self, key: str, value: Any) -> None:
+        self._forget(key)
+        self._joined[key] = value
 
     def rows(self, keys: Sequence[str]) -> list[list[Any]]:
         """For each piece, its values of these keys."""
@@ -262,27 +263,18 @@ class _Values:
         return [[column[piece] for column in columns] for piece in range(self.grouping.pieces)]
 
     def _column(self, key: str) -> list[Any]:
-        if key not in self.whole:
-            return apart(self._bundles[key])
+        if key in self._joined:
+            return split(self._joined[key], self.grouping.pieces, self.grouping.stacks)
+        if key in self._apart:
+            return self._apart[key]
         others = (nest.map_leaves(_kept, self.whole[key]) for _ in range(1, self.grouping.pieces))
         return [self.whole[key], *others]
 
     def joined(self, key: str) -> Any:
-        if key in self.whole:
-            return self.whole[key]
-        bundle = self._bundles[key]
-        return (
-            bundle.value
-            if isinstance(bundle, Joined)
-            else Joint(len(bundle), None if self.grouping.stacks else 0).join(bundle)
-        )
+        if key in self._apart:
+            return joined(self._apart[key], self.grouping.stacks and key != self.grouping.origin)
+        return self._joined[key] if key in self._joined else self.whole[key]
 
-    def parcel(self, keys: Sequence[str]) -> Parcel:
-        result = Parcel({}, {}, {}, {key: self.weights[key] for key in keys if key in self.weights})
-        for key in keys:
-            bundle = self._bundles[key]
-            if isinstance(bundle, Joined):
-                result.joined[key] = bundle.value
-            else:
-                result.apart[key] = bundle
-        return result
+    def outputs(self, keys: Sequence[str]) -> Outputs:
+        forms = (self._apart, self._joined, self.weights)
+        return Outputs(*({key: form[key] for key in keys if key in form} for form in forms))

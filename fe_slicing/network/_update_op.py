@@ -5,7 +5,7 @@ from typing import Any
 
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import shape_of
-from fe_slicing.backend._registry import trainer_of
+from fe_slicing.backend._registry import never_rewritten, trainer_of
 from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
@@ -85,6 +85,7 @@ class UpdateOp(TensorOp):
         trainer: Any = trainer_of(self.model)
         return trainer
 
+    @never_rewritten
     def forward(self, data: Any, state: State) -> None:
         if "tape" not in state:
             raise SlicingError("UpdateOp runs only inside a Network, which records the gradients for it.")

@@ -1,1 +1,1 @@
-"""The Slicer base, the built-in slicers, and iterating over pieces."""
+"""The Slicer base, the built-in slicers, and the adapter for the plain hooks."""

@@ -1,6 +1,7 @@
 """The Slicer base class."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,10 +12,13 @@ from fe_slicing.config._arguments import Key, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._reader import Data, Reader, ReadOptions, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.slicer import _by_hand as by_hand
-from fe_slicing.slicer import _hooks as hooks
+from fe_slicing.merge._keyed import KeyMerger
+from fe_slicing.slicer import _plain as plain
+from fe_slicing.slicer._keys import KeyedSlicer
 
 Keys = Key | Iterable[Key] | None
 _NOT_COMPARED = ("minibatch_size", "_fe_call", "_fe_is_chosen")
@@ -52,9 +56,8 @@ class Slicer:
     _fe_defines_defaults = True
     _fe_levels: tuple["Slicer", ...] = ()
     _fe_skip: Callable[[Any], Any] | None = None
-    _fe_weight_key: Key | None = None
-    _fe_needs_plan = True
-    _fe_overlaps = False  # Whether a cell of an output may need pieces other than its own.
+    _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
+    _fe_needs_plan = True  # Whether merging needs to know what was cut.
     _fe_tiles = False  # Whether its pieces are windows or tiles in space.
     _fe_saved = ("minibatch_size",)
 
@@ -67,7 +70,7 @@ class Slicer:
         self.mode = parse_modes(mode)
         self.ds_id = parse_ds_ids(ds_id)
         self.minibatch_size = 0
-        can_cut, can_merge = hooks.cut_level(self) is not None, hooks.merge_level(self) is not None
+        can_cut, can_merge = plain.cut_level(self) is not None, plain.merge_level(self) is not None
         name = type(self).__name__
         if self.slice_inputs and not can_cut:
             raise NotImplementedError(f"{name} has keys to slice, but no _slice_batch or _plan. Implement one.")
@@ -78,71 +81,90 @@ class Slicer:
         if not can_cut and not can_merge:
             raise TypeError("this class is abstract. Subclass it, and implement _slice_batch, _unslice_batch or both.")
         # Whether, in `sliced`, it merges the outputs that no slicer names.
-        self._fe_claims_rest = can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
+        self._fe_takes_the_rest = can_merge and slice is None and (follows_slice or (unslice is None and not can_cut))
 
     def slice_batches(self, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Cut one batch for each slice key, giving one tuple for each piece."""
-        return by_hand.cut_several(self, batches)
+        return plain.cut_several(self, batches)
 
     def _slice_batch(self, batch: Tensor) -> list[Tensor]:
         """Cut one tensor into a list of pieces, leaving it unchanged."""
-        if not hooks.can_plan(self):
+        if not plain.can_plan(self):
             raise NotImplementedError(f"{type(self).__name__} does not cut.")
-        return by_hand.cut_one(self, batch)
+        return plain.cut_one(self, batch)
 
     def _unslice_batch(self, slices: Sequence[Tensor], key: Key) -> Tensor:
         """Merge the results of the pieces, in order, into one tensor."""
-        return by_hand.merge_one(self, slices, key)
+        return plain.merge_one(self, slices, key)
 
     def _plan(self, context: PlanContext) -> Plan:
-        """Say where the pieces lie, from shapes alone. Keep nothing about the batch on the slicer."""
+        """Say where the pieces lie. Keep nothing about the batch on the slicer."""
         raise NotImplementedError(f"{type(self).__name__} has no _plan.")
 
     def _merger(self, context: MergeContext) -> Merger:
         """Make a merger for one output."""
         raise NotImplementedError(f"{type(self).__name__} does not merge.")
 
-    def _fill_for(self, key: Key) -> Any:
+    # The rest is the library's own. The prefix keeps it clear of a subclass's names.
+
+    def _fe_plan(self, own: KeyedSlicer, batch: Data, options: ReadOptions) -> Plan:
+        return make_plan(self._plan, own.name, {key: batch[key] for key in own.cuts if key in batch}, batch, options)
+
+    def _fe_reader(self, own: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
+        """The reader of the streaming hook, even if a subclass has overridden the plain one."""
+        data = {key: batch[key] for key in own.cuts if key in batch}
+        plan = self._fe_plan(own, batch, options) if plan is None else plan
+        return reader_for(own.name, plan, data, options, own.is_skipped if own.skips else None)
+
+    def _fe_merger(self, own: KeyedSlicer, context: MergeContext) -> Merger:
+        """Likewise the merger of one key."""
+        return KeyMerger(
+            self, self._merger, replace(context, fill=self._fe_fill_among_others(context.key, context.fill))
+        )
+
+    def _fe_can_cut(self) -> bool:
+        return plain.cut_level(self) is not None
+
+    def _fe_cuts_by_plan(self) -> bool:
+        return plain.cut_level(self) == plain.STREAMING
+
+    def _fe_streams(self) -> bool:
+        return self._fe_cuts_by_plan() and plain.merge_level(self) == plain.STREAMING
+
+    def _fe_fill_for(self, key: Key) -> Any:
+        """The value for the cells of pieces that it skips."""
         return 0
 
-    def _fill_among_others(self, key: Key, theirs: Any) -> Any:
+    def _fe_fill_among_others(self, key: Key, theirs: Any) -> Any:
         """The fill for one key, given that of the slicer that skips."""
         return theirs
 
-    def _blends(self, plan: Any) -> bool:
+    def _fe_blends(self, plan: Plan) -> bool:
         """Whether, under this plan, the results of several pieces are mixed in one cell."""
         return False
 
-    def _averages(self, plan: Any, key: Key) -> bool:
+    def _fe_averages(self, plan: Plan, key: Key) -> bool:
         """Whether, under this plan, a cell of this output is a mean of several results."""
         return False
 
-    def _finish_of(self, key: Key) -> Callable[[Tensor], Tensor] | None:
+    def _fe_finish_of(self, key: Key) -> Callable[[Tensor], Tensor] | None:
         return None
 
-    def _may_lack_batch(self, rank: int) -> bool:
+    def _fe_may_lack_batch(self, rank: int) -> bool:
         """Whether the way in which it cuts pieces of this rank suggests that their axis 0 is no batch."""
         return False
 
-    def _warn_of_fill(self, key: Key, is_cut: bool) -> None:
+    def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
         """Some cells of this output may get the fill, as pieces may be skipped."""
 
-    def _layers(self, plan: Any) -> int:
-        """How many times its size a band of this plan takes while it is merged."""
-        return 1
-
-    def _bytes_along_axes(self, plan: Any, width: int) -> int:
-        """What its weights and indices take, for values of `width` bytes. For one long axis, it outweighs a piece."""
-        return 0
-
-    def _row_scale(self, key: Key) -> Fraction:
+    def _fe_row_scale(self, key: Key) -> Fraction:
         """The declared rows of an output for each row of a piece, on axis 0."""
         return Fraction(1)
 
-    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         """Refuse any argument that is given by key and names none of these."""
 
-    def _check_joinable(self) -> None:
+    def _fe_check_joinable(self) -> None:
         """Refuse if pieces may not be joined along axis 0 for one call."""
 
     def __getstate__(self) -> dict[str, Any]:

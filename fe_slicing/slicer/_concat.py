@@ -1,5 +1,8 @@
 """ConcatSlicer."""
 
+import copy
+from collections.abc import Sequence
+
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.slicer._base import Keys
@@ -35,3 +38,13 @@ class ConcatSlicer(ChunkingSlicer):
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
         self._fe_axis, self._fe_size, self._fe_drops_axis = integer(axis, "axis"), integer(size, "size", 1), False
+
+
+def longest_chunk(slicer: ConcatSlicer, shape: Sequence[int]) -> int:
+    return min(slicer._fe_size, shape[slicer._fe_axis])
+
+
+def with_size(slicer: ConcatSlicer, size: int) -> ConcatSlicer:
+    own = copy.copy(slicer)
+    own._fe_size = size
+    return own

@@ -1,20 +1,19 @@
 """HaloSlicer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from fe_slicing.config._arguments import Key, choice, integer
+from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._halos import HaloAxis, HaloTrack
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape
+from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._grid import GridPlan, grid_of
+from fe_slicing.geometry._halos import HaloAxis
+from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._windows import ceil_div
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge.canvas._frame import Frame
-from fe_slicing.merge.canvas._merger import CanvasMerger, Recipe
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import per_axis, sizes
-from fe_slicing.slicer._plans import GridPlan
 from fe_slicing.slicer._tiling import TilingSlicer
 
 
@@ -72,7 +71,7 @@ class HaloSlicer(TilingSlicer):
         super().__init__(slice, unslice, mode, ds_id)
         self._fe_tile = tile = sizes(tile_size, "tile_size")
         cut = [axis for axis, size in enumerate(tile) if size != -1]
-        self._configure(len(tile), cut, (), pad_val, scale, out_axes, skip, fill)
+        self._fe_configure(len(tile), cut, (), pad_val, scale, out_axes, skip, fill)
         self._fe_halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
         self._fe_align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
         self._fe_valid = bool(valid)
@@ -87,10 +86,10 @@ class HaloSlicer(TilingSlicer):
                         f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
                     )
         if self.slice_inputs and self.unslice_inputs:
-            self._check_keys(self.slice_inputs, self.unslice_inputs)
+            self._fe_check_keys(self.slice_inputs, self.unslice_inputs)
 
     def _plan(self, context: PlanContext) -> Plan:
-        lengths, padded = self._lengths(context), self._fe_pad_mode is not None
+        lengths, padded = self._fe_lengths(context), self._fe_pad_mode is not None
         try:
             axes = {
                 at: HaloAxis.place(
@@ -100,21 +99,26 @@ class HaloSlicer(TilingSlicer):
             }
         except SlicingError as error:
             raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        return GridPlan(context.shape, axes, (), self._fe_pad_mode or "constant", self._fe_pad_val)
+        return GridPlan(context, axes, (), self._fe_pad_mode or "constant", self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
-        if not isinstance(context.plan, GridPlan):
-            raise self._no_plan()
-        tiles = context.plan.whole_axes
-        fill = self._fill_among_others(context.key, context._fill)
-        return CanvasMerger(Recipe(partial(self._frame, context.key, tiles), "crop", fill), context)
+        if context.plan is not None and grid_of(context.plan) is None:
+            self._fe_check_boxes(tiling_of(context.plan))
+        margins = {at: ceil_div(halo, self._fe_align[at]) * self._fe_align[at] for at, halo in self._fe_halo.items()}
+        return self._fe_canvas(context.plan, context, "crop", margins=margins)
 
-    def _frame(self, key: Key, tiles: Sequence[HaloAxis], shape: Shape) -> Frame:
-        axes, _ = self._output_axes(key, shape)
-        placed = zip(tiles, self._fe_scale[key].values(), axes, strict=True)
-        return Frame([HaloTrack(tile, scale, shape[axis]) for tile, scale, axis in placed], axes, shape)
+    def _fe_check_boxes(self, boxes: Any) -> None:
+        """A subclass's own windows count as tiles with their halos, of which the inner cells are kept."""
+        if self._fe_valid or self._fe_pad_mode is not None:
+            raise SlicingError("valid and pad_mode need the built-in tiles. Leave them out, or override _merger too.")
+        for at, align in self._fe_align.items():
+            if (boxes.starts[:, at] % align).any() or ((boxes.sizes[:, at] - boxes.shape[at]) % align).any():
+                raise SlicingError(
+                    f"its plan has a window that the model would not see as it sees the whole. On axis {at}, each must "
+                    f"start on a multiple of align={align}, and have a length with the same remainder as the input's."
+                )
 
-    def _check_joinable(self) -> None:
+    def _fe_check_joinable(self) -> None:
         if self._fe_halo.get(0):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "

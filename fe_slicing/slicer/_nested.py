@@ -1,13 +1,19 @@
 """NestedSlicer."""
 
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._nested import NestedReader
 from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.slicer import _hooks as hooks
+from fe_slicing.merge._nested import NestedMerger
 from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._plain import make_merger, open_reader
 
 
 class NestedSlicer(Slicer):
@@ -30,11 +36,11 @@ class NestedSlicer(Slicer):
         for level in (outer, inner):
             if not isinstance(level, Slicer):
                 raise TypeError(f"outer and inner must be Slicers, but got {level!r}.")
-            if hooks.cut_level(level) is None:
+            if not level._fe_can_cut():
                 raise SlicingError(
                     f"{type(level).__name__} does not cut, so it cannot be a level. List it beside the NestedSlicer."
                 )
-        named = [level for level in (outer, inner) if not level._fe_claims_rest]
+        named = [level for level in (outer, inner) if not level._fe_takes_the_rest]
         if len(named) == 2 and (odd := set(outer.unslice_inputs) ^ set(inner.unslice_inputs)):
             raise SlicingError(
                 f"only one level merges {sorted(odd, key=str)}: outer unslices {outer.unslice_inputs} and inner "
@@ -45,7 +51,28 @@ class NestedSlicer(Slicer):
         self._fe_levels = (outer, inner)
         self.mode = outer.mode | inner.mode if outer.mode and inner.mode else set()
 
-    # The levels do the work. These two only mark the class as one that streams in both directions.
+    def _fe_reader(self, own: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
+        if not own.levels:
+            return super()._fe_reader(own, batch, options, plan)
+        if len(own.levels) == 1:
+            return open_reader(own.levels[0], batch, options, plan)
+        open_outer, open_inner = (partial(open_reader, level) for level in own.levels)
+        data = {key: batch[key] for key in own.cuts if key in batch}
+        is_planned = all(level.slicer._fe_cuts_by_plan() for level in own.levels[1].flattened())
+        return NestedReader(own.name, open_outer, open_inner, data, batch, options, plan, is_planned)
+
+    def _fe_merger(self, own: KeyedSlicer, context: MergeContext) -> Merger:
+        plan: Any = context.plan
+        if plan is None:
+            return super()._fe_merger(own, context)
+        if len(own.levels) == 1:
+            return make_merger(own.levels[0], plan, context)
+        make_outer, make_inner = (partial(make_merger, level) for level in own.levels)
+        outer = own.levels[0].with_plans(plan.outer)
+        averaging = (level.name for level, its in outer if level.slicer._fe_averages(its, context.key))
+        return NestedMerger(plan, make_outer, make_inner, context, next(averaging, None))
+
+    # The streaming hooks are reached only when neither level has anything to do.
 
     def _plan(self, context: PlanContext) -> Plan:
         raise SlicingError("neither level cuts the keys that are present. Check their `slice` keys.")
@@ -55,7 +82,7 @@ class NestedSlicer(Slicer):
             "there is nothing to merge into, because this slicer has cut nothing. Cut first, or pass original_data."
         )
 
-    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         cut, merged = list(cut), list(merged)
         for level in self._fe_levels:
-            level._check_keys(cut, merged)
+            level._fe_check_keys(cut, merged)

@@ -6,20 +6,22 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.config._arguments import DefaultText, Key, choice, integer, is_many, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape
+from fe_slicing.geometry._boxes import may_overlap
+from fe_slicing.geometry._grid import GridPlan
+from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._reader import ReadOptions
 from fe_slicing.geometry._tapers import BLENDS
-from fe_slicing.geometry._tracks import Track
-from fe_slicing.geometry._windows import PAD_MODES, CropTrack, WindowAxis, check_scale
+from fe_slicing.geometry._windows import PAD_MODES, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge.canvas._frame import Frame
-from fe_slicing.merge.canvas._merger import CanvasMerger, Recipe
-from fe_slicing.merge.canvas._rules import MODES
+from fe_slicing.merge.canvas._options import MODES
 from fe_slicing.slicer._base import Keys
+from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.slicer._options import ByKey, fraction, function, per_axis, sizes
-from fe_slicing.slicer._plans import GridPlan
 from fe_slicing.slicer._tiling import TilingSlicer
 
 _AVG = DefaultText("avg")
@@ -89,7 +91,7 @@ class SlidingSlicer(TilingSlicer):
         self._fe_strides = _strides(window, strides, overlap)
         self._fe_pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
         squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
-        self._configure(len(window), list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill)
+        self._fe_configure(len(window), list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill)
         self._fe_rule = ByKey.parse(
             unslice_mode, "unslice_mode", lambda m: str(choice(m, "unslice_mode", MODES)), "avg"
         )
@@ -99,32 +101,32 @@ class SlidingSlicer(TilingSlicer):
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
         )
         self._fe_by_output += [self._fe_rule, self._fe_finish, self._fe_shape]
-        self._check_options()
+        self._fe_check_options()
 
-    def _check_options(self) -> None:
+    def _fe_check_options(self) -> None:
         for scales in self._fe_scale.values():
             for axis, scale in scales.items():
                 check_scale(self._fe_window[axis], self._fe_strides[axis], scale)
-        for option, neutral in ((self._fe_scale, self._parse_scale(1)), (self._fe_out_axes, None)):
+        for option, neutral in ((self._fe_scale, self._fe_parse_scale(1)), (self._fe_out_axes, None)):
             is_for_grid = [self._fe_rule[key] == "grid" and value != neutral for key, value in option.named.items()]
             if any(is_for_grid) or (self._fe_rule.default == "grid" and option.default != neutral):
                 raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
         if self.slice_inputs and self.unslice_inputs:
-            self._check_keys(self.slice_inputs, self.unslice_inputs)
+            self._fe_check_keys(self.slice_inputs, self.unslice_inputs)
         elif self.slice_inputs:
-            self._refuse_finish()
+            self._fe_refuse_finish()
 
-    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
-        super()._check_keys(cut, merged := list(merged))
+    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+        super()._fe_check_keys(cut, merged := list(merged))
         if not merged:
-            self._refuse_finish()
+            self._fe_refuse_finish()
 
-    def _refuse_finish(self) -> None:
+    def _fe_refuse_finish(self) -> None:
         if any(finish is not None for finish in self._fe_finish.values()):
             raise SlicingError("finish would never run, since this slicer merges no output. Name one in `unslice`.")
 
     def _plan(self, context: PlanContext) -> Plan:
-        lengths = self._lengths(context)
+        lengths = self._fe_lengths(context)
         for label, shape in context.shapes.items():
             for axis, size in enumerate(self._fe_window):
                 if axis not in lengths and size not in (-1, shape[axis]):
@@ -143,28 +145,15 @@ class SlidingSlicer(TilingSlicer):
             for at, placed in axes.items():
                 placed.scaled(scales[at])
         padding = self._fe_pad_mode if self._fe_pad_mode in ("mirror", "edge") else "constant"
-        return GridPlan(context.shape, axes, self._fe_squeezed, padding, self._fe_pad_val)
+        return GridPlan(context, axes, self._fe_squeezed, padding, self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
         key = context.key
-        plan = context.plan or self._plan_from_unslice_shape(key)
-        if not isinstance(plan, GridPlan):
-            raise self._no_plan()
-        fill = self._fill_among_others(key, context._fill)
-        # The owner of a cell is only known ahead of time if every window runs.
-        rule = "nearest" if self._fe_rule[key] == "crop" and context.may_skip else self._fe_rule[key]
-        recipe = Recipe(
-            partial(self._frame, key, rule, plan.whole_axes),
-            rule,
-            fill,
-            self._fe_finish[key],
-            self._fe_shape[key],
-            self,
-            self._fe_is_chosen[key],
-        )
-        return CanvasMerger(recipe, context)
+        plan = self._fe_plan_from_unslice_shape(key) if context.plan is None else context.plan
+        finish, shape, is_chosen = self._fe_finish[key], self._fe_shape[key], self._fe_is_chosen[key]
+        return self._fe_canvas(plan, context, self._fe_rule[key], finish=finish, shape=shape, is_chosen=is_chosen)
 
-    def _plan_from_unslice_shape(self, key: Key) -> Plan | None:
+    def _fe_plan_from_unslice_shape(self, key: Key) -> Plan | None:
         shape, scales = self._fe_shape[key], self._fe_scale[key]
         if shape is None or self._fe_rule[key] == "grid":
             return None
@@ -172,49 +161,20 @@ class SlidingSlicer(TilingSlicer):
         if max(at) >= len(shape) or any(shape[axis] == -1 for axis in at):
             return None
         lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._fe_cut, at, strict=True)}
-        return self._plan(
-            PlanContext({repr(key): tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._fe_window))})
-        )
+        whole = tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._fe_window))
+        return self._fe_plan(for_one_key(self, key), {key: np.broadcast_to(0, whole)}, ReadOptions())
 
-    def _frame(self, key: Key, rule: str, windows: Sequence[WindowAxis], shape: Shape) -> Frame:
-        if rule == "grid":
-            cells = [WindowAxis.place(axis.count, 1, 1, "partial") for axis in windows]
-            added = range(len(shape), len(shape) + len(cells))
-            return Frame(cells, added, shape, added)
-        scaled = [axis.scaled(scale) for axis, scale in zip(windows, self._fe_scale[key].values(), strict=True)]
-        tracks: Sequence[Track] = list(map(CropTrack, scaled)) if rule == "crop" else scaled
-        axes, inserted = self._output_axes(key, shape)
-        return Frame(tracks, axes, shape, inserted)
+    def _fe_blends(self, plan: Plan) -> bool:
+        return any(rule not in ("crop", "grid") for rule in self._fe_rule.values()) and may_overlap(plan)
 
-    @property
-    def _fe_overlaps(self) -> bool:  # type: ignore[override]
-        return any(rule != "grid" for rule in self._fe_rule.values())
+    def _fe_averages(self, plan: Plan, key: Key) -> bool:
+        return self._fe_blends(plan) and self._fe_rule[key] in BLENDS
 
-    def _blends(self, plan: Any) -> bool:
-        overlaps = isinstance(plan, GridPlan) and any(axis.depth > 1 for axis in plan.whole_axes)
-        return overlaps and any(rule not in ("crop", "grid") for rule in self._fe_rule.values())
-
-    def _averages(self, plan: Any, key: Key) -> bool:
-        return self._blends(plan) and self._fe_rule[key] in BLENDS
-
-    def _finish_of(self, key: Key) -> Callable[[Any], Any] | None:
+    def _fe_finish_of(self, key: Key) -> Callable[[Any], Any] | None:
         return self._fe_finish[key]
 
-    def _layers(self, plan: Any) -> int:
-        rules = self._fe_rule.values()
-        copies = 5 if "vote" in rules else 3 if self._fe_skip is not None and "crop" in rules else 0
-        return copies * math.prod(axis.depth for axis in plan.whole_axes) or 1
-
-    def _bytes_along_axes(self, plan: Any, width: int) -> int:
-        weights = 0.0
-        if any(rule in BLENDS for rule in self._fe_rule.values()):
-            scale = max(factor for scales in self._fe_scale.values() for factor in scales.values())
-            # The taper and the totals at both ends in float64, and the shares of each window near an end.
-            weights = sum(axis.window * scale * (20 + width * min(32, 2 * axis.depth)) for axis in plan.whole_axes)
-        return int(weights) + super()._bytes_along_axes(plan, width)
-
-    def _row_scale(self, key: Key) -> Fraction:
-        return Fraction(1) if self._fe_rule[key] == "grid" else super()._row_scale(key)
+    def _fe_row_scale(self, key: Key) -> Fraction:
+        return Fraction(1) if self._fe_rule[key] == "grid" else super()._fe_row_scale(key)
 
 
 def _strides(window: Sequence[int], strides: Any, overlap: Any) -> dict[int, int]:

@@ -7,19 +7,20 @@ from typing import Any
 
 from fe_slicing.config._arguments import Key, integer, listed
 from fe_slicing.errors import SlicingError, warn
-from fe_slicing.geometry._grid import cut_lengths
-from fe_slicing.geometry._plan import PlanContext, Shape
+from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, cut_lengths
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge.canvas._merger import CanvasMerger
+from fe_slicing.merge.canvas._options import CanvasOptions
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._options import ByKey, fraction, function, number, per_axis
-
-_PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
 
 
 class TilingSlicer(Slicer):
     _fe_size_name: str
     _fe_tiles = True
 
-    def _configure(
+    def _fe_configure(
         self,
         rank: int,
         cut: Sequence[int],
@@ -36,11 +37,11 @@ class TilingSlicer(Slicer):
         self._fe_skip = function(skip, "skip")
         self._fe_pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
         self._fe_fill = ByKey.parse(fill, "fill", lambda value: None if value is None else number(value, "fill"), None)
-        self._fe_scale = ByKey.parse(scale, "scale", self._parse_scale, 1)
-        self._fe_out_axes = ByKey.parse(out_axes, "out_axes", self._parse_out_axes, None)
+        self._fe_scale = ByKey.parse(scale, "scale", self._fe_parse_scale, 1)
+        self._fe_out_axes = ByKey.parse(out_axes, "out_axes", self._fe_parse_out_axes, None)
         self._fe_by_output = [self._fe_fill, self._fe_scale, self._fe_out_axes]
 
-    def _parse_scale(self, value: Any) -> dict[int, Fraction]:
+    def _fe_parse_scale(self, value: Any) -> dict[int, Fraction]:
         scales = per_axis(value, "scale", self._fe_rank, self._fe_cut, partial(fraction, name="scale"), 1)
         if min(scales.values()) <= 0:
             raise SlicingError(f"scale must be above 0, but got {value!r}.")
@@ -49,7 +50,7 @@ class TilingSlicer(Slicer):
             raise SlicingError(f"scale={value!r} resizes a squeezed axis, which the model never sees. Give it 1.")
         return {**scales, **dict.fromkeys(squeezed, Fraction(1))}
 
-    def _parse_out_axes(self, value: Any) -> tuple[int, ...] | None:
+    def _fe_parse_out_axes(self, value: Any) -> tuple[int, ...] | None:
         if value is None:
             return None
         axes = tuple(integer(axis, "Each entry of out_axes") for axis in listed(value))
@@ -59,7 +60,7 @@ class TilingSlicer(Slicer):
             )
         return axes
 
-    def _lengths(self, context: PlanContext) -> dict[int, int]:
+    def _fe_lengths(self, context: PlanContext) -> dict[int, int]:
         for label, shape in context.shapes.items():
             if len(shape) != self._fe_rank:
                 raise SlicingError(
@@ -68,8 +69,8 @@ class TilingSlicer(Slicer):
                 )
         return dict(zip(self._fe_cut, cut_lengths(context.shapes, self._fe_cut), strict=True))
 
-    def _output_axes(self, key: Key, shape: Shape) -> tuple[Sequence[int], Sequence[int]]:
-        """Where the cut axes lie in the merged output, and which of its axes a result of `shape` lacks."""
+    def _fe_output_axes(self, key: Key, cut: Sequence[int], shape: Shape) -> tuple[Sequence[int], Sequence[int]]:
+        """Where the axes that a plan cuts lie in the merged output, and which of its axes a result of `shape` lacks."""
         declared = self._fe_out_axes[key]
         if declared is None:
             if len(shape) != self._fe_rank - len(self._fe_squeezed):
@@ -78,28 +79,42 @@ class TilingSlicer(Slicer):
                     f"shape {shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
                     "SlidingSlicer's unslice_mode='grid', or MeanUnslicer."
                 )
-            return self._fe_cut, self._fe_squeezed
+            return cut, self._fe_squeezed
         rank = len(shape) + sum(axis in self._fe_squeezed for axis in self._fe_cut)
         axes = [axis % rank for axis in declared if -rank <= axis < rank]
         if len(set(axes)) != len(declared):
             raise SlicingError(
                 f"out_axes={declared} does not fit a result of shape {shape}. Name distinct axes that it has."
             )
-        return axes, [at for at, axis in zip(axes, self._fe_cut, strict=True) if axis in self._fe_squeezed]
+        if others := sorted(set(cut) - set(self._fe_cut)):
+            raise SlicingError(
+                f"its plan cuts the axes {others}, for which out_axes has no entry. Give them a {self._fe_size_name}."
+            )
+        places = dict(zip(self._fe_cut, axes, strict=True))
+        return [places[axis] for axis in cut], [at for axis, at in places.items() if axis in self._fe_squeezed]
 
-    def _no_plan(self) -> SlicingError:
-        return SlicingError(
-            "there is no shape to merge into, because this slicer has cut nothing. Give it a `slice` key that "
-            "is present; by hand, cut first or pass original_data."
-        )
+    def _fe_canvas(self, plan: Plan | None, context: MergeContext, mode: str, **options: Any) -> Merger:
+        if plan is None:
+            raise SlicingError(
+                "there is no shape to merge into, because this slicer has cut nothing. Give it a `slice` key that "
+                "is present; by hand, cut first or pass original_data."
+            )
+        key, rank, expected = context.key, tiling_of(plan).rank, self._fe_rank - len(self._fe_squeezed)
+        if rank not in (None, expected):
+            raise SlicingError(
+                f"its plan cuts pieces of rank {rank}, but {self._fe_size_name} and squeeze_window ask for rank "
+                f"{expected}. Give one entry for each input axis, and have its `cut` drop just the squeezed ones."
+            )
+        fill, output_axes = self._fe_fill_among_others(key, context.fill), partial(self._fe_output_axes, key)
+        return CanvasMerger(CanvasOptions(self, mode, fill, self._fe_scale[key], output_axes, **options), plan, context)
 
-    def _fill_for(self, key: Key) -> Any:
+    def _fe_fill_for(self, key: Key) -> Any:
         return self._fe_pad_val[key] if self._fe_fill[key] is None else self._fe_fill[key]
 
-    def _may_lack_batch(self, rank: int) -> bool:
+    def _fe_may_lack_batch(self, rank: int) -> bool:
         return 0 in self._fe_cut or len(self._fe_cut) == self._fe_rank - 1
 
-    def _warn_of_fill(self, key: Key, is_cut: bool) -> None:
+    def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
         is_for_this_output = key in self._fe_pad_val.named and not is_cut
         if self._fe_fill[key] is None and self._fe_pad_val[key] != 0 and not is_for_this_output:
             warn(
@@ -110,18 +125,15 @@ class TilingSlicer(Slicer):
                 "a label. Say what those cells should get with fill.",
             )
 
-    def _fill_among_others(self, key: Key, theirs: Any) -> Any:
+    def _fe_fill_among_others(self, key: Key, theirs: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
         is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
-        return theirs if is_unset else self._fill_for(key)
+        return theirs if is_unset else self._fe_fill_for(key)
 
-    def _bytes_along_axes(self, plan: Any, width: int) -> int:
-        return _PADDING_BYTES * sum(axis.size(0) for axis in plan.whole_axes) if plan.overhangs else 0
-
-    def _row_scale(self, key: Key) -> Fraction:
+    def _fe_row_scale(self, key: Key) -> Fraction:
         return self._fe_scale[key].get(0, Fraction(1))
 
-    def _check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         merged = list(merged)
         self._fe_pad_val.check_keys([*cut, *merged])
         for option in self._fe_by_output:

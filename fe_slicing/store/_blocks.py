@@ -1,7 +1,9 @@
 """Computing one block of the outputs from the pieces that touch it."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,82 +16,21 @@ from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._bundles import Joined
-from fe_slicing.engine._call import Call
-from fe_slicing.engine._feed import Group
+from fe_slicing.engine._function import Function
 from fe_slicing.engine._gradients import differentiable
-from fe_slicing.engine._merging import Merging
+from fe_slicing.engine._group import BatchReader, Group, Outputs
+from fe_slicing.engine._run import run
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._parts import Block, Part, Placement, owned_cells
-from fe_slicing.slicer import _hooks as hooks
-from fe_slicing.slicer._chunking import ChunkingSlicer
-from fe_slicing.slicer._cuttings import Knife
-from fe_slicing.slicer._job import Job
-from fe_slicing.slicer._plans import GridPlan
-from fe_slicing.slicer._roles import Role
-from fe_slicing.slicer._tiling import TilingSlicer
+from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._parts import Block, Placement
+from fe_slicing.geometry._plan import levels_of
+from fe_slicing.geometry._reader import Data, ReadOptions
+from fe_slicing.geometry._tracks import owned_cells
+from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.store._sources import Footprint, Slab
+from fe_slicing.store._splits import levels_for, splits_of
 
 Owned = tuple[range, ...]
-
-
-def check_storable(roles: Sequence[Role]) -> None:
-    for role in (level for top in roles for level in top.flattened()):
-        slicer = role.slicer
-        is_ours = all(getattr(type(slicer), hook).__module__.startswith("fe_slicing.") for hook in ("_plan", "_merger"))
-        streams = hooks.cut_level(slicer) == hooks.merge_level(slicer) == hooks.STREAMING
-        if not (
-            is_ours and streams and role.cuts and (role.levels or isinstance(slicer, ChunkingSlicer | TilingSlicer))
-        ):
-            raise SlicingError(
-                f"store cannot use {role.name}: it computes each block of the output on its own, which works for "
-                "SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer and nestings of them, with their own hooks and "
-                "an input to cut. Put any other slicer in an inner sliced(...), as the model."
-            )
-
-
-@dataclass(frozen=True)
-class Split:
-    """A cut axis along which the output can be divided: axis `number` of the level at depth `level`."""
-
-    level: int
-    number: int
-    axis: Any
-    overlaps: bool
-
-    def blocks(self, pieces: int) -> list[range]:
-        """The owned ranges. A last window that was moved far back owns no cells, and joins the block before."""
-        axis = self.axis
-        starts = [start for start in range(0, axis.count, pieces) if start * axis.step < axis.length]
-        return list(map(range, starts, [*starts[1:], axis.count]))
-
-    def needed(self, owned: range) -> range:
-        return Part.of(self.axis, owned, self.overlaps).needed
-
-    def extent(self, owned: range) -> int:
-        """How many input cells those pieces span."""
-        needed = self.needed(owned)
-        return self.axis.start(needed[-1]) + self.axis.size(needed[-1]) - self.axis.start(needed[0])
-
-
-def first_plans(plan: Any) -> list[GridPlan]:
-    """The plan of each level, for the first piece of the level above."""
-    return [plan] if isinstance(plan, GridPlan) else [*first_plans(plan.outer), *first_plans(plan.inner[0])]
-
-
-def _splits_of(role: Role, plan: Any) -> Iterator[Split]:
-    """Inside chunks, every piece is planned alike on the other axes, so those can be divided too."""
-    plans = first_plans(plan)
-    is_free = [True] * len(plans[0].shape)
-    for depth, (level, own) in enumerate(zip(role.cutters(), plans, strict=True)):
-        if level.cuts != role.cuts and depth:
-            return
-        for number, (at, axis) in enumerate(own.axes.items()):
-            if is_free[at] and axis.count > 1:
-                yield Split(depth, number, axis, level.slicer._fe_overlaps)
-        if not isinstance(level.slicer, ChunkingSlicer) or level.cuts != role.cuts:
-            return
-        is_free = [free and at not in own.axes for at, free in enumerate(is_free) if at not in own.dropped]
 
 
 @dataclass(frozen=True)
@@ -115,35 +56,30 @@ class _AllSkipped(Exception):
 class Blocks:
     """A call of a `Sliced`, ready to be computed block by block. It can be sent to a worker.
 
+    It is planned once, so that all blocks go by one plan even if that is random.
+
     Attributes:
+        levels: Those of the first slicer.
         targets: The outputs, once `probe` has run.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
         directory: Where relative paths start from, if any array of the job was opened by one.
     """
 
-    def __init__(self, sliced: Any, roles: Sequence[Role], data: Mapping[Key, Any], directory: str | None) -> None:
-        self.sliced, self.roles, self.data, self.directory = sliced, roles, dict(data), directory
-        job = self.job(None, judges=False)
-        found = [list(_splits_of(cutting.role, cutting.plan)) for cutting in job.cuttings]
-        grids = {
-            (*(plan.counts for plan in first_plans(cutting.plan)), *((s.level, s.number) for s in splits))
-            for cutting, splits in zip(job.cuttings, found, strict=True)
-        }
-        if len(grids) > 1:
-            raise SlicingError(
-                "store needs slicers that run side by side to cut the same grid of pieces. Use one slicer for all keys."
-            )
-        if (
-            len(found) > 1
-            and len({tuple(split.needed(owned) for split in splits for owned in split.blocks(1)) for splits in found})
-            > 1
-        ):
-            raise SlicingError(
-                "store needs slicers that run side by side to overlap alike. Use one slicer for all keys."
-            )
-        self.splits, self.count, self.plans = found[0], job.count, first_plans(job.cuttings[0].plan)
-        self.cut_leaves = [leaf for key in job.cut_by for leaf in nest.leaves(self.data[key]) if leaf is not None]
-        self.cut_keys = list(job.cut_by)
+    def __init__(
+        self,
+        function: Function,
+        slicers: Sequence[KeyedSlicer],
+        data: Data,
+        outputs: Sequence[Key],
+        directory: str | None,
+    ) -> None:
+        self.function, self.slicers, self.data, self.directory = function, slicers, dict(data), directory
+        batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
+        self._plans, self.count, self.cut_keys = [own.plan for own in batch.readers], batch.count, list(batch.cut_by)
+        pairs = zip(batch.cutters, self._plans, strict=True)
+        levels = [levels_for(slicer, plan, bool(batch.skippers), outputs) for slicer, plan in pairs]
+        self.levels, self.splits = levels[0], splits_of(batch, levels)
+        self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.data[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
             raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
         self.targets: dict[Key, Target] = {}
@@ -153,22 +89,16 @@ class Blocks:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "cut_leaves": [], "directory": None}
 
-    def job(self, owned: Owned | None, data: Mapping[Key, Any] | None = None, judges: bool = True) -> Job:
-        roles = (
-            self.roles if owned is None else [self._restricted(role, owned, itertools.count()) for role in self.roles]
-        )
-        return Job(
-            roles, self.data if data is None else data, Knife(gradients=False, judges=judges, directory=self.directory)
-        )
+    def _reading(self, owned: Owned | None, options: ReadOptions) -> ReadOptions:
+        blocks = []
+        for depth, level in enumerate(self.levels if owned is not None else ()):
+            pairs = zip(self.splits, owned or (), strict=True)
+            blocks.append(Block(depth, {s.number: part for s, part in pairs if s.level == depth}, level.overlaps))
+        return replace(options, directory=self.directory, blocks=tuple(blocks))
 
-    def _restricted(self, role: Role, owned: Owned, depths: Iterator[int]) -> Role:
-        if role.levels:
-            return replace(role, levels=tuple(self._restricted(level, owned, depths) for level in role.levels))
-        depth = next(depths)
-        own = {split.number: part for split, part in zip(self.splits, owned, strict=True) if split.level == depth}
-        return replace(
-            role, block=Block(depth, tuple(own.get(number) for number in range(len(self.plans[depth].axes))))
-        )
+    def _reader(self, owned: Owned | None, data: Data, skips: bool) -> BatchReader:
+        options = self._reading(owned, ReadOptions(gradients=False, skips=skips))
+        return BatchReader(self.slicers, data, options, plans=self._plans)
 
     def read(self, owned: Owned) -> dict[Key, Any]:
         """The data, with the part of each lazy array that this block needs in memory."""
@@ -177,62 +107,68 @@ class Blocks:
         noted = {
             key: nest.map_leaves(lambda x: Footprint(x) if is_lazy(x) else x, self.data[key]) for key in self.cut_keys
         }
-        for _ in self.job(owned, {**self.data, **noted}, judges=False).pieces():
+        for _ in self._reader(owned, {**self.data, **noted}, skips=False).pieces():
             pass
         with back_in(self.directory):
-            slabs = {
-                key: nest.map_leaves(lambda x: Slab(x.array, x.box) if isinstance(x, Footprint) else x, value)
-                for key, value in noted.items()
-            }
-        return {**self.data, **slabs}
+            return {**self.data, **{key: nest.map_leaves(_slab, value) for key, value in noted.items()}}
 
-    def compute(self, owned: Owned, data: Mapping[Key, Any]) -> dict[Key, np.ndarray]:
-        try:
-            return self._run(self.job(owned, data), None)[1]
-        except _AllSkipped:
-            return {key: _filled(target, owned) for key, target in self.targets.items()}
+    def compute(self, owned: Owned, data: Data) -> dict[Key, np.ndarray]:
+        results = {}
+        with contextlib.suppress(_AllSkipped):
+            results = self._run(owned, data, None)[1]
+        return results or {key: _filled(target, owned) for key, target in self.targets.items()}
 
-    def _run(self, job: Job, notes: list[tuple[Key, Placement]] | None) -> tuple[Call, dict[Key, Any]]:
-        call = self.sliced._call(job, False)
+    def _run(
+        self, owned: Owned, data: Data, placements: dict[tuple[Key, int], Placement] | None
+    ) -> tuple[Mapping[Key, KeyedSlicer], dict[Key, Any]]:
+        """The owners and the results, of which there are none if no piece touches the block.
 
-        def watched(group: Group) -> Any:
-            if group.is_probe and notes is None:
+        The probe passes `placements` to be filled in.
+        """
+
+        def watched(group: Group) -> Outputs:
+            if group.is_skipped and placements is None:
                 raise _AllSkipped
             outputs = call(group)
-            if notes is not None:
-                self._note_size(outputs, len(group.numbers))
+            if placements is not None:
+                self._note_size(group, outputs)
             return outputs
 
-        merging = Merging(job, call.owners.get, Place(NUMPY), False, None if notes is None else notes.append)
-        with differentiable(False):
-            self.sliced._loop(job, watched, merging, halving=Halving(self._fitted))
-            return call, merging.results()
+        def note(key: Key, placement: Placement) -> None:
+            if placements is not None:
+                placements[key, placement.level] = placement
 
-    def _note_size(self, outputs: Mapping[Key, Any], pieces: int) -> None:
-        leaves = [
-            leaf
-            for bundle in outputs.values()
-            for leaf in nest.leaves(bundle.value if isinstance(bundle, Joined) else bundle[0])
-        ]
-        arrays = [leaf for leaf in leaves if is_array(leaf)]
+        with differentiable(False):
+            call, options = self.function.prepared(self.slicers, data, gradients=False)
+            reading, halving = self._reading(owned, options.reading), Halving(self._fitted)
+            options = replace(options, reading=reading, progress=False, home=Place(NUMPY), halving=halving, note=note)
+            return call.owners, run(self.slicers, data, watched, call.owners, options, self._plans)
+
+    def _note_size(self, group: Group, outputs: Outputs) -> None:
+        arrays = list(filter(is_array, nest.leaves((dict(outputs.apart), dict(outputs.joined)))))
         widths = (8 if dtypes.is_exact(dtype_of(x)) else max(4, dtypes.bits(dtype_of(x)) // 8) for x in arrays)
-        cells = sum(int(np.prod(shape_of(x))) for x in arrays) // pieces
-        self.piece_cells = max(self.piece_cells, (cells, max(widths, default=4)))
+        cells = sum(math.prod(shape_of(x)) for x in arrays) // len(group)
+        # This piece may be smaller than others.
+        growth = math.prod(self.levels[-1].tiling.largest_shape) / max(1, math.prod(group.shape(self.cut_keys[0])))
+        self.piece_cells = max(self.piece_cells, (int(cells * max(1, growth)), max(widths, default=4)))
 
     def probe(self) -> tuple[Owned, dict[Key, np.ndarray]]:
         """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
-        notes: list[tuple[Key, Placement]] = []
-        job = self.job(owned := self._first_live_block())
-        call, results = self._run(job, notes)
+        placements: dict[tuple[Key, int], Placement] = {}
+        owners, results = self._run(owned := self._first_live_block(), self.data, placements)
         for key, result in results.items():
             if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
                 raise SlicingError(
                     f"store writes arrays of numbers, but the output {key!r} is not one. Return a flat dict or "
                     "tuple of them."
                 )
-            placements = {note.level: note for noted, note in notes if noted == key}
-            fill = call.owners[key].cutters()[-1].slicer._fill_among_others(key, job.fill_for(key))
-            self.targets[key] = self._target(result, placements, fill)
+            fill = owners[key].fill(key, skippers_among(self.slicers))
+            self.targets[key] = target = self._target(key, result, placements, fill)
+            if result.shape != (expected := tuple(part.stop - part.start for part in target.region(owned))):
+                raise SlicingError(
+                    f"{owners[key].name}, key {key!r}: its merger sets fills_block, so its result should have shape "
+                    f"{expected} in this block, but has {result.shape}. Cover just context.block."
+                )
         return owned, results
 
     def divided(self, sizes: Sequence[int]) -> list[Owned]:
@@ -246,29 +182,41 @@ class Blocks:
         )
 
     def _first_live_block(self) -> Owned:
-        job = self.job(None)
-        piece = next((piece for piece in job.pieces() if not piece.is_skipped), None) if job.skippers else None
-        tickets = _flat_tickets(piece.tickets[0]) if piece else [0] * len(self.plans)
-        numbers = [
-            np.unravel_index(tickets[s.level] % len(self.plans[s.level]), self.plans[s.level].counts)[s.number]
-            for s in self.splits
-        ]
-        return self.smallest_around(map(int, numbers))
+        batch = self._reader(None, self.data, skips=True)
+        live = (indices[0] for _, indices, _, is_skipped in batch.pieces() if not is_skipped)
+        levels = levels_of(self._plans[0], next(live, 0) if batch.skippers else 0)
+        return self.smallest_around(
+            tiling_of(levels[s.level][0]).numbers_of(levels[s.level][1])[s.number] for s in self.splits
+        )
 
-    def _target(self, result: np.ndarray, placements: Mapping[int, Placement], fill: Any) -> Target:
+    def _target(
+        self, key: Key, result: np.ndarray, placements: Mapping[tuple[Key, int], Placement], fill: Any
+    ) -> Target:
         shape, tracks = list(result.shape), []
         for split in self.splits:
-            axis, track = placements[split.level].tracks[split.number]
+            if (key, split.level) in placements:
+                axis, count, step, length = placements[key, split.level].tracks[split.number]
+            else:  # A plugin's merger lays its result out like the input.
+                axis = list(self.levels[split.level].tiling.axes)[split.number]
+                count, step, length = split.axis.count, split.axis.step, split.axis.length
             for outer in range(split.level - 1, -1, -1):
-                axis += any(added <= axis for added in placements[outer].inserted)  # Chunks add one axis at most.
-            shape[axis] = track.length
-            tracks.append((axis, track.count, track.step, track.length))
+                axis += any(added <= axis for added in placements[key, outer].inserted)  # Chunks add one at most.
+            if axis >= len(shape):
+                raise SlicingError(
+                    f"The output {key!r} has shape {result.shape}, which lacks the cut axis {axis}. A merger that sets "
+                    "fills_block must keep the input's axes."
+                )
+            shape[axis] = length
+            tracks.append((axis, count, step, length))
         dtype = NUMPY.dtype(result)
         return Target(tuple(shape), "float32" if dtype == "bfloat16" else dtype, tuple(tracks), fill)
 
 
-def _flat_tickets(ticket: Any) -> list[int]:
-    return [ticket] if isinstance(ticket, int) else [*_flat_tickets(ticket.outer), *_flat_tickets(ticket.inner)]
+def _slab(leaf: Any) -> Any:
+    """An array of which a block reads nothing stays as it is."""
+    if not isinstance(leaf, Footprint):
+        return leaf
+    return Slab(leaf.array, leaf.box) if leaf.box else leaf.array
 
 
 def _filled(target: Target, owned: Owned) -> np.ndarray:

@@ -12,11 +12,13 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import dtype_when_read, shape_of
 from fe_slicing.engine._auto import auto_size
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._parts import owned_cells
-from fe_slicing.store._blocks import Blocks, Split
+from fe_slicing.geometry._tracks import owned_cells
+from fe_slicing.store._blocks import Blocks
+from fe_slicing.store._splits import Split
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
 _NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
+_PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
 
 
 def parse_memory(memory: Any) -> int:
@@ -41,33 +43,32 @@ class Budget:
     def __init__(self, blocks: Blocks, writing: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits
         self._survey = cache(_Survey)
-        shape = shape_of(blocks.cut_leaves[0])
-        self._cells = math.prod(shape)
-        for plan in blocks.plans:
-            shape = plan.piece_shape(plan.shape, 0)
-        self._piece = math.prod(shape)
+        self._cells = math.prod(shape_of(blocks.cut_leaves[0]))
+        self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
         with back_in(blocks.directory):
             self._input_bytes = sum(
                 math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x)) // 8 for x in blocks.cut_leaves
             )
         self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
-        per_call = blocks.sliced._slices_per_call
+        per_call = blocks.function.slices_per_call
         self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
-        levels = [(level.slicer, plan) for level, plan in zip(blocks.roles[0].cutters(), blocks.plans, strict=True)]
-        self._layers = max(slicer._layers(plan) for slicer, plan in levels)
-        along_axes = sum(slicer._bytes_along_axes(plan, blocks.piece_cells[1]) for slicer, plan in levels)
-        self._fixed = sum(size for size in (along_axes * len(blocks.targets), writing) if size > _NEGLIGIBLE)
+        needs = [own for level in blocks.levels for own in level.needs]
+        self._copies, self._sweeps = max(own.copies for own in needs), all(own.sweeps for own in needs)
+        padded = [level.tiling for level in blocks.levels if level.tiling.overhangs]
+        along_axes = _PADDING_BYTES * len(blocks.targets) * sum(axis.size(0) for t in padded for axis in t.whole_axes)
+        along_axes += sum(own.fixed_bytes(blocks.piece_cells[1]) for own in needs)
+        self._fixed = sum(size for size in (along_axes, writing) if size > _NEGLIGIBLE)
 
     def need(self, sizes: Sizes) -> float:
-        """The bytes of the largest block: its input slab, its output, the band, and the pieces of one call."""
-        read = kept = band = 1.0
-        is_swept = False
+        """The bytes of the largest block: its input slab, its output, the unfinished rows, and one call's pieces."""
+        read = kept = rows = 1.0
+        is_swept = not self._sweeps
         for split, size in zip(self._splits, sizes, strict=True):
             axis, found = split.axis, self._survey(split, size)
             owned = min(1.0, found.most_owned * axis.step / axis.length)
             read *= found.longest / axis.length
             kept *= owned
-            band *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
+            rows *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
             is_swept = is_swept or found.most_needed > 1
         cells, width = self._blocks.piece_cells
         piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
@@ -75,7 +76,7 @@ class Budget:
         # The next slab is read ahead, and encoding holds about as much again as the block itself.
         return (
             2 * (read * self._input_bytes + kept * self._output_bytes)
-            + band * scores * self._layers
+            + rows * scores * self._copies
             + 2 * self._per_call * piece_bytes
             + self._fixed
         )

@@ -14,6 +14,8 @@ from fe_slicing.backend._places import dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.config._traceable import arguments_of, describe
 from fe_slicing.errors import SlicingError, warn
+from fe_slicing.geometry._boxes import Boxes
+from fe_slicing.geometry._grid import grid_of
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words
 from fe_slicing.store._journal import Journal
@@ -34,11 +36,12 @@ def _cut_leaves(blocks: Blocks) -> Iterator[tuple[str, Any]]:
 def plan_record(blocks: Blocks) -> dict[str, str]:
     """All that decides which values go where, apart from the model and the data, as readable text."""
     record = {}
-    for number, role in enumerate(level for top in blocks.roles for level in top.cutters()):
-        record[f"slicer {number}"] = role.name
-        record.update(
-            {f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(role.slicer).items()}
-        )
+    for number, own in enumerate(level for top in blocks.slicers for level in top.cutters()):
+        record[f"slicer {number}"] = own.name
+        record.update({f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(own.slicer).items()})
+    for number, level in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
+        if sums := [Boxes(plan).checksum() for plan in level.plans if grid_of(plan) is None]:
+            record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
     for name, leaf in _cut_leaves(blocks):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {shape_of(leaf)}"
     record.update(
@@ -151,7 +154,7 @@ def warn_of_changes(
         return
     effect = "The earlier result is returned" if journal.is_finished else "The result will be a mix of both"
     warn(
-        blocks.sliced,
+        blocks.function,
         ("resumed", journal.path, cause),
         f"Resuming {journal.path}: {cause}. {effect}. Pass overwrite=True, without resume, to start again.",
     )

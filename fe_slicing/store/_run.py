@@ -14,9 +14,10 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import is_lazy
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import logger
-from fe_slicing.engine._loop import progress_bar
+from fe_slicing.engine._function import Function
+from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
-from fe_slicing.store._blocks import Blocks, check_storable
+from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
 from fe_slicing.store._locations import pinned
@@ -28,13 +29,14 @@ from fe_slicing.store._resuming import (
     resumed_sizes,
     warn_of_changes,
 )
+from fe_slicing.store._splits import check_streaming
 from fe_slicing.store._writers import ArrayWriter, Checksums, FileWriter, Work
 
 _FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
 
 
 def store(
-    sliced: Any, out: Any, data: Mapping[Key, Any], memory: Any, client: Any, overwrite: bool, resume: bool
+    function: Function, out: Any, data: Mapping[Key, Any], memory: Any, client: Any, overwrite: bool, resume: bool
 ) -> Any:
     registry.refuse_under_tracing("store", dict(data))
     is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
@@ -43,12 +45,12 @@ def store(
         key: local_path(place, _FOR_A_URL) if isinstance(place, str | os.PathLike) else pinned(place)
         for key, place in given.items()
     }
-    budget, roles = parse_memory(memory), sliced._claims.roles(data)
-    check_storable(roles)
-    cut = {key for role in roles for key in role.cuts}
+    budget, slicers = parse_memory(memory), function.slicers_for(data)
+    check_streaming(slicers)
+    cut = {key for slicer in slicers for key in slicer.cuts}
     data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
-    has_relative_path = check_outputs(sliced, outs, data, overwrite, resume)
-    blocks = Blocks(sliced, roles, data, working_directory() if has_relative_path else None)
+    has_relative_path = check_outputs(function, outs, data, overwrite, resume)
+    blocks = Blocks(function, slicers, data, list(outs) or [0], working_directory() if has_relative_path else None)
     pack = None if client is None else _packer(client, blocks, outs)
     with contextlib.ExitStack() as stack:
         journals = {
@@ -143,7 +145,7 @@ def _run_missing(
     ]
     done = itertools.count(len(everything) - len(missing) + 1)
     with progress_bar(
-        len(everything), "block", blocks.sliced._progress, initial=len(everything) - len(missing)
+        len(everything), "block", blocks.function.progress, initial=len(everything) - len(missing)
     ) as show:
 
         def on_done(number: int, checksums: Checksums) -> None:
@@ -154,6 +156,6 @@ def _run_missing(
         if pack is not None and missing:
             from fe_slicing.store._cluster import run_on_cluster
 
-            run_on_cluster(client, pack(work), missing, on_done, blocks.sliced)
+            run_on_cluster(client, pack(work), missing, on_done, blocks.function)
         else:
             work.run_here(missing, on_done)

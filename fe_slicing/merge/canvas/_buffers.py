@@ -6,7 +6,7 @@ from typing import Any
 
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Workspace, along
-from fe_slicing.geometry._plan import Window
+from fe_slicing.geometry._piece import Window
 from fe_slicing.merge.canvas._frame import Frame, Slot
 from fe_slicing.merge.canvas._runs import Run
 
@@ -28,6 +28,17 @@ class Buffer(ABC):
 
     def release(self, start: int, stop: int) -> None:  # noqa: B027 - only some buffers reuse memory.
         """Those rows are no longer needed."""
+
+    def _blanks(self, shape: Sequence[int | None]) -> Tensor:
+        """An uncut length that is unknown while tracing is taken from the first result, by broadcasting."""
+        workspace, backend, frame = self._workspace, self._backend, self._frame
+        known = tuple(1 if length is None else length for length in shape)
+        block = backend.full(known, self._blank, self._dtype, workspace.device)
+        if None not in shape:
+            return block
+        cell = workspace.traced_sample[frame.unsqueeze()][frame.index([slice(0, 1)] * len(frame.axes))]
+        cell = backend.cast(backend.xp.zeros_like(cell), self._dtype)
+        return backend.where(cell == cell, block, cell)
 
 
 class RingBuffer(Buffer):

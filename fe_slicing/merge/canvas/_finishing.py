@@ -11,7 +11,7 @@ from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Workspace, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, is_traced
 from fe_slicing.errors import SlicingError, settled, warn
-from fe_slicing.geometry._plan import Window
+from fe_slicing.geometry._piece import Window
 from fe_slicing.merge._base import MergeContext
 
 _SAMPLED_VALUES = 1 << 16
@@ -41,8 +41,8 @@ class Finisher:
         parts, self._dtype = self._parts(slab) if is_due else {}, workspace.backend.dtype(slab)
         if workspace.in_place:
             slab = workspace.backend.channels_innermost(slab, self._axes)
-            # The band is about to be reused, and a tracer or a tape may keep what `finish` is given.
-            if not workspace.origin.mutable or self._context._gradients:
+            # The ring is about to be reused, and a tracer or a tape may keep what `finish` is given.
+            if not workspace.origin.mutable or self._context.gradients:
                 slab = workspace.backend.copy(slab)
         result = as_tensor(workspace.origin.user_code(self._finish)(workspace.give(slab)))
         after = shape_of(result)

@@ -1,13 +1,18 @@
-"""Frames: how the results of a grid's pieces fit into one output."""
+"""Frames: how the results of a plan's pieces fit into one output."""
 
+import itertools
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._boxes import Boxes, BoxTrack
 from fe_slicing.geometry._grid import unravel
-from fe_slicing.geometry._parts import Part, TrackPart
-from fe_slicing.geometry._plan import Shape, Window
+from fe_slicing.geometry._piece import Window
+from fe_slicing.geometry._plan import Shape
+from fe_slicing.geometry._tapers import AxisWeights, taper
 from fe_slicing.geometry._tracks import Track
 
 
@@ -30,7 +35,7 @@ def _slot(track: Track, number: int) -> Slot:
 
 
 class Frame:
-    """The output's layout.
+    """The output's layout, for pieces on a grid.
 
     Args:
         tracks: One for each cut axis of the input.
@@ -39,12 +44,13 @@ class Frame:
         inserted: The output axes that such a result lacks, because they were squeezed away.
     """
 
+    is_grid = True
+
     def __init__(
         self, tracks: Sequence[Track], axes: Sequence[int], shape: Shape, inserted: Sequence[int] = ()
     ) -> None:
         self.tracks, self.axes, self.inserted = tuple(tracks), tuple(axes), tuple(sorted(inserted))
         self.counts = [track.count for track in tracks]
-        self._result_shape = shape
         lengths = list(with_axes(shape, inserted))
         for axis, track in zip(axes, tracks, strict=True):
             lengths[axis] = track.length
@@ -55,12 +61,26 @@ class Frame:
         self._whole = [slice(None)] * len(lengths)
         self._unsqueeze = tuple(None if axis in self.inserted else slice(None) for axis in range(len(lengths)))
 
-    def restricted(self, parts: Sequence[Part | None]) -> "Frame":
-        """The frame of one block."""
-        tracks = [
-            track if part is None else TrackPart(track, part) for track, part in zip(self.tracks, parts, strict=True)
-        ]
-        return Frame(tracks, self.axes, self._result_shape, self.inserted)
+    @property
+    def rows(self) -> int:
+        """The most rows of the swept axis that are unfinished at any time."""
+        swept = self.tracks[self.sweep]
+        return max(1, min(swept.size(0), swept.length))
+
+    def finished_before(self, index: int, slots: Sequence[Slot]) -> int:
+        """The first row of the swept axis that this piece, or any later one, touches."""
+        return slots[self.sweep].target.start
+
+    @property
+    def layers(self) -> list[Any]:
+        """Pieces of one layer never overlap."""
+        return list(itertools.product(*(range(track.depth) for track in self.tracks)))
+
+    def layer(self, slots: Sequence[Slot]) -> Any:
+        return tuple(slot.number % track.depth for slot, track in zip(slots, self.tracks, strict=True))
+
+    def weights(self, mode: str) -> list[Any]:
+        return [AxisWeights(track.windows, mode) for track in self.tracks]
 
     def locate(self, index: int) -> list[Slot]:
         return [slot(number) for slot, number in zip(self._slots, unravel(index, self.counts), strict=True)]
@@ -100,6 +120,60 @@ class Frame:
         for axis, length in zip(self.axes, lengths, strict=True):
             shape[axis] = length
         return tuple(shape)
+
+
+class BoxFrame(Frame):
+    """The layout for boxes that lie anywhere and come in any order. What each cell receives must be counted."""
+
+    is_grid = False
+    tracks: tuple[BoxTrack, ...]
+
+    def __init__(
+        self, boxes: Boxes, tracks: Sequence[BoxTrack], axes: Sequence[int], shape: Shape, inserted: Sequence[int]
+    ) -> None:
+        super().__init__(tracks, axes, shape, inserted)
+        self._boxes = boxes
+        firsts = [np.minimum.accumulate(track.starts[::-1])[::-1] for track in tracks]
+        rows = [int((np.maximum.accumulate(t.stops) - first).max()) for t, first in zip(tracks, firsts, strict=True)]
+        self.sweep = min(range(len(tracks)), key=lambda number: rows[number] / max(1, tracks[number].length))
+        self._firsts, self._rows = firsts[self.sweep], rows[self.sweep]
+
+    @property
+    def rows(self) -> int:
+        return max(1, self._rows)
+
+    def finished_before(self, index: int, slots: Sequence[Slot]) -> int:
+        return int(self._firsts[index])
+
+    def locate(self, index: int) -> list[Slot]:
+        return [_slot(track, index) for track in self.tracks]
+
+    @cached_property
+    def _layers(self) -> list[int]:
+        return self._boxes.layers[self._boxes.indices].tolist()
+
+    @property
+    def layers(self) -> list[Any]:
+        return sorted(set(self._layers))
+
+    def layer(self, slots: Sequence[Slot]) -> Any:
+        return self._layers[slots[0].number]
+
+    def weights(self, mode: str) -> list[Any]:
+        return [_BoxWeights(track, mode) for track in self.tracks]
+
+
+class _BoxWeights(NamedTuple):
+    """Like AxisWeights, but not divided ahead of time."""
+
+    track: Track
+    mode: str
+
+    def variant(self, index: int) -> int:
+        return self.track.size(index)
+
+    def of(self, index: int) -> np.ndarray:
+        return taper(self.mode, self.track.size(index))
 
 
 def with_axes(shape: Shape, inserted: Sequence[int]) -> Shape:

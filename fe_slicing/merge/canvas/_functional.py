@@ -1,4 +1,4 @@
-"""The buffer for values that cannot be written in place."""
+"""The buffers for values that cannot be written in place."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,23 +50,52 @@ class FunctionalBuffer(Buffer):
             for strip, slot in zip(self._strips[:level], self._last, strict=False):
                 shape[strip.axis] = slot.target.stop - slot.target.start
             shape[self._strips[level].axis] = length
-            # An uncut length that is unknown while tracing is left to broadcasting.
-            known = tuple(1 if length is None else length for length in shape)
-            block = self._backend.full(known, self._blank, self._dtype, self._workspace.device)
-            return block if None not in shape else self._stretched(block)
+            return self._blanks(shape)
 
         return blank
-
-    def _stretched(self, block: Tensor) -> Tensor:
-        sample = next(strip.sample for strip in reversed(self._strips) if strip.sample is not None)
-        cell = self._backend.xp.zeros_like(sample[self._frame.index([slice(0, 1)] * len(self._order))])
-        return self._backend.where(cell == cell, block, cell)
 
     def take(self, start: int, stop: int) -> Tensor:
         if self._last:
             self._close(0)
             self._last = ()
         return self._strips[0].take(stop, self._filler(0))
+
+
+class SplicedBuffer(Buffer):
+    """The same for boxes in any order. It keeps the unfinished rows as one array, and rebuilds that for each piece."""
+
+    def __init__(self, workspace: Workspace, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str) -> None:
+        super().__init__(workspace, frame, shape, op, 0 if blank is None else blank, dtype)
+        self._rows: Tensor = None
+        self._start = self._stop = 0
+
+    def _reach(self, stop: int) -> None:
+        if stop > self._stop:
+            blank = self._blanks([stop - self._stop if a == self._axis else n for a, n in enumerate(self._shape)])
+            self._rows = blank if self._start == self._stop else self._backend.concat([self._rows, blank], self._axis)
+            self._stop = stop
+
+    def put(self, slots: Sequence[Slot], value: Tensor, weight: Tensor = None) -> None:
+        value = self._backend.cast(value, self._dtype)
+        parts = {axis: slot.target for axis, slot in zip(self._frame.axes, slots, strict=True)}
+        rows = parts[self._axis]
+        self._reach(rows.stop)
+        parts[self._axis] = slice(rows.start - self._start, rows.stop - self._start)
+        value = self._backend.copy(value) if weight is None else value * weight
+        self._rows = self._spliced(self._rows, list(parts.items()), value)
+
+    def _spliced(self, old: Tensor, parts: Sequence[tuple[int, slice]], value: Tensor) -> Tensor:
+        if not parts:
+            return value if self._op == "set" else combined(self._backend, self._op, old, value)
+        (axis, part), *others = parts
+        before, after = old[along(axis, slice(0, part.start))], old[along(axis, slice(part.stop, None))]
+        return self._backend.concat([before, self._spliced(old[along(axis, part)], others, value), after], axis)
+
+    def take(self, start: int, stop: int) -> Tensor:
+        self._reach(stop)
+        rows, count = self._rows, stop - self._start
+        self._rows, self._start = rows[along(self._axis, slice(count, None))], stop
+        return rows[along(self._axis, slice(0, count))]
 
 
 class _Strip:
@@ -76,10 +105,8 @@ class _Strip:
         self._backend, self.axis, self._op = workspace.backend, axis, op
         self._segments: list[tuple[int, Tensor]] = []
         self._end = 0
-        self.sample: Tensor = None
 
     def put(self, target: slice, value: Tensor, blank: Callable[[int], Tensor]) -> None:
-        self.sample = value
         self._extend(target.start, blank)
         shared = self._end - target.start
         if shared:

@@ -3,9 +3,8 @@
 Windows that cannot overlap share a layer, so the cost depends on the overlap, and not on the values.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,25 +15,17 @@ from fe_slicing.merge.canvas._frame import Frame, Slot
 from fe_slicing.merge.canvas._rules import Rule
 
 
-def _layers(frame: Frame) -> Iterator[tuple[int, ...]]:
-    return itertools.product(*(range(track.depth) for track in frame.tracks))
-
-
-def _layer(frame: Frame, slots: Sequence[Slot]) -> tuple[int, ...]:
-    return tuple(slot.number % track.depth for slot, track in zip(slots, frame.tracks, strict=True))
-
-
 class Vote(Rule):
     """The commonest label, and the smallest of those that tie. NaN counts as the largest label."""
 
     def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
         super().__init__(frame, workspace, may_skip, may_be_whole=False)
         highest = dtypes.extremes(workspace.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
-        self._layers = {layer: self._buffer("set", highest, workspace.dtype) for layer in _layers(frame)}
+        self._layers = {layer: self._buffer("set", highest, workspace.dtype) for layer in frame.layers}
         self._start_tally()
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        self._layers[_layer(self._frame, slots)].put(slots, value)
+        self._layers[self._frame.layer(slots)].put(slots, value)
         self._count(slots)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
@@ -75,12 +66,12 @@ class Nearest(Rule):
         cells = frame.cut_shape([track.length for track in frame.tracks])
         self._layers = {
             layer: (self._buffer("set", math.inf, self._key_dtype, cells), self._buffer("set", 0, workspace.dtype))
-            for layer in _layers(frame)
+            for layer in frame.layers
         }
         self._start_tally()
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        keys, values = self._layers[_layer(self._frame, slots)]
+        keys, values = self._layers[self._frame.layer(slots)]
         values.put(slots, value)
         keys.put(slots, self._workspace.constant(self._keys(slots), self._key_dtype))
         self._count(slots)

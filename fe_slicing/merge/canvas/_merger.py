@@ -1,8 +1,7 @@
-"""The merger for pieces on a grid: it sweeps one axis, and hands on rows as soon as they are finished."""
+"""The merger for windows and tiles: it sweeps one axis, and hands on rows as soon as they are finished."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
@@ -10,36 +9,23 @@ from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Place, Workspace, as_tensor, shape_of
 from fe_slicing.backend._registry import is_traced
 from fe_slicing.errors import SlicingError, settled, warn
-from fe_slicing.geometry._grid import Grid
-from fe_slicing.geometry._tapers import BLENDS, AxisWeights
+from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._tapers import BLENDS
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output
 from fe_slicing.merge.canvas._compiled import CompiledBlend, is_compilable
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.merge.canvas._frame import Frame
 from fe_slicing.merge.canvas._layered import Nearest, Vote
+from fe_slicing.merge.canvas._options import CanvasOptions, box_frame, grid_frame
 from fe_slicing.merge.canvas._rules import Blend, Combine, ExactMean, Rule
 from fe_slicing.merge.canvas._runs import Run, find_runs
 
 # Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
 _SLAB_CELLS_ON_HOST = 1 << 21
 _SLAB_CELLS_ON_DEVICE = 1 << 26
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How one key is merged. `frame` lays the output out, given the shape of the first result.
-
-    `owner` is the slicer, for which checks and warnings come once. `is_chosen` says that the user named the mode.
-    """
-
-    frame: Callable[[Shape], Frame]
-    mode: str
-    fill: Any
-    finish: Callable[[Tensor], Tensor] | None = None
-    shape: Shape | None = None
-    owner: object = None
-    is_chosen: bool = True
 
 
 def _rule_for(
@@ -52,40 +38,62 @@ def _rule_for(
     if mode == "avg" and dtypes.is_exact(workspace.dtype):
         return ExactMean(frame, workspace, may_skip)
     if mode in BLENDS:
-        blend = CompiledBlend if is_compilable(workspace, sample) else Blend
-        return blend(
-            [AxisWeights(track.windows, mode) for track in frame.tracks], frame, workspace, may_skip, may_be_whole
-        )
+        blend = CompiledBlend if frame.is_grid and is_compilable(workspace, sample) else Blend
+        return blend(frame.weights(mode), frame, workspace, may_skip, may_be_whole)
     op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
     return Combine(op, frame, workspace, may_skip, may_be_whole)
 
 
 class CanvasMerger(Merger):
-    _borrows = True
+    """Inside it, a piece goes by its position among those of the block."""
 
-    def __init__(self, recipe: Recipe, context: MergeContext) -> None:
-        self._recipe, self._context = recipe, context
+    borrows = fills_block = True
+
+    def __init__(self, options: CanvasOptions, plan: Plan, context: MergeContext) -> None:
+        self._options, self._context = options, context
+        self._tiling = whole = tiling_of(plan)
+        self._part: Any = whole.restricted(context._block)
+        self._fe_sweeps = self._is_grid = grid_of(plan) is not None
+        self._has_holes = context.may_skip or not self._is_grid
+        self._mode = "crop" if whole.has_halos else options.mode
+        self._fe_overlaps = self._mode != "grid" and not whole.has_halos
+        # The owner of a cell is only known ahead of time if every window of a grid runs.
+        if self._mode == "crop" and self._has_holes and not whole.has_halos:
+            self._mode = "nearest"
         self._rule: Rule | None = None
         self._output: Output | None = None
         self._done = 0
         self._checked: Shape | None = None
 
+    def _fe_copies(self) -> int:
+        copies = {"vote": 5, "nearest": 3}.get(self._mode, 0)
+        return copies * self._tiling.depth if copies else 1 if self._is_grid else 2
+
+    def _fe_fixed_bytes(self, width: int) -> int:
+        if self._mode not in BLENDS:
+            return 0
+        # The taper and the totals at both ends in float64, and the shares of each window near an end.
+        cells = (axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in self._tiling.whole_axes)
+        return int(sum(cells) * max(self._options.scales.values()))
+
     def _start(self, value: Tensor) -> Rule:
-        recipe, context = self._recipe, self._context
-        self._workspace = workspace = Workspace(value, context._gradients)
+        options, context, shape = self._options, self._context, shape_of(value)
+        self._workspace = workspace = Workspace(value, context.gradients)
         if dtypes.kind(workspace.dtype) == "O":
             raise SlicingError(f"windows of dtype {workspace.dtype} cannot be merged. Use StackUnslicer.")
-        self._whole = frame = recipe.frame(shape_of(value))
-        if recipe.finish is None:
-            self._check_declared(frame.shape)
-        if isinstance(context.plan, Grid) and context.plan.block is not None:
-            context._placed(context.plan.block, zip(frame.axes, frame.tracks, strict=True), frame.inserted)
-            frame = frame.restricted(context.plan.parts)
+        if self._is_grid:
+            frame, extents = grid_frame(options, self._mode, self._part, shape)
+        else:
+            frame, extents = box_frame(options, self._mode, self._part, shape, context._block)
+        context._placed(extents, frame.inserted)
         self._frame, self._axis = frame, frame.axes[frame.sweep]
-        may_be_whole = recipe.finish is None and workspace.resting_device(context._home) == workspace.device
-        self._rule = _rule_for(recipe.mode, frame, workspace, value, context.may_skip, may_be_whole)
-        self._finish = recipe.finish and Finisher(recipe.finish, recipe.owner, workspace, frame.axes, context)
-        is_doubtful = not recipe.is_chosen and "labels" not in settled(recipe.owner) and not is_traced(value)
+        self._whole_lengths = {axis: length for axis, _, _, length in extents}
+        if options.finish is None:
+            self._check_declared(frame.shape)
+        may_be_whole = options.finish is None and workspace.resting_device(context._home) == workspace.device
+        self._rule = _rule_for(self._mode, frame, workspace, value, self._has_holes, may_be_whole)
+        self._finish = options.finish and Finisher(options.finish, options.owner, workspace, frame.axes, context)
+        is_doubtful = not options.is_chosen and "labels" not in settled(options.owner) and not is_traced(value)
         if is_doubtful and isinstance(self._rule, ExactMean):
             self._rule.on_disagreement(self._warn_of_labels)
         self._slab_cells = (
@@ -95,27 +103,32 @@ class CanvasMerger(Merger):
 
     def _warn_of_labels(self) -> None:
         warn(
-            self._recipe.owner,
+            self._options.owner,
             "labels",
-            f"{type(self._recipe.owner).__name__}, key {self._context.key!r}: overlapping windows give different "
-            f"values of dtype {self._workspace.dtype}, and the default unslice_mode takes their mean, which is no label. "
-            "For labels pass unslice_mode='vote' or 'crop'. If the mean is meant, pass 'avg'.",
+            f"{type(self._options.owner).__name__}, key {self._context.key!r}: overlapping windows give different "
+            f"values of dtype {self._workspace.dtype}, and the default unslice_mode takes their mean, which is no "
+            "label. For labels pass unslice_mode='vote' or 'crop'. If the mean is meant, pass 'avg'.",
         )
 
     def add(self, index: int, value: Tensor) -> None:
         rule = self._rule or self._start(value := as_tensor(value))
         value = self._workspace.take(value)
-        if isinstance(rule, CompiledBlend) and not self._context.may_skip:
+        index = index if self._part is self._tiling else self._part.position_of(index)
+        if isinstance(rule, CompiledBlend) and not self._has_holes:
             self._add_stretches(rule, range(index, index + 1), value[None])
         else:
             self._place(rule, index, value)
 
-    def _add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
+    def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         rule = self._rule or self._start(values[0] if rows is None else values[:rows])
         values = self._workspace.take(values)
         if rows is not None:
             values = self._workspace.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
-        if isinstance(indices, range) and isinstance(rule, CompiledBlend) and not self._context.may_skip:
+        if self._part is not self._tiling:
+            first, last = map(self._part.position_of, (indices[0], indices[-1]))
+            is_run = last - first == len(indices) - 1
+            indices = range(first, last + 1) if is_run else list(map(self._part.position_of, indices))
+        if isinstance(indices, range) and isinstance(rule, CompiledBlend) and not self._has_holes:
             self._add_stretches(rule, indices, values)
         elif isinstance(indices, range) and rule.takes_runs:
             self._add_runs(rule, indices, values)
@@ -147,7 +160,7 @@ class CanvasMerger(Merger):
         slots = frame.locate(index)
         frame.check(slots, self._workspace.backend.shape(value)[len(leading) :])
         if rule.whole is None:
-            self._advance(rule, slots[frame.sweep].target.start)
+            self._advance(rule, frame.finished_before(index, slots))
         if frame.inserted:
             value = value[(*leading, *frame.unsqueeze())]
         if any(slot.is_cropped for slot in slots):
@@ -159,9 +172,9 @@ class CanvasMerger(Merger):
         else:
             rule.add_run(slots, run, value)
 
-    def _learn(self, index: int, value: Tensor) -> None:
-        self._start(value := as_tensor(value))
-        self._frame.check(self._frame.locate(index), shape_of(value))
+    def all_skipped(self, index: int, sample: Tensor) -> None:
+        self._start(sample := as_tensor(sample))
+        self._frame.check(self._frame.locate(self._part.position_of(index)), shape_of(sample))
 
     def _advance(self, rule: Rule, stop: int) -> None:
         """Finish the rows before `stop`, which no later piece touches."""
@@ -187,7 +200,7 @@ class CanvasMerger(Merger):
         ):
             covered = None
         if self._finish is not None:
-            is_whole = shape_of(slab) == self._whole.shape
+            is_whole = all(shape_of(slab)[axis] == length for axis, length in self._whole_lengths.items())
             slab = self._finish(slab if covered is None else _filled(workspace, slab, covered, 0), is_whole)
         else:
             slab = workspace.give(slab)
@@ -197,20 +210,19 @@ class CanvasMerger(Merger):
         output.write(
             start,
             stop,
-            slab if covered is None else _filled(self._out_workspace, slab, covered, self._recipe.fill),
+            slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill),
         )
 
     def _start_output(self, slab: Tensor) -> Output:
-        self._out_workspace = Workspace(slab, self._context._gradients)
+        self._out_workspace = Workspace(slab, self._context.gradients)
         self._out_shape = self._with_whole_axis(shape_of(slab))
-        self._check_declared(
-            tuple(self._whole.shape[a] if a in self._whole.axes else n for a, n in enumerate(self._out_shape))
-        )
+        self._check_declared(self._out_shape)
         self._output = Output(self._out_workspace, self._out_shape, self._axis, self._context._home)
         return self._output
 
     def _check_declared(self, shape: Shape) -> None:
-        declared = self._recipe.shape
+        declared = self._options.shape
+        shape = tuple(self._whole_lengths.get(axis, length) for axis, length in enumerate(shape))
         if declared is not None and (
             len(declared) != len(shape)
             or any(want not in (-1, have) for want, have in zip(declared, shape, strict=True))

@@ -10,21 +10,19 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Workspace
-from fe_slicing.geometry._tapers import BLENDS, AxisWeights
+from fe_slicing.geometry._tapers import AxisWeights
 from fe_slicing.merge.canvas._buffers import Buffer, RingBuffer
 from fe_slicing.merge.canvas._frame import Frame, Slot
-from fe_slicing.merge.canvas._functional import FunctionalBuffer
+from fe_slicing.merge.canvas._functional import FunctionalBuffer, SplicedBuffer
 from fe_slicing.merge.canvas._runs import Run
 from fe_slicing.merge.canvas._weights import Weights, outer
-
-MODES = (*BLENDS, "sum", "max", "min", "vote", "crop", "grid")
 
 
 class Rule(ABC):
     """Keeps the buffers of one output.
 
     Attributes:
-        rows: How many rows of the swept axis its bands hold.
+        rows: How many rows of the swept axis its buffers hold.
         whole: The output itself, if pieces are written straight into it and nothing is left to do.
     """
 
@@ -33,8 +31,7 @@ class Rule(ABC):
         self._may_skip = may_skip
         self.has_holes = may_skip or any(track.has_gaps for track in frame.tracks)
         self._may_be_whole = may_be_whole and workspace.in_place and not self.has_holes
-        swept = frame.tracks[frame.sweep]
-        self.rows = max(1, min(swept.size(0), swept.length))
+        self.rows = frame.rows
         self.whole: Tensor = None
         self._buffers: list[Buffer] = []
         self._cells: Any = None
@@ -84,9 +81,8 @@ class Rule(ABC):
 
     def _buffer(self, op: str, blank: Any, dtype: str, shape: Shape | None = None) -> Buffer:
         arguments = (self._workspace, self._frame, shape or self._frame.shape, op, blank, dtype)
-        self._buffers.append(
-            RingBuffer(*arguments, self.rows) if self._workspace.in_place else FunctionalBuffer(*arguments)
-        )
+        functional = FunctionalBuffer if self._frame.is_grid else SplicedBuffer
+        self._buffers.append(RingBuffer(*arguments, self.rows) if self._workspace.in_place else functional(*arguments))
         return self._buffers[-1]
 
     def _final_buffer(self, op: str, blank: Any, dtype: str) -> Buffer:
@@ -94,11 +90,11 @@ class Rule(ABC):
         if not self._may_be_whole:
             return self._buffer(op, blank, dtype)
         frame = self._frame
-        band = RingBuffer(
+        buffer = RingBuffer(
             self._workspace, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length)
         )
-        self.whole = band.array
-        return band
+        self.whole = buffer.array
+        return buffer
 
     def _start_tally(self, dtype: str = "float32") -> None:
         """With pieces missing, what a cell receives is no longer a product over axes, and must be counted."""
@@ -172,7 +168,7 @@ class ExactMean(Rule):
 
     def on_disagreement(self, tell: Callable[[], None]) -> None:
         """Call `tell` for the first cell whose windows differ: there, the mean is below the largest."""
-        if any(track.depth > 1 for track in self._frame.tracks):
+        if len(self._frame.layers) > 1:
             dtype = self._workspace.dtype
             self._largest, self._tell = self._buffer("max", dtypes.extremes(dtype)[0], dtype), tell
 

@@ -1,28 +1,29 @@
 """Warnings for arrays that are cut together or side by side, and whose pieces may not show the same place."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from fe_slicing import nest
 from fe_slicing.errors import warn
-from fe_slicing.geometry._grid import Grid
-from fe_slicing.geometry._halos import HaloAxis
+from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._plan import Plan
-from fe_slicing.slicer._roles import Role
+from fe_slicing.geometry._reader import Data, labelled_leaves
+from fe_slicing.slicer._keys import KeyedSlicer
 
-Level = tuple[Role, Plan | None]
+Level = tuple[KeyedSlicer, Plan]
 
 
 def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
     """For the levels of two slicers that run side by side."""
-    for (role, plan), (other, theirs) in zip(first, second, strict=False):
-        are_tilings = role.slicer._fe_tiles and other.slicer._fe_tiles
-        if not (are_tilings and isinstance(plan, Grid) and isinstance(theirs, Grid)):
+    for (one, plan), (other, theirs) in zip(first, second, strict=False):
+        grids = [grid for grid in map(grid_of, (plan, theirs)) if grid is not None]
+        if not (one.is_tiling and other.is_tiling and len(grids) == 2):
             continue
-        axes = [[axis for axis in grid.whole_axes if axis.count > 1] for grid in (plan, theirs)]
+        axes = [[axis for axis in grid.whole_axes if axis.count > 1] for grid in grids]
         counts = [" x ".join(str(axis.count) for axis in own) for own in axes]
-        start = f"{role.name} of {list(role.cuts)} and {other.name} of {list(other.cuts)} run side by side, but"
+        start = f"{one.name} of {list(one.cuts)} and {other.name} of {list(other.cuts)} run side by side, but"
         if len(axes[0]) != len(axes[1]):
             continue
         if counts[0] != counts[1]:
@@ -32,7 +33,7 @@ def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
                 f"{start} cut grids of {counts[0]} and {counts[1]}, so piece i lies at another place in each. Give "
                 "them the same number of windows on each axis.",
             )
-        elif drifting := [(a, b) for a, b in zip(*axes, strict=True) if _drifts(a, b)]:
+        elif drifting := [(a, b) for a, b in zip(*axes, strict=True) if _drifts(a, b, grids)]:
             a, b = drifting[0]
             warn(
                 other.slicer,
@@ -42,8 +43,8 @@ def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
             )
 
 
-def _drifts(a: Any, b: Any) -> bool:
-    size_a, size_b = (axis.step if isinstance(axis, HaloAxis) else axis.window for axis in (a, b))
+def _drifts(a: Any, b: Any, grids: Sequence[GridPlan]) -> bool:
+    size_a, size_b = (axis.step if grid.has_halos else axis.window for axis, grid in zip((a, b), grids, strict=True))
     ratio = Fraction(size_a, size_b)
     if abs(a.length - b.length * ratio) < max(ratio, 1):  # Two levels of a pyramid, whose lengths were rounded.
         stepped = max(0, a.count - 1 - any(getattr(axis, "is_moved", False) for axis in (a, b)))
@@ -54,10 +55,13 @@ def _drifts(a: Any, b: Any) -> bool:
     return a.step != b.step and all(abs(one - other * ratio) >= max(ratio, 1) for one, other in spans)
 
 
-def warn_of_labels(role: Role, plan: Plan, leaves: Iterable[tuple[str, Any]]) -> None:
+def warn_of_labels(slicer: KeyedSlicer, plan: Plan, batch: Data) -> None:
     """xarray and pandas would align their arrays by name and label. Pieces are paired by position."""
-    labelled = [(label, axes) for label, leaf in leaves if (axes := _labelled_axes(leaf))]
-    cut = list(plan.axes) if isinstance(plan, Grid) else []
+    data = {key: batch[key] for key in slicer.cuts if key in batch}
+    if len(nest.leaves(data)) < 2:
+        return
+    labelled = [(label, axes) for _, label, leaf in labelled_leaves(data) if (axes := _labelled_axes(leaf))]
+    cut = [] if (grid := grid_of(plan)) is None else list(grid.axes)
     for (label, axes), (other, theirs) in itertools.combinations(labelled, 2):
         names, others = list(axes), list(theirs)
         is_reordered = [name for name in names if name in theirs] != [name for name in others if name in axes]
@@ -72,9 +76,9 @@ def warn_of_labels(role: Role, plan: Plan, leaves: Iterable[tuple[str, Any]]) ->
         else:
             continue
         warn(
-            role.slicer,
+            slicer.slicer,
             ("labels", label, other),
-            f"{role.name} pairs the cells of keys {label} and {other} by position, but they have {cause}, or pass "
+            f"{slicer.name} pairs the cells of keys {label} and {other} by position, but they have {cause}, or pass "
             "their .values if that is meant.",
         )
 

@@ -1,4 +1,4 @@
-"""A conformance kit for slicers."""
+"""`check_slicer`, and its rules for cutting and merging."""
 
 import contextlib
 import copy
@@ -14,29 +14,39 @@ from fe_slicing.backend._functions import to_number, to_tensor
 from fe_slicing.config._arguments import listed
 from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError
-from fe_slicing.merge._base import MergeContext
-from fe_slicing.slicer import _hooks as hooks
+from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._reader import ReadOptions
+from fe_slicing.merge._base import MergeContext, in_run
+from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._cuttings import Knife
-from fe_slicing.slicer._job import Job, layout_without_cutting
-from fe_slicing.slicer._roles import for_one_key
+from fe_slicing.slicer._keys import for_one_key
+from fe_slicing.testing._plans import Broken, check_pieces, check_weights
+
+_READING = ReadOptions(gradients=False, skips=False, directory=None, seed=lambda: (0,))  # A random plan then repeats.
 
 
 def check_slicer(
-    slicer: Slicer, example: Any, *, backends: str | Sequence[str] | None = None, round_trip: bool = True
+    slicer: Slicer,
+    example: Any,
+    *,
+    backends: str | Sequence[str] | None = None,
+    round_trip: bool = True,
+    weights_by_size: bool = True,
 ) -> None:
     """Check that a slicer keeps the rules that the engine relies on.
 
     The rules are: "unchanged inputs"; "round trip", that merging the pieces gives the example back; "reuse",
     that a batch of another shape in between changes nothing; "hooks agree", for a class with both plain and
-    streaming hooks; "pickling"; and "backends agree". A slicer that only merges gets three variants of the
-    example as its pieces, and has no round trip.
+    streaming hooks; "pickling"; "backends agree"; and for a slicer with a plan, "pieces", that they lie where it
+    says, and "weights". A slicer that only merges gets three variants of the example as its pieces, and has no round
+    trip.
 
     Args:
         slicer: The slicer. It is checked on copies of itself.
         example: One array that it can cut into several pieces. Give it distinct values and awkward lengths.
         backends: The frameworks that it supports, of "np", "torch", "tf" and "jax"; by default all installed.
         round_trip: Pass False for a slicer that loses or changes values on purpose.
+        weights_by_size: Pass False for a plan whose windows do not overlap, and yet are not to count by their sizes.
 
     Raises:
         AssertionError: Naming the rule that is broken.
@@ -55,14 +65,36 @@ def check_slicer(
     example = to_number(example)
     if not names or not isinstance(example, np.ndarray):
         raise SlicingError("check_slicer needs one array as its example, and at least one backend.")
+    with _rule(slicer, "pickling", names[0]):
+        used = copy.deepcopy(slicer)
+    if plain.cut_level(slicer) == plain.STREAMING:
+        _check_plan(used, example, names[0], weights_by_size)
     results = [_Trial(slicer, example, name).check(round_trip) for name in names]
     for name, result in zip(names[1:], results[1:], strict=True):
         with _rule(slicer, "backends agree", f"{names[0]} and {name}"):
             _compare_all(result, results[0])
 
 
-class _Broken(Exception):
-    pass
+def _check_plan(slicer: Slicer, example: np.ndarray, backend: str, weights_by_size: bool) -> None:
+    own = for_one_key(slicer, key := next(iter(slicer.unslice_inputs or slicer.slice_inputs), 0))
+    with _rule(slicer, "round trip" if backend == "np" else "backends agree", backend):
+        plan = plain.open_reader(own, _Everywhere({key: to_tensor(example.copy(), backend)}), _READING).plan
+    for level, its_plan in own.with_plans(plan):
+        if plain.cut_level(level.slicer) == plain.STREAMING:
+            with _rule(level.slicer, "pieces", backend):
+                check_pieces(level.slicer, its_plan, backend)
+            with _rule(level.slicer, "weights", backend):
+                check_weights(its_plan, weights_by_size)
+
+
+class _Everywhere(dict[Any, Any]):
+    """A batch in which any key that a plan reads holds the example."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: Any) -> Any:
+        return next(iter(self.values()))
 
 
 @contextlib.contextmanager
@@ -70,7 +102,7 @@ def _rule(slicer: Slicer, rule: str, backend: str) -> Iterator[None]:
     start = f'{type(slicer).__name__} breaks the rule "{rule}" with {backend}'
     try:
         yield
-    except _Broken as error:
+    except Broken as error:
         raise AssertionError(f"{start}: {error}.") from None
     except Exception as error:
         advice = " If it does not support that framework, say which it does with `backends`." * (
@@ -81,7 +113,7 @@ def _rule(slicer: Slicer, rule: str, backend: str) -> Iterator[None]:
 
 def _compare(actual: np.ndarray, expected: np.ndarray) -> None:
     if actual.shape != expected.shape:
-        raise _Broken(f"expected shape {expected.shape}, but got {actual.shape}")
+        raise Broken(f"expected shape {expected.shape}, but got {actual.shape}")
     if expected.dtype.kind in "OSU":
         agrees = actual == expected
     else:
@@ -89,14 +121,27 @@ def _compare(actual: np.ndarray, expected: np.ndarray) -> None:
         agrees = np.isclose(actual.astype(complex), expected.astype(complex), tolerance, tolerance, equal_nan=True)
     if not np.all(agrees):
         cell = tuple(np.argwhere(~np.asarray(agrees))[0].tolist())
-        raise _Broken(f"expected {expected[cell]} at {cell}, but got {actual[cell]}")
+        raise Broken(f"expected {expected[cell]} at {cell}, but got {actual[cell]}")
 
 
 def _compare_all(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
     if len(actual) != len(expected):
-        raise _Broken(f"the number of pieces differs, by {abs(len(actual) - len(expected))}")
+        raise Broken(f"the number of pieces differs, by {abs(len(actual) - len(expected))}")
     for ours, theirs in zip(actual, expected, strict=True):
         _compare(ours, theirs)
+
+
+class _Variants(Plan):
+    """The pieces of a slicer that only merges: three that each lie over the whole example."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._fe_shape = shape
+
+    def __len__(self) -> int:
+        return 3
+
+    def window(self, index: int) -> tuple[slice, ...]:
+        return ()
 
 
 class _Trial:
@@ -104,7 +149,7 @@ class _Trial:
 
     def __init__(self, slicer: Slicer, example: np.ndarray, backend: str) -> None:
         self._slicer, self._example, self._backend = slicer, example, backend
-        self._cuts, self._merges = hooks.cut_level(slicer) is not None, hooks.merge_level(slicer) is not None
+        self._cuts, self._merges = plain.cut_level(slicer) is not None, plain.merge_level(slicer) is not None
         self._key = next(iter(slicer.unslice_inputs or slicer.slice_inputs), 0)
         self._rule = partial(_rule, slicer, backend=backend)
 
@@ -114,10 +159,10 @@ class _Trial:
         with self._rule("round trip" if self._backend == "np" else "backends agree"):
             result, changed = self._run(used, self._example)
             if registry.find(self._merged) not in (None, registry.named(self._backend)):
-                raise _Broken(f"it returned a {type(self._merged).__name__}")
+                raise Broken(f"it returned a {type(self._merged).__name__}")
         with self._rule("unchanged inputs"):
             if changed:
-                raise _Broken(f"it changed {changed} in place")
+                raise Broken(f"it changed {changed} in place")
         with self._rule("round trip"):
             if round_trip and self._cuts and self._merges:
                 _compare(self._run(used, self._example, marks=False)[0][-1], self._example)
@@ -142,12 +187,14 @@ class _Trial:
     def _check_hooks(self, result: list[np.ndarray]) -> None:
         """The engine prefers the streaming hooks, and calls by hand go to the plain ones."""
         slicer = copy.deepcopy(self._slicer)
-        if hooks.merge_level(slicer) == hooks.PLAIN or hooks.cut_level(slicer) not in (None, hooks.STREAMING):
+        if plain.merge_level(slicer) == plain.PLAIN or plain.cut_level(slicer) not in (None, plain.STREAMING):
             return  # Then the engine itself goes through the plain hooks.
-        pieces = slicer._slice_batch(self._tensor(self._example)) if self._cuts else self._variants(self._example)
-        found = [to_number(piece) for piece in pieces]
-        if self._merges:
-            found.append(to_number(slicer._unslice_batch(self._marked(found), self._key)))
+        batch = self._tensor(self._example)
+        with plain.cutting_from(slicer, _Everywhere({self._key: batch}), _READING):
+            pieces = slicer._slice_batch(batch) if self._cuts else self._variants(self._example)
+            found = [to_number(piece) for piece in pieces]
+            if self._merges:
+                found.append(to_number(slicer._unslice_batch(self._marked(found), self._key)))
         _compare_all(found, result)
 
     def _tensor(self, array: np.ndarray) -> Any:
@@ -163,21 +210,24 @@ class _Trial:
 
     def _run(self, slicer: Slicer, array: np.ndarray, marks: bool = True) -> tuple[list[np.ndarray], str | None]:
         """Cut and merge as the engine does. Also says what, if anything, was changed in place."""
-        role, batch = for_one_key(slicer, self._key), self._tensor(array)
+        own, batch = for_one_key(slicer, self._key), self._tensor(array)
+        plan: Plan | None = None
         if self._cuts:
-            job = Job([role], {self._key: batch}, Knife(gradients=False, judges=False))
-            layout, cuts = job.cuttings[0].layout, [(piece.tickets[0], piece.data[self._key]) for piece in job.pieces()]
+            reader = plain.open_reader(own, _Everywhere({self._key: batch}), _READING)
+            plan, cuts = reader.plan, [(index, data[self._key]) for index, data, _ in reader.pieces()]
         else:
-            layout, cuts = layout_without_cutting(role, 3), list(enumerate(self._variants(array)))
+            cuts = list(enumerate(self._variants(array)))
         found = [to_number(piece).copy() for _, piece in cuts]
         changed = None if _same(batch, self._tensor(array)) else "the batch"
         self._merged = None
         if self._merges:
-            values, merger = self._marked(found, marks), layout.merger(MergeContext(key=self._key, count=len(cuts)))
-            for (ticket, _), value in zip(cuts, values, strict=True):
-                merger.add(ticket, value)
+            context = MergeContext(key=self._key, count=len(cuts))
+            context = in_run(context, plan or _Variants(array.shape))
+            merger = plain.make_merger(own, plan, context)
+            for (index, _), value in zip(cuts, self._marked(found, marks), strict=True):
+                merger.add(index, value)
             self._merged = merger.result()
-            if hooks.merge_level(slicer) == hooks.PLAIN:  # The engine gave it copies, but a caller by hand would not.
+            if plain.merge_level(slicer) == plain.PLAIN:  # The engine gave it copies, but a caller by hand would not.
                 changed = changed or self._changed_by_hand(slicer, batch, found)
             found.append(to_number(self._merged))
         return found, changed

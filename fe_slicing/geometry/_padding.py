@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import read, shape_of
+from fe_slicing.backend._places import is_lazy, read, shape_of
 from fe_slicing.backend._registry import backend_of
 
 Extents = Mapping[int, tuple[int, int]]
@@ -37,6 +37,12 @@ def read_box(array: Any, shape: Shape, extents: Extents, padding: Padding) -> Te
     return box
 
 
+def cells_read(start: int, stop: int, length: int, mode: str) -> slice:
+    """The real cells that `read_box` needs for an extent. A mirror may reach back beyond its start."""
+    cells = _sources(np.r_[start:0, max(start, 0), min(stop, length) - 1, length:stop], length, mode)
+    return slice(int(cells.min()), int(cells.max()) + 1)
+
+
 def _sources(cells: np.ndarray, length: int, mode: str) -> np.ndarray:
     """The real cell behind each cell."""
     if mode != "mirror" or length == 1:
@@ -53,7 +59,7 @@ def _blanked(box: Tensor, axis: int, cells: np.ndarray, length: int, value: Any)
 
 
 class LazyBox:
-    """A piece of a lazy array that is itself lazy, so that an inner slicer reads only what it cuts."""
+    """A piece that is not read until it is indexed, so that an inner slicer reads only what it cuts."""
 
     def __init__(self, array: Any, extents: Extents, dropped: tuple[int, ...], padding: Padding) -> None:
         self._array, self._padding, self._whole = array, padding, shape_of(array)
@@ -77,3 +83,12 @@ class LazyBox:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[()], dtype)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._array.is_in_memory if isinstance(self._array, LazyBox) else not is_lazy(self._array)
+
+
+def as_it_was(array: Any) -> Any:
+    """The piece of an array in memory as a tensor again, for code that may do more than index it."""
+    return array[()] if isinstance(array, LazyBox) and array.is_in_memory else array

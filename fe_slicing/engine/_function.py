@@ -1,0 +1,182 @@
+"""A user's function under its slicers: arguments in, pieces to the function, outputs back in their own structure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._places import Place, is_tensor_like, shape_of
+from fe_slicing.config._arguments import Key
+from fe_slicing.engine._gradients import differentiable, recomputed
+from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, joined
+from fe_slicing.engine._joining import JoinCheck, warn_of_records
+from fe_slicing.engine._keys import owners_of, with_arguments
+from fe_slicing.engine._run import RunOptions
+from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
+from fe_slicing.geometry._reader import Data, ReadOptions
+from fe_slicing.slicer._keys import KeyedSlicer
+
+
+def as_data(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+
+
+def apply(fn: Callable[..., Any], data: Mapping[Key, Any]) -> Any:
+    if len(data) == 1 and 0 in data:
+        return fn(data[0])
+    args = [value for key, value in data.items() if isinstance(key, int)]
+    return fn(*args, **{key: value for key, value in data.items() if isinstance(key, str)})
+
+
+def entries(output: Any) -> dict[Key, Any]:
+    """An output by key: the entries of a dict or tuple, or a bare output as 0."""
+    return nest.children(output) if nest.is_nest(output) else {0: output}
+
+
+def lender(place: Place, value: Any) -> Callable[[], Any]:
+    """A source of an uncut argument for each call. Containers with no tensor in them go as they are."""
+    structure = nest.Structure(value)
+    leaves = nest.leaves(value)
+    if not any(map(is_tensor_like, leaves)):
+        return lambda: value
+    lenders = [place.lender(leaf) for leaf in leaves]
+    return lambda: structure.build([lend() for lend in lenders])
+
+
+@dataclass(eq=False)
+class Function:
+    """The arguments of `sliced`, which explains them. Checks and warnings come once for each of these."""
+
+    fn: Callable[..., Any]
+    slicers: Sequence[KeyedSlicer]
+    slices_per_call: int | str
+    per_sample: Sequence[Key]
+    device: Any
+    progress: bool
+    recompute: bool
+    join: str | None
+    origin: str | None
+
+    def slicers_for(self, data: Data) -> list[KeyedSlicer]:
+        if self.origin is not None and self.origin in data:
+            raise SlicingError(
+                f"origin={self.origin!r} names an argument that was also passed. Leave it out of the call, or choose "
+                "another name."
+            )
+        return with_arguments(self.slicers, data)
+
+    def place(self) -> Place:
+        """Where the pieces go."""
+        backend = registry.of_model(self.fn)
+        if not (trainer := registry.trainer_for(backend)):
+            return Place(device=self.device)
+        device, floats = trainer.placement(self.fn)
+        return Place(backend, device if self.device is None else self.device, floats)
+
+    def prepared(self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool) -> tuple["Call", RunOptions]:
+        """What `run` needs for one batch."""
+        place, trainer = self.place(), registry.trainer_of(self.fn)
+        is_doubted = self.slices_per_call != 1 or not (gradients or "training" in settled(self))
+        is_training = is_doubted and trainer is not None and trainer.is_left_in_training(self.fn)
+        if is_training and not gradients:
+            warn(
+                self,
+                "training",
+                f"{type(self.fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
+                "agree, and running statistics will change. Call model.eval() first.",
+            )
+
+        def trial(group: Group, joins: bool) -> Outputs:
+            with differentiable(False), collecting_warnings():
+                return Call(replace(self, recompute=False), slicers, data, place, joins)(group)
+
+        # In training, further calls would change running statistics.
+        check = None if self.slices_per_call == 1 or is_training else JoinCheck(self, trial)
+        reading, joins = ReadOptions(gradients, bound_for=place), self.slices_per_call != 1 or self.join == "stack"
+        options = RunOptions(reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check)
+        return Call(self, slicers, data, place, joins, gradients), options
+
+
+class Call:
+    """Calls the function on one group after another of a batch.
+
+    Attributes:
+        owners: The slicer that merges each output, once the first call has returned.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        slicers: Sequence[KeyedSlicer],
+        data: Data,
+        place: Place,
+        joins: bool,
+        gradients: bool = False,
+    ) -> None:
+        self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
+        cut = cut_keys(slicers, data)
+        self._uncut = {key: lender(place, value) for key, value in data.items() if key not in cut}
+        for key in function.per_sample:
+            if key not in self._uncut:
+                raise SlicingError(
+                    f"per_sample names {key!r}, but the uncut arguments are {list(self._uncut)}. Name only those."
+                )
+        self._keys = [*data, *([] if function.origin is None else [function.origin])]
+        fn = function.fn
+        for backend in registry.loaded():
+            fn = backend.user_code(fn)
+        self._apply: Callable[[Any], Any] = partial(apply, fn)
+        if function.recompute and gradients:
+            self._apply = partial(recomputed, self._apply)
+        self.owners: dict[Key, KeyedSlicer] = {}
+        self._rebuild: Callable[[dict[Key, Any]], Any] | None = None
+
+    def __call__(self, group: Group) -> Outputs:
+        found = entries(output := self._apply({key: self._argument(group, key) for key in self._keys}))
+        if self._rebuild is None:
+            self._first(output, found)
+            warn_of_records(self._function, group, self._joins, "The function's output", output)
+        elif found.keys() != self.owners.keys():
+            raise SlicingError(
+                f"Expected the outputs {list(self.owners)}, like the first piece, but got {list(found)}. Return "
+                "the same for every piece."
+            )
+        if not self._joins:
+            return Outputs({key: [value] for key, value in found.items()}, {}, {})
+        rows = group.rows(group.batch.first_key)
+        for key, value in found.items():
+            check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
+        return Outputs({}, found, {})
+
+    def _argument(self, group: Group, key: Key) -> Any:
+        if key not in self._uncut:
+            return group.joined(key, self._place) if self._joins else group.copies(key, self._place)[0]
+        value = self._uncut[key]()
+        return _repeated(key, value, group) if self._joins and key in self._function.per_sample else value
+
+    def _first(self, output: Any, found: Mapping[Key, Any]) -> None:
+        if output is None:
+            raise SlicingError("The function returned None, so there is nothing to merge. Have it return its result.")
+        self.owners.update(owners_of(self._slicers, found))
+        self._row_scales = {key: owner.row_scale(key) for key, owner in self.owners.items()}
+        self._rebuild = nest.rebuilder(output) if nest.is_nest(output) else _bare
+
+    def restructured(self, results: Mapping[Key, Any]) -> Any:
+        return (self._rebuild or _bare)({key: results[key] for key in self.owners})
+
+
+def _bare(results: Mapping[Key, Any]) -> Any:
+    return results[0]
+
+
+def _repeated(key: Key, value: Any, group: Group) -> Any:
+    rows = group.rows(group.batch.first_key)
+    for leaf in nest.leaves(value):
+        if rows is not None and leaf is not None and shape_of(leaf)[:1] != (rows,):
+            raise SlicingError(
+                f"per_sample names {key!r}, which should have one row for each of a piece's {rows}, but has "
+                f"shape {shape_of(leaf)}. Slice it along with the input, or take it out of per_sample."
+            )
+    return joined([value] * len(group), rows is None)

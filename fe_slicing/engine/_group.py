@@ -1,0 +1,319 @@
+"""A batch as groups of pieces, one group for each call of the model."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend._places import Place, is_tensor_like, shape_of
+from fe_slicing.backend._rows import join, reader
+from fe_slicing.config._arguments import Key
+from fe_slicing.engine._pairing import warn_of_drift, warn_of_labels
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
+from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
+from fe_slicing.slicer._plain import open_reader
+
+# One piece of a batch: its position, its index in each slicer's plan, its data, and whether it is skipped.
+Read = tuple[int, tuple[int, ...], Data, bool]
+
+
+class Outputs(NamedTuple):
+    """What one call gave.
+
+    Attributes:
+        apart: For each key, a list with a value for each piece.
+        joined: Values that hold all the pieces along axis 0.
+        weights: For a key, how much each piece counts in its mean, where the call knows that.
+    """
+
+    apart: Mapping[Any, list[Any]]
+    joined: Mapping[Any, Any]
+    weights: Mapping[Any, list[Any]]
+
+    @property
+    def keys(self) -> list[Key]:
+        return [*self.apart, *self.joined]
+
+
+def joined(values: Sequence[Any], stacks: bool) -> Any:
+    """The values of several pieces along axis 0, which is a new one if `stacks`."""
+    return nest.map_columns(lambda leaves: join(leaves, 0, stacks), values)
+
+
+def rows_each(value: Any, pieces: int, stacks: bool) -> int | None:
+    """How many rows of a joined value belong to each piece; None if they are stacked."""
+    if stacks:
+        return None
+    shape = next((shape_of(leaf) for leaf in nest.leaves(value) if leaf is not None), (0,))
+    if not shape:
+        raise SlicingError("A model's input is a scalar, so pieces cannot be joined for it. Use slices_per_call=1.")
+    return shape[0] // pieces
+
+
+def split(value: Any, pieces: int, stacks: bool) -> list[Any]:
+    rows, structure = rows_each(value, pieces, stacks), nest.Structure(value)
+    indices = [i if rows is None else slice(i * rows, (i + 1) * rows) for i in range(pieces)]
+    readers = [None if leaf is None else reader(leaf, 0) for leaf in nest.leaves(value)]
+    return [structure.build([read and read(index) for read in readers]) for index in indices]
+
+
+def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str) -> None:
+    """Refuse an output that cannot be split, if each piece had `rows` rows and the model scales those."""
+    expected = pieces * (1 if rows is None else rows if scale == 1 else int(rows * scale))
+    for leaf in nest.leaves(value):
+        if leaf is not None and shape_of(leaf)[:1] != (expected,):
+            raise SlicingError(
+                f"{name} cannot be split by piece: {pieces} pieces were joined for one call, so its first axis "
+                f"should have length {expected}, but its shape is {shape_of(leaf)}. Keep the batch axis in every "
+                "output, or use slices_per_call=1."
+            )
+
+
+def cut_keys(slicers: Sequence[KeyedSlicer], data: Data) -> list[Key]:
+    return [key for slicer in slicers for key in slicer.cuts if key in data]
+
+
+class BatchReader:
+    """The readers of slicers that run side by side. At least one of them must have a key to cut in `data`.
+
+    Args:
+        slicers: All that are on, unslicers too.
+        data: The batch.
+        options: How to read it.
+        join: "concat", "stack", or None to stack just the pieces that have lost axis 0.
+        origin: The key under which a group gives its pieces' origins.
+        plans: For each slicer that cuts, a plan that was made earlier for this batch.
+
+    Attributes:
+        cutters: The slicers that cut, without any level that has nothing to cut.
+        readers: One for each of those.
+        cut_by: The reader of each cut key.
+        position: How many pieces have been run or skipped.
+    """
+
+    def __init__(
+        self,
+        slicers: Sequence[KeyedSlicer],
+        data: Data,
+        options: ReadOptions,
+        join: str | None = None,
+        origin: str | None = None,
+        plans: Sequence[Plan] | None = None,
+    ) -> None:
+        self.data, self._join, self.origin, self.position = data, join, origin, 0
+        self._given = [slicer for slicer in slicers if slicer.cuts_any(data)]
+        self.cutters = [slicer.among(data) for slicer in self._given]
+        self.readers: list[Any] = [
+            open_reader(slicer, data, options, plans[n] if plans else None) for n, slicer in enumerate(self.cutters)
+        ]
+        self.count, self.skippers = self.readers[0].count, skippers_among(self.cutters)
+        self.cut_by = {key: own for own in self.readers for key in own.data}
+        self.first_key = next(iter(self.cut_by))
+        if plans is None:
+            self._check()
+        self._knows_shapes = not self.skippers and all(own.knows_shapes for own in self.readers)
+        self._alike_until, self._rows = 0, dict[Key, int]()
+        self._waiting: list[Read] = []
+
+    def _check(self) -> None:
+        if len({own.count for own in self.readers}) > 1:
+            made = ", ".join(f"{own.name} cuts {list(own.data)} into {own.count}" for own in self.readers)
+            raise SlicingError(
+                f"Slicers in one list run side by side and must make equal numbers of pieces, but {made}. "
+                "Adjust their sizes, or use NestedSlicer to run one inside the other."
+            )
+        levels = [slicer.with_plans(own.plan) for slicer, own in zip(self.cutters, self.readers, strict=True)]
+        for one, other in itertools.combinations(levels, 2):
+            warn_of_drift(one, other)
+        for slicer, own in zip(self.cutters, levels, strict=True):
+            warn_of_labels(*own[0], self.data)
+            _check_skippers(own, self.skippers)
+            slicer.slicer.minibatch_size = self.count
+
+    def number_of(self, slicer: KeyedSlicer) -> int | None:
+        """A slicer's place among `cutters`, if it cuts."""
+        return next((number for number, given in enumerate(self._given) if given is slicer), None)
+
+    @cached_property
+    def place(self) -> Place:
+        """Where the first cut input is."""
+        return Place.of(next(filter(is_tensor_like, nest.leaves(self.data[self.first_key])), None))
+
+    @cached_property
+    def stacks(self) -> dict[Key, bool]:
+        """For each cut key, whether its pieces are joined on a new axis."""
+        if self._join is not None:
+            return dict.fromkeys(self.cut_by, self._join == "stack")
+        return {key: own.loses_first_axis(key) for key, own in self.cut_by.items()}
+
+    def pieces(self) -> Iterator[Read]:
+        if len(self.readers) == 1:
+            for position, (index, data, is_skipped) in enumerate(self.readers[0].pieces()):
+                yield position, (index,), data, is_skipped
+            return
+        for position, each in enumerate(zip(*(own.pieces() for own in self.readers), strict=True)):
+            indices, parts, skips = zip(*each, strict=True)
+            yield position, indices, {key: value for part in parts for key, value in part.items()}, any(skips)
+
+    @cached_property
+    def _unskipped(self) -> Iterator[Read]:
+        return _unskipped(self.pieces())
+
+    def peek(self, size: int) -> "Group | None":
+        """Up to `size` pieces of equal shape, or None at the end. Until `advance`, they can be asked for again."""
+        if not self._knows_shapes:
+            return self._read_ahead(size)
+        if (start := self.position) == self.count:
+            return None
+        if start >= self._alike_until:
+            self._alike_until, self._rows = min(own.alike_until(start) for own in self.readers), {}
+        return Group(self, range(start, min(start + size, self._alike_until)), None, self._rows)
+
+    def _read_ahead(self, size: int) -> "Group | None":
+        waiting, count = self._waiting, 0
+        while count < size:
+            if count == len(waiting):
+                if (count and self._must_merge_after(waiting[-1])) or (piece := next(self._unskipped, None)) is None:
+                    break
+                waiting.append(piece)
+            if count and _shapes(waiting[count]) != _shapes(waiting[0]):
+                break
+            count += 1
+        return Group(self, [piece[0] for piece in waiting[:count]], waiting[:count], {}) if count else None
+
+    def _must_merge_after(self, piece: Read) -> bool:
+        return any(own.must_merge_after(index) for own, index in zip(self.readers, piece[1], strict=True))
+
+    def advance(self, group: "Group") -> None:
+        self.position = self.count if group.is_skipped else group.positions[-1] + 1
+        del self._waiting[: len(group)]
+
+    def close(self) -> None:
+        """Let go of the pieces in hand now. The generator that holds them holds this reader too."""
+        vars(self).pop("_unskipped", None)
+
+
+def _unskipped(pieces: Iterator[Read]) -> Iterator[Read]:
+    """The pieces to run. If there are none, a skipped one."""
+    spare, any_ran = None, False
+    for piece in pieces:
+        if not piece[3]:
+            spare, any_ran = None, True
+            yield piece
+        elif not any_ran:
+            spare = piece
+    if spare is not None:
+        yield spare
+
+
+def _shapes(piece: Read) -> list[tuple[int, ...]]:
+    return [shape_of(leaf) for leaf in nest.leaves(piece[2])]
+
+
+def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequence[KeyedSlicer]) -> None:
+    for level, plan in levels[:-1]:
+        skippers = [other for other in skippers if all(other.slicer is not own.slicer for own in level.flattened())]
+        if skippers and level.blends(plan):
+            raise SlicingError(
+                f"NestedSlicer: {skippers[0].name} skips inner pieces, and the outer {level.name} would blend their "
+                "fill into cells that were computed. Give skip to the outer level, or swap the levels."
+            )
+
+
+class Group:
+    """The pieces of one call. It joins them for the model, and splits what the model gives.
+
+    Args:
+        batch: Where they come from.
+        positions: Their turns in the batch.
+        read: The pieces themselves; or None for a range of a grid, of which nothing is read until it is asked for.
+        rows: By key, the length of a piece's axis 0, as far as that is known. Groups of equal shapes share it.
+
+    Attributes:
+        is_skipped: Every piece of the batch was skipped, and this one runs only to show the outputs' shapes.
+    """
+
+    def __init__(self, batch: BatchReader, positions: Any, read: Sequence[Read] | None, rows: dict[Key, int]) -> None:
+        self.batch, self.positions, self._read, self._rows = batch, positions, read, rows
+        self.is_skipped = read is not None and read[0][3]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def stacks(self) -> bool:
+        """Outputs are split as the first key was joined."""
+        return self.batch.stacks[self.batch.first_key]
+
+    def indices(self, number: int = 0) -> Sequence[int]:
+        """The pieces' indices in the plan of one of the slicers that cut."""
+        if self._read is None:
+            return self.batch.readers[number].indices(self.positions)
+        return [piece[1][number] for piece in self._read]
+
+    def weight(self, place: int) -> float:
+        return self.batch.readers[0].plan.weight(self.indices()[place])
+
+    def picked(self, places: Sequence[int]) -> "Group":
+        """Some of these pieces, as a group of their own."""
+        batch, read = self.batch, []
+        for place in places:
+            indices = tuple(self.indices(number)[place] for number in range(len(batch.readers)))
+            read.append((self.positions[place], indices, {key: self.view(key, place) for key in batch.cut_by}, False))
+        return Group(batch, [piece[0] for piece in read], read, self._rows)
+
+    def view(self, key: Key, place: int) -> Any:
+        """One piece of one key. It may be the caller's memory, and so must never reach the model."""
+        if key == self.batch.origin:
+            return self._origins([self.indices()[place]])
+        if self._read is None:
+            return self.batch.cut_by[key].read(key, self.positions[place])
+        return self._read[place][2][key]
+
+    def views(self, key: Key) -> list[Any]:
+        return [self.view(key, place) for place in range(len(self.positions))]
+
+    def copies(self, key: Key, place: Place) -> list[Any]:
+        return [nest.map_leaves(partial(place.put, private=True), view) for view in self.views(key)]
+
+    def joined(self, key: Key, place: Place) -> Any:
+        """One key's pieces along axis 0, in memory of their own."""
+        if key == self.batch.origin:
+            return place.put(self._origins(self.indices()), ours=True)
+        stacks = self.rows(key) is None
+        value = self.batch.cut_by[key].joined(key, self.positions, stacks, place) if self._read is None else None
+        if value is None:
+            return nest.map_leaves(partial(place.put, ours=True), joined(self.views(key), stacks))
+        return value
+
+    def _origins(self, indices: Sequence[int]) -> Any:
+        plan = self.batch.readers[0].plan
+        return self.batch.place.put(np.array([plan.piece(index).origin for index in indices], np.int64), ours=True)
+
+    def shape(self, key: Key) -> tuple[int, ...]:
+        """That of a piece's first array."""
+        if self._read is None:
+            return self.batch.cut_by[key].piece_shape(key, self.positions[0])
+        return shape_of(first_leaf(self._read[0][2][key]))
+
+    def rows(self, key: Key) -> int | None:
+        """How many rows each piece has when they are joined; None if they are stacked."""
+        if self.batch.stacks[key]:
+            return None
+        if key not in self._rows:
+            if not (shape := self.shape(key)) or shape[0] is None:
+                raise SlicingError(
+                    f"The pieces of key {key!r} have shape {shape}, and cannot be joined without a known length on "
+                    "axis 0. Give them one, or use slices_per_call=1."
+                )
+            self._rows[key] = shape[0]
+        return self._rows[key]
+
+    def apart(self, outputs: Outputs, key: Key) -> list[Any]:
+        """One output, with a value for each piece."""
+        return outputs.apart[key] if key in outputs.apart else split(outputs.joined[key], len(self), self.stacks)

@@ -1,0 +1,213 @@
+"""The loop: read a group, call the model, merge the result, let it go."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._places import Place
+from fe_slicing.backend._registry import find, is_out_of_memory
+from fe_slicing.config._arguments import Key
+from fe_slicing.engine._auto import Halving
+from fe_slicing.engine._group import BatchReader, Group, Outputs, rows_each
+from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.geometry._parts import Placement
+from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._reader import Data, ReadOptions
+from fe_slicing.kernels._heap import keep_freed_memory
+from fe_slicing.merge._base import MergeContext, Merger, in_run
+from fe_slicing.slicer._keys import KeyedSlicer, skipped_fill
+from fe_slicing.slicer._plain import make_merger
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How one batch is run.
+
+    Attributes:
+        reading: How its pieces are read.
+        slices_per_call: As in `sliced`; and likewise `join`, `origin` and `progress`.
+        home: Where results go, if not where the first cut input is.
+        period: No group reaches across a multiple of this many pieces, if it is above 0.
+        halving: Finds the size of groups for "auto".
+        check_join: Sees each group of several pieces before its call, until it returns True.
+        note: Is told how each whole output is laid out, in a block of `store`.
+    """
+
+    reading: ReadOptions
+    slices_per_call: int | str = 1
+    join: str | None = None
+    origin: str | None = None
+    progress: bool = False
+    home: Place | None = None
+    period: int = 0
+    halving: Halving = field(default_factory=lambda: Halving({}))
+    check_join: Callable[[Group], bool] | None = None
+    note: Callable[[Key, Placement], Any] | None = None
+
+
+def parse_origin(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise TypeError(f"origin must be the name under which the model gets it, such as 'origin', but got {value!r}.")
+    return value
+
+
+def run(
+    slicers: Sequence[KeyedSlicer],
+    data: Data,
+    call: Callable[[Group], Outputs],
+    owners: Mapping[Key, KeyedSlicer],
+    options: RunOptions,
+    plans: Sequence[Plan] | None = None,
+) -> dict[Key, Any]:
+    """Run `call` on every group of a batch, and return the merged outputs.
+
+    `owners` says which of `slicers` merges each output, by the time that the first call returns. `plans` are given
+    when the batch has been planned already.
+    """
+    batch = BatchReader(slicers, data, options.reading, options.join, options.origin, plans)
+    if not batch.count:  # No piece touches this block of `store`.
+        return {}
+    if options.slices_per_call != 1 and options.join != "stack":
+        for slicer in batch.cutters:
+            slicer.check_joinable()
+    mergers, halving, period, ran = _Mergers(batch, owners, options), options.halving, options.period, 0
+    check_join = options.check_join if options.join is None else None
+    attempt: Callable[[Group], Outputs | None]
+    if isinstance(options.slices_per_call, str):
+        halving.start(batch)
+        attempt, size = partial(halving.attempt, call), halving.size
+    else:
+        attempt, size = call, options.slices_per_call
+    keep_freed_memory()
+    with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
+        while (group := batch.peek(min(size, period - ran % period) if period else size)) is not None:
+            if check_join is not None and len(group) > 1 and check_join(group):
+                check_join = None
+            try:
+                outputs = attempt(group)
+            except Exception as error:
+                _annotate(error, group, halving.is_spoiled)
+                raise
+            if outputs is None:
+                size = halving.size
+                continue
+            mergers.add(group, outputs)
+            batch.advance(group)
+            ran += len(group)
+            del outputs  # Or it would stay in memory throughout the next call.
+            show(batch.position)
+        show(batch.count)
+    return mergers.results()
+
+
+class _Mergers:
+    """The merger of each output, made when the first call has shown what the outputs are."""
+
+    def __init__(self, batch: BatchReader, owners: Mapping[Key, KeyedSlicer], options: RunOptions) -> None:
+        self._batch, self._owners, self._options = batch, owners, options
+        self._home = options.home or batch.place
+        self._mergers: dict[Key, tuple[Merger, int]] | None = None
+        self._in_hand: list[Any] = []  # The group being merged, and its outputs.
+
+    def _opened(self, key: Key, owner: KeyedSlicer) -> tuple[Merger, int]:
+        """The merger, and the number of the reader whose indices it goes by."""
+        batch, reading, first = self._batch, self._options.reading, self._batch.readers[0].plan
+        if batch.skippers and owner.cuts:
+            for level in [level for level in owner.cutters() if level.is_tiling] or batch.skippers[:1]:
+                level.warn_of_fill(key, key in batch.cut_by)
+        number = batch.number_of(owner)
+        context = MergeContext(
+            key=key,
+            count=len(first),
+            may_skip=bool(batch.skippers),
+            weight=partial(_weight, self._in_hand, owner.weight_key, key, number or 0),
+            fill=skipped_fill(batch.skippers, key),
+            gradients=reading.gradients,
+        )
+        context = in_run(context, first, self._home, reading.blocks, self._options.note)
+        if number is None:
+            return make_merger(owner, None, context), 0
+        return make_merger(batch.cutters[number], batch.readers[number].plan, context), number
+
+    def add(self, group: Group, outputs: Outputs) -> None:
+        if self._mergers is None:
+            self._mergers = {key: self._opened(key, self._owners[key]) for key in outputs.keys if key in self._owners}
+        self._in_hand[:] = group, outputs
+        for key, (merger, number) in self._mergers.items():
+            indices = group.indices(number)
+            if group.is_skipped:
+                merger.all_skipped(indices[0], group.apart(outputs, key)[0])
+            elif key in outputs.joined and all(map(find, nest.leaves(value := outputs.joined[key]))):
+                merger.add_group(indices, value, rows_each(value, len(indices), group.stacks))
+            else:
+                for index, value in zip(indices, group.apart(outputs, key), strict=True):
+                    merger.add(index, value)
+        self._in_hand.clear()
+
+    def results(self) -> dict[Key, Any]:
+        mergers = self._mergers or {}
+        return {key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in mergers.items()}
+
+    def _at_home(self, leaf: Any) -> Any:
+        backend, home = find(leaf), self._home
+        if (
+            backend is not None
+            and backend is not home.backend
+            and backend.is_live(leaf, self._options.reading.gradients)
+        ):
+            return leaf  # Another framework could not carry its gradient.
+        return home.put(leaf, ours=True)
+
+
+def _weight(in_hand: Sequence[Any], named: Key | None, key: Key, number: int, index: int) -> Any:
+    """How much a piece of the group in hand counts in the mean of `key`. `named` is the key that says so, if any."""
+    if not in_hand or index not in (indices := in_hand[0].indices(number)):
+        return 1.0
+    (group, outputs), place = in_hand, indices.index(index)
+    if named is None:
+        return outputs.weights[key][place] if key in outputs.weights else group.weight(place)
+    if named in outputs.keys:
+        return group.apart(outputs, named)[place]
+    if named not in group.batch.data:
+        raise MissingKeyError(
+            f"weight={named!r} is neither an output nor an input; the keys are {[*outputs.keys, *group.batch.data]}. "
+            "Correct it."
+        )
+    return group.view(named, place) if named in group.batch.cut_by else group.batch.data[named]
+
+
+def _annotate(error: Exception, group: Group, is_spoiled: bool) -> None:
+    first, last, reader = group.indices()[0], group.indices()[-1], group.batch.readers[0]
+    which = f"piece {first}" if first == last else f"pieces {first} to {last}"
+    where = ""
+    with contextlib.suppress(SlicingError, TypeError):  # Not every plan says where its pieces lie.
+        bounds = (
+            f"{part.start}:{part.stop}".replace("None", "") if isinstance(part, slice) else str(part)
+            for part in reader.plan.window(first)
+        )
+        where = f", {'at' if first == last else 'from'} [{', '.join(bounds)}]"
+    error.add_note(f"fe_slicing: raised on {which} of {len(reader.plan)} (from 0), cut by {reader.name}{where}.")
+    if is_spoiled:
+        error.add_note(
+            "fe_slicing: Part of this call had already trained, so it cannot be made again with fewer pieces. Give "
+            "slices_per_call a number, or every UpdateOp merge_grad='batch'."
+        )
+    elif is_out_of_memory(error) and first == last:
+        error.add_note("fe_slicing: One piece does not fit in memory: use smaller pieces.")
+    elif is_out_of_memory(error):
+        error.add_note("fe_slicing: Lower slices_per_call, or set it to 'auto'.")
+
+
+@contextlib.contextmanager
+def progress_bar(total: int | None, unit: str, on: bool, **options: Any) -> Iterator[Callable[[int], Any]]:
+    """Yields a function that takes how many are done."""
+    if not on:
+        yield lambda done: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit=unit, **options) as bar:
+        yield lambda done: bar.update(done - bar.n)

@@ -1,0 +1,176 @@
+"""Reading a grid, which can cut the pieces of a whole call in one go and send its input ahead to a device."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
+from fe_slicing.backend._numpy._arrays import NUMPY
+from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._registry import find
+from fe_slicing.config._arguments import Key
+from fe_slicing.geometry._corners import IRREGULAR, Corners
+from fe_slicing.geometry._grid import Axis, GridPlan, grid_of, runs
+from fe_slicing.geometry._padding import LazyBox, cells_read, read_box
+from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._reader import Data, Reader, ReadOptions
+from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.kernels import _compiled as compiled
+
+
+def reader_for(name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None) -> Reader:
+    return (Reader if grid_of(plan) is None else GridReader)(name, plan, data, options, skip)
+
+
+class GridReader(Reader):
+    knows_shapes = True
+
+    @cached_property
+    def _grid(self) -> GridPlan:
+        return self.plan._fe_grid if self._part is None else self._part  # type: ignore[return-value]
+
+    @cached_property
+    def _arrays(self) -> dict[Key, list["_GridArray"]]:
+        return {key: [] for key in self.data}
+
+    def _array_cutter(self, key: Key, array: Any) -> Any:
+        self._arrays[key].append(own := _GridArray(self._grid.for_array(key, array), array, self._options))
+        return own.cutter()
+
+    def alike_until(self, position: int) -> int:
+        return self._grid.alike_until(position)
+
+    def piece_shape(self, key: Key, position: int) -> Shape:
+        first = self._arrays[key][0]
+        return first.grid.piece_shape(first.shape, position)
+
+    def joined(self, key: Key, positions: range, stacks: bool, place: Place) -> Any:
+        """Equal-shaped pieces, joined in memory of their own; or None if they must be cut one by one."""
+        first = self._arrays[key][0]
+        return first.group(positions, stacks, place) if first.cuts_groups and not nest.is_nest(self.data[key]) else None
+
+    def loses_first_axis(self, key: Key) -> bool:
+        return 0 in self._arrays[key][0].grid.dropped
+
+    def alike(self) -> Iterator[tuple[range, Callable[[int], Data]]]:
+        if not all(is_array(leaf) and None not in shape_of(leaf) for leaf in nest.leaves(dict(self.data))):
+            yield from super().alike()
+            return
+        start = 0
+        while start < self.count:
+            yield range(start, start := self.alike_until(start)), self._unread
+
+    def _unread(self, position: int) -> Data:
+        return {
+            key: nest.Structure(value).build(array.unread(position) for array in self._arrays[key])
+            for key, value in self.data.items()
+        }
+
+
+def _start_inside(axis: Axis, position: int) -> int:
+    start = axis.start(position)
+    return start if 0 <= start <= axis.length - axis.size(position) else IRREGULAR
+
+
+class _GridArray:
+    """One array under a grid. TensorFlow and JAX arrays in host memory are cut through NumPy, which is far faster."""
+
+    def __init__(self, grid: GridPlan, array: Any, options: ReadOptions) -> None:
+        self.grid, self.shape, self._array = grid, shape_of(array), array
+        self._stays_lazy = options.lazily and is_lazy(array)
+        self._home: Place | None = None  # Where pieces go back to, if they are cut through NumPy.
+        backend = find(array)
+        if (
+            backend
+            and not backend.mutable
+            and not backend.is_live(array, options.gradients)
+            and backend.is_on_host(array)
+        ):
+            self._home, self._array = Place.of(array), backend.to_numpy(array)
+        elif options.bound_for is not None and options.bound_for.device is not None and not options.lazily:
+            self._send_ahead(options.bound_for)
+        self._backend: Any = find(self._array)
+        self.cuts_groups = (
+            isinstance(self._backend, InPlaceBackend)
+            and not self._backend.is_live(self._array, options.gradients)
+            and dtypes.kind(self._backend.dtype(self._array)) != "O"
+        )
+        self._alike, self._piece_shape = range(0), self.shape
+
+    def _send_ahead(self, place: Place) -> None:
+        if not is_array(self._array) or dtypes.kind(dtype_of(self._array)) == "O":
+            return
+        grid, box = self.grid, [slice(0, length) for length in self.shape]
+        first, last = grid.extents(0), grid.extents(len(grid) - 1)
+        for at in grid.axes:
+            box[at] = cells_read(first[at][0], last[at][1], self.shape[at], grid.padding.mode)
+        swept = next((at for at, axis in grid.axes.items() if axis.count > 1), next(iter(grid.axes)))
+        self._array = place.uploader(self._array, swept, tuple(box))
+
+    def cutter(self) -> Callable[[int], Any]:
+        if self._stays_lazy:
+            return self.unread
+        cut, home, array = self.grid.cutter(self._array), self._home, self._array
+        if home is None:
+            return cut
+        return lambda position: home.put(NUMPY.copy(np.asarray(cut(position), array.dtype)), ours=True)
+
+    def unread(self, position: int) -> LazyBox:
+        return LazyBox(self._array, self.grid.extents(position), self.grid.dropped, self.grid.padding)
+
+    def group(self, positions: range, stacks: bool, place: Place) -> Tensor:
+        group = self._stacked(positions, place)
+        if not stacks:
+            group = group.reshape(group.shape[0] * group.shape[1], *group.shape[2:])
+        if self._home is not None and place.backend is None:
+            group = self._home.put(group, ours=True)
+        return place.put(group, ours=True)
+
+    @cached_property
+    def _corners(self) -> Corners:
+        starts = {at: partial(_start_inside, axis) for at, axis in self.grid.axes.items()}
+        return Corners(len(self.shape), self.grid.counts, starts)
+
+    @cached_property
+    def _unsqueeze(self) -> tuple[slice | None, ...]:
+        return (slice(None), *(None if at in self.grid.dropped else slice(None) for at in range(len(self.shape))))
+
+    def _stacked(self, positions: range, place: Place) -> Tensor:
+        """Copies of equal-shaped pieces on a new first axis."""
+        grid, array, backend = self.grid, self._array, self._backend
+        if positions.start not in self._alike:
+            self._alike = range(positions.start, grid.alike_until(positions.start))
+            self._piece_shape = grid.piece_shape(self.shape, positions.start)
+        group = backend.buffer((len(positions), *self._piece_shape), None, backend.dtype(array), backend.device(array))
+        memory, pieces = backend.host_view(array), backend.host_view(group)
+        if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
+            self._assign(group, positions, positions.start)
+            return group
+        pieces, team = pieces[self._unsqueeze], place.team(backend)
+        for own, stretch in self._corners.split(positions):
+            if stretch is None:
+                self._assign(group, own, positions.start)
+            else:
+                rows = slice(own.start - positions.start, own.stop - positions.start)
+                compiled.gather(pieces[rows], memory, stretch.page.corners[stretch.rows], team)
+        return group
+
+    def _assign(self, group: Tensor, positions: range, first: int) -> None:
+        """Without the compiled loops. Neighbours in a row are copied as one view."""
+        grid, (at, axis) = self.grid, next(reversed(self.grid.axes.items()))
+        regular = range(0)
+        if isinstance(axis, WindowAxis):
+            is_last_regular = not axis.is_moved and axis.last_size == axis.window
+            regular = range(axis.count - (not is_last_regular))
+        for position, many in runs(positions, grid.counts, regular):
+            extents = grid.extents(position)
+            start, size = extents[at][0], extents[at][1] - extents[at][0]
+            extents[at] = start, start + (many - 1) * axis.step + size
+            box = read_box(self._array, self.shape, extents, grid.padding)
+            windows = self._backend.window_view(box, at, size, axis.step)
+            rows = slice(position - first, position - first + many)
+            group[rows] = windows[(slice(None), *grid.squeeze)] if grid.dropped else windows

@@ -1,0 +1,224 @@
+"""Reading the pieces of a plan from a batch, one at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing._files import back_in, working_directory
+from fe_slicing.backend._base import Backend
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, refuse_mask, shape_of
+from fe_slicing.backend._registry import refuse_under_tracing
+from fe_slicing.config._arguments import Key
+from fe_slicing.errors import MissingKeyError, SlicingError, blame
+from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._grid import key_being_cut
+from fe_slicing.geometry._padding import as_it_was
+from fe_slicing.geometry._parts import Block
+from fe_slicing.geometry._piece import as_range
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, has_own_cut
+
+Data = Mapping[Key, Any]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How one batch is read.
+
+    Attributes:
+        gradients: Whether pieces must stay connected to their arrays for differentiation.
+        lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
+        skips: Whether to ask a slicer's `skip` about each piece.
+        bound_for: Where the pieces will go, so that their arrays can be sent there slab by slab.
+        framework: The one in which a plugin's own cutting code gets whole arrays, if not the input's.
+        directory: Where the relative paths of lazy arrays start from.
+        blocks: For each level, the block of `store` whose pieces are to be read.
+        seed: Gives the seed of the batch's random plans.
+        on_read: Called when a plan reads the batch.
+    """
+
+    gradients: bool = True
+    lazily: bool = False
+    skips: bool = True
+    bound_for: Place | None = None
+    framework: Backend | None = None
+    directory: str | None = field(default_factory=working_directory)
+    blocks: tuple[Block, ...] = ()
+    seed: Callable[[], tuple[int, ...]] = field(default_factory=partial(cache, draw_seed))
+    on_read: Callable[[], Any] = lambda: None
+
+    def for_plugin(self, leaf: Any) -> Any:
+        """A memmap stays as it is, since converting it might read it whole."""
+        return leaf if self.framework is None or isinstance(leaf, np.memmap) else Place(self.framework).put(leaf)
+
+
+def labelled_leaves(data: Data) -> Iterator[tuple[Key, str, Any]]:
+    for key, value in data.items():
+        for path, leaf in zip(nest.Structure(value).paths(repr(key)), nest.leaves(value), strict=True):
+            if leaf is not None:
+                yield key, path, leaf
+
+
+def first_leaf(value: Any) -> Any:
+    return next(leaf for leaf in nest.leaves(value) if leaf is not None)
+
+
+def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch: Data, options: ReadOptions) -> Plan:
+    """Ask the slicer called `name` for a plan of `data`, the keys of `batch` that it cuts, and check the answer."""
+
+    def read(key: Key) -> Any:
+        if key not in batch:
+            raise MissingKeyError(f"its plan reads the key {key!r}, but the keys present are {list(batch)}. Add it.")
+        refuse_under_tracing("a plan that reads the batch", batch[key])
+        options.on_read()
+        with back_in(options.directory):
+            return nest.map_leaves(_read_only, to_number(nest.map_leaves(as_it_was, batch[key])))
+
+    def seed() -> tuple[int, ...]:
+        refuse_under_tracing("a random plan", dict(data))  # Its draws would be compiled in.
+        return options.seed()
+
+    try:
+        shapes = {label: _cuttable_shape(label, leaf) for _, label, leaf in labelled_leaves(data)}
+        if not shapes:
+            raise SlicingError(f"the keys {list(data)} hold no array to cut. Slice a key that does.")
+        plan = hook(context := PlanContext(shapes, tuple(data), read, seed))
+        if not isinstance(plan, Plan):
+            raise TypeError(f"_plan must return a Plan, but returned {type(plan).__name__}.")
+        if len(plan) == 0:
+            raise SlicingError(f"the plan for keys {list(data)} has no pieces. Leave out empty batches.")
+        check_count(len(plan))
+    except (SlicingError, TypeError) as error:
+        blame(error, name)
+        raise
+    return plan._fe_for_shape(context.shape)
+
+
+def _read_only(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        leaf = leaf.view()
+        leaf.flags.writeable = False
+    return leaf
+
+
+def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
+    refuse_mask(leaf)
+    if hasattr(leaf, "iloc") and not is_array(leaf):
+        raise TypeError(f"key {label} holds a {type(leaf).__name__}. Pass its .to_numpy(), or a dict of its columns.")
+    if shape := shape_of(leaf):
+        return shape
+    if is_array(leaf) or isinstance(leaf, int | float | complex | str | bytes):
+        raise SlicingError(
+            f"key {label} is a scalar, which cannot be cut. Leave it out of `slice`: it then goes whole into "
+            "every call."
+        )
+    raise TypeError(f"key {label} holds a {type(leaf).__name__}, which cannot be cut. Pass an array.")
+
+
+class Reader:
+    """Cuts the pieces of any plan, through `Plan.cut`. What it gives may be views of the caller's arrays.
+
+    A piece's *position* is its turn in this reader. That is also its index in the plan, except in a block of `store`.
+
+    Args:
+        name: The slicer's, for errors.
+        plan: Where the pieces lie.
+        data: The keys to cut.
+        options: How to read them.
+        skip: Says whether the model is not to see a piece of the first key.
+
+    Attributes:
+        count: How many pieces it reads.
+        knows_shapes: Whether it has the methods of GridReader, which need nothing to be read piece by piece.
+    """
+
+    knows_shapes = False
+
+    def __init__(
+        self, name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None = None
+    ) -> None:
+        self.name, self.plan, self.data = name, plan, data
+        # `skip` looks at pieces on the host, so that those it leaves out never travel.
+        self._options = options if skip is None else replace(options, bound_for=None)
+        self._skip = skip if options.skips else None
+        block = options.blocks[0] if options.blocks else None
+        self._part = tiling_of(plan).restricted(block) if block and block.owned else None
+        self.count = len(plan if self._part is None else self._part)
+        self._cutters = {key: self._cutter(key, value) for key, value in data.items()}
+
+    def _cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
+        """A function from a position to that piece of one key."""
+        structure, cutters = nest.Structure(value), list[Any]()
+        for label, leaf in zip(structure.paths(repr(key)), nest.leaves(value), strict=True):
+            try:
+                cutters.append(leaf is not None and self._array_cutter(key, leaf))
+            except (SlicingError, TypeError) as error:
+                blame(error, f"{self.name}, key {label}")
+                raise
+            if is_lazy(leaf) and self._options.directory is not None:
+                cutters[-1] = partial(_cut_in, self._options.directory, cutters[-1])
+        if structure.is_leaf and cutters[0]:
+            return cutters[0]
+        return lambda position: structure.build([cut(position) if cut else None for cut in cutters])
+
+    def _array_cutter(self, key: Key, array: Any) -> Any:
+        array = as_it_was(array)
+        plan, part, loads = self.plan, self._part, is_lazy(array) and not self._options.lazily
+        if has_own_cut(plan) and not plan._fe_cuts_any_framework:
+            array = self._options.for_plugin(array)
+
+        def cut(position: int) -> Any:
+            token = key_being_cut.set(key)
+            try:
+                piece = plan.cut(array, position if part is None else part.index_of(position))
+            finally:
+                key_being_cut.reset(token)
+            return as_tensor(piece) if loads else piece
+
+        return cut
+
+    def read(self, key: Key, position: int) -> Any:
+        return self._cutters[key](position)
+
+    def indices(self, positions: range) -> Sequence[int]:
+        return positions if self._part is None else list(map(self._part.index_of, positions))
+
+    def pieces(self) -> Iterator[tuple[int, Data, bool]]:
+        """Each piece's index, its data, and whether it is skipped."""
+        for position in range(self.count):
+            data = {key: cut(position) for key, cut in self._cutters.items()}
+            is_skipped = self._skip is not None and self._skip(next(iter(data.values())))
+            yield position if self._part is None else self._part.index_of(position), data, is_skipped
+
+    def alike(self) -> Iterator[tuple[range, Callable[[int], Data]]]:
+        """Runs of pieces with equal shapes, each with a function that gives a piece's data as cheaply as can be."""
+        for index, data, _ in self.pieces():
+            yield range(index, index + 1), {index: data}.__getitem__
+
+    def must_merge_after(self, index: int) -> bool:
+        """Whether the pieces up to this one are to be merged before the next is cut."""
+        return False
+
+    def loses_first_axis(self, key: Key) -> bool:
+        """Whether the pieces of this key are rows of axis 0. Shapes and windows decide that, and never values."""
+        shape = shape_of(first_leaf(self.data[key]))
+        if not shape or shape_of(first_leaf(self.read(key, 0))) != shape[1:]:
+            return False
+        return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self._keeps_first_axis(key)
+
+    def _keeps_first_axis(self, key: Key) -> bool:
+        """For a piece whose shape would be the same whether it lost axis 0 or a later one."""
+        try:
+            lengths = [len(as_range(part)) for part in self.plan.piece(0).window]
+        except SlicingError:
+            return False
+        return lengths[0] > 1 and 1 in lengths
+
+
+def _cut_in(directory: str, cut: Callable[[int], Any], position: int) -> Any:
+    with back_in(directory):
+        return cut(position)

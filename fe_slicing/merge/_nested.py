@@ -1,0 +1,92 @@
+"""The merger of one slicer inside another."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.geometry._nested import NestedPlan
+from fe_slicing.geometry._piece import Piece
+from fe_slicing.geometry._plan import Plan, levels_of
+from fe_slicing.merge._base import MergeContext, Merger
+
+MakeMerger = Callable[[Plan, MergeContext], Merger]
+
+
+class NestedMerger(Merger):
+    """Holds one inner merger at a time. An outer piece whose pieces were all skipped counts as skipped.
+
+    `averaged_by` names an outer slicer that takes means of the inner results, if there is one.
+    """
+
+    borrows = True
+
+    def __init__(
+        self,
+        plan: NestedPlan,
+        make_outer: MakeMerger,
+        make_inner: MakeMerger,
+        context: MergeContext,
+        averaged_by: str | None,
+    ) -> None:
+        depth = len(levels_of(plan.outer))
+        self._plan, self._make_inner = plan, make_inner
+        self._outer = make_outer(
+            plan.outer, replace(context, weight=plan.outer.weight, _blocks=context._blocks[:depth])
+        )
+        # Inner results stay where they were made, since the outer merger is still to work on them.
+        self._context = replace(
+            context, _home=None, _averaged_by=averaged_by or context._averaged_by, _blocks=context._blocks[depth:]
+        )
+        self._inner: Merger | None = None
+        self._number, self._indices = 0, range(0)  # The outer piece in hand, and its pieces.
+
+    def _opened(self, index: int) -> Merger:
+        if self._inner is None or index not in self._indices:
+            self._close()
+            self._number = self._plan.split(index)[0]
+            self._indices, plan = self._plan.indices_in(self._number), self._plan.inner[self._number]
+            to_whole = partial(_in_whole, self._plan, self._number, self._context._to_whole)
+            self._inner = self._make_inner(plan, replace(self._context, weight=plan.weight, _to_whole=to_whole))
+        return self._inner
+
+    def _close(self) -> None:
+        if self._inner is not None:
+            inner, self._inner = self._inner, None
+            self._outer.add(self._number, inner.result())
+
+    def add(self, index: int, value: Any) -> None:
+        self._opened(index).add(index - self._indices.start, value)
+        if index == self._indices[-1]:
+            self._close()
+
+    def add_group(self, indices: Sequence[int], values: Any, rows: int | None) -> None:
+        start, unit = 0, 1 if rows is None else rows
+        while start < len(indices):
+            inner = self._opened(indices[start])
+            stop = bisect_left(indices, self._indices.stop)
+            own = [index - self._indices.start for index in indices[start:stop]]
+            is_run = own[-1] - own[0] == len(own) - 1
+            part = nest.map_leaves(itemgetter(slice(start * unit, stop * unit)), values)
+            inner.add_group(range(own[0], own[-1] + 1) if is_run else own, part, rows)
+            if indices[stop - 1] == self._indices[-1]:
+                self._close()
+            start = stop
+
+    def all_skipped(self, index: int, sample: Any) -> None:
+        inner = self._opened(index)
+        inner.all_skipped(index - self._indices.start, sample)
+        self._inner = None
+        self._outer.all_skipped(self._number, inner.result())
+
+    def result(self) -> Any:
+        self._close()
+        return self._outer.result()
+
+
+def _in_whole(plan: NestedPlan, outer: int, further: Callable[[Piece], Piece] | None, piece: Piece) -> Piece:
+    piece = plan.placed(outer, piece)
+    return piece if further is None else further(piece)

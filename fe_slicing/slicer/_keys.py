@@ -1,0 +1,194 @@
+"""Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, shape_of
+from fe_slicing.backend._registry import refuse_under_tracing
+from fe_slicing.config._arguments import Key
+from fe_slicing.config._filters import is_on
+from fe_slicing.errors import MissingKeyError, SlicingError, warn
+from fe_slicing.geometry._plan import Plan, levels_of
+
+
+@dataclass(frozen=True)
+class KeyedSlicer:
+    """A slicer with its keys resolved. `levels` holds those levels of a NestedSlicer that are on."""
+
+    slicer: Any
+    cuts: tuple[Key, ...]
+    merges: tuple[Key, ...]
+    levels: tuple["KeyedSlicer", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return type(self.slicer).__name__
+
+    def cutting(self, keys: Iterable[Key]) -> "KeyedSlicer":
+        """With `keys` to cut wherever it names none of its own."""
+        cuts = self.cuts or tuple(keys)
+        return replace(self, cuts=cuts, levels=tuple(level.cutting(cuts) for level in self.levels))
+
+    def cuts_any(self, present: Collection[Key]) -> bool:
+        return any(key in present for key in self.cuts)
+
+    def among(self, present: Collection[Key]) -> "KeyedSlicer":
+        """Without the levels whose keys are all absent."""
+        levels = tuple(level.among(present) for level in self.levels if level.cuts_any(present))
+        return replace(self, levels=levels) if self.levels else self
+
+    def flattened(self) -> list["KeyedSlicer"]:
+        return [self, *(own for level in self.levels for own in level.flattened())]
+
+    def cutters(self) -> list["KeyedSlicer"]:
+        """The levels that do the cutting, outermost first."""
+        return [own for own in self.flattened() if not own.levels]
+
+    def with_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
+        """The same levels, each with its plan for the first piece. A level with its own plain hook stays whole."""
+        return list(zip(self._planning(), (own for own, _ in levels_of(plan)), strict=True))
+
+    def _planning(self) -> list["KeyedSlicer"]:
+        is_whole = not self.levels or not self.slicer._fe_cuts_by_plan()
+        return [self] if is_whole else [own for level in self.levels for own in level._planning()]
+
+    def require(self, keys: Iterable[Key], present: Collection[Key]) -> None:
+        if missing := [key for key in keys if key not in present]:
+            raise MissingKeyError(
+                f"{self.name}: the key {missing[0]!r} is to be sliced, but the keys present are {list(present)}. "
+                "Correct `slice`, or add that key."
+            )
+
+    def is_skipped(self, piece: Any) -> bool:
+        refuse_under_tracing(f"{self.name}: skip", piece)
+        verdict = self.slicer._fe_skip(nest.map_leaves(lambda leaf: Place().put(as_tensor(leaf), private=True), piece))
+        if verdict is None or any(length != 1 for length in shape_of(verdict)):
+            raise TypeError(
+                f"{self.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any."
+            )
+        if (kind := dtype_of(verdict) if hasattr(verdict, "dtype") else type(verdict).__name__) != "bool":
+            warn(
+                self.slicer,
+                "verdict",
+                f"{self.name}: skip returned a value of type {kind}, not a bool, so every piece for which it is not 0 "
+                "is skipped. Return a comparison, such as piece.sum() == 0.",
+            )
+        return bool(verdict)
+
+    # What the slicer declares. `Slicer` explains each.
+
+    @property
+    def can_cut(self) -> bool:
+        return self.slicer._fe_can_cut()
+
+    @property
+    def streams(self) -> bool:
+        return self.slicer._fe_streams()
+
+    @property
+    def takes_the_rest(self) -> bool:
+        return self.slicer._fe_takes_the_rest
+
+    @property
+    def skips(self) -> bool:
+        return self.slicer._fe_skip is not None
+
+    @property
+    def is_tiling(self) -> bool:
+        return self.slicer._fe_tiles
+
+    @property
+    def weight_key(self) -> Key | None:
+        return self.slicer._fe_weight_key
+
+    def blends(self, plan: Plan) -> bool:
+        return self.slicer._fe_blends(plan)
+
+    def may_lack_batch(self, rank: int) -> bool:
+        return self.slicer._fe_may_lack_batch(rank)
+
+    def warn_of_fill(self, key: Key, is_cut: bool) -> None:
+        self.slicer._fe_warn_of_fill(key, is_cut)
+
+    def check_options(self, merged: Iterable[Key]) -> None:
+        self.slicer._fe_check_keys(self.cuts, merged)
+
+    def check_joinable(self) -> None:
+        for level in self.flattened():
+            level.slicer._fe_check_joinable()
+
+    def finishes(self, key: Key) -> list[Callable[[Any], Any]]:
+        """In the order in which they are applied."""
+        return [finish for level in reversed(self.cutters()) if (finish := level.slicer._fe_finish_of(key))]
+
+    def row_scale(self, key: Key) -> Fraction:
+        """The model's own output is merged by the innermost level, so that level's scale applies."""
+        return self.cutters()[-1].slicer._fe_row_scale(key)
+
+    def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
+        """What the innermost level gives to the cells of skipped pieces."""
+        return self.cutters()[-1].slicer._fe_fill_among_others(key, skipped_fill(skippers, key))
+
+
+def skippers_among(slicers: Iterable[KeyedSlicer]) -> list[KeyedSlicer]:
+    return [level for slicer in slicers for level in slicer.flattened() if level.skips]
+
+
+def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key) -> Any:
+    """What stands in for a skipped piece in an output whose own slicer has no say in that."""
+    return skippers[0].slicer._fe_fill_for(key) if skippers else 0
+
+
+def levels_in(item: Any) -> tuple[Any, ...]:
+    """The two slicers of a NestedSlicer, and none for anything else."""
+    return getattr(item, "_fe_levels", ())
+
+
+def keyed(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = None) -> list[KeyedSlicer]:
+    """The slicers that are on for a mode and dataset, with the keys that they name. None leaves them all on."""
+    found = []
+    for slicer in slicers:
+        if isinstance(slicer, type):
+            raise TypeError(f"Expected a Slicer, but got the class {slicer.__name__}. Call it: {slicer.__name__}(...).")
+        if not hasattr(slicer, "_fe_levels"):
+            raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
+        levels = tuple(keyed(slicer._fe_levels, mode, ds_id))
+        if (mode is not None and not is_on(slicer, mode, ds_id)) or (slicer._fe_levels and not levels):
+            continue
+        own = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
+        if len(levels) == 1:  # That level stands for the nesting, unless the nesting has hooks of its own.
+            level = replace(levels[0].cutting(own.cuts), merges=own.merges)
+            own = level if slicer._fe_streams() else replace(own, cuts=level.cuts, levels=(level,))
+        found.append(own)
+    return found
+
+
+def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:
+    """Every level cuts and merges just `key`, whatever keys it was given."""
+    return KeyedSlicer(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in slicer._fe_levels))
+
+
+def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:
+    for verb, remedy, keys in (
+        ("sliced", "To cut a key twice over, use NestedSlicer.", [own.cuts for own in slicers]),
+        (
+            "unsliced",
+            "Give each key one unslicer: `unslice` defaults to the `slice` keys.",
+            [own.merges for own in slicers],
+        ),
+    ):
+        owners: dict[Key, str] = {}
+        for slicer, own in zip(slicers, keys, strict=True):
+            for key in own:
+                if key in owners:
+                    raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {slicer.name}. {remedy}")
+                owners[key] = slicer.name
+    merging = next((slicer for slicer in slicers if slicer.merges), None)
+    if merging is not None and not any(slicer.cuts for slicer in slicers):
+        raise SlicingError(
+            f"{merging.name} unslices {list(merging.merges)}, but nothing is sliced. Add a slicer that cuts, "
+            "or give both the same mode and ds_id."
+        )

@@ -1,0 +1,5 @@
+"""A conformance kit for slicers."""
+
+from fe_slicing.testing._slicers import check_slicer
+
+__all__ = ["check_slicer"]
