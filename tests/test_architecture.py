@@ -1,6 +1,7 @@
-"""The floors, and the recorded public interface."""
+"""The floors, the walls between rooms, and the recorded public interface."""
 
 import ast
+import graphlib
 import inspect
 import re
 import sys
@@ -11,47 +12,131 @@ import pytest
 import fe_slicing as fs
 
 PACKAGE = Path(fs.__file__).parent
-FLOORS = [
-    {"errors", "nest", "_files", "_containers"},
-    {"kernels"},
-    {"backend", "config"},
-    {"geometry"},
-    {"merge", "batching", "plot"},
-    {"slicer"},
-    {"engine"},
-    {"network", "store", "testing"},
-    {"estimator"},
+FLOORS = [  # Within a floor, a room may import those before it.
+    ["errors", "_containers", "nest", "_files"],
+    ["kernels", "config", "backend", "geometry"],
+    ["merge", "batching", "plot"],
+    ["slicer"],
+    ["engine"],
+    ["network", "store", "testing"],
+    ["estimator"],
 ]
-FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
+ROOMS = [room for floor in FLOORS for room in floor]
+# The one exception, for which docs/architecture.md gives the reason.
+UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store._run")}
+# Members of torch, xarray and fsspec that happen to share a name with one of ours.
+FOREIGN = {"backend": {"_buffers"}, "store": {"_data", "_join"}}
+HOOKS = {"_slice_batch", "_unslice_batch", "_plan", "_merger"}
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "scipy"}
 RECORD = Path(__file__).parent / "data" / "public_interface.txt"
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {module_of(path): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+def room_of(module):
+    return f"{module}.".split(".")[1]
+
+
+def imports(tree):
+    """Every module that it names: inside functions, for type checking, and in strings too."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("room", sorted(FLOOR_OF))
-def test_imports_run_down_the_floors(room):
-    files = [*(PACKAGE / room).rglob("*.py"), *PACKAGE.glob(f"{room}.py")]
-    assert files
-    for path in files:
-        for package, other, *_ in (f"{name}.".split(".") for name in imports(path)):
-            assert package not in FRAMEWORKS or room == "backend", f"{path} imports {package}"
-            if package == "fe_slicing" and other != room:
-                assert FLOOR_OF[other] < FLOOR_OF[room] or FLOOR_OF[other] == 0 or other == "store", (
-                    f"{path} imports {other}"
-                )
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names)
+        elif isinstance(node, ast.Constant) and node.value in TREES.keys() - {"fe_slicing"}:
+            yield node.value
 
 
 def test_every_room_has_a_floor():
-    rooms = {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
-    assert rooms - {"__init__"} == set(FLOOR_OF)
+    assert set(map(room_of, TREES)) == {"", *ROOMS}
+
+
+def test_imports_run_down_the_floors():
+    pairs = {(module, other) for module, tree in TREES.items() for other in imports(tree) if room_of(module)}
+    assert {room_of(module) for module, other in pairs if other.split(".")[0] in FRAMEWORKS} == {"backend"}
+    height = {room: number for number, room in enumerate([*ROOMS, ""])}
+    assert {(a, b) for a, b in pairs if b in TREES and height[room_of(b)] > height[room_of(a)]} == UPWARD
+
+
+def test_no_file_is_in_an_import_circle():
+    graph = {module: {other for other in imports(tree) if other in TREES} - {module} for module, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[a-zA-Z]\w*", name) is not None
+
+
+def defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_self(node.value):
+            yield node.attr
+
+
+def is_self(node):
+    return isinstance(node, ast.Name) and node.id == "self"
+
+
+def used(tree):
+    """The members that it names: after a dot, as a keyword, in an import, or as a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (alias.name for alias in node.names if f"{node.module}.{alias.name}" not in TREES)
+        for field in ("attr", "arg") if isinstance(node, ast.Attribute | ast.keyword) else ("value",):
+            yield getattr(node, field, None)
+
+
+def trespasses(trees):
+    """Each use of a private member that only other rooms define, and each override of another room's."""
+    owned, classes = {}, {}
+    for module, tree in trees.items():
+        owned.setdefault(room_of(module), set()).update(filter(is_private, [*defined(tree), module.split(".")[-1]]))
+        classes.update({node.name: (module, node) for node in ast.walk(tree) if isinstance(node, ast.ClassDef)})
+
+    def ancestors(node):
+        for base in (classes.get(ast.unparse(base).split(".")[-1]) for base in node.bases):
+            if base and base[1] is not node:
+                yield from (base, *ancestors(base[1]))
+
+    for module, tree in trees.items():
+        others = set().union(*owned.values()) - owned[room_of(module)]
+        found = set(filter(is_private, used(tree))) & others
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+            for home, base in ancestors(node):
+                if room_of(home) != room_of(module):
+                    found |= set(filter(is_private, {*defined(node), *used(node)})) & set(defined(base))
+        yield from (f"{module}: {name}" for name in sorted(found - HOOKS - FOREIGN.get(room_of(module), set())))
+
+
+def test_no_room_reaches_for_the_private_members_of_another():
+    assert list(trespasses(TREES)) == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "thing._secret()",
+        "getattr(thing, '_secret')",
+        "replace(thing, _secret=1)",
+        "from fe_slicing.a import _secret",
+        "class Own(Thing):\n def _secret(self): ...",
+    ],
+)
+def test_a_trespass_would_be_seen(code):
+    trees = {"fe_slicing.a": ast.parse("class Thing:\n def _secret(self): ..."), "fe_slicing.b": ast.parse(code)}
+    assert list(trespasses(trees)) == ["fe_slicing.b: _secret"]
 
 
 def signature(fn):
@@ -60,7 +145,7 @@ def signature(fn):
 
 
 def public_interface():
-    hooks = {"_slice_batch", "_unslice_batch", "_plan", "_merger", "__call__"}
+    hooks = {*HOOKS, "__call__"}
     seen = set()
     for name in fs.__all__:
         item = getattr(fs, name)

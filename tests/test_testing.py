@@ -1,9 +1,11 @@
+import dataclasses
 import threading
 
 import numpy as np
 import pytest
 
 import fe_slicing as fs
+from tests.slicer.public_windows import Blend, FromScratch, Listed
 from tests.slicer.test_plugins import Alternate, Shifted
 from tests.support import Halves, noise
 
@@ -110,3 +112,83 @@ def test_a_plugin_can_limit_the_backends_or_opt_out_of_the_round_trip():
     assert fs.check_slicer(Shifted((3, 4)), X, round_trip=False) is None
     with pytest.raises(fs.SlicingError, match="Unknown framework"):
         fs.check_slicer(Halves(), X, backends="numpy")
+
+
+def planned(**members):
+    """A slicer of rows 0:2 and 2:5, with these members in its plan."""
+    plan = type("Own", (Listed,), members)
+    return type("Own", (fs.Slicer,), {"_plan": lambda self, context: plan([((0, 2),), ((2, 5),)])})()
+
+
+def misplaced(**fields):
+    return planned(piece=lambda self, index: dataclasses.replace(fs.Plan.piece(self, index), **fields))
+
+
+@pytest.mark.parametrize(
+    ("slicer", "rule", "words"),
+    [
+        (planned(weight=lambda self, index: 1), "weights", r"\[14, 21\] cells, but weigh \[1., 1.\]"),
+        (planned(weight=lambda self, index: -1), "weights", "0 or more"),
+        (planned(weight=lambda self, index: np.nan), "weights", "finite"),
+        (planned(cut=lambda self, array, index: array[index : index + 2]), "pieces", "`cut` gives others"),
+        (misplaced(origin=(0, 0)), "pieces", "does not lie at its origin"),
+        (misplaced(origin=(0,)), "pieces", "an entry for each of 2 axes"),
+        (misplaced(index=0), "pieces", "with that index"),
+        (misplaced(axes=(1,)), "pieces", "not among its axes"),
+        (misplaced(core=(slice(0, 5), slice(0, 7))), "pieces", "not within its window"),
+        (misplaced(window=(slice(0, 9), slice(0, 7))), "pieces", "not within 0 to 5"),
+        (misplaced(window=(slice(0, 5), slice(0, 7))), "pieces", r"but window\(0\) is"),
+    ],
+)
+def test_a_plan_with_wrong_weights_or_pieces_is_caught(slicer, rule, words):
+    for own in (slicer, fs.NestedSlicer(fs.FlipSlicer(1, slice="x", unslice=None), slicer)):
+        with pytest.raises(AssertionError, match=f'Own breaks the rule "{rule}".*{words}'):
+            fs.check_slicer(own, X, backends="np")
+
+
+class Rows(fs.Slicer):
+    def _plan(self, context):
+        return self.plan([((0, 2),), ((2, 5),)])
+
+
+class Equal(Listed):
+    def weight(self, index):
+        return 1
+
+
+class Mirrored(Listed):
+    def cut(self, array, index):
+        return super().cut(array, index)[::-1]
+
+
+def test_other_weights_can_be_meant_and_moved_cells_are_warned_of():
+    (slicer := Rows()).plan = Equal
+    assert fs.check_slicer(slicer, X, weights_by_size=False) is None
+    slicer.plan = Mirrored
+    with pytest.warns(fs.SlicingWarning, match="Override `piece`"):
+        fs.check_slicer(slicer, X, backends="np")
+
+
+class ByWholeInput(Blend):
+    def add(self, index, value):
+        if self.total is None:
+            self.all_skipped(index, value)
+        self.total[self.context.piece(index).window] += value
+        self.weights[self.context.piece(index).window] += 1
+
+
+class BlockFromZero(Blend):
+    def result(self):
+        return super().result() + self.context.block[0].start
+
+
+class WithMerger(FromScratch):
+    def _merger(self, context):
+        return self.merger(context, np.positive, [])
+
+
+@pytest.mark.parametrize(("merger", "rule"), [(ByWholeInput, "nesting"), (BlockFromZero, "blocks")])
+def test_a_merger_that_is_right_only_on_the_whole_input_is_caught(merger, rule):
+    (slicer := WithMerger((2, 4))).merger = merger
+    with pytest.raises(AssertionError, match=f'breaks the rule "{rule}"'):
+        fs.check_slicer(slicer, X, backends="np")

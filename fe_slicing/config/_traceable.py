@@ -104,9 +104,19 @@ def _signing(init: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+def with_state(*names: str) -> Callable[[T], T]:
+    """Mark the attributes that a built-in's constructor sets, and that change as it runs."""
+
+    def mark(cls: Any) -> Any:
+        cls._fe_state = names
+        return cls
+
+    return mark
+
+
 def configuration_of(item: Any) -> set[str]:
-    """The attributes that our own constructors set, less those that the class lists in `_fe_saved` as state."""
-    return set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_saved", ()))
+    """The attributes that our own constructors set, less those that `with_state` has marked."""
+    return set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_state", ()))
 
 
 def _snapshot(value: Any) -> Any:

@@ -10,8 +10,7 @@ from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key, listed
 from fe_slicing.engine._group import BatchReader, Read
 from fe_slicing.errors import MissingKeyError, SlicingError
-from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, input_shape
+from fe_slicing.geometry._derived import SubsetPlan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.merge._base import MergeContext, in_run
 from fe_slicing.slicer import _plain as plain
@@ -115,7 +114,8 @@ def reverse_slicers(
                 cut = batch.readers[number].plan, [piece[1][number] for piece in kept], kept[0][3]
                 result[key] = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
             else:
-                given = _Given(plan, indices) if plan is not None and len(indices) == len(values) else None
+                # An unslicer knows the pieces by their places in the list.
+                given = SubsetPlan(plan, indices) if plan is not None and len(indices) == len(values) else None
                 result[key] = plain.merge_as_remembered(own, values, in_run(context, given))
     return result
 
@@ -130,22 +130,6 @@ def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> BatchReade
         raise SlicingError("its plan is random, and this thread has cut nothing with it. Call forward_slicers first.")
 
     return BatchReader(planners, original, ReadOptions(seed=plain.remembered_seed(planners[0]) or no_seed))
-
-
-class _Given(Plan):
-    """The pieces of a plan that were not skipped. By hand, an unslicer knows them by their places in the list."""
-
-    def __init__(self, plan: Plan, indices: Sequence[int]) -> None:
-        self._plan, self._indices, self._fe_shape = plan, indices, input_shape(plan)
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def window(self, index: int) -> Window:
-        return self._plan.window(self._indices[index])
-
-    def piece(self, index: int) -> Piece:
-        return replace(self._plan.piece(self._indices[index]), index=index)
 
 
 def _column(own: KeyedSlicer, pieces: Sequence[Data], key: Key) -> list[Any]:

@@ -51,13 +51,13 @@ class Function:
 
     fn: Callable[..., Any]
     slicers: Sequence[KeyedSlicer]
-    slices_per_call: int | str
-    per_sample: Sequence[Key]
-    device: Any
-    progress: bool
-    recompute: bool
-    join: str | None
-    origin: str | None
+    slices_per_call: int | str = 1
+    per_sample: Sequence[Key] = ()
+    device: Any = None
+    progress: bool = False
+    recompute: bool = False
+    join: str | None = None
+    origin: str | None = None
 
     def slicers_for(self, data: Data) -> list[KeyedSlicer]:
         if self.origin is not None and self.origin in data:

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from fe_slicing._files import local_path, replacing
+from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._system import loggable
 from fe_slicing.estimator._trace import Data, Trace, without_ds_id
@@ -19,6 +20,7 @@ def _cell(value: Any) -> str:
     return f"'{value}" if is_formula else str(value)
 
 
+@with_state("_rows")
 class CSVLogger(Trace):
     """Writes a row at the end of each mode of each epoch. Rows of an earlier run in the same file are kept.
 
@@ -38,7 +40,6 @@ class CSVLogger(Trace):
         <BLANKLINE>
     """
 
-    _fe_saved = ("_rows",)
     _runs_last = 1
     _reads_every_batch = False
 

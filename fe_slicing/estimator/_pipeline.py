@@ -18,7 +18,7 @@ from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._workers import prefetched
-from fe_slicing.network._network import BatchSource, checked_items
+from fe_slicing.network._network import checked_items, pass_over
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
 from fe_slicing.network._predict import as_numpy
 
@@ -40,7 +40,7 @@ def _is_indexed(source: Any) -> bool:
 
 
 @traceable()
-class Pipeline(BatchSource):
+class Pipeline:
     """Turns datasets into batches. Training data is shuffled anew each epoch.
 
     Args:
@@ -158,9 +158,6 @@ class Pipeline(BatchSource):
         tasks = _passes(name, one_pass, steps)
         return prefetched(make, tasks, self.num_process, (*seed, 1)) if ahead and self.num_process else map(make, tasks)
 
-    def _one_pass(self, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterator[dict[str, Any]]]:
-        return self._source(mode, epoch, ds_id)[0], self._batches(mode, epoch, ds_id)
-
     def get_results(
         self, mode: str = "train", epoch: int = 1, ds_id: str = "", num_steps: int = 1, shuffle: bool = False
     ) -> Any:
@@ -170,6 +167,11 @@ class Pipeline(BatchSource):
             raise SlicingError("shuffle needs a dataset that can be indexed. Have the loader itself shuffle.")
         batches = list(itertools.islice(self._batches(mode, epoch, ds_id, shuffle, ahead=False), steps))
         return batches[0] if steps == 1 else batches
+
+
+@pass_over.register
+def _pass_over(pipeline: Pipeline, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterator[dict[str, Any]]]:
+    return pipeline._source(mode, epoch, ds_id)[0], pipeline._batches(mode, epoch, ds_id)
 
 
 def _as_dict(value: Any) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter, ever_scheduled
+from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._network import loss_keys, writes
 
 
+@with_state("best", "wait")
 class _Watcher(Trace):
-    _fe_saved: tuple[str, ...] = ("best", "wait")
     _reads_every_batch = False
     _needs_its_mode = True
 
@@ -95,6 +96,7 @@ class EarlyStopping(_Watcher):
             self.system.stop_training = True
 
 
+@with_state("best", "wait", "model_path")
 class BestModelSaver(_Watcher):
     """Saves a model's weights after each evaluation that is the best so far.
 
@@ -115,8 +117,6 @@ class BestModelSaver(_Watcher):
         >>> saver.inputs
         ['accuracy']
     """
-
-    _fe_saved = ("best", "wait", "model_path")
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ class GridReader(Reader):
         return {key: [] for key in self.data}
 
     def _array_cutter(self, key: Key, array: Any) -> Any:
-        self._arrays[key].append(own := _GridArray(self._grid.for_array(key, array), array, self._options))
+        self._arrays[key].append(own := _GridArray(self._grid.for_array(key, array), array, self.options))
         return own.cutter()
 
     def alike_until(self, position: int) -> int:

@@ -227,6 +227,10 @@ def _are_slices(window: Any) -> bool:
     return isinstance(window, tuple) and all(isinstance(part, slice) for part in window)
 
 
+def for_shape(plan: Plan, shape: Shape) -> Plan:
+    return plan._fe_for_shape(shape)
+
+
 def summary_of(plan: Plan) -> str:
     return plan._fe_summary()
 

@@ -20,7 +20,7 @@ from fe_slicing.geometry._grid import key_being_cut
 from fe_slicing.geometry._padding import as_it_was
 from fe_slicing.geometry._parts import Block
 from fe_slicing.geometry._piece import as_range
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, has_own_cut
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, has_own_cut
 
 Data = Mapping[Key, Any]
 
@@ -95,7 +95,7 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
     except (SlicingError, TypeError) as error:
         blame(error, name)
         raise
-    return plan._fe_for_shape(context.shape)
+    return for_shape(plan, context.shape)
 
 
 def _read_only(leaf: Any) -> Any:
@@ -143,14 +143,14 @@ class Reader:
     ) -> None:
         self.name, self.plan, self.data = name, plan, data
         # `skip` looks at pieces on the host, so that those it leaves out never travel.
-        self._options = options if skip is None else replace(options, bound_for=None)
+        self.options = options if skip is None else replace(options, bound_for=None)
         self._skip = skip if options.skips else None
         block = options.blocks[0] if options.blocks else None
         self._part = tiling_of(plan).restricted(block) if block and block.owned else None
         self.count = len(plan if self._part is None else self._part)
-        self._cutters = {key: self._cutter(key, value) for key, value in data.items()}
+        self._cutters = {key: self.key_cutter(key, value) for key, value in data.items()}
 
-    def _cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
+    def key_cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
         """A function from a position to that piece of one key."""
         structure, cutters = nest.Structure(value), list[Any]()
         for label, leaf in zip(structure.paths(repr(key)), nest.leaves(value), strict=True):
@@ -159,17 +159,17 @@ class Reader:
             except (SlicingError, TypeError) as error:
                 blame(error, f"{self.name}, key {label}")
                 raise
-            if is_lazy(leaf) and self._options.directory is not None:
-                cutters[-1] = partial(_cut_in, self._options.directory, cutters[-1])
+            if is_lazy(leaf) and self.options.directory is not None:
+                cutters[-1] = partial(_cut_in, self.options.directory, cutters[-1])
         if structure.is_leaf and cutters[0]:
             return cutters[0]
         return lambda position: structure.build([cut(position) if cut else None for cut in cutters])
 
     def _array_cutter(self, key: Key, array: Any) -> Any:
         array = as_it_was(array)
-        plan, part, loads = self.plan, self._part, is_lazy(array) and not self._options.lazily
+        plan, part, loads = self.plan, self._part, is_lazy(array) and not self.options.lazily
         if has_own_cut(plan) and not plan._fe_cuts_any_framework:
-            array = self._options.for_plugin(array)
+            array = self.options.for_plugin(array)
 
         def cut(position: int) -> Any:
             token = key_being_cut.set(key)
@@ -208,9 +208,9 @@ class Reader:
         shape = shape_of(first_leaf(self.data[key]))
         if not shape or shape_of(first_leaf(self.read(key, 0))) != shape[1:]:
             return False
-        return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self._keeps_first_axis(key)
+        return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self.keeps_first_axis(key)
 
-    def _keeps_first_axis(self, key: Key) -> bool:
+    def keeps_first_axis(self, key: Key) -> bool:
         """For a piece whose shape would be the same whether it lost axis 0 or a later one."""
         try:
             lengths = [len(as_range(part)) for part in self.plan.piece(0).window]

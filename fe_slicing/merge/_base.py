@@ -53,7 +53,10 @@ class MergeContext:
     _note: Callable[[Key, Placement], Any] | None = field(default=None, repr=False)
 
     def piece(self, index: int) -> Piece:
-        """Where a piece lies in the whole input, through any nesting. An unslicer gets those of the first slicer."""
+        """Where a piece lies in the whole input, through any nesting. An unslicer gets those of the first slicer.
+
+        Inside a nesting, a merger's result stands for one outer piece. `plan.piece` says where a piece lies in that.
+        """
         piece = self._known_plan().piece(index)
         return piece if self._to_whole is None else self._to_whole(piece)
 
@@ -90,6 +93,12 @@ def in_run(
     return replace(context, _first_plan=first_plan, _home=home, _blocks=blocks, _note=note)
 
 
+def inside(context: MergeContext, to_whole: Callable[[Piece], Piece]) -> MergeContext:
+    """The context of a merger within an outer piece. `to_whole` moves a piece to the coordinates of `context`."""
+    further = context._to_whole
+    return replace(context, _to_whole=to_whole if further is None else lambda piece: further(to_whole(piece)))
+
+
 class Merger(ABC):
     """Puts one output together. A new one is made for every batch, key, and tensor within a key.
 
@@ -99,7 +108,7 @@ class Merger(ABC):
         borrows: Set it to get the model's own tensors, in the model's framework, in place of copies. They are then
             valid only during the call, and must not be changed.
         fills_block: Set it if the result has the input's rank, and on the cut axes covers just `context.block`.
-            `store` then adds only the pieces that may reach into the block.
+            `store` then adds only the pieces that may reach into the block. Place them by `context.plan.piece`.
 
     Example:
         >>> class Last(fs.Merger):

@@ -9,9 +9,8 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.geometry._nested import NestedPlan
-from fe_slicing.geometry._piece import Piece
 from fe_slicing.geometry._plan import Plan, levels_of
-from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._base import MergeContext, Merger, inside
 
 MakeMerger = Callable[[Plan, MergeContext], Merger]
 
@@ -49,8 +48,8 @@ class NestedMerger(Merger):
             self._close()
             self._number = self._plan.split(index)[0]
             self._indices, plan = self._plan.indices_in(self._number), self._plan.inner[self._number]
-            to_whole = partial(_in_whole, self._plan, self._number, self._context._to_whole)
-            self._inner = self._make_inner(plan, replace(self._context, weight=plan.weight, _to_whole=to_whole))
+            context = inside(replace(self._context, weight=plan.weight), partial(self._plan.placed, self._number))
+            self._inner = self._make_inner(plan, context)
         return self._inner
 
     def _close(self) -> None:
@@ -85,8 +84,3 @@ class NestedMerger(Merger):
     def result(self) -> Any:
         self._close()
         return self._outer.result()
-
-
-def _in_whole(plan: NestedPlan, outer: int, further: Callable[[Piece], Piece] | None, piece: Piece) -> Piece:
-    piece = plan.placed(outer, piece)
-    return piece if further is None else further(piece)

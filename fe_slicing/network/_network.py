@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import singledispatch
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
@@ -35,12 +35,10 @@ def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list
     return found
 
 
-class BatchSource(ABC):
-    """What `Network.transform` needs of a Pipeline, which is on a higher floor."""
-
-    @abstractmethod
-    def _one_pass(self, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterable[dict[str, Any]]]:
-        """The dataset's id, which need not be given if it is the only one, and its batches."""
+@singledispatch
+def pass_over(data: Any, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterable[dict[str, Any]]] | None:
+    """For a Pipeline, which registers itself here, the dataset's id and its batches. The id need not be given."""
+    return None
 
 
 @traceable()
@@ -143,8 +141,8 @@ class Network:
             A new dict, or a list of them, with the inputs, the outputs (with slicers on, those that are
             unsliced) and what `pops` wrote. Outputs are detached, and in the model's framework.
         """
-        if isinstance(data, BatchSource):
-            ds_id, batches = data._one_pass(mode, epoch, ds_id)
+        if (found := pass_over(data, mode, epoch, ds_id)) is not None:
+            ds_id, batches = found
             return list(map(stage_of(self, mode, epoch, ds_id).run, batches))
         stage = stage_of(self, mode, epoch, ds_id)
         if isinstance(data, Sequence) and not isinstance(data, str):

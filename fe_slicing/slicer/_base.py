@@ -10,7 +10,7 @@ import numpy as np
 from fe_slicing.backend._base import Tensor
 from fe_slicing.config._arguments import Key, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
-from fe_slicing.config._traceable import traceable
+from fe_slicing.config._traceable import traceable, with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._plan import Plan, PlanContext
@@ -25,6 +25,7 @@ _NOT_COMPARED = ("minibatch_size", "_fe_call", "_fe_is_chosen")
 
 
 @traceable()
+@with_state("minibatch_size")
 class Slicer:
     """Cuts some keys of a batch into pieces, and merges some keys of the results.
 
@@ -59,7 +60,6 @@ class Slicer:
     _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
     _fe_needs_plan = True  # Whether merging needs to know what was cut.
     _fe_tiles = False  # Whether its pieces are windows or tiles in space.
-    _fe_saved = ("minibatch_size",)
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
         self.slice_inputs = keys(slice, "slice")

@@ -21,9 +21,9 @@ from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place, in_memory, is_lazy, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._derived import UnplacedPlan
 from fe_slicing.geometry._grid import grid_of
-from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, Shape, input_shape, summary_of
+from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._keyed import KeyMerger
@@ -135,47 +135,26 @@ def _memory_of(slicer: Any) -> _Memory:
 # Plain hooks, as the engine sees them.
 
 
-class _PlainPlan(Plan):
-    """What a plain hook cut. It lies where the streaming plan says, if the hook kept the pieces' number and shapes."""
+class _PlainPlan(UnplacedPlan):
+    """What a plain hook cut. `record` is what its `super()` call left, if it made one."""
 
-    def __init__(self, own: KeyedSlicer, shape: Shape, count: int, record: _Record | None, like: Plan | None) -> None:
-        self._own, self._count, self.record, self._like = own, count, record, like
-        self._fe_shape, self._fe_grid, self.is_reordered = shape, grid_of(like), False
-
-    def __len__(self) -> int:
-        return self._count
-
-    def _no_places(self) -> SlicingError:
-        return SlicingError(
-            f"{self._own.name} cuts through the plain hook, which does not say where pieces lie. Give it a _plan."
-        )
-
-    def window(self, index: int) -> Window:
-        if self._like is None:
-            raise self._no_places()
-        return self._like.window(index)
-
-    def piece(self, index: int) -> Piece:
-        if self._like is None or self.is_reordered or input_shape(self._like) != self._fe_shape:
-            raise self._no_places()
-        return self._like.piece(index)
+    def __init__(
+        self, own: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: _Record | None, is_reordered: bool
+    ) -> None:
+        like = record.plan if record and record.plan is not None and _fits(record.plan, shape, pieces) else None
+        super().__init__(own.name, shape, len(pieces), like, is_reordered)
+        self._own, self.record = own, record
 
     def cut(self, array: Any, index: int) -> Any:
         key = self._own.cuts[0]
         return open_reader(self._own, {key: array}, ReadOptions(skips=False)).read(key, index)
-
-    def weight(self, index: int) -> float:
-        return 1.0 if self._like is None else self._like.weight(index)
-
-    def _fe_summary(self) -> str:
-        return f"{super()._fe_summary()} by {self._own.name}" if self._like is None else summary_of(self._like)
 
 
 class _PlainReader(Reader):
     plan: _PlainPlan
 
     def __init__(self, own: KeyedSlicer, batch: Data, options: ReadOptions, level: str) -> None:
-        self._own, self._level, self._options = own, level, options
+        self._own, self._level = own, level
         data = {key: nest.map_leaves(options.for_plugin, batch[key]) for key in own.cuts if key in batch}
         memory = _memory_of(own.slicer)
         with memory.holding(record=None, own=own, key=None, batch=batch, options=options, made=None):
@@ -183,12 +162,10 @@ class _PlainReader(Reader):
             record, made = memory.record, memory.made  # Left by the built-in hook, if the override called it.
         record, pieces = record or _record_from_shapes(own, batch, options), next(iter(self._columns.values()))
         shape = next((shape_of(leaf) for _, _, leaf in labelled_leaves(data)), ())
-        like = record.plan if record and record.plan is not None and _fits(record.plan, shape, pieces) else None
-        plan = _PlainPlan(own, shape, len(pieces), record, like)
-        plan.is_reordered = _is_reordered(made or [], list(self._columns.values())[-1])
+        plan = _PlainPlan(own, shape, pieces, record, _is_reordered(made or [], list(self._columns.values())[-1]))
         super().__init__(own.name, plan, data, options, own.is_skipped if own.skips else None)
 
-    def _cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
+    def key_cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
         column = self._columns[key]
         return lambda position: nest.map_leaves(in_memory, column[position])
 
@@ -196,7 +173,7 @@ class _PlainReader(Reader):
         grid = grid_of(self.plan)
         return super().loses_first_axis(key) if grid is None else 0 in grid.dropped
 
-    def _keeps_first_axis(self, key: Key) -> bool:
+    def keeps_first_axis(self, key: Key) -> bool:
         """A copy of the slicer cuts the batch less one row. A piece that keeps axis 0 is then shorter."""
 
         def shorter(leaf: Any) -> Any:
@@ -204,7 +181,7 @@ class _PlainReader(Reader):
 
         try:
             own = replace(self._own, slicer=copy.deepcopy(self._own.slicer))
-            other = _PlainReader(own, nest.map_leaves(shorter, dict(self.data)), self._options, self._level)
+            other = _PlainReader(own, nest.map_leaves(shorter, dict(self.data)), self.options, self._level)
             return shape_of(first_leaf(other.read(key, 0))) != shape_of(first_leaf(self.read(key, 0)))
         except Exception:  # It needs just this many rows, as one does that takes them one by one.
             return False

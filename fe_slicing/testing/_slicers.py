@@ -13,13 +13,16 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number, to_tensor
 from fe_slicing.config._arguments import listed
 from fe_slicing.config._traceable import describe
+from fe_slicing.engine._function import Function
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._piece import Piece
+from fe_slicing.geometry._plan import Plan, for_shape
 from fe_slicing.geometry._reader import ReadOptions
-from fe_slicing.merge._base import MergeContext, in_run
+from fe_slicing.merge._base import MergeContext, in_run, inside
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import for_one_key
+from fe_slicing.store._blocks import Blocks
 from fe_slicing.testing._plans import Broken, check_pieces, check_weights
 
 _READING = ReadOptions(gradients=False, skips=False, directory=None, seed=lambda: (0,))  # A random plan then repeats.
@@ -37,9 +40,9 @@ def check_slicer(
 
     The rules are: "unchanged inputs"; "round trip", that merging the pieces gives the example back; "reuse",
     that a batch of another shape in between changes nothing; "hooks agree", for a class with both plain and
-    streaming hooks; "pickling"; "backends agree"; and for a slicer with a plan, "pieces", that they lie where it
-    says, and "weights". A slicer that only merges gets three variants of the example as its pieces, and has no round
-    trip.
+    streaming hooks; "pickling"; "backends agree"; "nesting" and "blocks", that the round trip also holds inside a
+    NestedSlicer and in `store`; and for a slicer with a plan, "pieces", that they lie where it says, and "weights".
+    A slicer that only merges gets three variants of the example as its pieces, and has no round trip.
 
     Args:
         slicer: The slicer. It is checked on copies of itself.
@@ -73,6 +76,8 @@ def check_slicer(
     for name, result in zip(names[1:], results[1:], strict=True):
         with _rule(slicer, "backends agree", f"{names[0]} and {name}"):
             _compare_all(result, results[0])
+    if round_trip and "np" in names:
+        _check_blocks(used, example)
 
 
 def _check_plan(slicer: Slicer, example: np.ndarray, backend: str, weights_by_size: bool) -> None:
@@ -87,6 +92,33 @@ def _check_plan(slicer: Slicer, example: np.ndarray, backend: str, weights_by_si
                 check_weights(its_plan, weights_by_size)
 
 
+def _check_blocks(slicer: Slicer, example: np.ndarray) -> None:
+    """Have `store` merge the example's own pieces, in two blocks along each axis."""
+    own = for_one_key(slicer, key := next(iter(slicer.unslice_inputs or slicer.slice_inputs), 0))
+    if not own.streams or own.levels or own.skips or example.dtype.kind in "OSU":
+        return
+    plain.open_reader(own, batch := _Everywhere({key: example}), _READING)  # The batch gains the keys that it reads.
+    function = Function(lambda *args, **named: {key: named.get(str(key), args and args[0])}, [own])
+    try:
+        blocks = Blocks(function, [own], batch, [key], None)
+    except SlicingError:  # It makes no claim to fill blocks.
+        return
+    with _rule(slicer, "blocks", "np"):
+        blocks.probe()
+        merged = np.zeros(blocks.targets[key].shape, blocks.targets[key].dtype)
+        for owned in blocks.divided([-(-split.axis.count // 2) for split in blocks.splits]):
+            merged[blocks.targets[key].region(owned)] = blocks.compute(owned, batch)[key]
+        _compare(merged, example)
+
+
+def _moved(piece: Piece) -> Piece:
+    """As if the example were an outer piece that begins one cell into the whole input."""
+    window, core = (
+        tuple(slice(part.start + 1, part.stop + 1, part.step) for part in parts) for parts in (piece.window, piece.core)
+    )
+    return Piece(piece.index, piece.axes, window, tuple(start + 1 for start in piece.origin), core)
+
+
 class _Everywhere(dict[Any, Any]):
     """A batch in which any key that a plan reads holds the example."""
 
@@ -94,7 +126,7 @@ class _Everywhere(dict[Any, Any]):
         return True
 
     def __missing__(self, key: Any) -> Any:
-        return next(iter(self.values()))
+        return self.setdefault(key, next(iter(self.values())))
 
 
 @contextlib.contextmanager
@@ -134,9 +166,6 @@ def _compare_all(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -
 class _Variants(Plan):
     """The pieces of a slicer that only merges: three that each lie over the whole example."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._fe_shape = shape
-
     def __len__(self) -> int:
         return 3
 
@@ -166,6 +195,9 @@ class _Trial:
         with self._rule("round trip"):
             if round_trip and self._cuts and self._merges:
                 _compare(self._run(used, self._example, marks=False)[0][-1], self._example)
+        if round_trip and self._cuts and self._merges:
+            with self._rule("nesting"):
+                self._check_nesting(used)
         with self._rule("reuse"):
             self._check_reuse(used, result)
         with self._rule("hooks agree"):
@@ -173,6 +205,15 @@ class _Trial:
         with self._rule("pickling"):
             _compare_all(self._run(pickle.loads(pickle.dumps(used)), self._example)[0], result)
         return result
+
+    def _check_nesting(self, used: Slicer) -> None:
+        try:
+            _compare(self._run(used, self._example, marks=False, is_nested=True)[0][-1], self._example)
+        except Exception as error:
+            raise Broken(
+                f"its merger fails inside an outer piece ({str(error).rstrip('.')}). context.piece counts cells of the "
+                "whole input: place results by context.plan.piece"
+            ) from error
 
     def _check_reuse(self, used: Slicer, result: list[np.ndarray]) -> None:
         for axis in range(self._example.ndim):
@@ -208,7 +249,9 @@ class _Trial:
         is_number = marks and pieces[0].dtype.kind in "iufc"
         return [self._tensor(np.asarray(p + p.dtype.type(n % 3)) if is_number else p) for n, p in enumerate(pieces)]
 
-    def _run(self, slicer: Slicer, array: np.ndarray, marks: bool = True) -> tuple[list[np.ndarray], str | None]:
+    def _run(
+        self, slicer: Slicer, array: np.ndarray, marks: bool = True, is_nested: bool = False
+    ) -> tuple[list[np.ndarray], str | None]:
         """Cut and merge as the engine does. Also says what, if anything, was changed in place."""
         own, batch = for_one_key(slicer, self._key), self._tensor(array)
         plan: Plan | None = None
@@ -222,7 +265,8 @@ class _Trial:
         self._merged = None
         if self._merges:
             context = MergeContext(key=self._key, count=len(cuts))
-            context = in_run(context, plan or _Variants(array.shape))
+            context = in_run(context, plan or for_shape(_Variants(), array.shape))
+            context = inside(context, _moved) if is_nested else context
             merger = plain.make_merger(own, plan, context)
             for (index, _), value in zip(cuts, self._marked(found, marks), strict=True):
                 merger.add(index, value)

@@ -5,6 +5,7 @@ tests/engine/test_cuda.py has the real ones.
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -74,6 +75,14 @@ def test_each_row_goes_up_once_and_every_result_comes_down(slicer, slices_per_ca
     tiled = fs.sliced(torch.nn.Tanh(), slicer, slices_per_call=slices_per_call, device="cpu", join="concat")
     close(tiled(lazy), torch.tensor(x).tanh())
     assert sum(lazy.reads) == x.size
+
+
+@pytest.mark.parametrize("slicer", [fs.SlidingSlicer((-1, 6, 5), overlap=0.5), fs.HaloSlicer((-1, 4, 4), 2)])
+def test_store_sends_its_blocks_up_on_the_side_stream(slicer, log):
+    x = noise(2, 90, 40)
+    tiled = fs.sliced(torch.nn.Tanh(), slicer, device="cpu")
+    close(tiled.store(np.zeros_like(x), Lazy(x), memory="20kB"), np.tanh(x))
+    assert log.count("copy on up") == log.count("main waits for up") > 1
 
 
 @pytest.mark.parametrize(("cells", "options"), [(5, {"non_blocking": True}), (1 << 19, {})])

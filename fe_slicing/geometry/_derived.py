@@ -1,0 +1,64 @@
+"""Plans that take their windows from another plan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._piece import Piece, Window
+from fe_slicing.geometry._plan import Plan, Shape
+
+
+class SubsetPlan(Plan):
+    """Some pieces of a plan, numbered from 0."""
+
+    def __init__(self, plan: Plan, indices: Sequence[int]) -> None:
+        self._whole, self._indices, self._fe_shape = plan, indices, plan._fe_shape
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def window(self, index: int) -> Window:
+        return self._whole.window(self._indices[index])
+
+    def piece(self, index: int) -> Piece:
+        return replace(self._whole.piece(self._indices[index]), index=index)
+
+
+class UnplacedPlan(Plan):
+    """Pieces that were cut with no word of where they lie.
+
+    Args:
+        name: That of the slicer that cut them.
+        shape: The input's.
+        count: How many there are.
+        like: A plan with the same number and shapes of pieces, from which they take their places.
+        is_reordered: Whether they are known to come in another order than those of `like`.
+    """
+
+    def __init__(self, name: str, shape: Shape, count: int, like: Plan | None, is_reordered: bool) -> None:
+        self._name, self._count, self._like, self._is_reordered = name, count, like, is_reordered
+        self._fe_shape, self._fe_grid = shape, None if like is None else like._fe_grid
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _no_places(self) -> SlicingError:
+        return SlicingError(
+            f"{self._name} cuts through the plain hook, which does not say where pieces lie. Give it a _plan."
+        )
+
+    def window(self, index: int) -> Window:
+        if self._like is None:
+            raise self._no_places()
+        return self._like.window(index)
+
+    def piece(self, index: int) -> Piece:
+        if self._like is None or self._is_reordered or self._like._fe_shape != self._fe_shape:
+            raise self._no_places()
+        return self._like.piece(index)
+
+    def weight(self, index: int) -> float:
+        return 1.0 if self._like is None else self._like.weight(index)
+
+    def _fe_summary(self) -> str:
+        return f"{super()._fe_summary()} by {self._name}" if self._like is None else self._like._fe_summary()
