@@ -49,18 +49,16 @@ class Halving:
         self._cells = 0
         self.is_spoiled = False
 
-    def start(self, batch: BatchReader) -> None:
+    def start(self, batch: BatchReader) -> int:
+        """The size to begin with."""
         refuse_under_tracing("slices_per_call='auto'", dict(batch.data))
         group: Any = batch.peek(1)
         leaves = [leaf for key in batch.cut_by for leaf in nest.leaves(group.view(key, 0))]
         self._cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
-
-    @property
-    def size(self) -> int:
         return self._fitted.get(self._cells) or auto_size(self._cells)
 
     def attempt(self, call: Callable[[Group], Outputs], group: Group) -> Outputs | None:
-        """The call's outputs, or None if its pieces are to be run again in smaller groups."""
+        """The call's outputs, or None if its pieces are to be run again in groups of half the size."""
         before, pieces = self._changes(), len(group)
         try:
             return _awaited(call(group))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ class RunOptions:
         slices_per_call: As in `sliced`; and likewise `join`, `origin` and `progress`.
         home: Where results go, if not where the first cut input is.
         period: No group reaches across a multiple of this many pieces, if it is above 0.
-        halving: Finds the size of groups for "auto".
+        halving: Finds the size of groups for "auto", if that is to outlast this batch.
         check_join: Sees each group of several pieces before its call, until it returns True.
         note: Is told how each whole output is laid out, in a block of `store`.
     """
@@ -43,7 +43,7 @@ class RunOptions:
     progress: bool = False
     home: Place | None = None
     period: int = 0
-    halving: Halving = field(default_factory=lambda: Halving({}))
+    halving: Halving | None = None
     check_join: Callable[[Group], bool] | None = None
     note: Callable[[Key, Placement], Any] | None = None
 
@@ -73,26 +73,25 @@ def run(
     if options.slices_per_call != 1 and options.join != "stack":
         for slicer in batch.cutters:
             slicer.check_joinable()
-    mergers, halving, period, ran = _Mergers(batch, owners, options), options.halving, options.period, 0
+    mergers, period, ran = _Mergers(batch, owners, options), options.period, 0
     check_join = options.check_join if options.join is None else None
-    attempt: Callable[[Group], Outputs | None]
-    if isinstance(options.slices_per_call, str):
-        halving.start(batch)
-        attempt, size = partial(halving.attempt, call), halving.size
+    if isinstance(size := options.slices_per_call, str):
+        halving = options.halving or Halving({})
+        size = halving.start(batch)
     else:
-        attempt, size = call, options.slices_per_call
+        halving = None
     keep_freed_memory()
     with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
         while (group := batch.peek(min(size, period - ran % period) if period else size)) is not None:
             if check_join is not None and len(group) > 1 and check_join(group):
                 check_join = None
             try:
-                outputs = attempt(group)
+                outputs = call(group) if halving is None else halving.attempt(call, group)
             except Exception as error:
-                _annotate(error, group, halving.is_spoiled)
+                _annotate(error, group, halving is not None and halving.is_spoiled)
                 raise
-            if outputs is None:
-                size = halving.size
+            if outputs is None:  # It ran out of memory.
+                size = len(group) // 2
                 continue
             mergers.add(group, outputs)
             batch.advance(group)
