@@ -75,7 +75,7 @@ def in_memory(x: Any) -> Any:
 
 
 def read(array: Any, index: tuple[Any, ...]) -> Tensor:
-    if find(array) is None and hasattr(array, "iloc"):  # A pandas Series, whose own indexing goes by label.
+    if hasattr(array, "iloc") and find(array) is None:  # A pandas Series, whose own indexing goes by label.
         array = array.to_numpy()
     part = array[index]
     return part if find(part) is not None else np.asarray(part)

@@ -116,7 +116,7 @@ class Call:
         gradients: bool = False,
     ) -> None:
         self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
-        cut = cut_keys(slicers, data)
+        self._copy, cut = partial(place.put, private=True), cut_keys(slicers, data)
         self._uncut = {key: lender(place, value) for key, value in data.items() if key not in cut}
         for key in function.per_sample:
             if key not in self._uncut:
@@ -152,7 +152,7 @@ class Call:
 
     def _argument(self, group: Group, key: Key) -> Any:
         if key not in self._uncut:
-            return group.joined(key, self._place) if self._joins else group.copies(key, self._place)[0]
+            return group.joined(key, self._place) if self._joins else nest.map_leaves(self._copy, group.view(key, 0))
         value = self._uncut[key]()
         return _repeated(key, value, group) if self._joins and key in self._function.per_sample else value
 

@@ -191,7 +191,7 @@ class BatchReader:
 
     def advance(self, group: "Group") -> None:
         self.position = self.count if group.is_skipped else group.positions[-1] + 1
-        del self._waiting[: len(group)]
+        del self._waiting[: len(group.positions)]
 
     def close(self) -> None:
         """Let go of the pieces in hand now. The generator that holds them holds this reader too."""
