@@ -58,7 +58,7 @@ class SlicingWarning(UserWarning):
 
 
 def settled(owner: object) -> set[Hashable]:
-    """The doubts about an object that have been warned of or checked, and are not to come up again."""
+    """The checks that an object has passed and the warnings that it has issued, so that each comes only once."""
     return vars(owner).setdefault("_fe_settled", set())
 
 

@@ -131,7 +131,7 @@ def misplaced(**fields):
         (planned(weight=lambda self, index: -1), "weights", "0 or more"),
         (planned(weight=lambda self, index: np.nan), "weights", "finite"),
         (planned(cut=lambda self, array, index: array[index : index + 2]), "pieces", "`cut` gives others"),
-        (misplaced(origin=(0, 0)), "pieces", "does not lie at its origin"),
+        (misplaced(origin=(0, 0)), "pieces", "do not run from its origin"),
         (misplaced(origin=(0,)), "pieces", "an entry for each of 2 axes"),
         (misplaced(index=0), "pieces", "with that index"),
         (misplaced(axes=(1,)), "pieces", "not among its axes"),
@@ -192,3 +192,57 @@ def test_a_merger_that_is_right_only_on_the_whole_input_is_caught(merger, rule):
     (slicer := WithMerger((2, 4))).merger = merger
     with pytest.raises(AssertionError, match=f'breaks the rule "{rule}"'):
         fs.check_slicer(slicer, X, backends="np")
+
+
+class FirstOfGroup(Blend):
+    def add_group(self, indices, values, rows):
+        for index in indices:
+            self.add(index, values[0] if rows is None else values[:rows])
+
+
+class Hoarder(Blend):
+    def add(self, index, value):
+        vars(self).setdefault("kept", []).append((index, value))
+
+    def result(self):
+        for index, value in self.kept:
+            super().add(index, value)
+        return super().result()
+
+
+@pytest.mark.parametrize(
+    ("merger", "rule"), [(FirstOfGroup, "groups"), (Hoarder, "borrowing"), (BlockFromZero, "blocks")]
+)
+def test_a_merger_is_checked_even_without_a_round_trip(merger, rule):
+    (slicer := WithMerger((2, 4))).merger = merger
+    with pytest.raises(AssertionError, match=f'breaks the rule "{rule}"'):
+        fs.check_slicer(slicer, X, backends="np", round_trip=False)
+
+
+class Edged(fs.SlidingSlicer):
+    def _plan(self, context):
+        edge = int(context.read("edge"))
+        return Listed([((0, edge),), ((edge, None),)])
+
+
+class Origins(fs.Merger):
+    def __init__(self, context):
+        self.context, self.found = context, []
+
+    def add(self, index, value):
+        self.found.append(self.context.piece(index).origin)
+
+    def result(self):
+        return np.array(self.found)
+
+
+class OriginUnslicer(fs.Slicer):
+    def _merger(self, context):
+        return Origins(context)
+
+
+def test_plans_that_read_and_unslicers_that_ask_for_pieces_can_be_checked():
+    assert fs.check_slicer(OriginUnslicer(), X, backends="np") is None
+    assert fs.check_slicer(Edged((2, -1)), X, batch={"edge": np.array(2)}) is None
+    with pytest.raises(AssertionError, match="reads as `batch`"):
+        fs.check_slicer(Edged((2, -1)), X)

@@ -49,7 +49,7 @@ class Sparse(Kind):
     @property
     @abstractmethod
     def backend(self) -> Backend:
-        """That of the values."""
+        """The backend of the stored values."""
 
     @abstractmethod
     def entries(self, x: Any) -> tuple[np.ndarray, Tensor]:

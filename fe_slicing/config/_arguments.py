@@ -14,7 +14,7 @@ class DefaultText(str):
 
 
 class DefaultNumber(float):
-    """Likewise."""
+    """A default number that can be told from the same value given by the caller."""
 
 
 def plain(value: Any) -> Any:

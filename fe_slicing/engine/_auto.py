@@ -41,13 +41,13 @@ class Halving:
         changes: Its result differs after a call that has changed anything, as one that trains does.
 
     Attributes:
-        is_spoiled: A call failed after it had changed something, and so could not be made again.
+        has_trained_partly: A call failed after it had changed something, and so could not be made again.
     """
 
     def __init__(self, fitted: dict[int, int], changes: Callable[[], Any] = lambda: None) -> None:
         self._fitted, self._changes = fitted, changes
         self._cells = 0
-        self.is_spoiled = False
+        self.has_trained_partly = False
 
     def start(self, batch: BatchReader) -> int:
         """The size to begin with."""
@@ -67,8 +67,8 @@ class Halving:
                 raise
             self._fitted[self._cells] = pieces // 2
             logger.warning("Out of memory with %d pieces in a call. Going on with %d.", pieces, pieces // 2)
-            self.is_spoiled = self._changes() != before
-            if self.is_spoiled:
+            self.has_trained_partly = self._changes() != before
+            if self.has_trained_partly:
                 raise
             return None
 

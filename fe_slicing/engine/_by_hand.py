@@ -15,15 +15,15 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.merge._base import MergeContext, in_run
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, keyed, skipped_fill
+from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, skipped_fill, with_keys
 
 
 def _keyed(slicers: Any) -> list[KeyedSlicer]:
-    found = keyed(listed(slicers))
-    for own in found:
-        if not own.cuts and not own.merges:
-            raise SlicingError(f"{own.name} has no keys. Outside `sliced`, give it `slice` or `unslice`.")
-    return [own.cutting(()) for own in found]
+    found = with_keys(listed(slicers))
+    for keyed in found:
+        if not keyed.cuts and not keyed.merges:
+            raise SlicingError(f"{keyed.name} has no keys. Outside `sliced`, give it `slice` or `unslice`.")
+    return [keyed.cutting(()) for keyed in found]
 
 
 def sanity_assert_slicers(slicers: Sequence[Slicer]) -> None:
@@ -37,14 +37,14 @@ def sanity_assert_slicers(slicers: Sequence[Slicer]) -> None:
         Traceback (most recent call last):
         fe_slicing.errors.SlicingError: MeanUnslicer unslices ['loss'], but nothing is sliced. ...
     """
-    check_side_by_side(keyed(listed(slicers)))
+    check_side_by_side(with_keys(listed(slicers)))
 
 
 def _unskipped(batch: BatchReader, keeps_data: bool) -> list[Read]:
     """The pieces that are to run. If there are none, the first."""
     kept, first = [], None
     for position, indices, data, is_skipped in batch.pieces():
-        piece = (position, indices, data if keeps_data else {}, is_skipped)
+        piece = Read(position, indices, data if keeps_data else {}, is_skipped)
         first = first or piece
         if not is_skipped:
             kept.append(piece)
@@ -61,16 +61,16 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
         [{'x': array([0, 1]), 'id': 7}, {'x': array([2]), 'id': 7}]
     """
     found, whole, options = _keyed(slicers), dict[Any, Any](data), ReadOptions()
-    check_side_by_side([replace(own, merges=()) for own in found])
-    for own in found:
-        own.require(own.cuts, whole)
-    if not any(own.cuts for own in found):
+    check_side_by_side([replace(keyed, merges=()) for keyed in found])
+    for keyed in found:
+        keyed.require(keyed.cuts, whole)
+    if not any(keyed.cuts for keyed in found):
         return [whole]
     pieces = _unskipped(batch := BatchReader(found, whole, options), keeps_data=True)
-    for number, (own, reader) in enumerate(zip(batch.cutters, batch.readers, strict=True)):
-        plain.remember(own, reader.plan, [piece[1][number] for piece in pieces], pieces[0][3], options)
+    for number, (keyed, reader) in enumerate(zip(batch.cutters, batch.readers, strict=True)):
+        plain.remember(keyed, reader.plan, [piece.indices[number] for piece in pieces], pieces[0].is_skipped, options)
     copied = partial(nest.map_leaves, partial(Place().put, private=True))
-    return [whole | {key: copied(value) for key, value in piece[2].items()} for piece in pieces]
+    return [whole | {key: copied(value) for key, value in piece.data.items()} for piece in pieces]
 
 
 def reverse_slicers(
@@ -98,31 +98,31 @@ def reverse_slicers(
     pieces: Sequence[Mapping[Any, Any]] = data
     batch = _planned_again(found, original)
     kept = _unskipped(batch, keeps_data=False) if batch else []
-    first = next((own for own in found if own.cuts), None)
+    first = next((keyed for keyed in found if keyed.cuts), None)
     if batch and first and batch.number_of(first) == 0:
-        plan, indices = batch.readers[0].plan, [piece[1][0] for piece in kept]
+        plan, indices = batch.readers[0].plan, [piece.indices[0] for piece in kept]
     else:
         plan, indices = plain.remembered_cut(first) if first else (None, [])
     result: dict[Any, Any] = {**original, **{key: original.get(key, value) for key, value in pieces[0].items()}}
-    for own in found:
-        for key in (key for key in own.merges if any(key in piece for piece in pieces)):
-            values = _column(own, pieces, key)
+    for keyed in found:
+        for key in (key for key in keyed.merges if any(key in piece for piece in pieces)):
+            values = _column(keyed, pieces, key)
             context = MergeContext(key=key, count=len(values), fill=skipped_fill(batch.skippers if batch else (), key))
-            if own.weight_key is not None:
-                context = replace(context, weight=_column(own, pieces, own.weight_key).__getitem__)
-            if batch and (number := batch.number_of(own)) is not None:
-                cut = batch.readers[number].plan, [piece[1][number] for piece in kept], kept[0][3]
+            if keyed.weight_key is not None:
+                context = replace(context, weight=_column(keyed, pieces, keyed.weight_key).__getitem__)
+            if batch and (number := batch.number_of(keyed)) is not None:
+                cut = batch.readers[number].plan, [piece.indices[number] for piece in kept], kept[0].is_skipped
                 result[key] = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
             else:
                 # An unslicer knows the pieces by their places in the list.
                 given = SubsetPlan(plan, indices) if plan is not None and len(indices) == len(values) else None
-                result[key] = plain.merge_as_remembered(own, values, in_run(context, given))
+                result[key] = plain.merge_as_remembered(keyed, values, in_run(context, given))
     return result
 
 
 def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> BatchReader | None:
     """Only a slicer that can plan is asked to cut again: a plugin's own hook may keep state."""
-    planners = [own for own in slicers if plain.can_plan(own.slicer) and own.cuts_any(original)]
+    planners = [keyed for keyed in slicers if plain.can_plan(keyed.slicer) and keyed.cuts_any(original)]
     if not planners:
         return None
 
@@ -132,10 +132,10 @@ def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> BatchReade
     return BatchReader(planners, original, ReadOptions(seed=plain.remembered_seed(planners[0]) or no_seed))
 
 
-def _column(own: KeyedSlicer, pieces: Sequence[Data], key: Key) -> list[Any]:
+def _column(keyed: KeyedSlicer, pieces: Sequence[Data], key: Key) -> list[Any]:
     for index, piece in enumerate(pieces):
         if key not in piece:
             raise MissingKeyError(
-                f"{own.name}: piece {index} lacks the key {key!r}, and has {list(piece)}. Every piece needs it."
+                f"{keyed.name}: piece {index} lacks the key {key!r}, and has {list(piece)}. Every piece needs it."
             )
     return [piece[key] for piece in pieces]

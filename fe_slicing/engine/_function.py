@@ -36,7 +36,7 @@ def entries(output: Any) -> dict[Key, Any]:
 
 
 def lender(place: Place, value: Any) -> Callable[[], Any]:
-    """A source of an uncut argument for each call. Containers with no tensor in them go as they are."""
+    """A function that gives each call a safe copy, or a read-only view, of an uncut argument's tensors."""
     structure = nest.Structure(value)
     leaves = nest.leaves(value)
     if not any(map(is_tensor_like, leaves)):
@@ -78,8 +78,8 @@ class Function:
     def prepared(self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool) -> tuple["Call", RunOptions]:
         """What `run` needs for one batch."""
         place, trainer = self.place(), registry.trainer_of(self.fn)
-        is_doubted = self.slices_per_call != 1 or not (gradients or "training" in settled(self))
-        is_training = is_doubted and trainer is not None and trainer.is_left_in_training(self.fn)
+        checks_train_mode = self.slices_per_call != 1 or not (gradients or "training" in settled(self))
+        is_training = checks_train_mode and trainer is not None and trainer.is_left_in_training(self.fn)
         if is_training and not gradients:
             warn(
                 self,

@@ -9,17 +9,24 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
-from fe_slicing.backend._rows import join, reader
+from fe_slicing.backend._rows import join
+from fe_slicing.backend._rows import reader as row_reader
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._pairing import warn_of_drift, warn_of_labels
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import open_reader
 
-# One piece of a batch: its position, its index in each slicer's plan, its data, and whether it is skipped.
-Read = tuple[int, tuple[int, ...], Data, bool]
+
+class Read(NamedTuple):
+    """One piece that has been read. `indices` has its index in each slicer's plan, and `position` is its turn."""
+
+    position: int
+    indices: tuple[int, ...]
+    data: Data
+    is_skipped: bool
 
 
 class Outputs(NamedTuple):
@@ -58,7 +65,7 @@ def rows_each(value: Any, pieces: int, stacks: bool) -> int | None:
 def split(value: Any, pieces: int, stacks: bool) -> list[Any]:
     rows, structure = rows_each(value, pieces, stacks), nest.Structure(value)
     indices = [i if rows is None else slice(i * rows, (i + 1) * rows) for i in range(pieces)]
-    readers = [None if leaf is None else reader(leaf, 0) for leaf in nest.leaves(value)]
+    readers = [None if leaf is None else row_reader(leaf, 0) for leaf in nest.leaves(value)]
     return [structure.build([read and read(index) for read in readers]) for index in indices]
 
 
@@ -112,27 +119,27 @@ class BatchReader:
             open_reader(slicer, data, options, plans[n] if plans else None) for n, slicer in enumerate(self.cutters)
         ]
         self.count, self.skippers = self.readers[0].count, skippers_among(self.cutters)
-        self.cut_by = {key: own for own in self.readers for key in own.data}
+        self.cut_by = {key: reader for reader in self.readers for key in reader.data}
         self.first_key = next(iter(self.cut_by))
         if plans is None:
             self._check()
-        self._knows_shapes = not self.skippers and all(own.knows_shapes for own in self.readers)
+        self._knows_shapes = not self.skippers and all(reader.knows_shapes for reader in self.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._waiting: list[Read] = []
 
     def _check(self) -> None:
-        if len({own.count for own in self.readers}) > 1:
-            made = ", ".join(f"{own.name} cuts {list(own.data)} into {own.count}" for own in self.readers)
+        if len({reader.count for reader in self.readers}) > 1:
+            made = ", ".join(f"{reader.name} cuts {list(reader.data)} into {reader.count}" for reader in self.readers)
             raise SlicingError(
                 f"Slicers in one list run side by side and must make equal numbers of pieces, but {made}. "
                 "Adjust their sizes, or use NestedSlicer to run one inside the other."
             )
-        levels = [slicer.with_plans(own.plan) for slicer, own in zip(self.cutters, self.readers, strict=True)]
+        levels = [slicer.with_plans(reader.plan) for slicer, reader in zip(self.cutters, self.readers, strict=True)]
         for one, other in itertools.combinations(levels, 2):
             warn_of_drift(one, other)
-        for slicer, own in zip(self.cutters, levels, strict=True):
-            warn_of_labels(*own[0], self.data)
-            _check_skippers(own, self.skippers)
+        for slicer, its_levels in zip(self.cutters, levels, strict=True):
+            warn_of_labels(*its_levels[0], self.data)
+            _check_skippers(its_levels, self.skippers)
             slicer.slicer.minibatch_size = self.count
 
     def number_of(self, slicer: KeyedSlicer) -> int | None:
@@ -149,16 +156,16 @@ class BatchReader:
         """For each cut key, whether its pieces are joined on a new axis."""
         if self._join is not None:
             return dict.fromkeys(self.cut_by, self._join == "stack")
-        return {key: own.loses_first_axis(key) for key, own in self.cut_by.items()}
+        return {key: reader.loses_first_axis(key) for key, reader in self.cut_by.items()}
 
     def pieces(self) -> Iterator[Read]:
         if len(self.readers) == 1:
             for position, (index, data, is_skipped) in enumerate(self.readers[0].pieces()):
-                yield position, (index,), data, is_skipped
+                yield Read(position, (index,), data, is_skipped)
             return
-        for position, each in enumerate(zip(*(own.pieces() for own in self.readers), strict=True)):
+        for position, each in enumerate(zip(*(reader.pieces() for reader in self.readers), strict=True)):
             indices, parts, skips = zip(*each, strict=True)
-            yield position, indices, {key: value for part in parts for key, value in part.items()}, any(skips)
+            yield Read(position, indices, {key: value for part in parts for key, value in part.items()}, any(skips))
 
     @cached_property
     def _unskipped(self) -> Iterator[Read]:
@@ -171,7 +178,7 @@ class BatchReader:
         if (start := self.position) == self.count:
             return None
         if start >= self._alike_until:
-            self._alike_until, self._rows = min(own.alike_until(start) for own in self.readers), {}
+            self._alike_until, self._rows = min(reader.alike_until(start) for reader in self.readers), {}
         return Group(self, range(start, min(start + size, self._alike_until)), None, self._rows)
 
     def _read_ahead(self, size: int) -> "Group | None":
@@ -184,10 +191,10 @@ class BatchReader:
             if count and _shapes(waiting[count]) != _shapes(waiting[0]):
                 break
             count += 1
-        return Group(self, [piece[0] for piece in waiting[:count]], waiting[:count], {}) if count else None
+        return Group(self, [piece.position for piece in waiting[:count]], waiting[:count], {}) if count else None
 
     def _must_merge_after(self, piece: Read) -> bool:
-        return any(own.must_merge_after(index) for own, index in zip(self.readers, piece[1], strict=True))
+        return any(reader.must_merge_after(index) for reader, index in zip(self.readers, piece.indices, strict=True))
 
     def advance(self, group: "Group") -> None:
         self.position = self.count if group.is_skipped else group.positions[-1] + 1
@@ -202,7 +209,7 @@ def _unskipped(pieces: Iterator[Read]) -> Iterator[Read]:
     """The pieces to run. If there are none, a skipped one."""
     spare, any_ran = None, False
     for piece in pieces:
-        if not piece[3]:
+        if not piece.is_skipped:
             spare, any_ran = None, True
             yield piece
         elif not any_ran:
@@ -212,21 +219,31 @@ def _unskipped(pieces: Iterator[Read]) -> Iterator[Read]:
 
 
 def _shapes(piece: Read) -> list[tuple[int, ...]]:
-    return [shape_of(leaf) for leaf in nest.leaves(piece[2])]
+    return [shape_of(leaf) for leaf in nest.leaves(piece.data)]
 
 
 def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequence[KeyedSlicer]) -> None:
     for level, plan in levels[:-1]:
-        skippers = [other for other in skippers if all(other.slicer is not own.slicer for own in level.flattened())]
+        skippers = [other for other in skippers if all(other.slicer is not part.slicer for part in level.flattened())]
         if skippers and level.blends(plan):
             raise SlicingError(
                 f"NestedSlicer: {skippers[0].name} skips inner pieces, and the outer {level.name} would blend their "
                 "fill into cells that were computed. Give skip to the outer level, or swap the levels."
             )
+        if skippers and level.may_blend(plan):
+            warn(
+                level.slicer,
+                "inner skip",
+                f"NestedSlicer: {skippers[0].name} skips inner pieces, and the outer {level.name} has pieces that "
+                "overlap, so its merger gets their fill beside cells that were computed. Unless it tells the two "
+                "apart, give skip to the outer level, or swap the levels.",
+            )
 
 
 class Group:
     """The pieces of one call. It joins them for the model, and splits what the model gives.
+
+    A *member* is a piece's number within the group.
 
     Args:
         batch: Where they come from.
@@ -240,7 +257,7 @@ class Group:
 
     def __init__(self, batch: BatchReader, positions: Any, read: Sequence[Read] | None, rows: dict[Key, int]) -> None:
         self.batch, self.positions, self._read, self._rows = batch, positions, read, rows
-        self.is_skipped = read is not None and read[0][3]
+        self.is_skipped = read is not None and read[0].is_skipped
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -254,29 +271,30 @@ class Group:
         """The pieces' indices in the plan of one of the slicers that cut."""
         if self._read is None:
             return self.batch.readers[number].indices(self.positions)
-        return [piece[1][number] for piece in self._read]
+        return [piece.indices[number] for piece in self._read]
 
-    def weight(self, place: int) -> float:
-        return self.batch.readers[0].plan.weight(self.indices()[place])
+    def weight(self, member: int) -> float:
+        return self.batch.readers[0].plan.weight(self.indices()[member])
 
-    def picked(self, places: Sequence[int]) -> "Group":
+    def picked(self, members: Sequence[int]) -> "Group":
         """Some of these pieces, as a group of their own."""
         batch, read = self.batch, []
-        for place in places:
-            indices = tuple(self.indices(number)[place] for number in range(len(batch.readers)))
-            read.append((self.positions[place], indices, {key: self.view(key, place) for key in batch.cut_by}, False))
-        return Group(batch, [piece[0] for piece in read], read, self._rows)
+        for member in members:
+            indices = tuple(self.indices(number)[member] for number in range(len(batch.readers)))
+            data = {key: self.view(key, member) for key in batch.cut_by}
+            read.append(Read(self.positions[member], indices, data, False))
+        return Group(batch, [piece.position for piece in read], read, self._rows)
 
-    def view(self, key: Key, place: int) -> Any:
+    def view(self, key: Key, member: int) -> Any:
         """One piece of one key. It may be the caller's memory, and so must never reach the model."""
         if key == self.batch.origin:
-            return self._origins([self.indices()[place]])
+            return self._origins([self.indices()[member]])
         if self._read is None:
-            return self.batch.cut_by[key].read(key, self.positions[place])
-        return self._read[place][2][key]
+            return self.batch.cut_by[key].read(key, self.positions[member])
+        return self._read[member].data[key]
 
     def views(self, key: Key) -> list[Any]:
-        return [self.view(key, place) for place in range(len(self.positions))]
+        return [self.view(key, member) for member in range(len(self.positions))]
 
     def copies(self, key: Key, place: Place) -> list[Any]:
         return [nest.map_leaves(partial(place.put, private=True), view) for view in self.views(key)]
@@ -296,10 +314,10 @@ class Group:
         return self.batch.place.put(np.array([plan.piece(index).origin for index in indices], np.int64), ours=True)
 
     def shape(self, key: Key) -> tuple[int, ...]:
-        """That of a piece's first array."""
+        """The shape of a piece's first array."""
         if self._read is None:
             return self.batch.cut_by[key].piece_shape(key, self.positions[0])
-        return shape_of(first_leaf(self._read[0][2][key]))
+        return shape_of(first_leaf(self._read[0].data[key]))
 
     def rows(self, key: Key) -> int | None:
         """How many rows each piece has when they are joined; None if they are stacked."""

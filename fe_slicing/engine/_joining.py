@@ -15,7 +15,7 @@ from fe_slicing.engine._group import Group, Outputs
 from fe_slicing.errors import SlicingError, settled, warn
 
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.
-_TELLING = 2
+_DIFFER_AT_SEAM = 2  # The highest `_contrast`: such a pair can expose any mixing.
 _REMEDY = (
     "Pass join='stack' if the model takes a batch of such pieces on a new first axis, join='concat' if they are "
     "meant to be joined on their own first axis, or slices_per_call=1 to run each alone."
@@ -41,7 +41,8 @@ def _doubt(group: Group) -> str | None:
 class JoinCheck:
     """Runs two pieces of a group joined and alone, and refuses if a repeatable model then disagrees with itself.
 
-    A blank margin shows little. So it runs again on the first group whose pieces differ, and where they meet.
+    Equal pieces, as in a blank margin, cannot show mixing. So it runs again on the first pair that differs, and on the
+    first that differs in the rows that meet.
 
     Args:
         owner: Remembers which shapes have passed.
@@ -52,11 +53,11 @@ class JoinCheck:
         self._owner, self._run = owner, run
 
     def __call__(self, group: Group) -> bool:
-        """Returns whether that was all, for this batch."""
+        """Returns True if no later group of this batch needs checking."""
         if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.batch.data)):
             return True
         known, topic = settled(self._owner), (doubt, group.shape(group.batch.first_key))
-        if (topic, _TELLING) in known:
+        if (topic, _DIFFER_AT_SEAM) in known:
             return True
         pair = group.picked([0, len(group) - 1])
         try:
@@ -65,7 +66,7 @@ class JoinCheck:
         except Exception as error:  # A model that takes no bare piece wants batches. Other errors come again.
             if registry.is_out_of_memory(error):
                 return True
-            contrast, fault = _TELLING, None
+            contrast, fault = _DIFFER_AT_SEAM, None
         if fault is not None:
             path, alone, joined = fault
             start = f"slices_per_call changes the output {path}: {doubt}, and a piece then comes out"
@@ -73,7 +74,7 @@ class JoinCheck:
                 raise SlicingError(f"{start} with other values than when it runs alone. {_REMEDY}")
             warn(self._owner, doubt, f"{start} with shape {joined.shape}, but alone with {alone.shape}. {_REMEDY}")
         known.add((topic, contrast))
-        return contrast == _TELLING
+        return contrast == _DIFFER_AT_SEAM
 
     def _values(self, group: Group, joins: bool) -> list[Values]:
         pieces: list[Values] = [{} for _ in group.positions]
@@ -106,9 +107,9 @@ def _contrast(pair: Group) -> int:
 
     def of(a: Any, b: Any) -> int:
         if not is_array(a):
-            return _TELLING
+            return _DIFFER_AT_SEAM
         a, b = np.atleast_1d(snapshot(a), snapshot(b))
-        return _TELLING if disagree(a[-1:], b[:1]) else int(disagree(a, b))
+        return _DIFFER_AT_SEAM if disagree(a[-1:], b[:1]) else int(disagree(a, b))
 
     columns = (zip(*map(nest.leaves, pair.views(key)), strict=True) for key in pair.batch.cut_by)
     return max(of(a, b) for leaves in columns for a, b in leaves if a is not None)

@@ -9,22 +9,22 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, keyed
+from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, with_keys
 from fe_slicing.slicer._unslicers import SumUnslicer
 
 
 def for_plain_calls(slicers: Sequence[Slicer]) -> list[KeyedSlicer]:
     """A plain call counts as mode "infer", with no dataset id."""
-    found = keyed(slicers, "infer", "")
-    if not any(own.can_cut for own in found):
+    found = with_keys(slicers, "infer", "")
+    if not any(keyed.can_cut for keyed in found):
         raise SlicingError(
             "sliced needs a slicer that cuts, such as SlidingSlicer or ConcatSlicer, and that is on in mode "
             f"'infer' with no ds_id, but got {list(slicers)}."
         )
-    if any(own.cuts for own in found):
+    if any(keyed.cuts for keyed in found):
         check_side_by_side(found)
     for cuts, kind in ((True, "slicers"), (False, "unslicers")):
-        rivals = [own.name for own in found if own.takes_the_rest and own.can_cut == cuts]
+        rivals = [keyed.name for keyed in found if keyed.takes_the_rest and keyed.can_cut == cuts]
         if len(rivals) > 1:
             raise SlicingError(
                 f"The {kind} {' and '.join(rivals)} have no keys, and would claim the same ones. Give them keys"
@@ -35,15 +35,15 @@ def for_plain_calls(slicers: Sequence[Slicer]) -> list[KeyedSlicer]:
 
 def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlicer]:
     """For one call. A slicer that names nothing to cut takes the positional arrays left over."""
-    taken = {key for own in slicers for key in own.cuts}
+    taken = {key for keyed in slicers for key in keyed.cuts}
     free = [key for key, value in data.items() if isinstance(key, int) and key not in taken and _has_array(value)]
-    found = [own.cutting(free) if own.can_cut else own for own in slicers]
-    for own in found:
-        own.require(own.cuts, data)
-        if not own.cuts and own.can_cut and (not taken or own.takes_the_rest):
+    found = [keyed.cutting(free) if keyed.can_cut else keyed for keyed in slicers]
+    for keyed in found:
+        keyed.require(keyed.cuts, data)
+        if not keyed.cuts and keyed.can_cut and (not taken or keyed.takes_the_rest):
             came = {key: type(value).__name__ + str(shape_of(value)) for key, value in data.items()}
             raise SlicingError(
-                f"{own.name} has no keys, so it cuts the positional arrays, but there is none to cut in {came}. "
+                f"{keyed.name} has no keys, so it cuts the positional arrays, but there is none to cut in {came}. "
                 "Pass an array (not a scalar or a list) by position, or name a keyword argument in `slice`. Of a "
                 "file, group, image or table, pass the array in it, such as image.dataobj or frame.to_numpy()."
             )
@@ -58,17 +58,17 @@ def _has_array(value: Any) -> bool:
 def owners_of(slicers: Sequence[KeyedSlicer], outputs: Iterable[Key]) -> dict[Key, KeyedSlicer]:
     """The slicer that merges each output. No output may be dropped."""
     outputs = list(outputs)
-    found = {key: own for own in slicers for key in own.merges if key in outputs}
-    for weight in (own.weight_key for own in slicers):
+    found = {key: keyed for keyed in slicers for key in keyed.merges if key in outputs}
+    for weight in (keyed.weight_key for keyed in slicers):
         if weight is not None and weight in outputs and weight not in found:
-            [found[weight]] = keyed([SumUnslicer(weight)])
-    takers = sorted((own for own in slicers if own.takes_the_rest), key=lambda own: own.can_cut)
-    strays = [(own.name, key) for own in slicers for key in own.merges if key not in (*outputs, *own.cuts)]
+            [found[weight]] = with_keys([SumUnslicer(weight)])
+    takers = sorted((keyed for keyed in slicers if keyed.takes_the_rest), key=lambda keyed: keyed.can_cut)
+    strays = [(keyed.name, key) for keyed in slicers for key in keyed.merges if key not in (*outputs, *keyed.cuts)]
     for key in (key for key in outputs if key not in found):
         if not takers:
             raise SlicingError(
                 f"No slicer merges the output {key!r}; the outputs are {outputs} (a bare output is 0), and the "
-                f"slicers unslice {[key for own in slicers for key in own.merges]}. Add it to an `unslice`, or "
+                f"slicers unslice {[key for keyed in slicers for key in keyed.merges]}. Add it to an `unslice`, or "
                 "add an unslicer such as MeanUnslicer()."
             )
         if strays:
@@ -77,6 +77,6 @@ def owners_of(slicers: Sequence[KeyedSlicer], outputs: Iterable[Key]) -> dict[Ke
                 f"{key!r} would be left to {takers[0].name}. Correct the key, or remove it."
             )
         found[key] = takers[0]
-    for own in slicers:
-        own.check_options([*own.merges, *(key for key in outputs if found[key] is own)])
+    for keyed in slicers:
+        keyed.check_options([*keyed.merges, *(key for key in outputs if found[key] is keyed)])
     return {key: found[key] for key in outputs}

@@ -1,14 +1,15 @@
 """Warnings for arrays that are cut together or side by side, and whose pieces may not show the same place."""
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.errors import warn
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._grid import GridPlan, grid_of
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.geometry._reader import Data, labelled_leaves
 from fe_slicing.slicer._keys import KeyedSlicer
 
@@ -19,11 +20,20 @@ def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
     """For the levels of two slicers that run side by side."""
     for (one, plan), (other, theirs) in zip(first, second, strict=False):
         grids = [grid for grid in map(grid_of, (plan, theirs)) if grid is not None]
-        if not (one.is_tiling and other.is_tiling and len(grids) == 2):
+        if not (one.is_tiling and other.is_tiling):
+            continue
+        start = f"{one.name} of {list(one.cuts)} and {other.name} of {list(other.cuts)} run side by side, but"
+        if len(grids) < 2:
+            if (index := _first_apart(plan, theirs)) is not None:
+                warn(
+                    other.slicer,
+                    "order",
+                    f"{start} piece {index} lies at {plan.window(index)} in one and at {theirs.window(index)} in the "
+                    "other. Have both plans list the same places in the same order, or use one slicer for all keys.",
+                )
             continue
         axes = [[axis for axis in grid.whole_axes if axis.count > 1] for grid in grids]
         counts = [" x ".join(str(axis.count) for axis in own) for own in axes]
-        start = f"{one.name} of {list(one.cuts)} and {other.name} of {list(other.cuts)} run side by side, but"
         if len(axes[0]) != len(axes[1]):
             continue
         if counts[0] != counts[1]:
@@ -41,6 +51,32 @@ def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
                 f"{start} their strides of {a.step} and {b.step} are not in the proportion of their lengths, "
                 f"{a.length} and {b.length}, so their windows drift apart. Give strides that are, in place of overlap.",
             )
+        elif any(_ends_apart(a, b) for a, b in zip(*axes, strict=True)):
+            warn(
+                other.slicer,
+                "ends",
+                f"{start} one moves its last window back and the other does not, so those two show different places. "
+                "Give both the same pad_mode.",
+            )
+
+
+def _ends_apart(a: Any, b: Any) -> bool:
+    ratio, last = Fraction(a.step, b.step), a.count - 1
+    is_one_moved = {getattr(axis, "is_moved", None) for axis in (a, b)} == {True, False}
+    return is_one_moved and abs(a.start(last) - b.start(last) * ratio) >= max(ratio, 1)
+
+
+def _first_apart(*plans: Plan) -> int | None:
+    """The first piece whose windows, scaled to one input, are not the same place: neither is inside the other."""
+    with contextlib.suppress(SlicingError):
+        for index in range(len(plans[0])):
+            (one, shape), (other, theirs) = ((plan.piece(index), input_shape(plan)) for plan in plans)
+            for a, b in zip(one.axes, other.axes, strict=False):
+                ratio, ours, its = shape[a] / theirs[b], one.window[a], other.window[b]
+                before, after = ours.start - its.start * ratio, ours.stop - its.stop * ratio
+                if before * after > 0 and min(abs(before), abs(after)) >= max(ratio, 1):
+                    return index if len(one.axes) == len(other.axes) else None
+    return None
 
 
 def _drifts(a: Any, b: Any, grids: Sequence[GridPlan]) -> bool:

@@ -33,7 +33,7 @@ class RunOptions:
         period: No group reaches across a multiple of this many pieces, if it is above 0.
         halving: Finds the size of groups for "auto", if that is to outlast this batch.
         check_join: Sees each group of several pieces before its call, until it returns True.
-        note: Is told how each whole output is laid out, in a block of `store`.
+        note: In a block of `store`, mergers call it to say how the whole output is laid out.
     """
 
     reading: ReadOptions
@@ -89,7 +89,7 @@ def run(
             try:
                 outputs = call(group) if halving is None else halving.attempt(call, group)
             except Exception as error:
-                _annotate(error, group, halving is not None and halving.is_spoiled)
+                _annotate(error, group, halving is not None and halving.has_trained_partly)
                 raise
             if outputs is None:  # It ran out of memory.
                 size = pieces // 2
@@ -167,20 +167,20 @@ def _weight(in_hand: Sequence[Any], named: Key | None, key: Key, number: int, in
     """How much a piece of the group in hand counts in the mean of `key`. `named` is the key that says so, if any."""
     if not in_hand or index not in (indices := in_hand[0].indices(number)):
         return 1.0
-    (group, outputs), place = in_hand, indices.index(index)
+    (group, outputs), member = in_hand, indices.index(index)
     if named is None:
-        return outputs.weights[key][place] if key in outputs.weights else group.weight(place)
+        return outputs.weights[key][member] if key in outputs.weights else group.weight(member)
     if named in outputs.keys:
-        return group.apart(outputs, named)[place]
+        return group.apart(outputs, named)[member]
     if named not in group.batch.data:
         raise MissingKeyError(
             f"weight={named!r} is neither an output nor an input; the keys are {[*outputs.keys, *group.batch.data]}. "
             "Correct it."
         )
-    return group.view(named, place) if named in group.batch.cut_by else group.batch.data[named]
+    return group.view(named, member) if named in group.batch.cut_by else group.batch.data[named]
 
 
-def _annotate(error: Exception, group: Group, is_spoiled: bool) -> None:
+def _annotate(error: Exception, group: Group, has_trained_partly: bool) -> None:
     first, last, reader = group.indices()[0], group.indices()[-1], group.batch.readers[0]
     which = f"piece {first}" if first == last else f"pieces {first} to {last}"
     where = ""
@@ -191,7 +191,7 @@ def _annotate(error: Exception, group: Group, is_spoiled: bool) -> None:
         )
         where = f", {'at' if first == last else 'from'} [{', '.join(bounds)}]"
     error.add_note(f"fe_slicing: raised on {which} of {len(reader.plan)} (from 0), cut by {reader.name}{where}.")
-    if is_spoiled:
+    if has_trained_partly:
         error.add_note(
             "fe_slicing: Part of this call had already trained, so it cannot be made again with fewer pieces. Give "
             "slices_per_call a number, or every UpdateOp merge_grad='batch'."

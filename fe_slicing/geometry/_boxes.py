@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import zlib
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,15 +17,18 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._parts import Block
 from fe_slicing.geometry._piece import Piece, Window, as_range, flipped_axes
-from fe_slicing.geometry._plan import Plan, has_own_cut, input_shape
+from fe_slicing.geometry._plan import Plan, has_own_cut, has_own_piece, input_shape, levels_of
 from fe_slicing.geometry._tracks import Span, Track
 from fe_slicing.geometry._windows import WindowAxis, ceil_div
 
 
 def tiling_of(plan: Plan) -> "GridPlan | Boxes":
     """The plan as a grid if it is one, and otherwise as boxes."""
-    if (grid := grid_of(plan)) is not None:
-        return grid
+    return boxes_of(plan) if (grid := grid_of(plan)) is None else grid
+
+
+def boxes_of(plan: Plan) -> "Boxes":
+    plan = plan._fe_placed_as()
     return vars(plan).get("_fe_boxes") or vars(plan).setdefault("_fe_boxes", Boxes(plan))
 
 
@@ -34,6 +38,23 @@ def may_overlap(plan: Plan) -> bool:
         return tiling_of(plan).depth > 1
     except SlicingError:
         return True
+
+
+def is_known_to_overlap(plan: Plan) -> bool:
+    """Like `may_overlap`, but windows that are no boxes count only if they hold more cells than the input."""
+    with contextlib.suppress(SlicingError):
+        if (tiling := tiling_of(plan)).misfit is None:
+            return tiling.depth > 1
+    with contextlib.suppress(SlicingError, TypeError, IndexError):
+        cells = np.broadcast_to(False, input_shape(plan))
+        return sum(cells[window].size for window in plan.windows) > cells.size
+    return False
+
+
+def shares_cores(plan: Plan, index: int) -> bool:
+    """Whether, at some level of a piece, a plugin's plan gives one cell to the cores of different windows."""
+    levels = (level for level, _ in levels_of(plan, index) if grid_of(level) is None)
+    return any(boxes_of(level).has_shared_cores for level in levels)
 
 
 def block_window(plan: Plan, block: Block | None) -> Window:
@@ -56,10 +77,13 @@ class Boxes:
     """The pieces of any plan whose windows are boxes. It answers `store` as a GridPlan does.
 
     Attributes:
-        starts, stops: For each piece and input axis, its window.
+        starts, stops: For each piece and input axis, the bounds of its window.
+        cores: The starts and the stops of their cores.
+        has_own_cores: Whether the plan has chosen those itself.
         origins, sizes: Likewise, where its array begins and how long that is, padding included.
         indices: The pieces' indices in the plan. A block has only some.
-        rank: That of a piece's array.
+        rank: The rank of a piece's array.
+        misfit: What is wrong with a piece that is not simply a box, if there is one.
     """
 
     chunks, has_halos = None, False
@@ -67,17 +91,23 @@ class Boxes:
     def __init__(self, plan: Plan) -> None:
         self.shape = input_shape(plan)
         self.starts, self.stops, self.origins = np.zeros((3, len(plan), len(self.shape)), np.int64)
-        self.indices = np.arange(len(plan))
-        cut = set[int]()
+        self.indices, self.cores = np.arange(len(plan)), np.zeros((2, *self.starts.shape), np.int64)
+        cut, self.has_own_cores = set[int](), False
+        self.misfit: str | None = None
         for index in range(len(plan)):
-            piece = _box(plan, index)
-            self.starts[index], self.origins[index] = [part.start for part in piece.window], piece.origin
-            self.stops[index] = [1 if part.stop is None else part.stop for part in piece.window]
+            piece = plan.piece(index)
+            self.starts[index], self.stops[index] = _bounds(piece.window)
+            self.origins[index], self.cores[:, index] = (
+                np.minimum(piece.origin, self.starts[index]),
+                _bounds(piece.core),
+            )
+            self.has_own_cores = self.has_own_cores or (has_own_piece(plan) and _has_own_core(plan, piece))
+            self.misfit = self.misfit or _misfit(piece)
             cut.update(piece.axes)
         self.sizes = self.stops - self.origins
         self.rank: int | None = None
         self._measure(plan, sorted(cut))
-        longest = self.sizes.max(0).tolist()
+        longest = self.sizes.max(0).clip(1).tolist()
         self.axes = {at: _Steps.place(self.shape[at], longest[at], longest[at], "partial") for at in sorted(cut)}
         self.whole_axes, self.largest_shape = list(self.axes.values()), tuple(longest)
 
@@ -91,6 +121,25 @@ class Boxes:
                 for at, length in zip(plan._fe_kept_axes(plan.piece(index), len(shape)), shape, strict=True):
                     if at_end[index, at]:
                         self.sizes[index, at] = max(length, self.sizes[index, at])
+
+        if has_own_cut(plan) and self.misfit is None:
+            for index, at in itertools.product({*range(len(plan))[:4], len(plan) - 1}, cut):
+                with contextlib.suppress(Exception):
+                    if self._is_moved(plan, index, at):
+                        self.misfit = (
+                            f"its `cut` moves the cells of piece {index} on axis {at}, so that they do not run in "
+                            "order from its origin. If it pads before them, override `piece` to give that origin"
+                        )
+
+    def _is_moved(self, plan: Plan, index: int, at: int) -> bool:
+        """Cuts cells that hold their own position. A `cut` that changes values shows nothing."""
+        marks = np.arange(self.shape[at]) + 4099.25
+        whole = np.broadcast_to(marks.reshape(-1, *[1] * (len(self.shape) - at - 1)), [n or 1 for n in self.shape])
+        piece, start, stop = np.asarray(plan.cut(whole, index)), self.starts[index], self.stops[index]
+        kept = plan._fe_kept_axes(plan.piece(index), piece.ndim)
+        real = piece[tuple(slice(*(np.array([start[a], stop[a]]) - self.origins[index, a])) for a in kept)]
+        expected = whole[tuple(map(slice, start, stop))].reshape(real.shape)
+        return bool(np.isin(marks[start[at] : stop[at]], piece).all()) and not np.array_equal(real, expected)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -119,15 +168,16 @@ class Boxes:
     @cached_property
     def layers(self) -> np.ndarray:
         """For each piece of the plan, a number that it shares with no piece that it overlaps."""
-        at = max(self.axes, key=lambda at: self.axes[at].count, default=0)
-        order = np.argsort(self.starts[:, at], kind="stable")
-        starts, stops, found = self.starts[order], self.stops[order], np.zeros(len(order), np.int64)
-        firsts = starts[:, at].tolist()
-        for n, first in enumerate(firsts):
-            near = slice(bisect_left(firsts, first - self.largest_shape[at] + 1), n)
-            taken = found[near][((starts[near] < stops[n]) & (stops[near] > starts[n])).all(1)].tolist()
-            found[n] = min(set(range(len(taken) + 1)) - set(taken))
-        return found[np.argsort(order)]
+        return _layers(self.starts, self.stops)
+
+    @cached_property
+    def has_shared_cores(self) -> bool:
+        """Windows that all come equally often, as under flips, are meant to, and count once."""
+        _, firsts, repeats = np.unique(np.c_[self.starts, self.stops], return_index=True, return_counts=True, axis=0)
+        chosen = firsts if len(set(repeats)) == 1 else self.indices
+        starts, stops = self.cores[:, chosen]
+        is_real = (stops > starts).all(1)
+        return self.misfit is None and bool(is_real.any() and _layers(starts[is_real], stops[is_real]).any())
 
     @property
     def depth(self) -> int:
@@ -138,12 +188,12 @@ class Boxes:
         return bool((self.sizes != self.stops - self.starts).any())
 
     def checksum(self) -> int:
-        return zlib.crc32(np.stack([self.starts, self.stops, self.origins]).astype("<i8").tobytes())
+        return zlib.crc32(np.stack([self.starts, self.stops, self.origins, *self.cores]).astype("<i8").tobytes())
 
     def track(self, at: int, scale: Fraction, margin: int, cells: tuple[int, int] | None) -> "BoxTrack":
         """Where the results go on one axis of an output, or of the block with these input `cells`.
 
-        `margin` cells of each box are left out, on the sides where the input goes on.
+        `margin` cells of each box are left out, on the sides where the input goes on; or all but a core of its own.
         """
         length, unit = self.shape[at], scale.denominator
         if len(odd := np.flatnonzero((self.origins[:, at] % unit != 0) | (self.sizes[:, at] % unit != 0))):
@@ -151,35 +201,66 @@ class Boxes:
                 f"with scale={scale}, window {odd[0]} of the plan falls between output cells on axis {at}. Its start "
                 f"and its length must be multiples of {unit}."
             )
-        starts, stops, origins, sizes = (
-            x[self.indices, at] for x in (self.starts, self.stops, self.origins, self.sizes)
-        )
-        starts, stops = starts + margin * (starts > 0), stops - margin * (stops < length)
+        columns = (x[self.indices, at] for x in (self.starts, self.stops, self.origins, self.sizes, *self.cores))
+        starts, stops, origins, sizes, *cores = columns
+        if margin:
+            inner = starts + margin * (starts > 0), stops - margin * (stops < length)
+            starts, stops = cores if self.has_own_cores else inner
         low, high = (ceil_div(edge * scale.numerator, unit) for edge in cells or (0, length))
-        starts, stops, origins, sizes = (-(-x * scale.numerator // unit) for x in (starts, stops, origins, sizes))
+        scaled = (-(-x * scale.numerator // unit) for x in (starts, stops, origins, sizes, *cores))
+        starts, stops, origins, sizes, *cores = scaled
         starts = np.clip(starts, low, high)
         step = ceil_div(self.largest_shape[at] * scale.numerator, unit)
-        return BoxTrack(high - low, step, starts - low, np.clip(stops, starts, high) - low, starts - origins, sizes)
+        spans = starts - low, np.clip(stops, starts, high) - low, starts - origins
+        return BoxTrack(high - low, step, *spans, sizes, np.stack(cores, 1) - origins[:, None])
 
 
-def _box(plan: Plan, index: int) -> Piece:
-    piece = plan.piece(index)
-    if flipped_axes(piece) or any(part.step not in (None, 1) or not as_range(part) for part in piece.window):
-        raise SlicingError(
-            f"piece {index} of {type(plan).__name__} is strided, flipped or empty, at {piece.window}, and only boxes "
-            "can be merged here. Give the slicer a _merger of its own."
-        )
-    return piece
+def _bounds(window: Window) -> tuple[list[int], list[int]]:
+    return [part.start or 0 for part in window], [1 if part.stop is None else part.stop for part in window]
+
+
+def _has_own_core(plan: Plan, piece: Piece) -> bool:
+    return piece.core != Plan.piece(plan, piece.index).core
+
+
+def _misfit(piece: Piece) -> str | None:
+    if not all(map(as_range, piece.window)):
+        return f"piece {piece.index} is empty. A negative start counts from the end: clip it at 0"
+    if flipped_axes(piece) or any(part.step not in (None, 1) for part in piece.window):
+        return f"piece {piece.index} is strided or flipped, at {piece.window}. Give the slicer a _merger of its own"
+    return None
+
+
+def _layers(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """For each box, a number that it shares with no box that it overlaps."""
+    longest = (stops - starts).max(0).clip(1)
+    at = int(np.argmax(stops.max(0) / longest))
+    order = np.argsort(starts[:, at], kind="stable")
+    starts, stops, found = starts[order], stops[order], np.zeros(len(order), np.int64)
+    firsts = starts[:, at].tolist()
+    for n, first in enumerate(firsts):
+        near = slice(bisect_left(firsts, first - int(longest[at]) + 1), n)
+        taken = found[near][((starts[near] < stops[n]) & (stops[near] > starts[n])).all(1)].tolist()
+        found[n] = min(set(range(len(taken) + 1)) - set(taken))
+    return found[np.argsort(order)]
 
 
 class BoxTrack(Track):
     """One span for each box. Unlike a grid's, they come in any order."""
 
     def __init__(
-        self, length: int, step: int, starts: np.ndarray, stops: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+        self,
+        length: int,
+        step: int,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        offsets: np.ndarray,
+        sizes: np.ndarray,
+        cores: np.ndarray,
     ) -> None:
         self.count, self.length, self.step = len(starts), length, step
         self.starts, self.stops, self._offsets, self._sizes = starts, stops, offsets, sizes
+        self.cores = cores  # For each box, the start and the stop of its core within its own result.
 
     def size(self, index: int) -> int:
         return int(self._sizes[index])

@@ -43,7 +43,7 @@ class Corners:
         rank: The array's.
         counts: The pieces along each axis of the grid.
         starts: For each of those, the array's axis, and the start at a position or `IRREGULAR`.
-        apart: How many leading axes of the grid a stretch must not advance on.
+        fixed_axes: How many leading axes of the grid a stretch must not advance on.
         page: The most pieces to a page, unless more are asked for at once.
     """
 
@@ -52,12 +52,12 @@ class Corners:
         rank: int,
         counts: Sequence[int],
         starts: Mapping[int, Callable[[int], int]],
-        apart: int = 0,
+        fixed_axes: int = 0,
         page: int = _LARGEST_PAGE,
     ) -> None:
         self._rank, self._counts, self._page_size = rank, counts, min(page, _LARGEST_PAGE)
         self._starts = {axis: lru_cache(maxsize=1)(partial(_table, start)) for axis, start in starts.items()}
-        self._period = math.prod(counts[apart:])
+        self._period = math.prod(counts[fixed_axes:])
         self._page: Page | None = None
 
     def split(self, indices: range) -> Iterator[tuple[range, Stretch | None]]:
@@ -67,13 +67,13 @@ class Corners:
             page = self._page
             if page is None or index not in page.indices:
                 size = max(1, self._page_size // len(indices)) * len(indices)
-                page = self._page = self._turned(range(index, min(index + size, math.prod(self._counts))))
+                page = self._page = self._built_page(range(index, min(index + size, math.prod(self._counts))))
             first = index - page.indices.start
             own = range(index, min(int(page.stops[first]), indices.stop))
             yield own, Stretch(own, page, slice(first, first + len(own))) if page.is_regular[first] else None
             index = own.stop
 
-    def _turned(self, indices: range) -> Page:
+    def _built_page(self, indices: range) -> Page:
         numbers = np.arange(indices.start, indices.stop, dtype=np.int64)
         corners, columns = np.zeros((len(indices), self._rank), np.int64), []
         is_regular = np.ones(len(indices), bool)

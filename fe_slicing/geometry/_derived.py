@@ -53,9 +53,12 @@ class UnplacedPlan(Plan):
         return self._like.window(index)
 
     def piece(self, index: int) -> Piece:
+        return self._fe_placed_as().piece(index)
+
+    def _fe_placed_as(self) -> Plan:
         if self._like is None or self._is_reordered or self._like._fe_shape != self._fe_shape:
             raise self._no_places()
-        return self._like.piece(index)
+        return self._like
 
     def weight(self, index: int) -> float:
         return 1.0 if self._like is None else self._like.weight(index)

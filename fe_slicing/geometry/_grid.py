@@ -59,6 +59,7 @@ class GridPlan(Plan):
         pad_val: The value of constant padding, by key.
     """
 
+    misfit = None  # See Boxes.
     chunks: WindowAxis | None = None  # Its one axis, if it cuts consecutive chunks.
 
     def __init__(

@@ -58,7 +58,7 @@ class HaloAxis:
     counted = core
 
     def needed(self, owned: range) -> range:
-        """Those tiles, and the neighbours whose halos may reach into them."""
+        """The owned tiles, and the neighbours whose halos may reach into them."""
         reach = ceil_div(self.window, self.step)
         return range(max(0, owned.start - reach), min(self.count, owned.stop + reach))
 

@@ -22,7 +22,7 @@ Opener = Callable[[Data, ReadOptions, Plan | None], Reader]
 
 
 class NestedPlan(Plan):
-    """`inner` holds a plan for each piece of `outer`. Unless `cuts_twice`, those leave the first key alone."""
+    """`inner` holds a plan for each piece of `outer`. `cuts_twice` says that both cut the first key."""
 
     def __init__(self, outer: Plan, inner: list[Plan], cuts_twice: bool) -> None:
         self.outer, self.inner, self._cuts_twice = outer, inner, cuts_twice

@@ -89,6 +89,6 @@ class LazyBox:
         return self._array.is_in_memory if isinstance(self._array, LazyBox) else not is_lazy(self._array)
 
 
-def as_it_was(array: Any) -> Any:
+def unboxed(array: Any) -> Any:
     """The piece of an array in memory as a tensor again, for code that may do more than index it."""
     return array[()] if isinstance(array, LazyBox) and array.is_in_memory else array

@@ -71,7 +71,7 @@ class AxisPart:
 
 
 class TrackPart(Track):
-    """The same pieces in the block's own cells. They keep the weights that they have in the whole."""
+    """A block's pieces on an output axis, in its own cells. They keep the weights that they have in the whole."""
 
     def __init__(self, whole: Track, part: Part) -> None:
         self.whole, self.first = whole, part.needed.start

@@ -18,6 +18,7 @@ from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slic
 
 Shape = tuple[int, ...]
 MOST_PIECES = 100_000_000
+_CACHED = ("_fe_spans", "_fe_axes", "_fe_weighed_axes", "_fe_cores", "_fe_whole_weight", "_fe_boxes")
 
 
 def check_count(count: int) -> None:
@@ -82,9 +83,9 @@ class Plan(ABC):
         [(slice(0, 2, None),), (slice(2, 5, None),)]
     """
 
-    _fe_shape: Shape | None = None  # That of the first array to cut. The reader sets it.
+    _fe_shape: Shape | None = None  # The shape of the first array to cut. `make_plan` sets it.
     _fe_grid: Any = None  # The plan as a GridPlan, if it is one.
-    _fe_cuts_any_framework = False  # A plugin's own `cut` is written for the model's framework.
+    _fe_cuts_any_framework = False  # If not, a Network converts arrays to the model's before `cut` gets them.
 
     @abstractmethod
     def __len__(self) -> int:
@@ -108,7 +109,9 @@ class Plan(ABC):
         """Where piece `index` lies.
 
         By default its origin is its window's first cell. Where the windows form a grid, its core is the cells
-        nearest to its centre; otherwise its whole window.
+        nearest to its centre; otherwise its whole window, and a merger that reads that is warned.
+        Where a Piece cannot describe the cells, as for a
+        permutation, raise SlicingError here.
         """
         index = range(len(self))[index]
         cells = self._fe_cells(index)
@@ -137,7 +140,7 @@ class Plan(ABC):
     def _fe_for_shape(self, shape: Shape) -> Self:
         """This plan, knowing its input's shape. A slicer may return one plan for batches of several shapes."""
         own = self if self._fe_shape in (None, shape) else copy.copy(self)
-        for name in [name for name in vars(own) if name.startswith("_fe_") and name != "_fe_shape"]:
+        for name in _CACHED:
             vars(own).pop(name, None)
         vars(own)["_fe_shape"] = shape
         return own
@@ -179,8 +182,8 @@ class Plan(ABC):
     @cached_property
     def _fe_cores(self) -> dict[tuple[int, range], slice]:
         """The core for each axis and extent, if the windows form a grid."""
-        spans, count = self._fe_spans, len(self)
-        if math.prod(map(len, spans)) != count or len({tuple(self._fe_cells(i)) for i in range(count)}) != count:
+        spans = self._fe_spans
+        if math.prod(map(len, spans)) != len({tuple(self._fe_cells(index)) for index in range(len(self))}):
             return {}
         cores = {}
         for at in self._fe_axes:
@@ -213,6 +216,10 @@ class Plan(ABC):
         """A piece that was cut from piece `index`, in this plan's coordinates."""
         outer = self.piece(index)
         return placed(outer, self._fe_kept_axes(outer, len(inner.window)), inner)
+
+    def _fe_placed_as(self) -> "Plan":
+        """A plan with the same pieces, whose `cut` may be tried on made-up arrays."""
+        return self
 
     def _fe_levels(self, index: int) -> list[tuple["Plan", int]]:
         """For each level of a nesting, outermost first, the plan that cuts the piece and its index there."""
@@ -247,6 +254,10 @@ def levels_of(plan: Plan, index: int = 0) -> list[tuple[Plan, int]]:
 
 def plans_by_level(plan: Plan) -> list[list[Plan]]:
     return plan._fe_plans()
+
+
+def window_lengths(plan: Plan, index: int) -> list[int]:
+    return list(map(len, plan._fe_cells(index)))
 
 
 def has_own_cut(plan: Plan) -> bool:

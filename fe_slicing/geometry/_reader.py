@@ -17,10 +17,9 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import MissingKeyError, SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import key_being_cut
-from fe_slicing.geometry._padding import as_it_was
+from fe_slicing.geometry._padding import unboxed
 from fe_slicing.geometry._parts import Block
-from fe_slicing.geometry._piece import as_range
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, has_own_cut
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, has_own_cut, window_lengths
 
 Data = Mapping[Key, Any]
 
@@ -76,7 +75,7 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
         refuse_under_tracing("a plan that reads the batch", batch[key])
         options.on_read()
         with back_in(options.directory):
-            return nest.map_leaves(_read_only, to_number(nest.map_leaves(as_it_was, batch[key])))
+            return nest.map_leaves(_read_only, to_number(nest.map_leaves(unboxed, batch[key])))
 
     def seed() -> tuple[int, ...]:
         refuse_under_tracing("a random plan", dict(data))  # Its draws would be compiled in.
@@ -90,7 +89,10 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
         if not isinstance(plan, Plan):
             raise TypeError(f"_plan must return a Plan, but returned {type(plan).__name__}.")
         if len(plan) == 0:
-            raise SlicingError(f"the plan for keys {list(data)} has no pieces. Leave out empty batches.")
+            raise SlicingError(
+                f"the plan for keys {list(data)} has no pieces. Leave out empty batches, or "
+                "return one window even then, which `skip` can leave out."
+            )
         check_count(len(plan))
     except (SlicingError, TypeError) as error:
         blame(error, name)
@@ -133,7 +135,7 @@ class Reader:
 
     Attributes:
         count: How many pieces it reads.
-        knows_shapes: Whether it has the methods of GridReader, which need nothing to be read piece by piece.
+        knows_shapes: Whether the pieces' shapes are known without reading them. It then has GridReader's methods.
     """
 
     knows_shapes = False
@@ -166,7 +168,7 @@ class Reader:
         return lambda position: structure.build([cut(position) if cut else None for cut in cutters])
 
     def _array_cutter(self, key: Key, array: Any) -> Any:
-        array = as_it_was(array)
+        array = unboxed(array)
         plan, part, loads = self.plan, self._part, is_lazy(array) and not self.options.lazily
         if has_own_cut(plan) and not plan._fe_cuts_any_framework:
             array = self.options.for_plugin(array)
@@ -213,7 +215,7 @@ class Reader:
     def keeps_first_axis(self, key: Key) -> bool:
         """For a piece whose shape would be the same whether it lost axis 0 or a later one."""
         try:
-            lengths = [len(as_range(part)) for part in self.plan.piece(0).window]
+            lengths = window_lengths(self.plan, 0)
         except SlicingError:
             return False
         return lengths[0] > 1 and 1 in lengths

@@ -69,7 +69,7 @@ class WindowAxis(Track):
         return min(border(one, following), self.length)
 
     def needed(self, owned: range) -> range:
-        """Those windows, and the neighbours that reach into their block."""
+        """The owned windows, and the neighbours that reach into their block."""
         touching = self.touching(*owned_cells(owned, self.count, self.step, self.length)) or owned
         return range(min(touching.start, owned.start), max(touching.stop, owned.stop))
 

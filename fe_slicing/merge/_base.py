@@ -1,15 +1,16 @@
 """The merger interface."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._boxes import block_window
+from fe_slicing.errors import SlicingError, warn
+from fe_slicing.geometry._boxes import block_window, shares_cores
 from fe_slicing.geometry._parts import Block, Placement
 from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import Plan
@@ -17,6 +18,28 @@ from fe_slicing.geometry._plan import Plan
 
 def equal_weight(index: int) -> float:
     return 1.0
+
+
+class _SharingPiece(Piece):
+    """A piece whose core overlaps others. That is right for a merger that never reads it, so only a read warns."""
+
+    def issuing(self, warning: Callable[[], None]) -> Self:
+        vars(self)["_warning"] = warning
+        return self
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "core" and "_warning" in vars(self):
+            self._warning()
+        return super().__getattribute__(name)
+
+    def __reduce__(self) -> Any:
+        return Piece, tuple(vars(self)[own.name] for own in fields(Piece))
+
+    def __eq__(self, other: object) -> bool:
+        return copy.copy(self) == other
+
+    def __repr__(self) -> str:
+        return repr(copy.copy(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +68,12 @@ class MergeContext:
     weight: Callable[[int], Any] = equal_weight
     fill: Any = 0
     gradients: bool = True
+    _slicer: object = field(default=None, repr=False, compare=False)  # Warnings come once for it.
     _home: Place | None = field(default=None, repr=False)  # Where the result ends up.
     _first_plan: Plan | None = field(default=None, repr=False)  # That of the first slicer that cuts.
     _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Out of an outer piece.
     _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that takes means of the result.
+    _blended_by: str | None = field(default=None, repr=False)  # One that mixes it with others in any way.
     _blocks: tuple[Block, ...] = field(default=(), repr=False)  # For this level, and those inside it.
     _note: Callable[[Key, Placement], Any] | None = field(default=None, repr=False)
 
@@ -57,8 +82,17 @@ class MergeContext:
 
         Inside a nesting, a merger's result stands for one outer piece. `plan.piece` says where a piece lies in that.
         """
-        piece = self._known_plan().piece(index)
-        return piece if self._to_whole is None else self._to_whole(piece)
+        piece = (plan := self._known_plan()).piece(index)
+        piece = piece if self._to_whole is None else self._to_whole(piece)
+        return _SharingPiece(**vars(piece)).issuing(self._warn_of_cores) if shares_cores(plan, index) else piece
+
+    def _warn_of_cores(self) -> None:
+        warn(
+            self if self._slicer is None else self._slicer,
+            "cores",
+            f"The merger of key {self.key!r} reads a piece's core, but the plan's windows overlap and form no grid, so "
+            "their cores overlap too, and what is kept by core comes more than once. Set the cores in `Plan.piece`.",
+        )
 
     @property
     def block(self) -> Window:
@@ -146,7 +180,7 @@ class Merger(ABC):
     _fe_sweeps = False  # Whether it holds only one row of pieces at a time.
 
     def _fe_copies(self) -> int:
-        """How many times it holds each of those cells."""
+        """How many buffers it holds for each unfinished cell."""
         return 2
 
     def _fe_fixed_bytes(self, width: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fe_slicing import nest
@@ -53,7 +54,7 @@ class KeyMerger(Merger):
     borrows = True
 
     def __init__(self, slicer: object, hook: Callable[[MergeContext], Merger], context: MergeContext) -> None:
-        self._slicer, self._hook, self._context = slicer, hook, context
+        self._slicer, self._hook, self._context = slicer, hook, replace(context, _slicer=slicer)
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
         self._skipped: tuple[int, list[Any]] | None = None

@@ -18,7 +18,7 @@ MakeMerger = Callable[[Plan, MergeContext], Merger]
 class NestedMerger(Merger):
     """Holds one inner merger at a time. An outer piece whose pieces were all skipped counts as skipped.
 
-    `averaged_by` names an outer slicer that takes means of the inner results, if there is one.
+    `blended_by` names an outer slicer that mixes the inner results, and `averaged_by` one that takes their mean.
     """
 
     borrows = True
@@ -29,6 +29,7 @@ class NestedMerger(Merger):
         make_outer: MakeMerger,
         make_inner: MakeMerger,
         context: MergeContext,
+        blended_by: str | None,
         averaged_by: str | None,
     ) -> None:
         depth = len(levels_of(plan.outer))
@@ -38,7 +39,11 @@ class NestedMerger(Merger):
         )
         # Inner results stay where they were made, since the outer merger is still to work on them.
         self._context = replace(
-            context, _home=None, _averaged_by=averaged_by or context._averaged_by, _blocks=context._blocks[depth:]
+            context,
+            _home=None,
+            _blended_by=blended_by or context._blended_by,
+            _averaged_by=averaged_by or context._averaged_by,
+            _blocks=context._blocks[depth:],
         )
         self._inner: Merger | None = None
         self._number, self._indices = 0, range(0)  # The outer piece in hand, and its pieces.

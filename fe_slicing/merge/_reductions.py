@@ -96,7 +96,7 @@ class MeanMerger(_Reduction):
         super().__init__(context)
         self._weight: Any = 0.0
         self._unit = 0.0
-        self._origin: Tensor = None
+        self._baseline: Tensor = None
 
     def add(self, index: int, value: Tensor) -> None:
         value = self._take(value)
@@ -107,9 +107,9 @@ class MeanMerger(_Reduction):
         if self._total is None:
             self._total = backend.xp.zeros_like(value)
             if dtypes.is_exact(workspace.dtype):
-                self._origin = value  # Averaging differences from it keeps a mean of equal integers exact.
-        if self._origin is not None:
-            value = value - self._origin
+                self._baseline = value  # Averaging differences from it keeps a mean of equal integers exact.
+        if self._baseline is not None:
+            value = value - self._baseline
         if not isinstance(weight, float):
             value = backend.where(weight != 0, value, backend.xp.zeros_like(value))
             self._total = self._total + value * weight
@@ -156,10 +156,10 @@ class MeanMerger(_Reduction):
         workspace, backend, weight = self._workspace, self._workspace.backend, self._weight
         if isinstance(weight, float):
             mean = self._total / (weight or 1.0)
-            mean = mean + self._origin if self._origin is not None and weight else mean
+            mean = mean + self._baseline if self._baseline is not None and weight else mean
         else:
             zero = backend.xp.zeros_like(weight)
             mean = self._total / backend.where(weight != 0, weight, zero + 1)
-            if self._origin is not None:
-                mean = backend.where(weight != 0, mean + self._origin, zero)
+            if self._baseline is not None:
+                mean = backend.where(weight != 0, mean + self._baseline, zero)
         return workspace.give(backend.cast(mean, workspace.supported(dtypes.mean_dtype(workspace.dtype))))

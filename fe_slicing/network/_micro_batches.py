@@ -24,20 +24,20 @@ def shrinking(
     sizes: dict[int, int],
 ) -> Any:
     """Chunks give the same gradient at any size, so they can be halved until they fit. `sizes` keeps what did."""
-    cutters = [own for own in slicers if own.cuts_any(batch)]
-    are_chunks = all(isinstance(own.slicer, ConcatSlicer) for own in cutters)
+    cutters = [keyed for keyed in slicers if keyed.cuts_any(batch)]
+    are_chunks = all(isinstance(keyed.slicer, ConcatSlicer) for keyed in cutters)
     if not are_chunks or {op.merge_grad for op in updates} != {BATCH}:
         return attempt(slicers)
     while True:
         try:
-            return attempt([_resized(own, sizes.get(id(own.slicer))) for own in slicers])
+            return attempt([_resized(keyed, sizes.get(id(keyed.slicer))) for keyed in slicers])
         except Exception as error:
-            tried = {_piece_size(own, batch, sizes) for own in cutters} if is_out_of_memory(error) else set()
+            tried = {_piece_size(keyed, batch, sizes) for keyed in cutters} if is_out_of_memory(error) else set()
             # Side by side, slicers of different sizes might no longer agree on their counts.
             if len(tried) != 1 or (size := tried.pop()) == 1:
                 raise
         logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
-        sizes.update({id(own.slicer): size // 2 for own in cutters})
+        sizes.update({id(keyed.slicer): size // 2 for keyed in cutters})
         for op in updates:
             op._discard()
 
@@ -49,19 +49,19 @@ def redoing(attempt: Callable[[Halving], Any], updates: Sequence[UpdateOp], fitt
         try:
             return attempt(halving)
         except Exception:
-            if not halving.is_spoiled or any(op.merge_grad != BATCH for op in updates):
+            if not halving.has_trained_partly or any(op.merge_grad != BATCH for op in updates):
                 raise
         for op in updates:
             op._discard()
 
 
-def _piece_size(own: KeyedSlicer, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
-    leaf = next(leaf for key in own.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return longest_chunk(_resized(own, known.get(id(own.slicer))).slicer, shape_of(leaf) or (1,))
+def _piece_size(keyed: KeyedSlicer, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
+    leaf = next(leaf for key in keyed.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
+    return longest_chunk(_resized(keyed, known.get(id(keyed.slicer))).slicer, shape_of(leaf) or (1,))
 
 
-def _resized(own: KeyedSlicer, size: int | None) -> KeyedSlicer:
-    return own if size is None else replace(own, slicer=with_size(own.slicer, size))
+def _resized(keyed: KeyedSlicer, size: int | None) -> KeyedSlicer:
+    return keyed if size is None else replace(keyed, slicer=with_size(keyed.slicer, size))
 
 
 def warn_of_batch_norm(ops: Sequence[Op], owner: object) -> None:

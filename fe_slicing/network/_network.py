@@ -24,7 +24,7 @@ from fe_slicing.network._predict import as_batch, as_numpy
 from fe_slicing.network._stage import Learned, Stage
 from fe_slicing.network._update_op import UpdateOp
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import keyed
+from fe_slicing.slicer._keys import with_keys
 
 
 def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list[Any]:
@@ -201,7 +201,7 @@ def stage_of(
     return Stage(
         ops=current(network.ops, mode, epoch, ds_id),
         pops=current(network.pops, mode, epoch, ds_id),
-        slicers=[own.cutting(()) for own in keyed(scheduled(network.slicers, epoch), mode, ds_id)],
+        slicers=[own.cutting(()) for own in with_keys(scheduled(network.slicers, epoch), mode, ds_id)],
         state={"mode": mode, "epoch": epoch, "ds_id": ds_id},
         desired=desired,
         place=place_of(network),

@@ -62,10 +62,10 @@ class Stage:
         origin: str | None,
         sliced_keys: Sequence[Any],
     ) -> None:
-        """`sliced_keys` are those cut in any mode. Where nothing is cut, they give an origin's rank."""
+        """`sliced_keys` are the keys cut in any mode. Where nothing is cut, they give an origin's rank."""
         check_side_by_side(slicers)
-        for own in slicers:
-            own.check_options(own.merges)
+        for keyed in slicers:
+            keyed.check_options(keyed.merges)
         self.ops, self.pops, self.slicers, self._state, self._desired = ops, pops, slicers, state, desired
         self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
         self._join, self._origin, self._sliced_keys = join, origin, sliced_keys
@@ -112,7 +112,7 @@ class Stage:
         """An inert step updates nothing, and has its models in inference mode."""
         ops = [op for op in self.ops if not (is_inert and isinstance(op, UpdateOp))]
         optimizers = [op._prepare(self._state["epoch"]) for op in ops if isinstance(op, UpdateOp)]
-        scales = {key: own.row_scale(key) for key, own in flow.owners.items() if key in flow.outputs}
+        scales = {key: keyed.row_scale(key) for key, keyed in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         mode = "eval" if is_inert and mode == "train" else mode
         name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
@@ -165,8 +165,8 @@ class Stage:
     ) -> dict[Any, Any]:
         """`slicers` stand in for the stage's own, one for one."""
         data, place = dict[Any, Any](batch), self._place
-        stand_ins = {id(own): other for own, other in zip(self.slicers, slicers, strict=True)}
-        owners = {key: stand_ins[id(own)] for key, own in flow.owners.items()}
+        stand_ins = {id(keyed): other for keyed, other in zip(self.slicers, slicers, strict=True)}
+        owners = {key: stand_ins[id(keyed)] for key, keyed in flow.owners.items()}
         by_piece = [*cut_keys(slicers, data), flow.origin]
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in by_piece}
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)

@@ -12,6 +12,7 @@ from fe_slicing.config._arguments import Key, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable, with_state
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._boxes import is_known_to_overlap
 from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, make_plan
@@ -54,7 +55,7 @@ class Slicer:
         array([1, 2, 1, 2])
     """
 
-    _fe_defines_defaults = True
+    _fe_defines_defaults = True  # The search for overridden hooks stops at this class.
     _fe_levels: tuple["Slicer", ...] = ()
     _fe_skip: Callable[[Any], Any] | None = None
     _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
@@ -70,7 +71,7 @@ class Slicer:
         self.mode = parse_modes(mode)
         self.ds_id = parse_ds_ids(ds_id)
         self.minibatch_size = 0
-        can_cut, can_merge = plain.cut_level(self) is not None, plain.merge_level(self) is not None
+        can_cut, can_merge = plain.cut_style(self) is not None, plain.merge_style(self) is not None
         name = type(self).__name__
         if self.slice_inputs and not can_cut:
             raise NotImplementedError(f"{name} has keys to slice, but no _slice_batch or _plan. Implement one.")
@@ -107,41 +108,45 @@ class Slicer:
 
     # The rest is the library's own. The prefix keeps it clear of a subclass's names.
 
-    def _fe_plan(self, own: KeyedSlicer, batch: Data, options: ReadOptions) -> Plan:
-        return make_plan(self._plan, own.name, {key: batch[key] for key in own.cuts if key in batch}, batch, options)
-
-    def _fe_reader(self, own: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
-        """The reader of the streaming hook, even if a subclass has overridden the plain one."""
-        data = {key: batch[key] for key in own.cuts if key in batch}
-        plan = self._fe_plan(own, batch, options) if plan is None else plan
-        return reader_for(own.name, plan, data, options, own.is_skipped if own.skips else None)
-
-    def _fe_merger(self, own: KeyedSlicer, context: MergeContext) -> Merger:
-        """Likewise the merger of one key."""
-        return KeyMerger(
-            self, self._merger, replace(context, fill=self._fe_fill_among_others(context.key, context.fill))
+    def _fe_plan(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions) -> Plan:
+        return make_plan(
+            self._plan, keyed.name, {key: batch[key] for key in keyed.cuts if key in batch}, batch, options
         )
 
+    def _fe_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
+        """The reader of the streaming hook, even if a subclass has overridden the plain one."""
+        data = {key: batch[key] for key in keyed.cuts if key in batch}
+        plan = self._fe_plan(keyed, batch, options) if plan is None else plan
+        return reader_for(keyed.name, plan, data, options, keyed.is_skipped if keyed.skips else None)
+
+    def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
+        """The merger of the streaming hook for one key, even if a subclass has overridden the plain one."""
+        return KeyMerger(self, self._merger, replace(context, fill=self._fe_resolve_fill(context.key, context.fill)))
+
     def _fe_can_cut(self) -> bool:
-        return plain.cut_level(self) is not None
+        return plain.cut_style(self) is not None
 
     def _fe_cuts_by_plan(self) -> bool:
-        return plain.cut_level(self) == plain.STREAMING
+        return plain.cut_style(self) == plain.STREAMING
 
     def _fe_streams(self) -> bool:
-        return self._fe_cuts_by_plan() and plain.merge_level(self) == plain.STREAMING
+        return self._fe_cuts_by_plan() and plain.merge_style(self) == plain.STREAMING
 
     def _fe_fill_for(self, key: Key) -> Any:
         """The value for the cells of pieces that it skips."""
         return 0
 
-    def _fe_fill_among_others(self, key: Key, theirs: Any) -> Any:
-        """The fill for one key, given that of the slicer that skips."""
-        return theirs
+    def _fe_resolve_fill(self, key: Key, skippers_fill: Any) -> Any:
+        """The fill for one key, given the fill of the slicer that skips."""
+        return skippers_fill
 
     def _fe_blends(self, plan: Plan) -> bool:
         """Whether, under this plan, the results of several pieces are mixed in one cell."""
         return False
+
+    def _fe_may_blend(self, plan: Plan) -> bool:
+        """Whether it might, for a slicer that does not say."""
+        return type(self)._fe_blends is Slicer._fe_blends and is_known_to_overlap(plan)
 
     def _fe_averages(self, plan: Plan, key: Key) -> bool:
         """Whether, under this plan, a cell of this output is a mean of several results."""
@@ -152,7 +157,7 @@ class Slicer:
 
     def _fe_may_lack_batch(self, rank: int) -> bool:
         """Whether the way in which it cuts pieces of this rank suggests that their axis 0 is no batch."""
-        return False
+        return True  # Nothing is known of a plugin's.
 
     def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
         """Some cells of this output may get the fill, as pieces may be skipped."""

@@ -41,19 +41,19 @@ class KeyedSlicer:
         return replace(self, levels=levels) if self.levels else self
 
     def flattened(self) -> list["KeyedSlicer"]:
-        return [self, *(own for level in self.levels for own in level.flattened())]
+        return [self, *(keyed for level in self.levels for keyed in level.flattened())]
 
     def cutters(self) -> list["KeyedSlicer"]:
         """The levels that do the cutting, outermost first."""
-        return [own for own in self.flattened() if not own.levels]
+        return [keyed for keyed in self.flattened() if not keyed.levels]
 
     def with_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
-        """The same levels, each with its plan for the first piece. A level with its own plain hook stays whole."""
-        return list(zip(self._planning(), (own for own, _ in levels_of(plan)), strict=True))
+        """Each level that cuts, with its plan for the first piece. A level with its own plain hook stays whole."""
+        return list(zip(self._planning(), (inner for inner, _ in levels_of(plan)), strict=True))
 
     def _planning(self) -> list["KeyedSlicer"]:
         is_whole = not self.levels or not self.slicer._fe_cuts_by_plan()
-        return [self] if is_whole else [own for level in self.levels for own in level._planning()]
+        return [self] if is_whole else [keyed for level in self.levels for keyed in level._planning()]
 
     def require(self, keys: Iterable[Key], present: Collection[Key]) -> None:
         if missing := [key for key in keys if key not in present]:
@@ -107,6 +107,9 @@ class KeyedSlicer:
     def blends(self, plan: Plan) -> bool:
         return self.slicer._fe_blends(plan)
 
+    def may_blend(self, plan: Plan) -> bool:
+        return self.slicer._fe_may_blend(plan)
+
     def may_lack_batch(self, rank: int) -> bool:
         return self.slicer._fe_may_lack_batch(rank)
 
@@ -130,7 +133,7 @@ class KeyedSlicer:
 
     def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
         """What the innermost level gives to the cells of skipped pieces."""
-        return self.cutters()[-1].slicer._fe_fill_among_others(key, skipped_fill(skippers, key))
+        return self.cutters()[-1].slicer._fe_resolve_fill(key, skipped_fill(skippers, key))
 
 
 def skippers_among(slicers: Iterable[KeyedSlicer]) -> list[KeyedSlicer]:
@@ -147,7 +150,7 @@ def levels_in(item: Any) -> tuple[Any, ...]:
     return getattr(item, "_fe_levels", ())
 
 
-def keyed(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = None) -> list[KeyedSlicer]:
+def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = None) -> list[KeyedSlicer]:
     """The slicers that are on for a mode and dataset, with the keys that they name. None leaves them all on."""
     found = []
     for slicer in slicers:
@@ -155,14 +158,14 @@ def keyed(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = N
             raise TypeError(f"Expected a Slicer, but got the class {slicer.__name__}. Call it: {slicer.__name__}(...).")
         if not hasattr(slicer, "_fe_levels"):
             raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
-        levels = tuple(keyed(slicer._fe_levels, mode, ds_id))
+        levels = tuple(with_keys(slicer._fe_levels, mode, ds_id))
         if (mode is not None and not is_on(slicer, mode, ds_id)) or (slicer._fe_levels and not levels):
             continue
-        own = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
+        keyed = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
         if len(levels) == 1:  # That level stands for the nesting, unless the nesting has hooks of its own.
-            level = replace(levels[0].cutting(own.cuts), merges=own.merges)
-            own = level if slicer._fe_streams() else replace(own, cuts=level.cuts, levels=(level,))
-        found.append(own)
+            level = replace(levels[0].cutting(keyed.cuts), merges=keyed.merges)
+            keyed = level if slicer._fe_streams() else replace(keyed, cuts=level.cuts, levels=(level,))
+        found.append(keyed)
     return found
 
 
@@ -173,16 +176,16 @@ def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:
 
 def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:
     for verb, remedy, keys in (
-        ("sliced", "To cut a key twice over, use NestedSlicer.", [own.cuts for own in slicers]),
+        ("sliced", "To cut a key twice over, use NestedSlicer.", [keyed.cuts for keyed in slicers]),
         (
             "unsliced",
             "Give each key one unslicer: `unslice` defaults to the `slice` keys.",
-            [own.merges for own in slicers],
+            [keyed.merges for keyed in slicers],
         ),
     ):
         owners: dict[Key, str] = {}
-        for slicer, own in zip(slicers, keys, strict=True):
-            for key in own:
+        for slicer, its_keys in zip(slicers, keys, strict=True):
+            for key in its_keys:
                 if key in owners:
                     raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {slicer.name}. {remedy}")
                 owners[key] = slicer.name

@@ -51,26 +51,30 @@ class NestedSlicer(Slicer):
         self._fe_levels = (outer, inner)
         self.mode = outer.mode | inner.mode if outer.mode and inner.mode else set()
 
-    def _fe_reader(self, own: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
-        if not own.levels:
-            return super()._fe_reader(own, batch, options, plan)
-        if len(own.levels) == 1:
-            return open_reader(own.levels[0], batch, options, plan)
-        open_outer, open_inner = (partial(open_reader, level) for level in own.levels)
-        data = {key: batch[key] for key in own.cuts if key in batch}
-        is_planned = all(level.slicer._fe_cuts_by_plan() for level in own.levels[1].flattened())
-        return NestedReader(own.name, open_outer, open_inner, data, batch, options, plan, is_planned)
+    def _fe_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
+        if not keyed.levels:
+            return super()._fe_reader(keyed, batch, options, plan)
+        if len(keyed.levels) == 1:
+            return open_reader(keyed.levels[0], batch, options, plan)
+        open_outer, open_inner = (partial(open_reader, level) for level in keyed.levels)
+        data = {key: batch[key] for key in keyed.cuts if key in batch}
+        is_planned = all(level.slicer._fe_cuts_by_plan() for level in keyed.levels[1].flattened())
+        return NestedReader(keyed.name, open_outer, open_inner, data, batch, options, plan, is_planned)
 
-    def _fe_merger(self, own: KeyedSlicer, context: MergeContext) -> Merger:
+    def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         plan: Any = context.plan
         if plan is None:
-            return super()._fe_merger(own, context)
-        if len(own.levels) == 1:
-            return make_merger(own.levels[0], plan, context)
-        make_outer, make_inner = (partial(make_merger, level) for level in own.levels)
-        outer = own.levels[0].with_plans(plan.outer)
+            return super()._fe_merger(keyed, context)
+        if len(keyed.levels) == 1:
+            return make_merger(keyed.levels[0], plan, context)
+        make_outer, make_inner = (partial(make_merger, level) for level in keyed.levels)
+        outer = keyed.levels[0].with_plans(plan.outer)
         averaging = (level.name for level, its in outer if level.slicer._fe_averages(its, context.key))
-        return NestedMerger(plan, make_outer, make_inner, context, next(averaging, None))
+        # Where pieces may be skipped, a plugin that may blend has been warned of already.
+        blending = (
+            level.name for level, its in outer if level.blends(its) or (level.may_blend(its) and not context.may_skip)
+        )
+        return NestedMerger(plan, make_outer, make_inner, context, next(blending, None), next(averaging, None))
 
     # The streaming hooks are reached only when neither level has anything to do.
 

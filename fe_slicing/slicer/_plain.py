@@ -27,55 +27,55 @@ from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._keyed import KeyMerger
-from fe_slicing.slicer._keys import KeyedSlicer, keyed
+from fe_slicing.slicer._keys import KeyedSlicer, with_keys
 
 PLAIN, STREAMING, BATCHES = "plain", "streaming", "batches"
 _copied = partial(nest.map_leaves, partial(Place().put, private=True))
 
 
-def _level(slicer: Any, hooks: dict[str, str]) -> str | None:
-    """The most derived definition decides, so that no override is bypassed."""
+def _style(slicer: Any, hooks: dict[str, str]) -> str | None:
+    """Which style of hook is in force. The most derived definition decides, so that no override is bypassed."""
     for owner in (slicer, *type(slicer).__mro__):
         names = vars(owner)
         if "_fe_defines_defaults" in names:
             break
-        for hook, level in hooks.items():
+        for hook, style in hooks.items():
             if hook in names:
-                return level
+                return style
     return None
 
 
-def cut_level(slicer: Any, batches: bool = True) -> str | None:
+def cut_style(slicer: Any, batches: bool = True) -> str | None:
     """How the slicer cuts, if it does. Without `batches`, an override of `slice_batches` is passed over."""
-    if batches and _level(slicer, {"slice_batches": BATCHES}):
+    if batches and _style(slicer, {"slice_batches": BATCHES}):
         return BATCHES
-    return _level(slicer, {"_plan": STREAMING, "_slice_batch": PLAIN})
+    return _style(slicer, {"_plan": STREAMING, "_slice_batch": PLAIN})
 
 
-def merge_level(slicer: Any) -> str | None:
-    return _level(slicer, {"_merger": STREAMING, "_unslice_batch": PLAIN})
+def merge_style(slicer: Any) -> str | None:
+    return _style(slicer, {"_merger": STREAMING, "_unslice_batch": PLAIN})
 
 
 def can_plan(slicer: Any) -> bool:
-    return _level(slicer, {"_plan": STREAMING}) is not None
+    return _style(slicer, {"_plan": STREAMING}) is not None
 
 
-def open_reader(own: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None = None) -> Reader:
+def open_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None = None) -> Reader:
     """The slicer's reader, through whichever hooks it has. `plan` is one that was made earlier for this batch."""
-    level = cut_level(own.slicer)
-    if level in (PLAIN, BATCHES):
-        return _PlainReader(own, batch, options, level)
-    return own.slicer._fe_reader(own, batch, options, plan)
+    style = cut_style(keyed.slicer)
+    if style in (PLAIN, BATCHES):
+        return _PlainReader(keyed, batch, options, style)
+    return keyed.slicer._fe_reader(keyed, batch, options, plan)
 
 
-def make_merger(own: KeyedSlicer, plan: Plan | None, context: MergeContext) -> Merger:
+def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) -> Merger:
     """The slicer's merger for one key, through whichever hooks it has. `plan` is that of its reader, if it cut."""
-    slicer, count = own.slicer, context.count if plan is None else len(plan)
-    cuts_plainly = plan is not None and cut_level(slicer) != STREAMING
-    if not cuts_plainly and merge_level(slicer) != PLAIN:
-        return slicer._fe_merger(own, replace(context, plan=plan, count=count))
-    record = plan.record if cuts_plainly else _Record(own, plan, count, range(count))  # type: ignore[union-attr]
-    return KeyMerger(slicer, partial(_Collector, own, record), replace(context, plan=plan, count=count))
+    slicer, count = keyed.slicer, context.count if plan is None else len(plan)
+    cuts_plainly = plan is not None and cut_style(slicer) != STREAMING
+    if not cuts_plainly and merge_style(slicer) != PLAIN:
+        return slicer._fe_merger(keyed, replace(context, plan=plan, count=count))
+    record = plan.record if cuts_plainly else _Record(keyed, plan, count, range(count))  # type: ignore[union-attr]
+    return KeyMerger(slicer, partial(_Collector, keyed, record), replace(context, plan=plan, count=count))
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class _Record:
     """How the streaming hooks cut a batch. It holds no data.
 
     Attributes:
-        own: The slicer.
+        keyed: The slicer.
         plan: Its plan, if it cut.
         count: The pieces in all.
         indices: Those that were not skipped.
@@ -91,7 +91,7 @@ class _Record:
         all_skipped: The one index is of a skipped piece, whose result only shows the shape.
     """
 
-    own: KeyedSlicer
+    keyed: KeyedSlicer
     plan: Plan | None
     count: int
     indices: Sequence[int]
@@ -99,18 +99,18 @@ class _Record:
     all_skipped: bool = False
 
     def only(self, kept: Sequence[int], count: int) -> "_Record":
-        """For those of the `count` pieces that a plain hook returned. If it changed their number, there is no link."""
+        """With only the `kept` of a plain hook's `count` pieces. If it changed their number, they cannot be mapped."""
         return replace(self, indices=[self.indices[i] for i in kept]) if len(self.indices) == count else self
 
     def merger(self, context: MergeContext) -> Merger:
-        return self.own.slicer._fe_merger(self.own, replace(context, plan=self.plan, count=self.count))
+        return self.keyed.slicer._fe_merger(self.keyed, replace(context, plan=self.plan, count=self.count))
 
 
 class _Memory(threading.local):
     record: _Record | None = None
     seed: Callable[[], tuple[int, ...]] | None = None  # That of the last batch that `forward_slicers` cut.
     # While a plain hook cuts for the engine: what it is not told, and what `super()` gave it.
-    own: KeyedSlicer | None = None
+    keyed: KeyedSlicer | None = None
     key: Key | None = None
     batch: Data | None = None
     options: ReadOptions | None = None
@@ -139,31 +139,31 @@ class _PlainPlan(UnplacedPlan):
     """What a plain hook cut. `record` is what its `super()` call left, if it made one."""
 
     def __init__(
-        self, own: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: _Record | None, is_reordered: bool
+        self, keyed: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: _Record | None, is_reordered: bool
     ) -> None:
         like = record.plan if record and record.plan is not None and _fits(record.plan, shape, pieces) else None
-        super().__init__(own.name, shape, len(pieces), like, is_reordered)
-        self._own, self.record = own, record
+        super().__init__(keyed.name, shape, len(pieces), like, is_reordered)
+        self._keyed, self.record = keyed, record
 
     def cut(self, array: Any, index: int) -> Any:
-        key = self._own.cuts[0]
-        return open_reader(self._own, {key: array}, ReadOptions(skips=False)).read(key, index)
+        key = self._keyed.cuts[0]
+        return open_reader(self._keyed, {key: array}, ReadOptions(skips=False)).read(key, index)
 
 
 class _PlainReader(Reader):
     plan: _PlainPlan
 
-    def __init__(self, own: KeyedSlicer, batch: Data, options: ReadOptions, level: str) -> None:
-        self._own, self._level = own, level
-        data = {key: nest.map_leaves(options.for_plugin, batch[key]) for key in own.cuts if key in batch}
-        memory = _memory_of(own.slicer)
-        with memory.holding(record=None, own=own, key=None, batch=batch, options=options, made=None):
-            self._columns = _by_batches(own, data) if level == BATCHES else _by_leaves(own, data)
+    def __init__(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, style: str) -> None:
+        self._keyed, self._style = keyed, style
+        data = {key: nest.map_leaves(options.for_plugin, batch[key]) for key in keyed.cuts if key in batch}
+        memory = _memory_of(keyed.slicer)
+        with memory.holding(record=None, keyed=keyed, key=None, batch=batch, options=options, made=None):
+            self._columns = _by_batches(keyed, data) if style == BATCHES else _by_leaves(keyed, data)
             record, made = memory.record, memory.made  # Left by the built-in hook, if the override called it.
-        record, pieces = record or _record_from_shapes(own, batch, options), next(iter(self._columns.values()))
+        record, pieces = record or _record_from_shapes(keyed, batch, options), next(iter(self._columns.values()))
         shape = next((shape_of(leaf) for _, _, leaf in labelled_leaves(data)), ())
-        plan = _PlainPlan(own, shape, pieces, record, _is_reordered(made or [], list(self._columns.values())[-1]))
-        super().__init__(own.name, plan, data, options, own.is_skipped if own.skips else None)
+        plan = _PlainPlan(keyed, shape, pieces, record, _is_reordered(made or [], list(self._columns.values())[-1]))
+        super().__init__(keyed.name, plan, data, options, keyed.is_skipped if keyed.skips else None)
 
     def key_cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
         column = self._columns[key]
@@ -180,22 +180,22 @@ class _PlainReader(Reader):
             return leaf if leaf is None else (np.broadcast_to(0.0, leaf.shape) if is_lazy(leaf) else leaf)[:-1]
 
         try:
-            own = replace(self._own, slicer=copy.deepcopy(self._own.slicer))
-            other = _PlainReader(own, nest.map_leaves(shorter, dict(self.data)), self.options, self._level)
+            keyed = replace(self._keyed, slicer=copy.deepcopy(self._keyed.slicer))
+            other = _PlainReader(keyed, nest.map_leaves(shorter, dict(self.data)), self.options, self._style)
             return shape_of(first_leaf(other.read(key, 0))) != shape_of(first_leaf(self.read(key, 0)))
         except Exception:  # It needs just this many rows, as one does that takes them one by one.
             return False
 
 
-def _by_leaves(own: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
+def _by_leaves(keyed: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
     pieces: dict[str, list[Any]] = {}
     for key, label, leaf in labelled_leaves(data):
-        _memory_of(own.slicer).key = key
-        pieces[label] = _listed(own, "_slice_batch", label, own.slicer._slice_batch(leaf))
+        _memory_of(keyed.slicer).key = key
+        pieces[label] = _listed(keyed, "_slice_batch", label, keyed.slicer._slice_batch(leaf))
     counts = {label: len(found) for label, found in pieces.items()}
     if len(set(counts.values())) != 1:
         raise SlicingError(
-            f"{own.name}: its keys must give equal numbers of pieces, but gave {counts}. Make their lengths agree on "
+            f"{keyed.name}: its keys must give equal numbers of pieces, but gave {counts}. Make their lengths agree on "
             "the cut axes."
         )
     count, columns = next(iter(counts.values())), {}
@@ -206,29 +206,29 @@ def _by_leaves(own: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
     return columns
 
 
-def _by_batches(own: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
-    rows = _listed(own, "slice_batches", str(list(data)), own.slicer.slice_batches(tuple(data.values())))
+def _by_batches(keyed: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
+    rows = _listed(keyed, "slice_batches", str(list(data)), keyed.slicer.slice_batches(tuple(data.values())))
     if any(not isinstance(row, tuple | list) or len(row) != len(data) for row in rows):
-        raise TypeError(f"{own.name}: slice_batches must return, for each piece, a tuple with one entry per key.")
+        raise TypeError(f"{keyed.name}: slice_batches must return, for each piece, a tuple with one entry per key.")
     return {key: [row[position] for row in rows] for position, key in enumerate(data)}
 
 
-def _listed(own: KeyedSlicer, hook: str, label: str, pieces: Any) -> list[Any]:
+def _listed(keyed: KeyedSlicer, hook: str, label: str, pieces: Any) -> list[Any]:
     if not isinstance(pieces, Sequence | Iterator):
-        raise TypeError(f"{own.name}, key {label}: {hook} must return a list, but returned {type(pieces).__name__}.")
+        raise TypeError(f"{keyed.name}, key {label}: {hook} must return a list, but returned {type(pieces).__name__}.")
     if not (found := list(pieces)):
-        raise SlicingError(f"{own.name}, key {label}: {hook} returned no pieces. Leave out empty batches.")
+        raise SlicingError(f"{keyed.name}, key {label}: {hook} returned no pieces. Leave out empty batches.")
     return found
 
 
-def _record_from_shapes(own: KeyedSlicer, batch: Data, options: ReadOptions) -> _Record | None:
-    if not can_plan(own.slicer) or own.levels:
+def _record_from_shapes(keyed: KeyedSlicer, batch: Data, options: ReadOptions) -> _Record | None:
+    if not can_plan(keyed.slicer) or keyed.levels:
         return None
     try:
-        plan = own.slicer._fe_plan(own, batch, options)
+        plan = keyed.slicer._fe_plan(keyed, batch, options)
     except SlicingError:  # The override takes inputs that the class under it would not.
         return None
-    return _Record(own, plan, len(plan), range(len(plan)))
+    return _Record(keyed, plan, len(plan), range(len(plan)))
 
 
 def _fits(plan: Plan, shape: Shape, pieces: Sequence[Any]) -> bool:
@@ -245,8 +245,8 @@ def _is_reordered(made: Sequence[Any], returned: Sequence[Any]) -> bool:
 class _Collector(Merger):
     """Keeps every result for `_unslice_batch`. `record` is what that hook's `super()` then goes by."""
 
-    def __init__(self, own: KeyedSlicer, record: _Record | None, context: MergeContext) -> None:
-        self._own, self._record, self._context = own, record, context
+    def __init__(self, keyed: KeyedSlicer, record: _Record | None, context: MergeContext) -> None:
+        self._keyed, self._record, self._context = keyed, record, context
         self._values: dict[int, Tensor] = {}
         self._weights: dict[int, Any] = {}
         self._all_skipped = False
@@ -255,19 +255,19 @@ class _Collector(Merger):
         self._values[index], self._weights[index] = value, self._context.weight(index)
 
     def all_skipped(self, index: int, sample: Tensor) -> None:
-        if _level(self._own.slicer, {"_merger": STREAMING}) is None:
+        if _style(self._keyed.slicer, {"_merger": STREAMING}) is None:
             return super().all_skipped(index, sample)
         self._all_skipped = True  # The streaming merger is told, and the hook needs a value to hand on to it.
         return self.add(index, zeros_like(sample))
 
     def result(self) -> Tensor:
-        slicer, count, weights = self._own.slicer, self._context.count, self._weights
+        slicer, count, weights = self._keyed.slicer, self._context.count, self._weights
         if self._record is None and len(self._values) < count:
             raise SlicingError(
                 "another slicer skipped pieces, and _unslice_batch cannot be told which. Drop the skip, or "
                 "give this slicer the streaming hooks."
             )
-        record = (self._record or _Record(self._own, None, count, range(count))).only(list(self._values), count)
+        record = (self._record or _Record(self._keyed, None, count, range(count))).only(list(self._values), count)
         context = replace(self._context, weight=lambda index: weights.get(index, 1.0))
         with _memory_of(slicer).holding(record=replace(record, context=context, all_skipped=self._all_skipped)):
             return slicer._unslice_batch(list(self._values.values()), self._context.key)
@@ -278,14 +278,14 @@ class _Collector(Merger):
 
 def _cut_all(slicer: Any, data: Data) -> list[dict[Key, Any]]:
     memory = _memory_of(slicer)
-    own = _keyed_for(slicer, list(data))
+    keyed = _keyed_for(slicer, list(data))
     options = ReadOptions(skips=False)
     if memory.options is not None:
         options = replace(options, seed=memory.options.seed, on_read=memory.options.on_read)
-    reader = slicer._fe_reader(own, {**(memory.batch or {}), **data}, options, None)
+    reader = slicer._fe_reader(keyed, {**(memory.batch or {}), **data}, options, None)
     pieces = [{key: _copied(value) for key, value in piece.items()} for _, piece, _ in reader.pieces()]
-    memory.record = _Record(own, reader.plan, reader.count, range(reader.count))
-    if memory.own is not None:
+    memory.record = _Record(keyed, reader.plan, reader.count, range(reader.count))
+    if memory.keyed is not None:
         memory.made = [piece[list(data)[-1]] for piece in pieces]
     return pieces
 
@@ -293,11 +293,13 @@ def _cut_all(slicer: Any, data: Data) -> list[dict[Key, Any]]:
 def _keyed_for(slicer: Any, keys: Sequence[Key]) -> KeyedSlicer:
     """With just `keys` to cut. A level that names other keys only is left out."""
 
-    def only(own: KeyedSlicer) -> KeyedSlicer:
-        return replace(own, cuts=tuple(key for key in own.cuts if key in keys), levels=tuple(map(only, own.levels)))
+    def only(keyed: KeyedSlicer) -> KeyedSlicer:
+        return replace(
+            keyed, cuts=tuple(key for key in keyed.cuts if key in keys), levels=tuple(map(only, keyed.levels))
+        )
 
-    own = only((_memory_of(slicer).own or keyed([slicer])[0]).cutting(keys))
-    return replace(own.among(keys), cuts=tuple(keys))
+    keyed = only((_memory_of(slicer).keyed or with_keys([slicer])[0]).cutting(keys))
+    return replace(keyed.among(keys), cuts=tuple(keys))
 
 
 def cut_one(slicer: Any, batch: Any) -> list[Any]:
@@ -312,7 +314,7 @@ def cut_several(slicer: Any, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
     keys = slicer.slice_inputs if len(slicer.slice_inputs) == len(batches) else list(range(len(batches)))
     data, memory = dict(zip(keys, batches, strict=True)), _memory_of(slicer)
     pieces: Sequence[Data]
-    if cut_level(slicer, batches=False) == PLAIN:
+    if cut_style(slicer, batches=False) == PLAIN:
         options = (
             ReadOptions(skips=False) if memory.options is None else ReadOptions(skips=False, seed=memory.options.seed)
         )
@@ -337,7 +339,7 @@ def merge_one(slicer: Any, slices: Sequence[Any], key: Key) -> Tensor:
 def _replayed(
     record: _Record, make: Callable[[MergeContext], Merger], values: Sequence[Any], context: MergeContext
 ) -> Tensor:
-    start = f"{record.own.name}, key {context.key!r}:"
+    start = f"{record.keyed.name}, key {context.key!r}:"
     if len(values) == 0:
         raise SlicingError(f"{start} there are no pieces to merge. Pass at least one.")
     if len(values) != len(record.indices):
@@ -354,37 +356,39 @@ def _replayed(
 # For `forward_slicers`, `reverse_slicers` and `check_slicer`.
 
 
-def remember(own: KeyedSlicer, plan: Any, kept: Sequence[int], all_skipped: bool, options: ReadOptions) -> None:
+def remember(keyed: KeyedSlicer, plan: Any, kept: Sequence[int], all_skipped: bool, options: ReadOptions) -> None:
     """Note how a batch was cut, for a merge by hand in this thread."""
-    memory, count = _memory_of(own.slicer), len(plan)
-    record = _Record(own, plan, count, range(count)) if cut_level(own.slicer) == STREAMING else plan.record
+    memory, count = _memory_of(keyed.slicer), len(plan)
+    record = _Record(keyed, plan, count, range(count)) if cut_style(keyed.slicer) == STREAMING else plan.record
     memory.record, memory.seed = record and replace(record.only(kept, count), all_skipped=all_skipped), options.seed
 
 
-def remembered_seed(own: KeyedSlicer) -> Callable[[], tuple[int, ...]] | None:
-    return _memory_of(own.slicer).seed
+def remembered_seed(keyed: KeyedSlicer) -> Callable[[], tuple[int, ...]] | None:
+    return _memory_of(keyed.slicer).seed
 
 
-def remembered_cut(own: KeyedSlicer) -> tuple[Plan | None, list[int]]:
+def remembered_cut(keyed: KeyedSlicer) -> tuple[Plan | None, list[int]]:
     """The plan of the last cut by the streaming hooks, and the pieces of it that were not skipped."""
-    record = _memory_of(own.slicer).record
-    return (record.plan, list(record.indices)) if record and cut_level(own.slicer) == STREAMING else (None, [])
+    record = _memory_of(keyed.slicer).record
+    return (record.plan, list(record.indices)) if record and cut_style(keyed.slicer) == STREAMING else (None, [])
 
 
 def merge_as_cut(
-    own: KeyedSlicer, plan: Plan, kept: Sequence[int], all_skipped: bool, values: Sequence[Any], context: MergeContext
+    keyed: KeyedSlicer, plan: Plan, kept: Sequence[int], all_skipped: bool, values: Sequence[Any], context: MergeContext
 ) -> Any:
-    record = _Record(own, plan, len(plan), kept, None, all_skipped)
-    return _replayed(record, partial(make_merger, own, plan), values, context)
+    record = _Record(keyed, plan, len(plan), kept, None, all_skipped)
+    return _replayed(record, partial(make_merger, keyed, plan), values, context)
 
 
-def merge_as_remembered(own: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
-    record, is_plain = _memory_of(own.slicer).record if own.cuts else None, merge_level(own.slicer) == PLAIN
-    as_given = _Record(own, None, len(values), range(len(values)))
-    if record is None or (is_plain and not can_plan(own.slicer)):
-        return _replayed(as_given, partial(make_merger, own, None), values, context)
+def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
+    record, is_plain = _memory_of(keyed.slicer).record if keyed.cuts else None, merge_style(keyed.slicer) == PLAIN
+    as_given = _Record(keyed, None, len(values), range(len(values)))
+    if record is None or (is_plain and not can_plan(keyed.slicer)):
+        return _replayed(as_given, partial(make_merger, keyed, None), values, context)
     if is_plain:
-        return _replayed(as_given, partial(KeyMerger, own.slicer, partial(_Collector, own, record)), values, context)
+        return _replayed(
+            as_given, partial(KeyMerger, keyed.slicer, partial(_Collector, keyed, record)), values, context
+        )
     return _replayed(record, record.merger, values, context)
 
 

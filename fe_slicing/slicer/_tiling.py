@@ -105,7 +105,7 @@ class TilingSlicer(Slicer):
                 f"its plan cuts pieces of rank {rank}, but {self._fe_size_name} and squeeze_window ask for rank "
                 f"{expected}. Give one entry for each input axis, and have its `cut` drop just the squeezed ones."
             )
-        fill, output_axes = self._fe_fill_among_others(key, context.fill), partial(self._fe_output_axes, key)
+        fill, output_axes = self._fe_resolve_fill(key, context.fill), partial(self._fe_output_axes, key)
         return CanvasMerger(CanvasOptions(self, mode, fill, self._fe_scale[key], output_axes, **options), plan, context)
 
     def _fe_fill_for(self, key: Key) -> Any:
@@ -125,10 +125,10 @@ class TilingSlicer(Slicer):
                 "a label. Say what those cells should get with fill.",
             )
 
-    def _fe_fill_among_others(self, key: Key, theirs: Any) -> Any:
+    def _fe_resolve_fill(self, key: Key, skippers_fill: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
         is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
-        return theirs if is_unset else self._fe_fill_for(key)
+        return skippers_fill if is_unset else self._fe_fill_for(key)
 
     def _fe_row_scale(self, key: Key) -> Fraction:
         return self._fe_scale[key].get(0, Fraction(1))

@@ -59,7 +59,7 @@ class Blocks:
     It is planned once, so that all blocks go by one plan even if that is random.
 
     Attributes:
-        levels: Those of the first slicer.
+        levels: The first slicer's levels of nesting.
         targets: The outputs, once `probe` has run.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
         directory: Where relative paths start from, if any array of the job was opened by one.

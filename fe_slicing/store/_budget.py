@@ -38,7 +38,7 @@ def in_words(size: float) -> str:
 
 
 class Budget:
-    """`writing` is the bytes that the outputs need for a write of any size."""
+    """Estimates a block's memory, and chooses its size. `writing` is the bytes that any write to the outputs takes."""
 
     def __init__(self, blocks: Blocks, writing: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits

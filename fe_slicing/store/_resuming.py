@@ -14,7 +14,7 @@ from fe_slicing.backend._places import dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.config._traceable import arguments_of, describe
 from fe_slicing.errors import SlicingError, warn
-from fe_slicing.geometry._boxes import Boxes
+from fe_slicing.geometry._boxes import boxes_of
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words
@@ -40,7 +40,7 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
         record[f"slicer {number}"] = own.name
         record.update({f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(own.slicer).items()})
     for number, level in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
-        if sums := [Boxes(plan).checksum() for plan in level.plans if grid_of(plan) is None]:
+        if sums := [boxes_of(plan).checksum() for plan in level.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
     for name, leaf in _cut_leaves(blocks):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {shape_of(leaf)}"

@@ -16,12 +16,10 @@ class Broken(Exception):
 
 
 def _located(plan: Plan) -> list[Piece]:
-    """A plan whose windows are not slices has no pieces, unless it says so itself."""
+    """The pieces; or none, if the plan refuses to say where they lie."""
     try:
         return [plan.piece(index) for index in range(len(plan))]
     except SlicingError:
-        if has_own_piece(plan):
-            raise
         return []
 
 
@@ -43,12 +41,16 @@ def check_pieces(slicer: Any, plan: Plan, backend: str) -> None:
         if _lies_at_origin(piece, cut, cells):
             continue
         if has_own_piece(plan):
-            raise Broken(f"the first cell of piece {index} does not lie at its origin, {piece.origin}")
+            raise Broken(
+                f"the cells of piece {index} do not run from its origin, {piece.origin}, through its window in "
+                "order, or backwards from an origin at the far end. If they cannot, have `piece` raise SlicingError"
+            )
         warn(
             slicer,
             "origins",
-            f"{type(slicer).__name__}: its plan's `cut` moves the cells of piece {index}, which so does not begin "
-            f"where its window does. Override `piece` to say where it lies, or `origin=` will be wrong.",
+            f"{type(slicer).__name__}: its plan's `cut` moves the cells of piece {index}, so it does not begin "
+            f"where its window does. Override `piece` to say where it lies, or to raise SlicingError if a Piece "
+            "cannot. Otherwise `origin=` will be wrong.",
         )
 
 

@@ -255,3 +255,16 @@ def test_a_plan_can_read_the_batch(backend):
     assert fs.to_number(result).tolist() == [[1, 1, 0, 0, 0, 0], [0, 0, 0, 1, 1, 0]]
     with pytest.raises(fs.SlicingError, match="reads the key 'mask'"):
         tiled(x[0])
+
+
+def test_reading_cores_that_overlap_warns():
+    class Corner(fs.SlidingSlicer):
+        def _plan(self, context):
+            return Listed([((0, 4), (0, 4)), ((0, 4), (2, 6)), ((2, 6), (0, 4))])
+
+    for slicer in (Corner((4, 4)), fs.NestedSlicer(Corner((4, 4)), fs.ConcatSlicer(4))):
+        found = [piece for piece, _ in pieces_of(slicer, noise(6, 6))]
+        assert [piece.origin for piece in found] == [(0, 0), (0, 2), (2, 0)]
+        assert found[1] == fs.sliced(identity, slicer).plan(noise(6, 6)).piece(1)
+        with pytest.warns(fs.SlicingWarning, match="cores overlap"):
+            assert found[1].core == found[1].window

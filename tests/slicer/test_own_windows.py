@@ -1,6 +1,7 @@
 """A plugin gets all that a built-in gets."""
 
 import ast
+import dataclasses
 import inspect
 from collections import Counter
 
@@ -16,7 +17,7 @@ import fe_slicing as fs
 from tests.slicer import public_windows
 from tests.slicer.public_windows import FromScratch, Listed, Spread, spread
 from tests.store.test_results import check_stored, smallest_budget
-from tests.support import KINDS, Lazy, Recorder, close, every_backend, identity, noise, run, same
+from tests.support import KINDS, Halves, Lazy, Recorder, close, every_backend, identity, noise, run, same
 
 RULES = ["avg", "gaussian", "hann", "sum", "max", "min", "vote", "crop"]
 
@@ -169,7 +170,8 @@ def test_a_halo_slicer_keeps_the_inner_cells_of_own_boxes():
 @pytest.mark.parametrize(
     ("slicer", "words"),
     [
-        (with_boxes([((0, 8, 2),)], (4,)), "strided, flipped or empty"),
+        (with_boxes([((0, 8, 2),)], (4,)), "strided or flipped"),
+        (with_boxes([((-2, 3),), ((2, 8),)], (4,)), "clip it at 0"),
         (with_boxes([((0, 4),), ((4, 8),)], (4,), unslice_mode="grid"), "needs the built-in grid"),
         (with_boxes([((0, 4),), ((3, 7),)], (4,), scale=0.5), "falls between output cells"),
         (with_boxes([((0, 5),), ((3, 8),)], (4,), fs.HaloSlicer, halo=1, valid=True), "need the built-in tiles"),
@@ -330,3 +332,149 @@ def test_a_merger_borrows_only_if_it_asks(borrows):
     unslicer = counting(borrows=borrows, add=lambda self, index, value: got.append(value))
     fs.sliced(lambda x: made.append(x + 1) or made[-1], [fs.ConcatSlicer(2), unslicer])(np.ones(4))
     assert [np.shares_memory(a, b) for a, b in zip(made, got, strict=True)] == [borrows] * 2
+
+
+class Rolls(fs.Plan):
+    def __init__(self, length):
+        self._fe_length = length
+
+    def __len__(self):
+        return 2
+
+    def window(self, index):
+        return (np.roll(np.arange(self._fe_length), 2 * index),)
+
+    def weight(self, index):
+        return 1
+
+
+class Unroll(fs.Merger):
+    total = 0
+
+    def add(self, index, value):
+        self.total = self.total + np.roll(value, -2 * index, 0) / 2
+
+    def result(self):
+        return self.total
+
+
+class Roll(fs.Slicer):
+    def _plan(self, context):
+        return Rolls(context.shape[0])
+
+    def _merger(self, context):
+        return Unroll()
+
+
+def test_pieces_that_are_no_boxes_work_without_saying_where_they_lie():
+    fs.check_slicer(Roll(), x := noise(7), backends="np")
+    close(fs.sliced(np.negative, fs.NestedSlicer(Roll(), fs.SlidingSlicer((4,))))(x), -x)
+    with pytest.raises(fs.SlicingError, match="does not say where"):
+        fs.sliced(lambda x, at: x, Roll(), origin="at")(x)
+
+
+@pytest.mark.parametrize("slicer", [Roll(), Halves(), FromScratch((4,))], ids=repr)
+def test_joining_a_plugins_pieces_is_checked(slicer):
+    close(fs.sliced(np.negative, slicer, slices_per_call=2)(x := noise(8)), -x)
+    with pytest.raises(fs.SlicingError, match="slices_per_call changes the output"):
+        fs.sliced(np.cumsum, slicer, slices_per_call=2)(x)
+
+
+def test_an_inner_skip_under_a_plugin_that_overlaps_is_warned_of():
+    inner, x = fs.SlidingSlicer((2,), skip=lambda piece: not piece.any(), fill=-9), np.float32([0, 0, 1, 1, 1, 1, 1, 1])
+    for outer in (Roll(), FromScratch((4,))):
+        with pytest.warns(fs.SlicingWarning, match="gets their fill beside"):
+            fs.sliced(identity, fs.NestedSlicer(outer, inner))(x)
+    for outer in (FromScratch((8,)), Halves(), fs.SlidingSlicer((4,), 2, unslice_mode="crop")):
+        assert fs.sliced(identity, fs.NestedSlicer(outer, inner))(x).tolist() == [-9, -9, 1, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("outer", [fs.SlidingSlicer((6,), 2), FromScratch((6,)), fs.FlipSlicer(0)], ids=repr)
+def test_gaps_that_an_outer_level_blends_are_warned_of(outer):
+    for inner in (fs.SlidingSlicer((4,), pad_mode="drop"), with_boxes([((0, 2),), ((3, 6),)], (4,))):
+        with pytest.warns(fs.SlicingWarning, match="leave cells uncovered"):
+            fs.sliced(identity, fs.NestedSlicer(outer, inner))(np.ones(10))
+    same(fs.sliced(identity, fs.NestedSlicer(outer, Spread((4,))))(x := np.ones(10, "float32")), x)
+    apart = fs.NestedSlicer(fs.ConcatSlicer(5), fs.SlidingSlicer((4,), pad_mode="drop"))
+    assert fs.sliced(identity, apart)(x).tolist() == [1, 1, 1, 1, 0] * 2
+
+
+def planned_by(plan, window=(4,), base=fs.SlidingSlicer, **options):
+    return type("Own", (base,), {"_plan": lambda self, context: plan})(window, **options)
+
+
+class Cored(Listed):
+    def piece(self, index):
+        return dataclasses.replace(super().piece(index), core=(slice(*[(0, 3), (3, 9)][index]),))
+
+
+@every_backend
+def test_a_core_of_the_plans_own_is_what_is_kept(backend):
+    x, plan = np.arange(1.0, 11), Cored([((0, 7),), ((3, 10),)])
+    for slicer, last in ((planned_by(plan, unslice_mode="crop"), 4), (planned_by(plan, base=fs.HaloSlicer, halo=1), 0)):
+        assert run(lambda piece: piece * 0 + piece[0], slicer, x, backend).tolist() == [1] * 3 + [4] * 6 + [last]
+        check_stored(fs.sliced(lambda piece: piece * 0 + piece[0], slicer), x)
+
+
+class Flipping(Listed):
+    def cut(self, array, index):
+        return super().cut(array, index)[:: -1 if index else 1]
+
+
+class Padding(Listed):
+    def cut(self, array, index):
+        return np.pad(super().cut(array, index), (1 - index, index))
+
+
+class PaddingAndSaying(Padding):
+    def piece(self, index):
+        return dataclasses.replace(super().piece(index), origin=([-1, 5][index],))
+
+
+def test_a_cut_that_moves_cells_must_say_so():
+    x, boxes = noise(10), [((0, 5),), ((5, 10),)]
+    for plan in (Flipping, Padding):
+        with pytest.raises(fs.SlicingError, match="moves the cells"):
+            fs.sliced(identity, planned_by(plan(boxes)))(x)
+    same(fs.sliced(identity, planned_by(PaddingAndSaying(boxes)))(x), x)
+    check_stored(fs.sliced(identity, planned_by(PaddingAndSaying(boxes))), x)
+
+
+def test_windows_side_by_side_that_show_other_places_are_warned_of():
+    x, keys = noise(10), {"slice": 1, "unslice": None}
+    for first, second, words in (
+        (fs.SlidingSlicer((5,), slice=0), with_boxes([((5, 10),), ((0, 5),)], (4,), **keys), "same order"),
+        (fs.SlidingSlicer((4,), slice=0), fs.SlidingSlicer((4,), pad_mode="constant", **keys), "same pad_mode"),
+    ):
+        with pytest.warns(fs.SlicingWarning, match=words):
+            fs.sliced(np.subtract, [first, second])(x, x)
+    for boxes, other in (([((0, 7),), ((3, 10),)], x), ([((0, 10),), ((10, 20),)], noise(20))):
+        same(fs.sliced(lambda a, b: a, [fs.SlidingSlicer((5,), slice=0), with_boxes(boxes, (4,), **keys)])(x, other), x)
+
+
+class Weave(fs.Merger):
+    fills_block = True
+
+    def __init__(self, context):
+        self.plan, self.cells = context.plan, np.r_[context.block[0]]
+        self.woven = np.zeros(len(self.cells), "float32")
+
+    def add(self, index, value):
+        own = np.r_[self.plan.piece(index).window[0]]
+        self.woven[np.isin(self.cells, own)] = value[np.isin(own, self.cells)]
+
+    def result(self):
+        return self.woven
+
+
+class Phases(fs.Slicer):
+    def _plan(self, context):
+        return Listed([((start + phase, start + 6, 2),) for start in range(0, context.shape[0], 6) for phase in (0, 1)])
+
+    def _merger(self, context):
+        return Weave(context)
+
+
+def test_a_merger_of_its_own_can_store_strided_windows():
+    fs.check_slicer(Phases(), x := noise(24), backends="np")
+    check_stored(fs.sliced(np.cumsum, Phases()), x)

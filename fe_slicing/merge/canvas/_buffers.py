@@ -27,7 +27,7 @@ class Buffer(ABC):
         """The next finished rows of the swept axis. They are valid until `release`."""
 
     def release(self, start: int, stop: int) -> None:  # noqa: B027 - only some buffers reuse memory.
-        """Those rows are no longer needed."""
+        """The rows from `start` to `stop` are no longer needed."""
 
     def _blanks(self, shape: Sequence[int | None]) -> Tensor:
         """An uncut length that is unknown while tracing is taken from the first result, by broadcasting."""

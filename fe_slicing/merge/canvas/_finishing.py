@@ -99,7 +99,8 @@ class Finisher:
             cells, became = (np.concatenate(pair, self._axes[0]) for pair in zip(self._blank, parts[0], strict=True))
             parts = [(cells, became)]
         self._tries += 1
-        self._is_checked = len(parts) != 3 or self._tries == _MOST_TRIES  # Two values alone may be a scale's two ends.
+        # Scaling by the minimum and maximum leaves a region of two values as it is, so another is tried after that.
+        self._is_checked = len(parts) != 3 or self._tries == _MOST_TRIES
         try:
             is_bent = self._is_bent(parts)
         except Exception:  # It needs more cells than these, which shows nothing.

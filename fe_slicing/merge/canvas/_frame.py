@@ -79,6 +79,10 @@ class Frame:
     def layer(self, slots: Sequence[Slot]) -> Any:
         return tuple(slot.number % track.depth for slot, track in zip(slots, self.tracks, strict=True))
 
+    def core(self, slots: Sequence[Slot]) -> np.ndarray | None:
+        """Which of a piece's cells it is to have whatever their distance, if its plan says so."""
+        return None
+
     def weights(self, mode: str) -> list[Any]:
         return [AxisWeights(track.windows, mode) for track in self.tracks]
 
@@ -158,6 +162,16 @@ class BoxFrame(Frame):
 
     def layer(self, slots: Sequence[Slot]) -> Any:
         return self._layers[slots[0].number]
+
+    def core(self, slots: Sequence[Slot]) -> np.ndarray | None:
+        if not self._boxes.has_own_cores:
+            return None
+        inside = np.ones((), bool)
+        for number, (slot, track) in enumerate(zip(slots, self.tracks, strict=True)):
+            cells, (start, stop) = np.arange(slot.size)[slot.source], track.cores[slot.number]
+            lengths = [len(cells) if other == number else 1 for other in range(len(slots))]
+            inside = inside & ((cells >= start) & (cells < stop)).reshape(self.cut_shape(lengths))
+        return inside
 
     def weights(self, mode: str) -> list[Any]:
         return [_BoxWeights(track, mode) for track in self.tracks]

@@ -62,7 +62,7 @@ class FunctionalBuffer(Buffer):
 
 
 class SplicedBuffer(Buffer):
-    """The same for boxes in any order. It keeps the unfinished rows as one array, and rebuilds that for each piece."""
+    """For immutable arrays, and boxes in any order. The unfinished rows are one array, rebuilt for each piece."""
 
     def __init__(self, workspace: Workspace, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str) -> None:
         super().__init__(workspace, frame, shape, op, 0 if blank is None else blank, dtype)

@@ -45,7 +45,7 @@ def _rule_for(
 
 
 class CanvasMerger(Merger):
-    """Inside it, a piece goes by its position among those of the block."""
+    """Merges windows or tiles into one array. In a block of `store`, it numbers the block's pieces from 0."""
 
     borrows = fills_block = True
 
@@ -199,6 +199,8 @@ class CanvasMerger(Merger):
             and workspace.backend.to_numpy(covered).all()
         ):
             covered = None
+        if covered is not None and self._context._blended_by is not None:
+            self._warn_of_gaps(covered)
         if self._finish is not None:
             is_whole = all(shape_of(slab)[axis] == length for axis, length in self._whole_lengths.items())
             slab = self._finish(slab if covered is None else _filled(workspace, slab, covered, 0), is_whole)
@@ -212,6 +214,16 @@ class CanvasMerger(Merger):
             stop,
             slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill),
         )
+
+    def _warn_of_gaps(self, covered: Tensor) -> None:
+        if not is_traced(covered) or any(track.has_gaps for track in self._frame.tracks):
+            warn(
+                self._options.owner,
+                "gaps",
+                f"{type(self._options.owner).__name__}, key {self._context.key!r}: its windows leave cells uncovered, "
+                f"and the outer {self._context._blended_by} mixes their fill with values that other pieces computed. "
+                "Cover every cell, swap the levels, or have the outer pieces not overlap.",
+            )
 
     def _start_output(self, slab: Tensor) -> Output:
         self._out_workspace = Workspace(slab, self._context.gradients)

@@ -74,6 +74,8 @@ def box_frame(
             "unslice_mode='grid' needs the built-in grid of windows, but this slicer has a plan of its own. Keep one "
             "value for each piece with StackUnslicer."
         )
+    if boxes.misfit is not None:
+        raise SlicingError(f"only boxes can be merged here, but {boxes.misfit}.")
     cut = list(boxes.axes or options.scales)  # A single window cuts nothing.
     axes, inserted = options.output_axes(cut, shape)
     tracks, extents = [], []
