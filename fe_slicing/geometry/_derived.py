@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece, Window
@@ -60,8 +61,18 @@ class UnplacedPlan(Plan):
             raise self._no_places()
         return self._like
 
+    @cached_property
+    def _weighs_like(self) -> Plan | None:
+        """The pieces weigh the same, unless each is known to be one slicer's piece of that index."""
+        is_known = self._like is not None and not self._is_reordered and len(self._like._fe_levels(0)) == 1
+        return self._like if is_known else None
+
     def weight(self, index: int) -> float:
-        return 1.0 if self._like is None else self._like.weight(index)
+        return 1.0 if self._weighs_like is None else self._weighs_like.weight(index)
+
+    @property
+    def _fe_whole_weight(self) -> float:
+        return self._count if self._weighs_like is None else self._weighs_like._fe_whole_weight
 
     def _fe_summary(self) -> str:
         return f"{super()._fe_summary()} by {self._name}" if self._like is None else self._like._fe_summary()

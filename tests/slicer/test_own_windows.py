@@ -478,3 +478,23 @@ class Phases(fs.Slicer):
 def test_a_merger_of_its_own_can_store_strided_windows():
     fs.check_slicer(Phases(), x := noise(24), backends="np")
     check_stored(fs.sliced(np.cumsum, Phases()), x)
+
+
+def test_pieces_that_a_plain_hook_has_reordered_or_taken_from_a_nesting_weigh_the_same():
+    class Uneven(FromScratch):
+        def _plan(self, context):
+            return Listed([((0, 1),), ((1, 4),)])
+
+    class Reversed(Uneven):
+        def _slice_batch(self, batch):
+            return super()._slice_batch(batch)[::-1]
+
+    class Copied(fs.NestedSlicer):
+        def _slice_batch(self, batch):
+            return [piece.copy() for piece in super()._slice_batch(batch)]
+
+    for slicer, x in (
+        (Reversed((4,)), [6.0, 0, 0, 0]),
+        (Copied(fs.ConcatSlicer(4), fs.ConcatSlicer(3)), [0.0, 0, 0, 6]),
+    ):
+        assert fs.sliced(np.mean, [slicer, fs.MeanUnslicer()])(np.array(x)) == 3
