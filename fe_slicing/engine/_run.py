@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.backend._places import Place, shape_of
+from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import find, is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._group import BatchReader, Group, Outputs
+from fe_slicing.engine._group import BatchReader, Group, Outputs, rows_each
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._parts import Placement
 from fe_slicing.geometry._plan import Plan
@@ -140,9 +140,8 @@ class _Mergers:
             indices = group.indices(number)
             if group.is_skipped:
                 merger.all_skipped(indices[0], group.apart(outputs, key)[0])
-            elif key in outputs.joined and all(map(find, leaves := nest.leaves(outputs.joined[key]))) and leaves:
-                rows = None if group.stacks else shape_of(leaves[0])[0] // len(indices)
-                merger.add_group(indices, outputs.joined[key], rows)
+            elif key in outputs.joined and all(map(find, nest.leaves(value := outputs.joined[key]))):
+                merger.add_group(indices, value, rows_each(value, len(indices), group.stacks))
             else:
                 for index, value in zip(indices, group.apart(outputs, key), strict=True):
                     merger.add(index, value)

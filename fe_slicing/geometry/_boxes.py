@@ -78,9 +78,9 @@ class Boxes:
 
     Attributes:
         starts, stops: For each piece and input axis, the bounds of its window.
+        origins, sizes: Likewise, where its array begins and how long that is, padding included.
         cores: The starts and the stops of their cores.
         has_own_cores: Whether the plan has chosen those itself.
-        origins, sizes: Likewise, where its array begins and how long that is, padding included.
         indices: The pieces' indices in the plan. A block has only some.
         rank: The rank of a piece's array.
         misfit: What is wrong with a piece that is not simply a box, if there is one.
@@ -97,16 +97,16 @@ class Boxes:
         for index in range(len(plan)):
             piece = plan.piece(index)
             self.starts[index], self.stops[index] = _bounds(piece.window)
-            self.origins[index], self.cores[:, index] = (
-                np.minimum(piece.origin, self.starts[index]),
-                _bounds(piece.core),
-            )
+            self.origins[index] = np.minimum(piece.origin, self.starts[index])
+            self.cores[:, index] = _bounds(piece.core)
             self.has_own_cores = self.has_own_cores or (has_own_piece(plan) and _has_own_core(plan, piece))
             self.misfit = self.misfit or _misfit(piece)
             cut.update(piece.axes)
         self.sizes = self.stops - self.origins
         self.rank: int | None = None
         self._measure(plan, sorted(cut))
+        if has_own_cut(plan) and self.misfit is None:
+            self._check_cut(plan, sorted(cut))
         longest = self.sizes.max(0).clip(1).tolist()
         self.axes = {at: _Steps.place(self.shape[at], longest[at], longest[at], "partial") for at in sorted(cut)}
         self.whole_axes, self.largest_shape = list(self.axes.values()), tuple(longest)
@@ -122,14 +122,14 @@ class Boxes:
                     if at_end[index, at]:
                         self.sizes[index, at] = max(length, self.sizes[index, at])
 
-        if has_own_cut(plan) and self.misfit is None:
-            for index, at in itertools.product({*range(len(plan))[:4], len(plan) - 1}, cut):
-                with contextlib.suppress(Exception):
-                    if self._is_moved(plan, index, at):
-                        self.misfit = (
-                            f"its `cut` moves the cells of piece {index} on axis {at}, so that they do not run in "
-                            "order from its origin. If it pads before them, override `piece` to give that origin"
-                        )
+    def _check_cut(self, plan: Plan, cut: Sequence[int]) -> None:
+        for index, at in itertools.product({*range(len(plan))[:4], len(plan) - 1}, cut):
+            with contextlib.suppress(Exception):  # As in `_measure`.
+                if self._is_moved(plan, index, at):
+                    self.misfit = (
+                        f"its `cut` moves the cells of piece {index} on axis {at}, so that they do not run in "
+                        "order from its origin. If it pads before them, override `piece` to give that origin"
+                    )
 
     def _is_moved(self, plan: Plan, index: int, at: int) -> bool:
         """Cuts cells that hold their own position. A `cut` that changes values shows nothing."""

@@ -104,6 +104,10 @@ class Frame:
         """A shape with these lengths on the tracks, which broadcasts over the other axes."""
         return self._replaced([1] * len(self.shape), lengths)
 
+    def along_track(self, number: int, vector: np.ndarray) -> np.ndarray:
+        """A vector for one track, shaped to broadcast against the output."""
+        return vector.reshape(self.cut_shape([-1 if other == number else 1 for other in range(len(self.tracks))]))
+
     def check(self, slots: Sequence[Slot], shape: Shape) -> None:
         expected = self._replaced(list(self.shape), [slot.size for slot in slots])
         if self.inserted:
@@ -169,8 +173,7 @@ class BoxFrame(Frame):
         inside = np.ones((), bool)
         for number, (slot, track) in enumerate(zip(slots, self.tracks, strict=True)):
             cells, (start, stop) = np.arange(slot.size)[slot.source], track.cores[slot.number]
-            lengths = [len(cells) if other == number else 1 for other in range(len(slots))]
-            inside = inside & ((cells >= start) & (cells < stop)).reshape(self.cut_shape(lengths))
+            inside = inside & self.along_track(number, (cells >= start) & (cells < stop))
         return inside
 
     def weights(self, mode: str) -> list[Any]:

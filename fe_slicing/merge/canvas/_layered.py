@@ -82,8 +82,7 @@ class Nearest(Rule):
         for number, (slot, track) in enumerate(zip(slots, self._frame.tracks, strict=True)):
             scale /= track.windows.count
             distances = (2 * np.arange(slot.size)[slot.source] + 1 - slot.size) ** 2
-            lengths = [len(distances) if other == number else 1 for other in range(len(slots))]
-            keys = keys + distances.reshape(self._frame.cut_shape(lengths)) + slot.number * scale
+            keys = keys + self._frame.along_track(number, distances) + slot.number * scale
         return keys if (core := self._frame.core(slots)) is None else np.where(core, -1 / (1 + keys), keys)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:

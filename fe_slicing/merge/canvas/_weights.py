@@ -17,10 +17,7 @@ _Key = tuple[tuple[int, int, int], ...]
 
 def outer(frame: Frame, workspace: Workspace, vectors: Sequence[np.ndarray], dtype: str) -> Tensor:
     """The product of one vector for each track, shaped to broadcast against the output."""
-    factors = []
-    for number, vector in enumerate(vectors):
-        lengths = [len(vector) if other == number else 1 for other in range(len(vectors))]
-        factors.append(workspace.constant(vector.reshape(frame.cut_shape(lengths)), dtype))
+    factors = [workspace.constant(frame.along_track(number, vector), dtype) for number, vector in enumerate(vectors)]
     return reduce(lambda a, b: a * b, factors)
 
 
