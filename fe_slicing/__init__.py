@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from fe_slicing.network._ops import Delete, LambdaOp, NumpyOp, TensorOp
     from fe_slicing.network._update_op import UpdateOp
     from fe_slicing.plot import plot_plan
+    from fe_slicing.slicer._objects import BoxUnslicer, InstanceUnslicer, PointUnslicer
     from fe_slicing.testing import check_slicer
 
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
@@ -90,6 +91,7 @@ _ON_FIRST_USE = {
     "network._ops": ("Delete", "LambdaOp", "NumpyOp", "TensorOp"),
     "network._update_op": ("UpdateOp",),
     "plot": ("plot_plan",),
+    "slicer._objects": ("BoxUnslicer", "InstanceUnslicer", "PointUnslicer"),
     "testing": ("check_slicer",),
 }
 
@@ -111,6 +113,7 @@ __all__ = [
     "Backend",
     "BatchQueue",
     "BestModelSaver",
+    "BoxUnslicer",
     "CSVLogger",
     "ConcatSlicer",
     "ConcatUnslicer",
@@ -123,6 +126,7 @@ __all__ = [
     "Estimator",
     "FlipSlicer",
     "HaloSlicer",
+    "InstanceUnslicer",
     "LambdaOp",
     "MaxUnslicer",
     "MeanSquaredError",
@@ -139,6 +143,7 @@ __all__ = [
     "Pipeline",
     "Plan",
     "PlanContext",
+    "PointUnslicer",
     "QueueClosed",
     "RepeatScheduler",
     "RestoreWizard",

@@ -123,20 +123,23 @@ def squeeze(tensor: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
     return tensor[(*(0 if one in axes else slice(None) for one in range(len(shape))), ...)]
 
 
-def to_tensor(data: Any, target_type: str) -> Any:
+def to_tensor(data: Any, target_type: Any) -> Any:
     """Convert an array, or each array in a nest, to a framework.
 
     None, sparse and ragged tensors stay as they are, and so do strings where the framework has none.
 
     Args:
         data: A tensor, Python numbers, or a nest of those.
-        target_type: "np", "torch", "tf", "jax", or the name of a registered backend.
+        target_type: "np", "torch", "tf", "jax", the name of a registered backend; or a tensor, for its framework and
+            device.
 
     Example:
         >>> fs.to_tensor({"x": [1, 2]}, "torch")
         {'x': tensor([1, 2])}
     """
-    target = named(target_type)
+    like = None if isinstance(target_type, str) else find(target_type)
+    target = like or named(target_type)
+    place = Place(target) if like is None else Place.of(target_type)
 
     def convert(leaf: Any) -> Any:
         if leaf is None or kind_of(leaf) is not None:
@@ -144,7 +147,7 @@ def to_tensor(data: Any, target_type: str) -> Any:
         tensor = as_tensor(leaf)
         if find(tensor) is NUMPY and not target._holds(tensor.dtype):
             return leaf
-        return Place(target).put(tensor)
+        return place.put(tensor)
 
     return nest.map_leaves(convert, data)
 

@@ -11,6 +11,7 @@ from fe_slicing.config._arguments import Key, listed
 from fe_slicing.engine._group import BatchReader, Read
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._derived import SubsetPlan
+from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.merge._base import MergeContext, in_run
 from fe_slicing.slicer import _plain as plain
@@ -114,10 +115,14 @@ def reverse_slicers(
                 cut = batch.readers[number].plan, [piece.indices[number] for piece in kept], kept[0].is_skipped
                 result[key] = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
             else:
-                # An unslicer knows the pieces by their places in the list.
-                given = SubsetPlan(plan, indices) if plan is not None and len(indices) == len(values) else None
+                given = _as_listed(plan, indices) if plan is not None and len(indices) == len(values) else None
                 result[key] = plain.merge_as_remembered(keyed, values, in_run(context, given))
     return result
+
+
+def _as_listed(plan: Plan, indices: Sequence[int]) -> Plan:
+    """An unslicer knows the pieces by their places in the list. Those that were skipped come after them."""
+    return SubsetPlan(plan, [*indices, *sorted(set(range(len(plan))) - set(indices))])
 
 
 def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> BatchReader | None:

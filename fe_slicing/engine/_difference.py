@@ -1,7 +1,6 @@
 """Comparing a sliced result with the whole one."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,15 +10,16 @@ from fe_slicing import nest
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.engine._function import Function, apply, entries
+from fe_slicing.engine._function import Call, Function, apply
 from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import BatchReader, joined, split
+from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import first_leaf
-from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.merge.objects._records import per_sample, rows_of
 
 
-def run_whole(function: Function, batch: BatchReader, owners: Mapping[Key, KeyedSlicer]) -> dict[Key, Any]:
+def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, Any]:
     """The outputs of one call on everything. With join="stack" that is a batch of one, unless it is a batch."""
     place, rank = function.place(), len(shape_of(first_leaf(batch.data[batch.first_key])))
     own = partial(place.put, private=True)
@@ -31,10 +31,12 @@ def run_whole(function: Function, batch: BatchReader, owners: Mapping[Key, Keyed
     with differentiable(False):
         if stacks:
             data.update({key: joined([data[key]], True) for key in (*batch.cut_by, *function.per_sample)})
-        whole = {
-            k: split(value, 1, True)[0] if stacks else value for k, value in entries(apply(function.fn, data)).items()
-        }
-        for key, owner in owners.items():
+        whole = call.keys.of(apply(function.fn, data))
+        for key, owner in call.owners.items():
+            if stacks and owner.takes_records:
+                [whole[key]] = split_records(whole[key], 1, None, f"{owner.name}: the output {key!r}")
+            elif stacks:
+                [whole[key]] = split(whole[key], 1, True)
             for finish in owner.finishes(key):
                 whole[key] = nest.map_leaves(partial(_unless_none, finish), whole[key])
     return whole
@@ -62,3 +64,16 @@ def largest_difference(key: Key, whole: Any, in_pieces: Any) -> float:
             )
             largest = max(largest, float(np.nan_to_num(gaps, nan=math.inf, posinf=math.inf).max()))
     return largest
+
+
+def record_difference(key: Key, whole: Any, in_pieces: Any) -> float:
+    """How far the numbers of any object lie from those of the nearest object on the other side."""
+    ours, theirs = ([rows_of(record) for record in per_sample(value) or [value]] for value in (in_pieces, whole))
+    if list(map(len, ours)) != list(map(len, theirs)):
+        return math.inf
+    pairs = ((a, b) for a, b in zip([*ours, *theirs], [*theirs, *ours], strict=True) if len(a))
+    return max((largest_difference(key, _nearest(row, b), row) for a, b in pairs for row in a), default=0.0)
+
+
+def _nearest(row: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return rows[np.nan_to_num(np.abs(rows - row)).max(1).argmin()] if len(row) == rows.shape[1] else rows[0]

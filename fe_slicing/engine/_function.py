@@ -13,6 +13,7 @@ from fe_slicing.engine._gradients import differentiable, recomputed
 from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, joined
 from fe_slicing.engine._joining import JoinCheck, warn_of_records
 from fe_slicing.engine._keys import owners_of, with_arguments
+from fe_slicing.engine._records import OutputKeys, split_records
 from fe_slicing.engine._run import RunOptions
 from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._reader import Data, ReadOptions
@@ -28,11 +29,6 @@ def apply(fn: Callable[..., Any], data: Mapping[Key, Any]) -> Any:
         return fn(data[0])
     args = [value for key, value in data.items() if isinstance(key, int)]
     return fn(*args, **{key: value for key, value in data.items() if isinstance(key, str)})
-
-
-def entries(output: Any) -> dict[Key, Any]:
-    """An output by key: the entries of a dict or tuple, or a bare output as 0."""
-    return nest.children(output) if nest.is_nest(output) else {0: output}
 
 
 def lender(place: Place, value: Any) -> Callable[[], Any]:
@@ -104,7 +100,10 @@ class Call:
 
     Attributes:
         owners: The slicer that merges each output, once the first call has returned.
+        keys: How the outputs get their keys, likewise.
     """
+
+    keys: OutputKeys
 
     def __init__(
         self,
@@ -131,24 +130,25 @@ class Call:
         if function.recompute and gradients:
             self._apply = partial(recomputed, self._apply)
         self.owners: dict[Key, KeyedSlicer] = {}
-        self._rebuild: Callable[[dict[Key, Any]], Any] | None = None
+        self._records: list[Key] = []
 
     def __call__(self, group: Group) -> Outputs:
-        found = entries(output := self._apply({key: self._argument(group, key) for key in self._keys}))
-        if self._rebuild is None:
-            self._first(output, found)
-            warn_of_records(self._function, group, self._joins, "The function's output", output)
-        elif found.keys() != self.owners.keys():
+        output = self._apply({key: self._argument(group, key) for key in self._keys})
+        if not self.owners:
+            self._first(group, output)
+        if (found := self.keys.of(output)).keys() != self.owners.keys():
             raise SlicingError(
                 f"Expected the outputs {list(self.owners)}, like the first piece, but got {list(found)}. Return "
                 "the same for every piece."
             )
         if not self._joins:
             return Outputs({key: [value] for key, value in found.items()}, {}, {})
-        rows = group.rows(group.batch.first_key)
+        rows, apart = group.rows(group.batch.first_key), {}
+        for key in self._records:
+            apart[key] = split_records(found.pop(key), len(group), rows, f"{self.owners[key].name}: the output {key!r}")
         for key, value in found.items():
             check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
-        return Outputs({}, found, {})
+        return Outputs(apart, found, {})
 
     def _argument(self, group: Group, key: Key) -> Any:
         if key not in self._uncut:
@@ -156,19 +156,16 @@ class Call:
         value = self._uncut[key]()
         return _repeated(key, value, group) if self._joins and key in self._function.per_sample else value
 
-    def _first(self, output: Any, found: Mapping[Key, Any]) -> None:
+    def _first(self, group: Group, output: Any) -> None:
         if output is None:
             raise SlicingError("The function returned None, so there is nothing to merge. Have it return its result.")
-        self.owners.update(owners_of(self._slicers, found))
+        self.keys = OutputKeys(self._slicers, output)
+        found = self.keys.of(output)
+        self.owners.update(owners_of(self._slicers, found, self.keys.owners))
         self._row_scales = {key: owner.row_scale(key) for key, owner in self.owners.items()}
-        self._rebuild = nest.rebuilder(output) if nest.is_nest(output) else _bare
-
-    def restructured(self, results: Mapping[Key, Any]) -> Any:
-        return (self._rebuild or _bare)({key: results[key] for key in self.owners})
-
-
-def _bare(results: Mapping[Key, Any]) -> Any:
-    return results[0]
+        self._records = [key for key, owner in self.owners.items() if owner.takes_records]
+        others = {key: value for key, value in found.items() if key not in self._records} if self._records else output
+        warn_of_records(self._function, group, self._joins, "The function's output", others)
 
 
 def _repeated(key: Key, value: Any, group: Group) -> Any:

@@ -1,12 +1,12 @@
 """Which slicer cuts which argument of a plain call, and merges which of its outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, with_keys
@@ -55,10 +55,12 @@ def _has_array(value: Any) -> bool:
     return any(is_tensor_like(leaf) and shape_of(leaf) for leaf in nest.leaves(value))
 
 
-def owners_of(slicers: Sequence[KeyedSlicer], outputs: Iterable[Key]) -> dict[Key, KeyedSlicer]:
-    """The slicer that merges each output. No output may be dropped."""
+def owners_of(
+    slicers: Sequence[KeyedSlicer], outputs: Iterable[Key], records: Mapping[Key, KeyedSlicer]
+) -> dict[Key, KeyedSlicer]:
+    """The slicer that merges each output, beside the `records` that are taken already. No output may be dropped."""
     outputs = list(outputs)
-    found = {key: keyed for keyed in slicers for key in keyed.merges if key in outputs}
+    found = {key: keyed for keyed in slicers for key in keyed.merges if key in outputs and key not in records}
     for weight in (keyed.weight_key for keyed in slicers):
         if weight is not None and weight in outputs and weight not in found:
             [found[weight]] = with_keys([SumUnslicer(weight)])
@@ -77,6 +79,19 @@ def owners_of(slicers: Sequence[KeyedSlicer], outputs: Iterable[Key]) -> dict[Ke
                 f"{key!r} would be left to {takers[0].name}. Correct the key, or remove it."
             )
         found[key] = takers[0]
+    if takers and takers[0].needs_places and all(owner is not takers[0] for owner in found.values()):
+        _warn_of_idle(takers[0], found)
     for keyed in slicers:
         keyed.check_options([*keyed.merges, *(key for key in outputs if found[key] is keyed)])
     return {key: found[key] for key in outputs}
+
+
+def _warn_of_idle(unslicer: KeyedSlicer, owners: Mapping[Key, KeyedSlicer]) -> None:
+    for key, owner in owners.items():
+        if key in owner.cuts:
+            warn(
+                unslicer.slicer,
+                "idle",
+                f"{unslicer.name} merges nothing: {owner.name} takes the output {key!r}, since `unslice` defaults to "
+                f"the `slice` keys. Give {owner.name} unslice=None, or remove {unslicer.name}.",
+            )

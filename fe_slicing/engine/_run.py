@@ -34,6 +34,7 @@ class RunOptions:
         halving: Finds the size of groups for "auto", if that is to outlast this batch.
         check_join: Sees each group of several pieces before its call, until it returns True.
         note: In a block of `store`, mergers call it to say how the whole output is laid out.
+        opened: Is shown each output's merger.
     """
 
     reading: ReadOptions
@@ -46,6 +47,7 @@ class RunOptions:
     halving: Halving | None = None
     check_join: Callable[[Group], bool] | None = None
     note: Callable[[Key, Placement], Any] | None = None
+    opened: Callable[[Key, Merger], Any] | None = None
 
 
 def parse_origin(value: Any) -> str | None:
@@ -149,6 +151,9 @@ class _Mergers:
 
     def results(self) -> dict[Key, Any]:
         mergers = self._mergers or {}
+        if self._options.opened is not None:
+            for key, (merger, _) in mergers.items():
+                self._options.opened(key, merger)
         return {key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in mergers.items()}
 
     def _at_home(self, leaf: Any) -> Any:

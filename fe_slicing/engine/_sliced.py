@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._auto import parse_slices_per_call
-from fe_slicing.engine._difference import largest_difference, run_whole
+from fe_slicing.engine._difference import largest_difference, record_difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
 from fe_slicing.engine._gradients import differentiable, wants_gradients
 from fe_slicing.engine._group import BatchReader
@@ -65,7 +65,7 @@ class Sliced:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
         call, results = self._run(as_data(args, kwargs))
-        return call.restructured(results)
+        return call.keys.rebuilt(results)
 
     def _run(self, data: Data) -> tuple[Call, dict[Key, Any]]:
         gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
@@ -83,8 +83,8 @@ class Sliced:
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
         """Run both whole and sliced, and return the largest absolute difference over all outputs.
 
-        NaN in only one of them counts as infinite, and any `finish` is applied to both. Use a sample that fits in
-        memory but spans several pieces.
+        NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
+        order, and another number of them counts as infinite. Use a sample that fits in memory but spans several pieces.
         """
         call, in_pieces = self._run(data := as_data(args, kwargs))
         if (batch := self._planned(data)).count == 1:
@@ -94,8 +94,11 @@ class Sliced:
                 "verify proves nothing here: this sample is a single piece, which any model gives the same result "
                 "for. Pass a larger sample, or use smaller pieces.",
             )
-        whole = run_whole(self._function, batch, call.owners)
-        return max(largest_difference(key, whole[key], value) for key, value in in_pieces.items())
+        whole = run_whole(self._function, batch, call)
+        return max(
+            (record_difference if call.owners[key].takes_records else largest_difference)(key, whole[key], value)
+            for key, value in in_pieces.items()
+        )
 
     def store(
         self,

@@ -57,15 +57,6 @@ def shares_cores(plan: Plan, index: int) -> bool:
     return any(boxes_of(level).has_shared_cores for level in levels)
 
 
-def block_window(plan: Plan, block: Block | None) -> Window:
-    """The cells of the plan's input that a block stands for."""
-    window = [slice(0, length) for length in input_shape(plan)]
-    if block is not None and block.owned:
-        for number, (at, axis) in enumerate(tiling_of(plan).axes.items()):
-            window[at] = slice(*block.cells(number, axis))
-    return tuple(window)
-
-
 class _Steps(WindowAxis):
     """An axis in steps of its longest box. Blocks own such steps, since boxes lie in no order."""
 
@@ -86,7 +77,7 @@ class Boxes:
         misfit: What is wrong with a piece that is not simply a box, if there is one.
     """
 
-    chunks, has_halos = None, False
+    chunks, has_halos, dropped = None, False, ()
 
     def __init__(self, plan: Plan) -> None:
         self.shape = input_shape(plan)

@@ -10,7 +10,7 @@ from fe_slicing.geometry._plan import Plan, Shape
 
 
 class SubsetPlan(Plan):
-    """Some pieces of a plan, numbered from 0."""
+    """Some pieces of a plan in another order, numbered from 0."""
 
     def __init__(self, plan: Plan, indices: Sequence[int]) -> None:
         self._whole, self._indices, self._fe_shape = plan, indices, plan._fe_shape
@@ -23,6 +23,9 @@ class SubsetPlan(Plan):
 
     def piece(self, index: int) -> Piece:
         return replace(self._whole.piece(self._indices[index]), index=index)
+
+    def _fe_padded_shape(self, index: int) -> Shape:
+        return self._whole._fe_padded_shape(self._indices[index])
 
 
 class UnplacedPlan(Plan):
@@ -55,6 +58,9 @@ class UnplacedPlan(Plan):
 
     def piece(self, index: int) -> Piece:
         return self._fe_placed_as().piece(index)
+
+    def _fe_padded_shape(self, index: int) -> Shape:
+        return self._fe_placed_as()._fe_padded_shape(index)
 
     def _fe_placed_as(self) -> Plan:
         if self._like is None or self._is_reordered or self._like._fe_shape != self._fe_shape:

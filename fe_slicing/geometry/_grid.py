@@ -217,6 +217,10 @@ class GridPlan(Plan):
         kept = [at for at in range(len(self.shape)) if at not in self.dropped]
         return kept if len(kept) == rank else super()._fe_kept_axes(piece, rank)
 
+    def _fe_padded_shape(self, index: int) -> Shape:
+        sizes = {at: axis.size(i) for at, axis, i in self._located(index)}
+        return tuple(sizes.get(at, length) for at, length in enumerate(self.shape))
+
     def _fe_summary(self) -> str:
         grid = f" ({' x '.join(map(str, self.counts))})" if len(self.counts) > 1 else ""
         return f"{super()._fe_summary()}{grid} of shape {self.largest_shape} from {self.shape}"

@@ -5,11 +5,12 @@ stride and has the same remainder as the whole: "same" padding and rounding depe
 every piece has one length, and pieces at the borders move inward.
 """
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._tracks import Span, Track
+from fe_slicing.geometry._tracks import Span, Track, owned_cells
 from fe_slicing.geometry._windows import ceil_div
 
 
@@ -58,9 +59,10 @@ class HaloAxis:
     counted = core
 
     def needed(self, owned: range) -> range:
-        """The owned tiles, and the neighbours whose halos may reach into them."""
-        reach = ceil_div(self.window, self.step)
-        return range(max(0, owned.start - reach), min(self.count, owned.stop + reach))
+        """The owned tiles, and the neighbours whose halos reach into them."""
+        (start, stop), tiles = owned_cells(owned, self.count, self.step, self.length), range(self.count)
+        first = bisect_right(tiles, start, key=lambda index: self.start(index) + self.window)
+        return range(min(first, owned.start), max(bisect_left(tiles, stop, key=self.start), owned.stop))
 
 
 class HaloTrack(Track):

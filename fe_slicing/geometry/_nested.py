@@ -14,7 +14,7 @@ from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._parts import Block
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import MOST_PIECES, Plan, check_count, levels_of
+from fe_slicing.geometry._plan import MOST_PIECES, Plan, Shape, check_count, input_shape, levels_of
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 
 # Opens one level's reader on a batch, with a plan that was made earlier or else a new one.
@@ -71,6 +71,12 @@ class NestedPlan(Plan):
         outer, middle = self.split(index)
         return self.outer._fe_placed(outer, self.inner[outer]._fe_placed(middle, inner) if self._cuts_twice else inner)
 
+    def _fe_padded_shape(self, index: int) -> Shape:
+        outer, inner = self.split(index)
+        if not self._cuts_twice:
+            return self.outer._fe_padded_shape(outer)
+        return self.outer._fe_on_input_axes(outer, self.inner[outer]._fe_padded_shape(inner))
+
     def _fe_levels(self, index: int) -> list[tuple[Plan, int]]:
         outer, inner = self.split(index)
         return [*self.outer._fe_levels(outer), *self.inner[outer]._fe_levels(inner)]
@@ -117,7 +123,7 @@ class NestedReader(Reader):
         outer_options = replace(options, lazily=True, blocks=options.blocks[:depth])
         self._outer = open_outer(batch, outer_options, None if plan is None else plan.outer)
         self.plan = self._surveyed() if plan is None else plan
-        self.count = len(_indices_in(self.plan, options.blocks)) if options.blocks else len(self.plan)
+        self.count = len(indices_in(self.plan, options.blocks))
 
     def _surveyed(self) -> NestedPlan:
         """Plan every outer piece before the model runs. Equal shapes share a plan that depends on nothing else."""
@@ -199,7 +205,7 @@ def _inner_seed(options: ReadOptions, outer: int) -> tuple[int, ...]:
     return (*options.seed(), outer + 1)
 
 
-def _indices_in(plan: Plan, blocks: Sequence[Block]) -> Sequence[int]:
+def indices_in(plan: Plan, blocks: Sequence[Block]) -> Sequence[int]:
     """The pieces that a block needs."""
     if not any(block.owned for block in blocks):
         return range(len(plan))
@@ -208,8 +214,23 @@ def _indices_in(plan: Plan, blocks: Sequence[Block]) -> Sequence[int]:
         return list(map(part.index_of, range(len(part))))
     depth, inner = len(levels_of(plan.outer)), dict[int, Sequence[int]]()
     found: list[int] = []
-    for outer in _indices_in(plan.outer, blocks[:depth]):
+    for outer in indices_in(plan.outer, blocks[:depth]):
         if id(own := plan.inner[outer]) not in inner:
-            inner[id(own)] = _indices_in(own, blocks[depth:])
+            inner[id(own)] = indices_in(own, blocks[depth:])
         found += map(plan.indices_in(outer).__getitem__, inner[id(own)])
     return found
+
+
+def block_window(plan: Plan, blocks: Sequence[Block]) -> Window:
+    """The cells of the plan's input that a block stands for. Only chunks have levels inside them that are divided."""
+    window = [slice(0, length) for length in input_shape(plan)]
+    axes = list(range(len(window)))
+    for depth, (level, _) in enumerate(levels_of(plan)):
+        if not any(block.owned for block in blocks[depth:]):
+            break
+        tiling = tiling_of(level)
+        for number, (at, axis) in enumerate(tiling.axes.items()):
+            if number in blocks[depth].owned:
+                window[axes[at]] = slice(*blocks[depth].cells(number, axis))
+        axes = [axis for at, axis in enumerate(axes) if at not in tiling.dropped]
+    return tuple(window)

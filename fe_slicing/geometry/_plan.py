@@ -212,6 +212,18 @@ class Plan(ABC):
             "telling where its parts lie. Keep the input's axes, or drop only those that are cut to one cell."
         )
 
+    def _fe_padded_shape(self, index: int) -> Shape:
+        """The piece's length on each input axis. Only its `cut` knows how far it is padded at the end."""
+        if not has_own_cut(self) or self._fe_cuts_any_framework:
+            return tuple(len(as_range(part)) for part in self.piece(index).window)
+        return self._fe_on_input_axes(index, shape_of(self.cut(np.broadcast_to(0.0, input_shape(self)), index)))
+
+    def _fe_on_input_axes(self, index: int, shape: Shape) -> Shape:
+        """The shape of something cut from piece `index`, with a 1 for each axis that the piece lacks."""
+        piece = self.piece(index)
+        lengths = dict(zip(self._fe_kept_axes(piece, len(shape)), shape, strict=True))
+        return tuple(lengths.get(at, 1) for at in range(len(piece.window)))
+
     def _fe_placed(self, index: int, inner: Piece) -> Piece:
         """A piece that was cut from piece `index`, in this plan's coordinates."""
         outer = self.piece(index)
@@ -246,6 +258,10 @@ def input_shape(plan: Plan) -> Shape:
     if plan._fe_shape is None:
         raise SlicingError(f"{type(plan).__name__} has cut nothing, so its input's shape is not known. Cut first.")
     return plan._fe_shape
+
+
+def padded_shape(plan: Plan, index: int) -> Shape:
+    return plan._fe_padded_shape(index)
 
 
 def levels_of(plan: Plan, index: int = 0) -> list[tuple[Plan, int]]:

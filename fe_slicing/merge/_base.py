@@ -2,18 +2,21 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
+
+import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, warn
-from fe_slicing.geometry._boxes import block_window, shares_cores
+from fe_slicing.geometry._boxes import shares_cores
+from fe_slicing.geometry._nested import block_window, indices_in
 from fe_slicing.geometry._parts import Block, Placement
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._plan import Plan, Shape, input_shape, padded_shape
 
 
 def equal_weight(index: int) -> float:
@@ -55,6 +58,8 @@ class MergeContext:
         fill: The value for cells that no piece covers.
         gradients: Whether the result must stay differentiable.
         block: The cells of the plan's input that the result stands for: all of them, or one block of `store`.
+        shape: The shape of that input.
+        indices: The pieces that may be added: all of them, or those that a block needs.
 
     Example:
         >>> fs.MergeContext(key="loss", count=3).weight(0)
@@ -96,7 +101,19 @@ class MergeContext:
 
     @property
     def block(self) -> Window:
-        return block_window(self._known_plan(), self._block)
+        return block_window(self._known_plan(), self._blocks)
+
+    @property
+    def shape(self) -> Shape:
+        return input_shape(self._known_plan())
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return indices_in(self._known_plan(), self._blocks)
+
+    def piece_shape(self, index: int) -> Shape:
+        """How long a piece is on each axis of the plan's input, with its padding. An axis that it lacks counts as 1."""
+        return padded_shape(self._known_plan(), index)
 
     def _known_plan(self) -> Plan:
         if (plan := self._first_plan if self.plan is None else self.plan) is None:
@@ -143,6 +160,11 @@ class Merger(ABC):
             valid only during the call, and must not be changed.
         fills_block: Set it if the result has the input's rank, and on the cut axes covers just `context.block`.
             `store` then adds only the pieces that may reach into the block. Place them by `context.plan.piece`.
+        result_axes: If such a result has another rank, set this before `result` returns. It maps each cut axis of the
+            input to an axis of the result.
+        renumbers: Set it, beside `fills_block`, if the result holds ids that count within the block only, with 0 for
+            none. `store` then keeps each block aside with its `table`, and writes them all after `renumber`.
+            If the block is the whole input, the ids must be final, and neither is called.
 
     Example:
         >>> class Last(fs.Merger):
@@ -156,6 +178,8 @@ class Merger(ABC):
 
     borrows = False
     fills_block = False
+    result_axes: Mapping[int, int] | None = None
+    renumbers = False
 
     @abstractmethod
     def add(self, index: int, value: Tensor) -> None:
@@ -173,6 +197,14 @@ class Merger(ABC):
     def all_skipped(self, index: int, sample: Tensor) -> None:
         """Every piece was skipped, so nothing is added. `sample`, of piece `index`, shows the shape and dtype."""
         vars(self)["_fe_got_nothing"] = True
+
+    def table(self) -> dict[str, np.ndarray]:
+        """With `renumbers`, what ties this block's ids to other blocks', as arrays of numbers. It follows `result`."""
+        raise NotImplementedError(f"{type(self).__name__} sets renumbers, but has no table. Implement it.")
+
+    def renumber(self, tables: Sequence[Mapping[str, np.ndarray]]) -> Sequence[np.ndarray]:
+        """For each block's table, an array that its ids index to give the final ones. A new merger is asked."""
+        raise NotImplementedError(f"{type(self).__name__} sets renumbers, but has no renumber. Implement it.")
 
     # The rest tells `store` what a block takes. The defaults are safe for any merger.
 

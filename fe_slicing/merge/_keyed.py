@@ -38,14 +38,26 @@ class BlockNeeds(NamedTuple):
     sweeps: bool
     copies: int
     fixed_bytes: Callable[[int], int]
+    renumbers: bool
 
 
 def block_needs(merger: Merger) -> BlockNeeds | None:
     """None for a merger that cannot fill a block."""
-    own = merger._make() if isinstance(merger, KeyMerger) else merger
-    return (
-        BlockNeeds(own._fe_overlaps, own._fe_sweeps, own._fe_copies(), own._fe_fixed_bytes) if own.fills_block else None
-    )
+    own = leaf_merger(merger)
+    if not own.fills_block:
+        return None
+    return BlockNeeds(own._fe_overlaps, own._fe_sweeps, own._fe_copies(), own._fe_fixed_bytes, own.renumbers)
+
+
+def leaf_merger(merger: Merger) -> Merger:
+    """What a slicer's `_merger` made for a key's first tensor, or would make."""
+    if not isinstance(merger, KeyMerger):
+        return merger
+    return merger._mergers[0] if merger._mergers else merger._make()
+
+
+def key_merger(slicer: Any, hook: Callable[[MergeContext], Merger], context: MergeContext) -> Merger:
+    return (_WholeKeyMerger if slicer.takes_records else KeyMerger)(slicer, hook, context)
 
 
 class KeyMerger(Merger):
@@ -72,14 +84,17 @@ class KeyMerger(Merger):
 
     def all_skipped(self, index: int, sample: Any) -> None:
         self._hand_on("all_skipped", index, sample)
-        self._skipped = index, nest.leaves(sample)
+        self._skipped = index, self._structure_of(sample).leaves(sample)
+
+    def _structure_of(self, value: Any) -> nest.Structure:
+        return nest.Structure(value)
 
     def _hand_on(self, method: str, index: Any, value: Any, *more: Any) -> None:
         position = None
         try:
             if self._structure is None:
-                self._structure = nest.Structure(value)
-                self._mergers = [_Nothing() if leaf is None else self._make() for leaf in nest.leaves(value)]
+                self._structure = self._structure_of(value)
+                self._mergers = [_Nothing() if leaf is None else self._make() for leaf in self._structure.leaves(value)]
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
@@ -117,7 +132,7 @@ class KeyMerger(Merger):
             if (result := merger.result()) is not None:
                 return result
         (index, samples), merger = self._skipped or (0, []), self._make()
-        merger.add(index, zeros_like(self._given(samples[position])))
+        merger.add(index, nest.map_leaves(zeros_like, self._given(samples[position])))
         result = merger.result()
         warn(
             self._slicer,
@@ -131,3 +146,21 @@ class KeyMerger(Merger):
     def _blame(self, error: Exception, position: int | None) -> None:
         path = self._structure.paths()[position] if self._structure and position is not None else ""
         blame(error, f"{type(self._slicer).__name__}, key {self._context.key!r}{path}")
+
+
+class _Whole(nest.Structure):
+    """Any value, as one leaf."""
+
+    def leaves(self, value: Any, root: str = "") -> list[Any]:
+        return [value]
+
+
+class _WholeKeyMerger(KeyMerger):
+    """For a slicer that takes records: one merger, which gets the key's value as it is."""
+
+    def _structure_of(self, value: Any) -> nest.Structure:
+        return _Whole(None)
+
+    def _given(self, leaf: Any) -> Any:
+        nest.map_leaves(refuse_mask, leaf)
+        return nest.map_leaves(super()._given, leaf)

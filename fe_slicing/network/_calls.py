@@ -58,7 +58,9 @@ class StepCall:
         outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
         if self._is_first:
             self._is_first = False
-            for key in (key for key in self._flow.owners if key in outputs.keys):
+            for key in (
+                key for key, owner in self._flow.owners.items() if key in outputs.keys and not owner.takes_records
+            ):
                 value = outputs.joined[key] if key in outputs.joined else outputs.apart[key][0]
                 warn_of_records(self._owner, group, key in outputs.joined, f"The key {key!r}", value)
         if not self._unwritten:
@@ -80,7 +82,7 @@ class StepCall:
         """With one model and no other op, there is nothing to keep track of between ops."""
         [op] = self._step.ops
         arguments = [group.joined(key, self._place) for key in op.inputs]
-        return Outputs({}, self._step.call_joined(op, arguments, (), grouping, self._state), {})
+        return self._step.call_joined(op, arguments, (), grouping, self._state)
 
     def _through_step(self, group: Group, grouping: Grouping) -> Outputs:
         inputs = Inputs({}, {}, {key: lend() for key, lend in self._whole.items()})

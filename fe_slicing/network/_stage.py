@@ -115,10 +115,11 @@ class Stage:
         scales = {key: keyed.row_scale(key) for key, keyed in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         mode = "eval" if is_inert and mode == "train" else mode
-        name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), mode, ds_id)
+        records = tuple(key for key, keyed in flow.owners.items() if keyed.takes_records)
+        name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), records, mode, ds_id)
         if name not in self._learned.steps:
             self._learned.steps[name] = Step(
-                ops, flow.outputs, scales, self._place.backend, mode, ds_id, self._learned.updates
+                ops, flow.outputs, scales, self._place.backend, mode, ds_id, self._learned.updates, records
             )
         return self._learned.steps[name]
 

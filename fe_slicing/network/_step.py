@@ -13,6 +13,7 @@ from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for
 from fe_slicing.engine._group import Outputs, check_rows, joined, rows_each, split
+from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import Loss
@@ -88,7 +89,10 @@ class Step:
         mode: str,
         ds_id: str,
         all_updates: Sequence[UpdateOp] = (),
+        records: Collection[str] = (),
     ) -> None:
+        """`records` are the keys whose unslicers take records."""
+        self._records = records
         self.ops, self._outputs, self._row_scales = ops, outputs, row_scales
         self._backend, self._mode, self._ds_id = backend, mode, ds_id
         self._trainer = trainer_for(backend)
@@ -109,7 +113,7 @@ class Step:
         ops = [op for op in self.ops[: last + 1] if not isinstance(op, UpdateOp)]
         outputs = [key for op in ops if isinstance(op, ModelOp) for key in op.outputs]
         mode = "eval" if self._mode == "train" else self._mode
-        step = Step(ops, outputs, self._row_scales, self._backend, mode, self._ds_id)
+        step = Step(ops, outputs, self._row_scales, self._backend, mode, self._ds_id, (), self._records)
         step._compiled = step._run
         return step
 
@@ -175,21 +179,30 @@ class Step:
 
     def _together(self, op: Op, values: "_Values", state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
-        for key, value in self.call_joined(op, arguments, values.whole, values.grouping, state).items():
+        outputs = self.call_joined(op, arguments, values.whole, values.grouping, state)
+        for key, pieces in outputs.apart.items():
+            values.set(key, pieces, None)
+        for key, value in outputs.joined.items():
             values.set_joined(key, value)
 
     def call_joined(
         self, op: Op, arguments: list[Any], whole: Collection[str], grouping: Grouping, state: State
-    ) -> dict[str, Any]:
+    ) -> Outputs:
         """A model's outputs for joined pieces. They are split as its first input that differs by piece was joined."""
         pairs = zip(op.inputs, arguments, strict=True)
         joins = [value for key, value in pairs if key not in whole and key != grouping.origin]
         rows = rows_each(joins[0], grouping.pieces, grouping.stacks) if joins else 1
-        outputs = self._forward(op, arguments, state)
+        outputs, apart = self._forward(op, arguments, state), {}
+        for key in [key for key, value in outputs.items() if self._holds_records(key, value)] if self._records else ():
+            apart[key] = split_records(outputs.pop(key), grouping.pieces, rows, f"ModelOp: the output {key!r}")
         for key, value in outputs.items():
             scale = self._row_scales.get(key, 1) if joins else 1
             check_rows(value, grouping.pieces, rows, scale, f"ModelOp: the output {key!r}")
-        return outputs
+        return Outputs(apart, outputs, {})
+
+    def _holds_records(self, key: str, value: Any) -> bool:
+        """A list of dicts is taken for records too, as later ops may filter those before they are merged."""
+        return key in self._records or (isinstance(value, list) and all(isinstance(item, Mapping) for item in value))
 
     def _update(self, op: UpdateOp, values: "_Values", sizes: list[Any] | None, state: State) -> None:
         rows = values.rows(op.inputs)

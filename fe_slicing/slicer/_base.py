@@ -17,7 +17,7 @@ from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._keyed import KeyMerger
+from fe_slicing.merge._keyed import key_merger
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._keys import KeyedSlicer
 
@@ -44,6 +44,8 @@ class Slicer:
         slice_inputs: The keys to cut, as a list.
         unslice_inputs: The keys to merge, as a list.
         minibatch_size: The number of pieces last cut.
+        takes_records: Set it on a class whose outputs have a row for each object. A merger then gets a piece's whole
+            value, not tensor by tensor, and a call on several pieces must return a list with one for each sample.
 
     Example:
         >>> class Halves(fs.Slicer):
@@ -54,6 +56,8 @@ class Slicer:
         >>> fs.sliced(np.cumsum, Halves())(np.ones(4, int))
         array([1, 2, 1, 2])
     """
+
+    takes_records = False
 
     _fe_defines_defaults = True  # The search for overridden hooks stops at this class.
     _fe_levels: tuple["Slicer", ...] = ()
@@ -121,7 +125,7 @@ class Slicer:
 
     def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         """The merger of the streaming hook for one key, even if a subclass has overridden the plain one."""
-        return KeyMerger(self, self._merger, replace(context, fill=self._fe_resolve_fill(context.key, context.fill)))
+        return key_merger(self, self._merger, replace(context, fill=self._fe_resolve_fill(context.key, context.fill)))
 
     def _fe_can_cut(self) -> bool:
         return plain.cut_style(self) is not None

@@ -93,6 +93,15 @@ class KeyedSlicer:
         return self.slicer._fe_takes_the_rest
 
     @property
+    def takes_records(self) -> bool:
+        return bool(self.cutters()[-1].slicer.takes_records)
+
+    @property
+    def needs_places(self) -> bool:
+        """Whether it is an unslicer that may ask where the pieces lie."""
+        return self.slicer._fe_needs_plan and not self.can_cut
+
+    @property
     def skips(self) -> bool:
         return self.slicer._fe_skip is not None
 

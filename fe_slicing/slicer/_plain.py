@@ -26,7 +26,7 @@ from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._keyed import KeyMerger
+from fe_slicing.merge._keyed import key_merger
 from fe_slicing.slicer._keys import KeyedSlicer, with_keys
 
 PLAIN, STREAMING, BATCHES = "plain", "streaming", "batches"
@@ -75,7 +75,7 @@ def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) ->
     if not cuts_plainly and merge_style(slicer) != PLAIN:
         return slicer._fe_merger(keyed, replace(context, plan=plan, count=count))
     record = plan.record if cuts_plainly else _Record(keyed, plan, count, range(count))  # type: ignore[union-attr]
-    return KeyMerger(slicer, partial(_Collector, keyed, record), replace(context, plan=plan, count=count))
+    return key_merger(slicer, partial(_Collector, keyed, record), replace(context, plan=plan, count=count))
 
 
 @dataclass(frozen=True)
@@ -387,7 +387,7 @@ def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: Merg
         return _replayed(as_given, partial(make_merger, keyed, None), values, context)
     if is_plain:
         return _replayed(
-            as_given, partial(KeyMerger, keyed.slicer, partial(_Collector, keyed, record)), values, context
+            as_given, partial(key_merger, keyed.slicer, partial(_Collector, keyed, record)), values, context
         )
     return _replayed(record, record.merger, values, context)
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,9 +26,13 @@ from fe_slicing.geometry._parts import Block, Placement
 from fe_slicing.geometry._plan import levels_of
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.geometry._tracks import owned_cells
+from fe_slicing.merge._base import MergeContext, Merger, in_run
+from fe_slicing.merge._keyed import leaf_merger
+from fe_slicing.merge.objects._ids import Table
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
+from fe_slicing.slicer._plain import make_merger
 from fe_slicing.store._sources import Footprint, Slab
-from fe_slicing.store._splits import levels_for, splits_of
+from fe_slicing.store._splits import levels_for, splits_of, unslicers_needs
 
 Owned = tuple[range, ...]
 
@@ -49,6 +53,13 @@ class Target:
         return tuple(index)
 
 
+class Results(NamedTuple):
+    """One block of each output, and the tables of those that are still to be renumbered."""
+
+    values: dict[Key, np.ndarray]
+    tables: dict[Key, Table]
+
+
 class _AllSkipped(Exception):
     pass
 
@@ -61,6 +72,7 @@ class Blocks:
     Attributes:
         levels: The first slicer's levels of nesting.
         targets: The outputs, once `probe` has run.
+        renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
         directory: Where relative paths start from, if any array of the job was opened by one.
     """
@@ -77,12 +89,14 @@ class Blocks:
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
         self._plans, self.count, self.cut_keys = [own.plan for own in batch.readers], batch.count, list(batch.cut_by)
         pairs = zip(batch.cutters, self._plans, strict=True)
-        levels = [levels_for(slicer, plan, bool(batch.skippers), outputs) for slicer, plan in pairs]
+        unslicers = unslicers_needs(slicers, batch, outputs)
+        levels = [levels_for(slicer, plan, bool(batch.skippers), outputs, unslicers) for slicer, plan in pairs]
         self.levels, self.splits = levels[0], splits_of(batch, levels)
         self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.data[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
             raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
         self.targets: dict[Key, Target] = {}
+        self.renumbered: dict[Key, KeyedSlicer] = {}
         self.piece_cells = (0, 1)
         self._fitted: dict[int, int] = {}
 
@@ -112,18 +126,41 @@ class Blocks:
         with back_in(self.directory):
             return {**self.data, **{key: nest.map_leaves(_slab, value) for key, value in noted.items()}}
 
-    def compute(self, owned: Owned, data: Data) -> dict[Key, np.ndarray]:
+    def compute(self, owned: Owned, data: Data) -> Results:
+        mergers: dict[Key, Merger] = {}
         results = {}
         with contextlib.suppress(_AllSkipped):
-            results = self._run(owned, data, None)[1]
-        return results or {key: _filled(target, owned) for key, target in self.targets.items()}
+            results = self._run(owned, data, None, mergers)[1]
+        if not results:
+            return Results({key: _filled(target, owned) for key, target in self.targets.items()}, {})
+        is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
+        return Results(results, {key: leaf_merger(mergers[key]).table() for key in self.renumbered if not is_whole})
+
+    def lookups(self, key: Key, tables: Sequence[Table]) -> list[np.ndarray]:
+        """For each block's table, the final ids of its own."""
+        owner, target = self.renumbered[key], self.targets[key]
+        number = self._reader(None, self.data, skips=False).number_of(owner)
+        context = in_run(MergeContext(key=key, count=self.count), self._plans[0])
+        merger = leaf_merger(make_merger(owner, None if number is None else self._plans[number], context))
+        found = iter(merger.renumber(filled) if (filled := list(filter(None, tables))) else ())
+        lookups = [np.asarray(next(found) if table else [0]) for table in tables]
+        if (largest := max(lookup.max() for lookup in lookups)) > np.iinfo(target.dtype).max:
+            raise SlicingError(
+                f"{owner.name}, key {key!r}: the ids run up to {largest}, which {target.dtype} cannot hold. Have the "
+                "model return a wider dtype."
+            )
+        return [lookup.astype(target.dtype) for lookup in lookups]
 
     def _run(
-        self, owned: Owned, data: Data, placements: dict[tuple[Key, int], Placement] | None
+        self,
+        owned: Owned,
+        data: Data,
+        placements: dict[tuple[Key, int], Placement] | None,
+        mergers: dict[Key, Merger],
     ) -> tuple[Mapping[Key, KeyedSlicer], dict[Key, Any]]:
         """The owners and the results, of which there are none if no piece touches the block.
 
-        The probe passes `placements` to be filled in.
+        `mergers` is filled in, and so are the `placements` that the probe passes.
         """
 
         def watched(group: Group) -> Outputs:
@@ -141,7 +178,8 @@ class Blocks:
         with differentiable(False):
             call, options = self.function.prepared(self.slicers, data, gradients=False)
             reading, halving = self._reading(owned, options.reading), Halving(self._fitted)
-            options = replace(options, reading=reading, progress=False, home=Place(NUMPY), halving=halving, note=note)
+            options = replace(options, reading=reading, progress=False, home=Place(NUMPY), halving=halving)
+            options = replace(options, note=note, opened=mergers.__setitem__)
             return call.owners, run(self.slicers, data, watched, call.owners, options, self._plans)
 
     def _note_size(self, group: Group, outputs: Outputs) -> None:
@@ -155,15 +193,18 @@ class Blocks:
     def probe(self) -> tuple[Owned, dict[Key, np.ndarray]]:
         """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
         placements: dict[tuple[Key, int], Placement] = {}
-        owners, results = self._run(owned := self._first_live_block(), self.data, placements)
+        mergers: dict[Key, Merger] = {}
+        owners, results = self._run(owned := self._first_live_block(), self.data, placements, mergers)
         for key, result in results.items():
             if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
                 raise SlicingError(
                     f"store writes arrays of numbers, but the output {key!r} is not one. Return a flat dict or "
                     "tuple of them."
                 )
-            fill = owners[key].fill(key, skippers_among(self.slicers))
-            self.targets[key] = target = self._target(key, result, placements, fill)
+            merger, fill = leaf_merger(mergers[key]), owners[key].fill(key, skippers_among(self.slicers))
+            if merger.renumbers:
+                self.renumbered[key], fill = owners[key], 0
+            self.targets[key] = target = self._target(key, result, placements, fill, merger.result_axes or {})
             if result.shape != (expected := tuple(part.stop - part.start for part in target.region(owned))):
                 raise SlicingError(
                     f"{owners[key].name}, key {key!r}: its merger sets fills_block, so its result should have shape "
@@ -190,7 +231,12 @@ class Blocks:
         )
 
     def _target(
-        self, key: Key, result: np.ndarray, placements: Mapping[tuple[Key, int], Placement], fill: Any
+        self,
+        key: Key,
+        result: np.ndarray,
+        placements: Mapping[tuple[Key, int], Placement],
+        fill: Any,
+        result_axes: Mapping[int, int],
     ) -> Target:
         shape, tracks = list(result.shape), []
         for split in self.splits:
@@ -199,12 +245,16 @@ class Blocks:
             else:  # A plugin's merger lays its result out like the input.
                 axis = list(self.levels[split.level].tiling.axes)[split.number]
                 count, step, length = split.axis.count, split.axis.step, split.axis.length
-            for outer in range(split.level - 1, -1, -1):
-                axis += any(added <= axis for added in placements[key, outer].inserted)  # Chunks add one at most.
+            for outer in range(split.level - 1, -1, -1):  # Chunks add or drop one axis at most.
+                added = (
+                    placements[key, outer].inserted if (key, outer) in placements else self.levels[outer].tiling.dropped
+                )
+                axis += any(at <= axis for at in added)
+            axis = result_axes.get(axis, axis)
             if axis >= len(shape):
                 raise SlicingError(
                     f"The output {key!r} has shape {result.shape}, which lacks the cut axis {axis}. A merger that sets "
-                    "fills_block must keep the input's axes."
+                    "fills_block must keep the input's axes, or set result_axes."
                 )
             shape[axis] = length
             tracks.append((axis, count, step, length))

@@ -18,6 +18,7 @@ from fe_slicing.store._splits import Split
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
 _NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
+_HELD_BYTES = 2  # For each cell of a piece whose ids wait for its neighbours.
 _PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
 
 
@@ -54,6 +55,7 @@ class Budget:
         self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
         needs = [own for level in blocks.levels for own in level.needs]
         self._copies, self._sweeps = max(own.copies for own in needs), all(own.sweeps for own in needs)
+        self._held = _HELD_BYTES * self._piece * len(blocks.renumbered)
         padded = [level.tiling for level in blocks.levels if level.tiling.overhangs]
         along_axes = _PADDING_BYTES * len(blocks.targets) * sum(axis.size(0) for t in padded for axis in t.whole_axes)
         along_axes += sum(own.fixed_bytes(blocks.piece_cells[1]) for own in needs)
@@ -61,13 +63,14 @@ class Budget:
 
     def need(self, sizes: Sizes) -> float:
         """The bytes of the largest block: its input slab, its output, the unfinished rows, and one call's pieces."""
-        read = kept = rows = 1.0
+        read = kept = rows = needed = 1.0
         is_swept = not self._sweeps
         for split, size in zip(self._splits, sizes, strict=True):
             axis, found = split.axis, self._survey(split, size)
             owned = min(1.0, found.most_owned * axis.step / axis.length)
             read *= found.longest / axis.length
             kept *= owned
+            needed *= found.most_needed / axis.count
             rows *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
             is_swept = is_swept or found.most_needed > 1
         cells, width = self._blocks.piece_cells
@@ -78,6 +81,7 @@ class Budget:
             2 * (read * self._input_bytes + kept * self._output_bytes)
             + rows * scores * self._copies
             + 2 * self._per_call * piece_bytes
+            + needed * self._blocks.count * self._held
             + self._fixed
         )
 

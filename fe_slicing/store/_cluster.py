@@ -10,7 +10,7 @@ from typing import Any
 
 from fe_slicing.errors import SlicingError, collecting_warnings, require, warn
 from fe_slicing.store._blocks import Owned
-from fe_slicing.store._writers import Checksums, Work
+from fe_slicing.store._writers import Work, Written
 
 distributed = require("distributed", "dask")
 
@@ -36,7 +36,7 @@ class _Delivery(distributed.WorkerPlugin):  # type: ignore[name-defined]
 
         await asyncio.to_thread(end)
 
-    def run(self, owned: Owned) -> Checksums:
+    def run(self, owned: Owned) -> Written:
         with self._lock:  # Unpickled in a task, so that a failure reaches the caller.
             work = self._work = self._work or pickle.loads(self._pickled)
         results = work.blocks.compute(owned, work.blocks.read(owned))
@@ -59,7 +59,7 @@ def _is_cancelled() -> bool:
     return task is None or task.state == "cancelled"
 
 
-def _run_block(name: str, owned: Owned) -> tuple[Checksums, list[str]]:
+def _run_block(name: str, owned: Owned) -> tuple[Written, list[str]]:
     with collecting_warnings() as messages:
         return distributed.get_worker().plugins[name].run(owned), messages
 
@@ -73,7 +73,7 @@ def run_on_cluster(
     client: Any,
     pickled: bytes,
     blocks: Iterable[tuple[int, Owned]],
-    on_done: Callable[[int, Checksums], None],
+    on_done: Callable[[int, Written], None],
     owner: object,
 ) -> None:
     """Keep two blocks for each thread in flight. After an error, those are seen through, so none is lost.
@@ -96,13 +96,13 @@ def run_on_cluster(
             for future in ended:
                 number = running.pop(future)
                 try:
-                    checksums, messages = future.result()
+                    written, messages = future.result()
                     for message in messages:
                         warn(owner, message, message)
                 except Exception as error:
                     failure = failure or error
                 else:
-                    on_done(number, checksums)
+                    on_done(number, written)
     finally:
         if client.status == "running":
             client.cancel(list(running))

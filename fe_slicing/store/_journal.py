@@ -18,11 +18,12 @@ import filelock
 from fe_slicing._files import replacing
 from fe_slicing.errors import SlicingError
 from fe_slicing.store._blocks import Target
+from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._formats import CHUNK_LOCK, format_for
 
 FORMAT, VERSION = "fe_slicing store", 2
 _DATA = r"data(\.[0-9a-f]{32})?"
-_OURS = rf"{_DATA}|old|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
+_OURS = rf"{_DATA}|old|drafts|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
 _WHOLE = b"whole"
 
 
@@ -49,6 +50,7 @@ class Journal:
     Attributes:
         record: The job that is being resumed, if there is one.
         done: The numbers of its blocks that are noted as written, each with its checksum if the version has those.
+        drafts: Its blocks that wait to be renumbered.
         is_finished: Whether that job's result is already in place.
     """
 
@@ -62,6 +64,7 @@ class Journal:
         self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
         self.record: dict[str, Any] | None = None
         self.done: dict[int, int | None] = {}
+        self.drafts = Drafts(self._folder / "drafts")
         self.is_finished = False
 
     def __enter__(self) -> "Journal":
@@ -182,7 +185,7 @@ class Journal:
 
     def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int]) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
-        self.record, self.done = None, {}
+        self.record, self.done, self.drafts.done = None, {}, set()
         self.declare()
         self._clear()
         # A task of an earlier job may still be running, and knows only that job's name.
@@ -198,7 +201,7 @@ class Journal:
         self.record = dict(record)
 
     def _clear(self) -> None:
-        for path in (self._file, self._old, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
+        for path in (self._file, self._old, self.drafts.folder, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
             _remove(path)
 
     def note(self, block: int, checksum: int) -> None:

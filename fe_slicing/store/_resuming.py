@@ -169,18 +169,32 @@ def _is_another_result(
     blocks: Blocks, key: Key, journal: Journal, everything: Sequence[Owned], probed: tuple[Owned, Mapping[Key, Any]]
 ) -> bool:
     """The probe serves if it is written and varied. On a blank corner all models agree, so one more block is run."""
-    stored, target = journal.format.open(journal.path if journal.is_finished else journal.data), blocks.targets[key]
-    done = [owned for n, owned in enumerate(everything) if journal.is_finished or n in journal.done]
+    array, target = journal.format.open(journal.path if journal.is_finished else journal.data), blocks.targets[key]
+    numbers = journal.drafts.done or journal.done
+    done = {n: owned for n, owned in enumerate(everything) if journal.is_finished or n in numbers}
+
+    def comparable(values: np.ndarray) -> np.ndarray:
+        """Ids depend on the other blocks, but where they are 0 does not."""
+        return (values != 0).astype(np.uint8) if key in blocks.renumbered else values
+
+    def stored(number: int, part: Owned) -> np.ndarray:
+        if number not in journal.drafts.done:
+            return comparable(array[target.region(part)])
+        pairs = zip(target.region(part), target.region(done[number]), strict=True)
+        inside = tuple(slice(own.start - block.start, own.stop - block.start) for own, block in pairs)
+        return comparable(journal.drafts.load(number).cells()[inside])
+
     first, results = probed
-    if any(all(part.start in own for part, own in zip(first, owned, strict=True)) for owned in done):
-        if _differ(then := stored[target.region(first)], results[key]):
-            return True
-        if _foreground(then) > then.size / 4:
-            return False
-    searched = done[:: -(-len(done) // _MOST_BLOCKS_SEARCHED)]
-    middles = (blocks.smallest_around(part[len(part) // 2] for part in owned) for owned in searched)
-    busiest = max(middles, key=lambda owned: _foreground(stored[target.region(owned)]))
-    return _differ(stored[target.region(busiest)], blocks.compute(busiest, blocks.read(busiest))[key])
+    for number, owned in done.items():
+        if all(part.start in own for part, own in zip(first, owned, strict=True)):
+            if _differ(then := stored(number, first), comparable(results[key])):
+                return True
+            if _foreground(then) > then.size / 4:
+                return False
+    searched = list(done.items())[:: -(-len(done) // _MOST_BLOCKS_SEARCHED)]
+    middles = ((n, blocks.smallest_around(part[len(part) // 2] for part in owned)) for n, owned in searched)
+    number, busiest = max(middles, key=lambda pair: _foreground(stored(*pair)))
+    return _differ(stored(number, busiest), comparable(blocks.compute(busiest, blocks.read(busiest)).values[key]))
 
 
 def _foreground(values: np.ndarray) -> int:

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from fe_slicing.engine._auto import logger
 from fe_slicing.engine._function import Function
 from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
-from fe_slicing.store._blocks import Blocks
+from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
+from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
 from fe_slicing.store._locations import pinned
 from fe_slicing.store._outputs import check_outputs
@@ -30,7 +32,7 @@ from fe_slicing.store._resuming import (
     warn_of_changes,
 )
 from fe_slicing.store._splits import check_streaming
-from fe_slicing.store._writers import ArrayWriter, Checksums, FileWriter, Work
+from fe_slicing.store._writers import ArrayWriter, FileWriter, Work, Written, checksum
 
 _FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
 
@@ -61,7 +63,18 @@ def store(
         for journal in journals.values():
             journal.declare()
         sizes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
-        _run_missing(blocks, sizes, arrays, {key: j for key, j in journals.items() if not j.is_finished}, client, pack)
+        everything, unfinished = blocks.divided(sizes), {key: j for key, j in journals.items() if not j.is_finished}
+        writers = {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}}
+        drafts = {
+            key: unfinished[key].drafts
+            if key in unfinished
+            else Drafts(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            for key in blocks.renumbered
+            if key in writers and len(everything) > 1
+        }
+        _run_missing(Work(blocks, writers, list(drafts)), everything, unfinished, drafts, client, pack)
+        for key, own in drafts.items():
+            _write_renumbered(blocks, key, everything, own, writers[key], unfinished.get(key))
         for journal in journals.values():
             journal.publish()
     opened = {
@@ -113,9 +126,12 @@ def _prepare(
     samples = input_samples(blocks) if journals else {}
     for key, journal in journals.items():
         target = blocks.targets[key]
-        if journal.done and (damaged := forget_damaged(journal, list(map(target.region, blocks.divided(sizes))))):
-            logger.warning("%d blocks of %s were damaged, and will be done again.", damaged, journal.path)
-        if journal.done or journal.is_finished:
+        if journal.record is not None and not journal.is_finished:
+            regions = list(map(target.region, blocks.divided(sizes)))
+            damaged = journal.drafts.take_up(len(regions))
+            if damaged := damaged + (forget_damaged(journal, regions) if journal.done or journal.drafts.done else 0):
+                logger.warning("%d blocks of %s were damaged, and will be done again.", damaged, journal.path)
+        if journal.done or journal.drafts.done or journal.is_finished:
             warn_of_changes(blocks, key, journal, samples, probed)
             continue
         block = list(target.shape)
@@ -131,26 +147,28 @@ def _prepare(
 
 
 def _run_missing(
-    blocks: Blocks,
-    sizes: Sizes,
-    arrays: Mapping[Key, ArrayWriter],
+    work: Work,
+    everything: Sequence[Owned],
     unfinished: Mapping[Key, Journal],
+    drafts: Mapping[Key, Drafts],
     client: Any,
     pack: Callable[[Any], bytes] | None,
 ) -> None:
-    work = Work(blocks, {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}})
-    everything = blocks.divided(sizes)
-    missing = [
-        (n, owned) for n, owned in enumerate(everything) if arrays or any(n not in j.done for j in unfinished.values())
+    blocks = work.blocks
+    kept = [
+        drafts[key].done if key in drafts else unfinished[key].done if key in unfinished else () for key in work.writers
     ]
+    missing = [(n, owned) for n, owned in enumerate(everything) if any(n not in own for own in kept)]
     done = itertools.count(len(everything) - len(missing) + 1)
     with progress_bar(
         len(everything), "block", blocks.function.progress, initial=len(everything) - len(missing)
     ) as show:
 
-        def on_done(number: int, checksums: Checksums) -> None:
-            for key, journal in unfinished.items():
-                journal.note(number, checksums[key])
+        def on_done(number: int, written: Written) -> None:
+            for key, draft in written.drafts.items():
+                drafts[key].save(number, draft)
+            for key, value in written.checksums.items():
+                unfinished[key].note(number, value)
             show(next(done))
 
         if pack is not None and missing:
@@ -159,3 +177,19 @@ def _run_missing(
             run_on_cluster(client, pack(work), missing, on_done, blocks.function)
         else:
             work.run_here(missing, on_done)
+
+
+def _write_renumbered(
+    blocks: Blocks, key: Key, everything: Sequence[Owned], drafts: Drafts, writer: Any, journal: Journal | None
+) -> None:
+    """An earlier run's block stands only if it has these very ids: a draft that was done again may move them all."""
+    lookups = blocks.lookups(key, [drafts.load(number).table for number in range(len(everything))])
+    with progress_bar(len(everything), "block", blocks.function.progress) as show, back_in(blocks.directory):
+        for number, (owned, lookup) in enumerate(zip(everything, lookups, strict=True)):
+            values = drafts.load(number).cells(lookup)
+            crc = 0 if journal is None else checksum(values)
+            if journal is None or journal.done.get(number) != crc:
+                writer.write(blocks.targets[key].region(owned), values)
+                if journal is not None:
+                    journal.note(number, crc)
+            show(number + 1)

@@ -10,7 +10,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, plans_by_level
-from fe_slicing.merge._base import MergeContext
+from fe_slicing.merge._base import MergeContext, in_run
 from fe_slicing.merge._keyed import BlockNeeds, block_needs
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._plain import make_merger
@@ -20,15 +20,30 @@ def _refusal(slicer: KeyedSlicer) -> SlicingError:
     return SlicingError(
         f"store cannot use {slicer.name}: it computes each block of the output on its own, which works for "
         "SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer, any slicer with a _plan whose merger sets fills_block, "
-        "and nestings of them, each with an input to cut. Put any other slicer in an inner sliced(...), as the model."
+        "and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. Put any other slicer "
+        "in an inner sliced(...), as the model."
+        + " Boxes and points need no store: a plain call takes a lazy input too."
+        * slicer.takes_records
     )
 
 
 def check_streaming(slicers: Sequence[KeyedSlicer]) -> None:
     """The plain hooks would need the whole input at once."""
-    for level in (level for slicer in slicers for level in slicer.flattened()):
+    for level in (level for slicer in slicers if not slicer.needs_places for level in slicer.flattened()):
         if not level.cuts or not level.streams:
             raise _refusal(level)
+
+
+def unslicers_needs(slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key]) -> list[BlockNeeds]:
+    """What the slicers that only merge need of a block."""
+    found, plan = [], batch.readers[0].plan
+    for slicer in (slicer for slicer in slicers if slicer.needs_places and not slicer.cuts):
+        for key in slicer.merges or outputs:
+            context = in_run(MergeContext(key=key, count=len(plan), may_skip=bool(batch.skippers)), plan)
+            if slicer.takes_records or (needs := block_needs(make_merger(slicer, None, context))) is None:
+                raise _refusal(slicer)
+            found.append(needs)
+    return found
 
 
 @dataclass(frozen=True)
@@ -53,14 +68,24 @@ class Level:
         return any(needs.overlaps for needs in self.needs)
 
 
-def levels_for(slicer: KeyedSlicer, plan: Plan, may_skip: bool, outputs: Sequence[Key]) -> list[Level]:
+def levels_for(
+    slicer: KeyedSlicer, plan: Plan, may_skip: bool, outputs: Sequence[Key], unslicers: Sequence[BlockNeeds]
+) -> list[Level]:
     levels = []
     for own, plans in zip(slicer.cutters(), plans_by_level(plan), strict=True):
         contexts = (MergeContext(key=key, count=len(plans[0]), may_skip=may_skip) for key in outputs)
-        needs = [block_needs(make_merger(own, plans[0], context)) for context in contexts]
-        if None in needs:
+        found = [block_needs(make_merger(own, plans[0], context)) for context in contexts]
+        if None in found or own.takes_records:
             raise _refusal(own)
-        levels.append(Level(own, plans, needs))  # type: ignore[arg-type]
+        needs = list(filter(None, found))
+        if slicer.levels and any(one.renumbers for one in needs):
+            raise SlicingError(
+                f"store cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an unslicer "
+                "beside the nesting."
+            )
+        are_chunks = tiling_of(plans[0]).chunks is not None
+        needs += [one._replace(overlaps=not are_chunks) for one in unslicers]
+        levels.append(Level(own, plans, needs))
     return levels
 
 

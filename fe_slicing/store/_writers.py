@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,15 +18,22 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import Place, dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
-from fe_slicing.store._blocks import Blocks, Owned, Target
+from fe_slicing.store._blocks import Blocks, Owned, Results, Target
+from fe_slicing.store._drafts import Draft
 from fe_slicing.store._formats import format_for
 from fe_slicing.store._locations import is_zarr
 from fe_slicing.store._sources import in_whole_chunks
 
-Checksums = dict[Key, int]
 _MOST_ENCODED_BYTES = 1 << 22
 # To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
 _COPIES_OF_A_CHUNK = 4
+
+
+class Written(NamedTuple):
+    """What is to be noted of one block: the checksums of its files' values, and the drafts that were not written."""
+
+    checksums: dict[Key, int]
+    drafts: dict[Key, Draft]
 
 
 def checksum(values: np.ndarray) -> int:
@@ -104,12 +111,13 @@ class ArrayWriter:
 
 @dataclass(frozen=True)
 class Work:
-    """All that is needed to compute and write any block."""
+    """All that is needed to compute and write any block. The outputs in `drafted` are handed back instead."""
 
     blocks: Blocks
     writers: Mapping[Key, Any]
+    drafted: Sequence[Key]
 
-    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int, Checksums], None]) -> None:
+    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int, Written], None]) -> None:
         """One block after another."""
         with contextlib.closing(self._read([owned for _, owned in blocks])) as slabs:
             for number, owned in blocks:
@@ -130,10 +138,10 @@ class Work:
                 ahead.extend(islice(reads, 1))
                 yield ahead.popleft().result()
 
-    def write(self, owned: Owned, results: dict[Key, np.ndarray]) -> Checksums:
-        checksums = {}
+    def write(self, owned: Owned, results: Results) -> Written:
+        written = Written({}, {})
         for key, target in self.blocks.targets.items():
-            index, values = target.region(owned), results.pop(key, None)
+            index, values = target.region(owned), results.values.pop(key, None)
             shape = tuple(part.stop - part.start for part in index)
             if values is None or values.shape != shape or values.dtype.name not in (target.dtype, "bfloat16"):
                 came = "nothing" if values is None else f"{values.shape} and {values.dtype}"
@@ -142,8 +150,11 @@ class Work:
                     f"the first, but has {came}. Return the same channels and dtype for every piece."
                 )
             values, writer = values.astype(target.dtype, copy=False), self.writers.get(key)
+            if key in self.drafted:
+                written.drafts[key] = Draft.of(values, results.tables.pop(key, {}))
+                continue
             if values.size and writer is not None:
                 writer.write(index, values)
             if isinstance(writer, FileWriter):
-                checksums[key] = checksum(values)
-        return checksums
+                written.checksums[key] = checksum(values)
+        return written

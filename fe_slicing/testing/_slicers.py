@@ -70,6 +70,11 @@ def check_slicer(
     """
     if not isinstance(slicer, Slicer):
         raise TypeError(f"check_slicer takes a Slicer instance, but got {describe(slicer)}.")
+    if slicer.takes_records:
+        raise SlicingError(
+            f"check_slicer cannot make up the records that {type(slicer).__name__} takes. Compare it with a model's "
+            "result on a whole sample, by Sliced.verify."
+        )
     names = registry.installed() if backends is None else [registry.named(name).name for name in listed(backends)]
     example = to_number(example)
     if not names or not isinstance(example, np.ndarray):
@@ -124,8 +129,13 @@ def _check_blocks(slicer: Slicer, example: np.ndarray, others: Data) -> None:
         blocks.probe()
         whole, parts = np.zeros((2, *blocks.targets[key].shape), blocks.targets[key].dtype)
         for merged, count in ((whole, 1), (parts, 2)):
-            for owned in blocks.divided([-(-split.axis.count // count) for split in blocks.splits]):
-                merged[blocks.targets[key].region(owned)] = blocks.compute(owned, batch)[key]
+            everything = blocks.divided([-(-split.axis.count // count) for split in blocks.splits])
+            results = [blocks.compute(owned, batch) for owned in everything]
+            values = [result.values[key] for result in results]
+            if any(tables := [result.tables.get(key, {}) for result in results]):
+                values = list(map(np.take, blocks.lookups(key, tables), values))
+            for owned, own in zip(everything, values, strict=True):
+                merged[blocks.targets[key].region(owned)] = own
         _compare(parts, whole)
 
 

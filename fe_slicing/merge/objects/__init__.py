@@ -1,0 +1,1 @@
+"""Mergers of boxes, points and instance ids. They use only what a plugin can."""

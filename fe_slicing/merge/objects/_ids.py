@@ -1,0 +1,115 @@
+"""Arrays of instance ids, and the tables that say which of them are one object."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.merge.objects._graphs import connected, rejoined
+
+NOWHERE = np.iinfo(np.int64).max
+Table = Mapping[str, np.ndarray]
+_STRIP = 1 << 18
+
+
+def run_starts(*rows: np.ndarray) -> np.ndarray:
+    """Where a stretch begins in which none of these flat arrays changes. Ids have few, and so are quick to go by."""
+    changes = np.empty(len(rows[0]), bool)
+    changes[:1] = True
+    np.not_equal(rows[0][1:], rows[0][:-1], out=changes[1:])
+    for row in rows[1:]:
+        changes[1:] |= row[1:] != row[:-1]
+    return np.flatnonzero(changes)
+
+
+def compacted(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids as 1 to n in row-major order of their first cells, and the flat indices of those cells."""
+    starts = run_starts(flat := ids.ravel())
+    values, firsts, inverse = np.unique(flat[starts], return_index=True, return_inverse=True)
+    if len(odd := values[~((values >= 0) & (values == np.floor(values.astype(float))))]) and ids.dtype.kind in "fV":
+        raise _no_id(odd[0])
+    if values[0] < 0:
+        raise _no_id(values[0])
+    order = np.flatnonzero(values)[np.argsort(firsts[values != 0])]
+    numbers = np.zeros(len(values), np.min_scalar_type(len(order)))
+    numbers[order] = np.arange(1, len(order) + 1)
+    return np.repeat(numbers[inverse], np.diff(starts, append=len(flat))).reshape(ids.shape), starts[firsts[order]]
+
+
+def _no_id(value: object) -> SlicingError:
+    return SlicingError(
+        f"the model returned the value {value}, which is no id. Return whole numbers, with 0 for the background."
+    )
+
+
+def counted_pairs(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pair of ids that some cell has in two arrays of one shape, 0 included, and how many cells have it."""
+    starts = run_starts(one := one.ravel(), other := other.ravel())
+    codes, inverse = np.unique(one[starts].astype(np.int64) << 32 | other[starts], return_inverse=True)
+    return codes >> 32, codes & 0xFFFFFFFF, np.bincount(inverse, np.diff(starts, append=len(one)))
+
+
+def contacts(ids: np.ndarray) -> np.ndarray:
+    """The pairs of different ids whose cells share a face."""
+    codes = [np.zeros(0, np.int64)]
+    for axis in range(ids.ndim):
+        one, other = (ids[(slice(None),) * axis + (part,)] for part in (slice(1, None), slice(-1)))
+        touch = (one != other) & (np.minimum(one, other) > 0)
+        if touch.any():
+            codes.append(one[touch].astype(np.int64) << 32 | other[touch])
+    pairs = np.unique(np.concatenate(codes))
+    return np.stack([pairs >> 32, pairs & 0xFFFFFFFF], 1)
+
+
+def strips(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Flat views of a contiguous array, each with the index of its first cell."""
+    return ((start, array.reshape(-1)[start : start + _STRIP]) for start in range(0, math.prod(array.shape), _STRIP))
+
+
+def final_ids(tables: Sequence[Table]) -> tuple[list[np.ndarray], bool]:
+    """For each table, an array from its block's ids to the final ones; and whether the blocks saw shared pieces alike.
+
+    A table has a row for each id of each piece, in "pieces", "cells" (its first there), "samples" and "firsts" (its
+    first in the block, if any). "matches" and "contacts" are pairs of rows, and "strengths" goes with the first.
+    """
+    offsets = np.cumsum([0, *(len(table["pieces"]) for table in tables)])
+
+    def column(name: str) -> np.ndarray:
+        return np.concatenate([table[name] for table in tables])
+
+    def pairs(name: str) -> np.ndarray:
+        return nodes[np.concatenate([table[name] + at for table, at in zip(tables, offsets, strict=False)])].T
+
+    # A piece that reaches into several blocks has its rows in each. They are known by their cells, not by the model's
+    # numbers, which may depend on what else was in the call.
+    order = np.lexsort((cells := column("cells"), pieces := column("pieces")))
+    starts = run_starts(pieces[order], cells[order])
+    nodes, repeats = np.empty(len(order), np.int64), np.diff(starts, append=len(order))
+    nodes[order] = np.repeat(np.arange(len(starts)), repeats)
+    ran, runs = np.unique(column("ran"), return_counts=True)
+    is_alike = np.array_equal(runs[np.searchsorted(ran, pieces[order[starts]])], repeats)
+    roots = _joined(len(starts), pairs("matches"), column("strengths"), pairs("contacts"))[nodes]
+    firsts, samples = np.full(len(starts), NOWHERE), np.zeros(len(starts), np.int64)
+    np.minimum.at(firsts, roots, column("firsts"))
+    samples[roots] = column("samples")
+    shown = np.flatnonzero(firsts != NOWHERE)
+    shown = shown[np.lexsort((firsts[shown], samples[shown]))]
+    ids = np.zeros(len(starts), np.int64)
+    ids[shown] = np.arange(1, len(shown) + 1) - np.searchsorted(samples[shown], samples[shown])
+    return [np.append(0, part) for part in np.split(ids[roots], offsets[1:-1])], is_alike
+
+
+def _joined(count: int, matches: np.ndarray, strengths: np.ndarray, touching: np.ndarray) -> np.ndarray:
+    """For each id, one that stands for its object. Ids that touch in their piece's core are told apart on purpose."""
+    roots = connected(count, *matches)
+    rivals: dict[int, list[int]] = {}
+    for one, other in (fused := touching[:, roots[touching[0]] == roots[touching[1]]]).T.tolist():
+        rivals.setdefault(one, []).append(other)
+        rivals.setdefault(other, []).append(one)
+
+    def may_join(ones: list[int], others: list[int]) -> bool:
+        smaller, larger = sorted((ones, others), key=len)
+        return not any(rival in larger for one in smaller for rival in rivals.get(one, ()))
+
+    return rejoined(roots, fused[0], matches[0], matches[1], strengths, may_join)

@@ -1,0 +1,205 @@
+"""The merger of instance ids."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend import to_number, to_tensor
+from fe_slicing.errors import SlicingError, warn
+from fe_slicing.geometry._piece import Piece
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge.objects._graphs import meeting
+from fe_slicing.merge.objects._ids import NOWHERE, compacted, contacts, counted_pairs, final_ids, run_starts, strips
+from fe_slicing.merge.objects._layout import layout_of
+from fe_slicing.merge.objects._seams import axis_without_overlap, windows_of
+
+Box = tuple[slice, ...]
+_EMPTY: dict[str, np.ndarray] = {
+    **dict.fromkeys(("ran", "pieces", "cells", "samples"), np.zeros(0, np.int64)),
+    **dict.fromkeys(("matches", "contacts"), np.zeros((0, 2), np.int64)),
+    "strengths": np.zeros(0, np.float32),
+}
+
+
+class _Seen(NamedTuple):
+    """One piece's ids in one sample, as 1 to n. The table's rows for them begin at `first_row`."""
+
+    ids: np.ndarray
+    window: Box
+    core: Box
+    first_row: int
+
+    def within(self, box: Box) -> np.ndarray:
+        return self.ids[_from(box, [part.start for part in self.window])]
+
+
+def _from(box: Box, corner: Sequence[int]) -> Box:
+    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, corner, strict=True))
+
+
+def _common(one: Box, other: Box) -> Box | None:
+    box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+    return box if all(part.start < part.stop for part in box) else None
+
+
+class InstanceMerger(Merger):
+    """Writes each core with ids of its own, and notes which of them match. A piece is kept until its last neighbour.
+
+    Args:
+        owner: The slicer, for which warnings come once.
+        context: That of the key.
+        threshold: As in InstanceUnslicer; and likewise `batch_axes`.
+    """
+
+    fills_block = renumbers = True
+
+    def __init__(self, owner: object, context: MergeContext, threshold: float, batch_axes: Sequence[int] | None):
+        self._owner, self._context, self._threshold, self._batch_axes = owner, context, threshold, batch_axes
+        self._columns = {name: [column] for name, column in _EMPTY.items()}
+        self._held: dict[int, dict[int, _Seen]] = {}  # By index and sample.
+        self._table: dict[str, np.ndarray] = {}
+        self._rows, self._like = 0, None
+
+    def _start(self, index: int, value: Any) -> None:
+        context, ids = self._context, to_number(value)
+        if not isinstance(ids, np.ndarray) or not ids.ndim or ids.dtype.kind in "bcOSU":
+            came = f"{ids.dtype} of shape {ids.shape}" if hasattr(ids, "dtype") else type(ids).__name__
+            raise SlicingError(
+                f"expected an array of ids, but got {came}. Return just the ids, such as scipy.ndimage.label(mask)[0]; "
+                "or name their key in `unslice`."
+            )
+        axes, lengths = context.piece(index).axes, context.piece_shape(index)
+        self._layout = layout = layout_of(ids.shape, lengths, axes, context.shape, self._batch_axes)
+        self.result_axes, self._like = layout.cut, value
+        windows = windows_of(context)
+        spatial = [axis for axis, at in layout.cut.items() if at not in layout.batch]
+        if (axis := axis_without_overlap(context, windows, spatial)) is not None:
+            raise SlicingError(
+                f"the pieces do not overlap on axis {axis}, so their ids cannot be matched. Give the slicer an overlap "
+                "or a halo there; or, if that axis holds independent samples, name it in batch_axes."
+            )
+        self._find_neighbours(*windows[:, :, list(axes) or [0]])
+        self._block = self._box(context.block)
+        dtype = ids.dtype if ids.dtype.kind in "iu" and ids.dtype.itemsize >= 4 else np.dtype(np.int32)
+        self._ids = np.zeros([part.stop - part.start for part in self._block], dtype)
+
+    def _find_neighbours(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        indices = np.array(self._context.indices)
+        self._earlier: dict[int, list[int]] = defaultdict(list)
+        self._last_use: dict[int, int] = {}
+        for one, other in indices[np.array(meeting(starts, stops, np.zeros(len(starts), int)))].T.tolist():
+            self._earlier[other].append(one)
+            self._last_use[one] = max(other, self._last_use.get(one, other))
+
+    def _box(self, window: Sequence[slice]) -> Box:
+        """Cells of the input, as cells of the merged ids."""
+        own = {at: window[axis] for axis, at in self._layout.cut.items()}
+        return tuple(own.get(at, slice(0, length)) for at, length in enumerate(self._layout.shape))
+
+    def all_skipped(self, index: int, sample: Any) -> None:
+        self._start(index, sample)
+
+    def add(self, index: int, value: Any) -> None:
+        if self._like is None:
+            self._start(index, value)
+        piece, layout = self._context.piece(index), self._layout
+        ids, window, core = self._real_cells(piece, to_number(value)), self._box(piece.window), self._box(piece.core)
+        held = self._held[index] = {}
+        for position in itertools.product(*(range(window[at].start, window[at].stop) for at in layout.batch)):
+            one = {at: slice(n, n + 1) for at, n in zip(layout.batch, position, strict=True)}
+            own = tuple(one.get(at, part) for at, part in enumerate(window))
+            sample = int(np.ravel_multi_index(position, [layout.shape[at] for at in layout.batch])) if one else 0
+            if seen := self._noted(index, sample, ids[_from(own, [part.start for part in window])], own, core):
+                held[sample] = seen
+                for earlier in self._earlier[index]:
+                    if other := self._held.get(earlier, {}).get(sample):
+                        self._match(other, seen)
+        self._columns["ran"].append(np.array([index]))
+        for done in [n for n in (index, *self._earlier.pop(index, ())) if self._last_use.get(n, n) <= index]:
+            self._held.pop(done, None)
+
+    def _real_cells(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
+        """The ids without their padding, and with any axis that the piece lacked."""
+        if any(
+            piece.origin[at] > piece.window[at].start or piece.window[at].step not in (None, 1) for at in piece.axes
+        ):
+            raise SlicingError(
+                f"piece {piece.index} is flipped or strided, so its cells have no one owner. Merge the flips' scores "
+                "in an inner sliced(...), and find the instances in those."
+            )
+        expected = self._layout.piece_shape(self._context.piece_shape(piece.index))
+        if [n for n in ids.shape if n != 1] != [n for n in expected if n != 1]:
+            raise SlicingError(
+                f"expected ids of shape {expected} for piece {piece.index}, but got {ids.shape}. Return an id for each "
+                "of the piece's cells."
+            )
+        origin = {at: piece.origin[axis] for axis, at in self._layout.cut.items()}
+        return ids.reshape(expected)[_from(self._box(piece.window), [origin.get(at, 0) for at in range(len(expected))])]
+
+    def _noted(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> _Seen | None:
+        """Give one sample's ids their rows in the table, and write the core. None if there is only background."""
+        ids, firsts = compacted(ids)
+        if not (count := len(firsts)):
+            return None
+        seen, columns = _Seen(ids, window, core, self._rows), self._columns
+        self._rows += count
+        columns["pieces"].append(np.full(count, index))
+        columns["cells"].append(self._in_whole(firsts, window))
+        columns["samples"].append(np.full(count, sample))
+        if self._rows > np.iinfo(self._ids.dtype).max:
+            self._ids = self._ids.astype(np.int64)
+        if (owned := _common(core, window)) and (written := _common(owned, self._block)):
+            numbers = np.append(0, np.arange(seen.first_row, self._rows) + 1).astype(self._ids.dtype)
+            self._ids[_from(written, [part.start for part in self._block])] = numbers.take(seen.within(written))
+        if owned and self._threshold and count > 1:
+            to_next_core = tuple(slice(part.start, part.stop + 1) for part in owned)
+            columns["contacts"].append(contacts(seen.within(to_next_core)) + seen.first_row - 1)
+        return seen
+
+    def _in_whole(self, cells: np.ndarray, box: Box) -> np.ndarray:
+        """Flat indices into a box, as flat indices into the whole result."""
+        inner = np.unravel_index(cells, [part.stop - part.start for part in box])
+        return np.ravel_multi_index([at + part.start for at, part in zip(inner, box, strict=True)], self._layout.shape)
+
+    def _match(self, one: _Seen, other: _Seen) -> None:
+        if (both := _common(one.window, other.window)) is None:
+            return
+        a, b, shared = counted_pairs(one.within(both), other.within(both))
+        a_size, b_size = np.bincount(a, shared)[a], np.bincount(b, shared)[b]
+        matches = (a > 0) & (b > 0) & (shared / np.minimum(a_size, b_size) >= self._threshold)
+        if matches.any():
+            self._columns["matches"].append(np.stack([a + one.first_row, b + other.first_row], 1)[matches] - 1)
+            self._columns["strengths"].append((shared / (a_size + b_size - shared))[matches].astype(np.float32))
+
+    def table(self) -> dict[str, np.ndarray]:
+        return self._table
+
+    def renumber(self, tables: Sequence[Mapping[str, np.ndarray]]) -> Sequence[np.ndarray]:
+        lookups, is_alike = final_ids(tables)
+        if not is_alike:
+            warn(
+                self._owner,
+                "unrepeatable",
+                f"{type(self._owner).__name__}, key {self._context.key!r}: the model found other objects in a piece "
+                "when it ran again for the next block, so objects on the blocks' borders may be split. Make the model "
+                "deterministic.",
+            )
+        return lookups
+
+    def result(self) -> Any:
+        self._held.clear()
+        firsts = np.full(self._rows + 1, NOWHERE)
+        for start, strip in strips(self._ids):
+            starts = run_starts(strip)
+            np.minimum.at(firsts, strip[starts], start + starts)
+        is_shown = firsts != NOWHERE
+        firsts[is_shown] = self._in_whole(firsts[is_shown], self._block)
+        self._table = {name: np.concatenate(self._columns.pop(name)) for name in _EMPTY} | {"firsts": firsts[1:]}
+        if self._ids.shape == self._layout.shape:  # There is no other block.
+            lookup = self.renumber([self._table])[0].astype(self._ids.dtype)
+            for _, strip in strips(self._ids):
+                strip[:] = lookup.take(strip)
+        return to_tensor(self._ids, self._like)

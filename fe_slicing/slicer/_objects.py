@@ -1,0 +1,160 @@
+"""The unslicers of objects: boxes, points and instance ids."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+from fe_slicing.config._arguments import Key, choice, integer, key, keys, listed
+from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
+from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge.objects._boxes import FORMATS, BoxMerger, BoxOptions
+from fe_slicing.merge.objects._instances import InstanceMerger
+from fe_slicing.merge.objects._points import PointMerger
+from fe_slicing.slicer._base import Keys, Slicer
+
+
+class BoxUnslicer(Slicer):
+    """Merges the boxes that a detector finds in overlapping pieces, so that each object comes once.
+
+    Two boxes of one class are one object if they agree inside the region that both their pieces see. An object that
+    some piece saw whole keeps its best-scoring row; otherwise its fragments are united.
+
+    The model returns a record, or a list with one for each sample. A record is an array with a row for each object
+    (its box, then any score and class), or a dict of such arrays. The result has the same form, in the whole input's
+    coordinates, by falling score.
+
+    Args:
+        unslice: The keys to merge. None, for `sliced` only, means the model's whole output.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        format: "xyxy", "xywh" or "cxcywh", with x on the last cut axis; or "ijij", which is the starts and then the
+            stops on any number of cut axes. Coordinates count cells of the piece.
+        boxes: The entry of a dict that has the boxes.
+        scores: The one that has the scores, if any. None ignores them.
+        labels: The one that has the classes, if any. None merges across classes.
+        points: Entries that are to be shifted with their box, such as keypoints.
+        threshold: The intersection over union from which two boxes agree. None only shifts the boxes.
+
+    Example:
+        >>> def bursts(signal): return np.flatnonzero(np.diff(signal, prepend=0, append=0)).reshape(-1, 2)
+        >>> find = fs.sliced(bursts, [fs.SlidingSlicer((4,), overlap=0.5), fs.BoxUnslicer(format="ijij")])
+        >>> find(np.array([0, 1, 1, 1, 1, 1, 0, 0, 1, 0])).tolist()
+        [[1, 6], [8, 9]]
+    """
+
+    takes_records = True
+
+    def __init__(
+        self,
+        unslice: Keys = None,
+        mode: Filter = None,
+        ds_id: Filter = None,
+        *,
+        format: str = "xyxy",
+        boxes: Key = "boxes",
+        scores: Key | None = "scores",
+        labels: Key | None = "labels",
+        points: Key | Iterable[Key] = (),
+        threshold: float | None = 0.5,
+    ) -> None:
+        super().__init__(None, unslice, mode, ds_id)
+        self._fe_options = options = BoxOptions(
+            choice(format, "format", FORMATS),
+            key(boxes, "boxes"),
+            None if scores is None else key(scores, "scores"),
+            None if labels is None else key(labels, "labels"),
+            tuple(keys(points, "points")),
+            None if threshold is None else _share(threshold),
+        )
+        names = [name for name in (options.boxes, options.scores, options.labels, *options.points) if name is not None]
+        if len(set(names)) < len(names):
+            raise SlicingError(f"boxes, scores, labels and points name the entries {names}. Name each only once.")
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return BoxMerger(self, context, self._fe_options)
+
+
+class PointUnslicer(Slicer):
+    """Keeps each point from the one piece whose core holds it, in the whole input's coordinates.
+
+    The model returns records, as for BoxUnslicer: each row begins with a point.
+
+    Args:
+        unslice: The keys to merge. None, for `sliced` only, means the model's whole output.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        format: "xy", with x on the last cut axis; or "ij", which follows any number of cut axes in order.
+        points: The entry of a dict that has the points.
+
+    Example:
+        >>> find = fs.sliced(np.argwhere, [fs.SlidingSlicer((2, 2), overlap=0.5), fs.PointUnslicer(format="ij")])
+        >>> find(np.eye(3)).tolist()
+        [[0, 0], [1, 1], [2, 2]]
+    """
+
+    takes_records = True
+
+    def __init__(
+        self,
+        unslice: Keys = None,
+        mode: Filter = None,
+        ds_id: Filter = None,
+        *,
+        format: str = "xy",
+        points: Key = "points",
+    ) -> None:
+        super().__init__(None, unslice, mode, ds_id)
+        self._fe_format, self._fe_points = choice(format, "format", ("xy", "ij")), key(points, "points")
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return PointMerger(self, context, self._fe_format, self._fe_points)
+
+
+class InstanceUnslicer(Slicer):
+    """Joins the instance ids of overlapping pieces, so that each object has one id in the whole array.
+
+    The model returns an id for each cell, with 0 for the background, and may leave out an axis of channels. A cell is
+    taken from the piece whose core holds it. The result has the ids 1 to n, in row-major order of their first cells,
+    in the model's integer dtype or int32, whichever is wider.
+
+    Args:
+        unslice: The keys to merge. None, for `sliced` only, means every output that nobody names.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+        threshold: Two ids are one object if, in the region that both pieces see, they share this much of the smaller.
+            Ids that touch in a piece's core stay apart even so. With 0, any shared cell joins them, which gives
+            exact connected components.
+        batch_axes: The result's axes of independent samples, each numbered from 1; or `()`. It must be given if an
+            axis that is not cut is longer than 1.
+
+    Example:
+        >>> def runs(x): return np.cumsum(np.diff(x, prepend=0) > 0) * x
+        >>> fs.sliced(runs, [fs.HaloSlicer((3,), halo=1), fs.InstanceUnslicer()])(np.array([1, 0, 1, 1, 1, 0, 1, 0]))
+        array([1, 0, 2, 2, 2, 0, 3, 0])
+    """
+
+    def __init__(
+        self,
+        unslice: Keys = None,
+        mode: Filter = None,
+        ds_id: Filter = None,
+        *,
+        threshold: float = 0.5,
+        batch_axes: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(None, unslice, mode, ds_id)
+        self._fe_threshold = _share(threshold)
+        axes = tuple(integer(axis, "Each entry of batch_axes") for axis in listed(batch_axes))
+        self._fe_batch_axes = None if batch_axes is None else axes
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return InstanceMerger(self, context, self._fe_threshold, self._fe_batch_axes)
+
+
+def _share(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"threshold must be a number from 0 to 1, but got {value!r}.")
+    if not 0 <= float(value) <= 1:
+        raise SlicingError(f"threshold must be from 0 to 1, but got {value!r}.")
+    return float(value)

@@ -1,0 +1,81 @@
+"""Blocks of ids that count within their block only. They wait in files until every block has its table."""
+
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing._files import replacing
+from fe_slicing.errors import SlicingError
+from fe_slicing.merge.objects._ids import Table, run_starts
+
+VERSION = 1
+_TABLE = "table."
+
+
+class Draft(NamedTuple):
+    """A block's ids in row-major order, as runs of one id. A block in which no piece ran has an empty table."""
+
+    shape: np.ndarray
+    starts: np.ndarray
+    ids: np.ndarray
+    table: Table
+
+    @classmethod
+    def of(cls, values: np.ndarray, table: Table) -> "Draft":
+        starts = run_starts(flat := values.ravel())
+        return cls(np.array(values.shape), starts.astype(np.min_scalar_type(len(flat))), flat[starts], table)
+
+    def cells(self, lookup: np.ndarray | None = None) -> np.ndarray:
+        lengths: Any = np.diff(self.starts.astype(np.intp), append=self.shape.prod())
+        return np.repeat(self.ids if lookup is None else lookup[self.ids], lengths).reshape(self.shape)
+
+
+class Drafts:
+    """One output's drafts, by the numbers of their blocks.
+
+    Attributes:
+        done: The numbers of those that are known to be intact.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.done: set[int] = set()
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"{number}.npz"
+
+    def take_up(self, count: int) -> int:
+        """Read back what an earlier run left of `count` blocks. Returns how many are damaged."""
+        found = [number for number in range(count) if self._path(number).exists()]
+        self.done = set(filter(self._is_intact, found))
+        return len(found) - len(self.done)
+
+    def _is_intact(self, number: int) -> bool:
+        try:
+            with zipfile.ZipFile(self._path(number)) as archive:
+                if archive.testzip() is not None:
+                    return False
+            self.load(number)
+        except SlicingError:
+            raise
+        except Exception:  # What zipfile and NumPy raise for broken bytes has no other base.
+            return False
+        return True
+
+    def save(self, number: int, draft: Draft) -> None:
+        arrays: dict[str, Any] = {_TABLE + name: column for name, column in draft.table.items()}
+        with replacing(self._path(number)) as partial:
+            np.savez(partial, version=VERSION, shape=draft.shape, starts=draft.starts, ids=draft.ids, **arrays)
+        self.done.add(number)
+
+    def load(self, number: int) -> Draft:
+        with np.load(self._path(number)) as file:
+            if (version := int(file["version"])) != VERSION:
+                raise SlicingError(
+                    f"{self._path(number)} has version {version}, and this fe_slicing reads versions up to {VERSION}. "
+                    "Upgrade it."
+                )
+            table = {name.removeprefix(_TABLE): file[name] for name in file if name.startswith(_TABLE)}
+            return Draft(file["shape"], file["starts"], file["ids"], table)
