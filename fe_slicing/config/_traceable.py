@@ -66,7 +66,7 @@ def _register(cls: Any) -> None:
     _classes[_name(cls)] = cls
     # A dataclass gets its __init__ after the class is made, and only if it has none yet. Reading the
     # arguments in __new__ serves those too.
-    if not hasattr(cls.__new__, "_records"):
+    if not hasattr(cls.__new__, "_fe_records"):
         cls.__new__ = _recording(cls.__new__, cls.__init__)
     if (
         "__init__" in vars(cls)
@@ -84,7 +84,7 @@ def _recording(new: Callable[..., Any], init: Callable[..., None]) -> Any:
         vars(self)["_fe_call"] = (_snapshot(args), _snapshot(kwargs))
         return self
 
-    vars(__new__).update(_records=True, __wrapped__=init)  # inspect.signature(cls) reads __new__ first.
+    vars(__new__).update(_fe_records=True, __wrapped__=init)  # inspect.signature(cls) reads __new__ first.
     return staticmethod(__new__)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from fe_slicing.merge.objects._graphs import connected, meeting, rejoined
 
 _MOSTLY = 0.7
+_A_LITTLE = 1 / 32  # Of a window.
 _THINNEST = 1e-3  # A box without extent would agree with nothing, not even with itself.
 
 
@@ -41,8 +42,10 @@ def objects_among(seen: Sightings, shape: np.ndarray, threshold: float) -> tuple
     np.minimum.at(low, roots, seen.low)
     np.maximum.at(high, roots, seen.high)
     low, high = low[roots], high[roots]
-    # A real detector's box for part of an object may stop short of the edge. Its matches show that there is more.
-    is_cut |= ((low < seen.starts - margins) | (high > seen.stops + margins)).any(1)
+    # A real detector's box for part of an object may stop a little short of the edge, and its matches then show that
+    # there is more. One that stops well short is believed, since a fragment's box may also be far too long.
+    is_cut |= ((low < seen.starts - margins) & (seen.low <= seen.starts + lengths * _A_LITTLE)).any(1)
+    is_cut |= ((high > seen.stops + margins) & (seen.high >= seen.stops - lengths * _A_LITTLE)).any(1)
     order = np.lexsort((-(seen.high - seen.low).prod(1) * is_cut, -seen.scores, is_cut, roots))
     chosen = np.sort(order[np.diff(roots[order], prepend=-1) != 0])
     chosen = chosen[np.argsort(-seen.scores[chosen], kind="stable")]
