@@ -139,6 +139,18 @@ def test_a_trespass_would_be_seen(code):
     assert list(trespasses(trees)) == ["fe_slicing.b: _secret"]
 
 
+def test_the_mergers_of_objects_use_only_what_a_plugin_can():
+    """They share a room with the engine's own mergers, so the rule above does not cover them."""
+    trees = {module: tree for module, tree in TREES.items() if module.startswith("fe_slicing.merge.objects")}
+    allowed = {*fs.__all__, *fs.backend.__all__, "nest", "warn"}
+    for tree in trees.values():
+        assert set(filter(is_private, used(tree))) <= {*defined(tree), "_replace"}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module in TREES.keys() - trees.keys():
+                assert {alias.name for alias in node.names} <= allowed
+    assert len(trees) > 3
+
+
 def signature(fn):
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values() if p.name[0] != "_"]
     return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))

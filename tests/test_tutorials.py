@@ -117,3 +117,20 @@ def test_sparse_and_ragged(run):
     assert printed.count("RaggedTensor, csr_array, None") == 3
     assert "Padded: [[3, 1, 4], [1, -1, -1], [-1, -1, -1]]" in printed
     assert re.search("Refused: .*pad_value", printed)
+
+
+@pytest.mark.models
+def test_boxes(run, tmp_path):
+    printed = run(9)
+    hung, shifted, merged = (numbers(r"', #\)", line) for line in printed.splitlines())
+    assert merged.tolist() == hung.tolist() and shifted.sum() > 1.5 * hung.sum()
+    assert is_drawn(tmp_path / "out/09_boxes.png")
+
+
+def test_counting_instances(run, tmp_path):
+    printed = run(10)
+    whole, small_halo, *_, large_halo = numbers(": # objects", printed)
+    assert whole == large_halo == 24 != small_halo
+    assert numbers("together: # ids", printed) < 24
+    assert "Equal to labelling it whole: True" in printed
+    assert is_drawn(tmp_path / "out/10_instances.png")

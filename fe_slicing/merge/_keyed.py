@@ -46,7 +46,9 @@ def block_needs(merger: Merger) -> BlockNeeds | None:
     own = leaf_merger(merger)
     if not own.fills_block:
         return None
-    return BlockNeeds(own._fe_overlaps, own._fe_sweeps, own._fe_copies(), own._fe_fixed_bytes, own.renumbers)
+    if own.renumbers:  # It holds ids and pieces, but no scores.
+        return BlockNeeds(own._fe_overlaps, True, 0, own._fe_fixed_bytes, True)
+    return BlockNeeds(own._fe_overlaps, own._fe_sweeps, own._fe_copies(), own._fe_fixed_bytes, False)
 
 
 def leaf_merger(merger: Merger) -> Merger:

@@ -67,11 +67,24 @@ def strips(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((start, array.reshape(-1)[start : start + _STRIP]) for start in range(0, math.prod(array.shape), _STRIP))
 
 
+def pruned(table: Table) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The table without the rows that neither show in its block nor are paired, and an array from old ids to new."""
+    is_kept = table["firsts"] != NOWHERE
+    is_kept[table["matches"]] = is_kept[table["contacts"]] = True
+    rows = np.cumsum(is_kept) - 1
+    changed = {name: table[name][is_kept] for name in ("pieces", "cells", "samples", "firsts")}
+    changed |= {
+        name: changed[name].astype(np.min_scalar_type(changed[name].max(initial=0))) for name in ("pieces", "samples")
+    }
+    return {**table, **changed, **{name: rows[table[name]] for name in ("matches", "contacts")}}, np.append(0, rows + 1)
+
+
 def final_ids(tables: Sequence[Table]) -> tuple[list[np.ndarray], bool]:
     """For each table, an array from its block's ids to the final ones; and whether the blocks saw shared pieces alike.
 
     A table has a row for each id of each piece, in "pieces", "cells" (its first there), "samples" and "firsts" (its
     first in the block, if any). "matches" and "contacts" are pairs of rows, and "strengths" goes with the first.
+    "ran" has the index of each piece, and a digest of what it found.
     """
     offsets = np.cumsum([0, *(len(table["pieces"]) for table in tables)])
 
@@ -81,23 +94,29 @@ def final_ids(tables: Sequence[Table]) -> tuple[list[np.ndarray], bool]:
     def pairs(name: str) -> np.ndarray:
         return nodes[np.concatenate([table[name] + at for table, at in zip(tables, offsets, strict=False)])].T
 
-    # A piece that reaches into several blocks has its rows in each. They are known by their cells, not by the model's
-    # numbers, which may depend on what else was in the call.
-    order = np.lexsort((cells := column("cells"), pieces := column("pieces")))
-    starts = run_starts(pieces[order], cells[order])
-    nodes, repeats = np.empty(len(order), np.int64), np.diff(starts, append=len(order))
-    nodes[order] = np.repeat(np.arange(len(starts)), repeats)
-    ran, runs = np.unique(column("ran"), return_counts=True)
-    is_alike = np.array_equal(runs[np.searchsorted(ran, pieces[order[starts]])], repeats)
-    roots = _joined(len(starts), pairs("matches"), column("strengths"), pairs("contacts"))[nodes]
-    firsts, samples = np.full(len(starts), NOWHERE), np.zeros(len(starts), np.int64)
+    nodes = _numbered(column("pieces"), column("cells"))
+    count = int(nodes.max(initial=-1)) + 1
+    roots = _joined(count, pairs("matches"), column("strengths"), pairs("contacts"))[nodes]
+    firsts, samples = np.full(count, NOWHERE), np.zeros(count, column("samples").dtype)
     np.minimum.at(firsts, roots, column("firsts"))
     samples[roots] = column("samples")
-    shown = np.flatnonzero(firsts != NOWHERE)
-    shown = shown[np.lexsort((firsts[shown], samples[shown]))]
-    ids = np.zeros(len(starts), np.int64)
-    ids[shown] = np.arange(1, len(shown) + 1) - np.searchsorted(samples[shown], samples[shown])
-    return [np.append(0, part) for part in np.split(ids[roots], offsets[1:-1])], is_alike
+    order = np.lexsort((firsts, samples))
+    order = order[firsts[order] != NOWHERE]
+    ids, samples = np.zeros(count, np.int64), samples[order]
+    ids[order] = np.arange(1, len(order) + 1) - np.searchsorted(samples, samples)
+    ran = np.unique(column("ran"), axis=0)[:, 0]
+    return [np.append(0, ids[part]) for part in np.split(roots, offsets[1:-1])], len(ran) == len(np.unique(ran))
+
+
+def _numbered(pieces: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """A number for each row, the same in all blocks that have it.
+
+    Ids are known by their cells, not by the model's numbers, which may depend on what else was in the call.
+    """
+    order, numbers = np.lexsort((cells, pieces)), np.zeros(len(cells), np.int64)
+    numbers[run_starts(pieces[order], cells[order])[1:]] = 1
+    numbers[order] = np.cumsum(numbers)
+    return numbers
 
 
 def _joined(count: int, matches: np.ndarray, strengths: np.ndarray, touching: np.ndarray) -> np.ndarray:

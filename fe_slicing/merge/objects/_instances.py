@@ -1,6 +1,7 @@
 """The merger of instance ids."""
 
 import itertools
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,14 +13,23 @@ from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.objects._graphs import meeting
-from fe_slicing.merge.objects._ids import NOWHERE, compacted, contacts, counted_pairs, final_ids, run_starts, strips
+from fe_slicing.merge.objects._ids import (
+    NOWHERE,
+    compacted,
+    contacts,
+    counted_pairs,
+    final_ids,
+    pruned,
+    run_starts,
+    strips,
+)
 from fe_slicing.merge.objects._layout import layout_of
 from fe_slicing.merge.objects._seams import axis_without_overlap, windows_of
 
 Box = tuple[slice, ...]
 _EMPTY: dict[str, np.ndarray] = {
-    **dict.fromkeys(("ran", "pieces", "cells", "samples"), np.zeros(0, np.int64)),
-    **dict.fromkeys(("matches", "contacts"), np.zeros((0, 2), np.int64)),
+    **dict.fromkeys(("pieces", "cells", "samples"), np.zeros(0, np.int64)),
+    **dict.fromkeys(("ran", "matches", "contacts"), np.zeros((0, 2), np.int64)),
     "strengths": np.zeros(0, np.float32),
 }
 
@@ -108,16 +118,17 @@ class InstanceMerger(Merger):
         piece, layout = self._context.piece(index), self._layout
         ids, window, core = self._real_cells(piece, to_number(value)), self._box(piece.window), self._box(piece.core)
         held = self._held[index] = {}
+        digest = 0
         for position in itertools.product(*(range(window[at].start, window[at].stop) for at in layout.batch)):
             one = {at: slice(n, n + 1) for at, n in zip(layout.batch, position, strict=True)}
             own = tuple(one.get(at, part) for at, part in enumerate(window))
             sample = int(np.ravel_multi_index(position, [layout.shape[at] for at in layout.batch])) if one else 0
             if seen := self._noted(index, sample, ids[_from(own, [part.start for part in window])], own, core):
-                held[sample] = seen
+                held[sample], digest = seen, zlib.crc32(self._columns["cells"][-1].astype("<i8").tobytes(), digest)
                 for earlier in self._earlier[index]:
                     if other := self._held.get(earlier, {}).get(sample):
                         self._match(other, seen)
-        self._columns["ran"].append(np.array([index]))
+        self._columns["ran"].append(np.array([[index, digest]]))
         for done in [n for n in (index, *self._earlier.pop(index, ())) if self._last_use.get(n, n) <= index]:
             self._held.pop(done, None)
 
@@ -154,10 +165,14 @@ class InstanceMerger(Merger):
         if (owned := _common(core, window)) and (written := _common(owned, self._block)):
             numbers = np.append(0, np.arange(seen.first_row, self._rows) + 1).astype(self._ids.dtype)
             self._ids[_from(written, [part.start for part in self._block])] = numbers.take(seen.within(written))
-        if owned and self._threshold and count > 1:
+        if owned and self._threshold and count > 1 and self._is_ours(owned):
             to_next_core = tuple(slice(part.start, part.stop + 1) for part in owned)
             columns["contacts"].append(contacts(seen.within(to_next_core)) + seen.first_row - 1)
         return seen
+
+    def _is_ours(self, box: Box) -> bool:
+        """Several blocks may see a region. The one that has its first cell notes what it shows."""
+        return all(own.start <= part.start < own.stop for part, own in zip(box, self._block, strict=True))
 
     def _in_whole(self, cells: np.ndarray, box: Box) -> np.ndarray:
         """Flat indices into a box, as flat indices into the whole result."""
@@ -165,7 +180,7 @@ class InstanceMerger(Merger):
         return np.ravel_multi_index([at + part.start for at, part in zip(inner, box, strict=True)], self._layout.shape)
 
     def _match(self, one: _Seen, other: _Seen) -> None:
-        if (both := _common(one.window, other.window)) is None:
+        if (both := _common(one.window, other.window)) is None or not self._is_ours(both):
             return
         a, b, shared = counted_pairs(one.within(both), other.within(both))
         a_size, b_size = np.bincount(a, shared)[a], np.bincount(b, shared)[b]
@@ -197,9 +212,11 @@ class InstanceMerger(Merger):
             np.minimum.at(firsts, strip[starts], start + starts)
         is_shown = firsts != NOWHERE
         firsts[is_shown] = self._in_whole(firsts[is_shown], self._block)
-        self._table = {name: np.concatenate(self._columns.pop(name)) for name in _EMPTY} | {"firsts": firsts[1:]}
+        table = {name: np.concatenate(self._columns.pop(name)) for name in _EMPTY} | {"firsts": firsts[1:]}
+        self._table, lookup = pruned(table)
         if self._ids.shape == self._layout.shape:  # There is no other block.
-            lookup = self.renumber([self._table])[0].astype(self._ids.dtype)
-            for _, strip in strips(self._ids):
-                strip[:] = lookup.take(strip)
+            lookup = self.renumber([self._table])[0][lookup]
+        lookup = lookup.astype(self._ids.dtype)
+        for _, strip in strips(self._ids):
+            strip[:] = lookup.take(strip)
         return to_tensor(self._ids, self._like)
