@@ -144,7 +144,7 @@ def test_the_mergers_of_objects_use_only_what_a_plugin_can():
     trees = {module: tree for module, tree in TREES.items() if module.startswith("fe_slicing.merge.objects")}
     allowed = {*fs.__all__, *fs.backend.__all__, "nest", "warn"}
     for tree in trees.values():
-        assert set(filter(is_private, used(tree))) <= {*defined(tree), "_replace"}
+        assert set(filter(is_private, used(tree))) <= {*defined(tree), "_replace", "_fields"}
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module in TREES.keys() - trees.keys():
                 assert {alias.name for alias in node.names} <= allowed

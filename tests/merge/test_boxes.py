@@ -181,6 +181,12 @@ def test_the_rule(left, right, expected):
     assert merged(left, right) == expected
 
 
+def test_a_fragment_that_is_too_long_does_not_lead_from_one_object_to_the_next():
+    first, bridge, second = [[80, 9, 100, 20, 0.9]], [[0, 9, 100, 20, 0.5]], [[5, 9, 25, 20, 0.8]]
+    found = replayed([np.array(boxes) for boxes in (first, bridge, second)], shape=(100, 250))
+    assert found[:, 4].tolist() == [0.9, 0.8]
+
+
 def test_threshold_and_labels():
     left, right = [[80, 0, 90, 10, 0.5, 1]], [[5, 4, 15, 10, 0.75, 2]]  # Their IoU is 0.6.
     assert len(merged(left, right, labels=None, threshold=0.6)) == 1

@@ -1,6 +1,6 @@
 """Which boxes of different pieces are one object."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,17 +35,17 @@ def objects_among(seen: Sightings, shape: np.ndarray, threshold: float) -> tuple
     """For each object, by falling score: the box whose row it keeps, and its corners."""
     lengths = seen.stops - seen.starts
     margins = np.minimum(lengths / 16, np.maximum(2, lengths / 100))  # How far off a detector's sides may be.
-    is_cut = ((seen.low <= seen.starts + margins) & (seen.starts > 0)).any(1)
-    is_cut |= ((seen.high >= seen.stops - margins) & (seen.stops < shape)).any(1)
-    roots = _joined(seen, margins, is_cut, threshold)
+    at_start, at_stop = _at_edges(seen, shape, margins)
+    near_start, near_stop = _at_edges(seen, shape, np.maximum(margins, lengths * _A_LITTLE))
+    is_cut = (at_start | at_stop).any(1)
+    roots = _joined(seen, margins, is_cut, ~(near_start | near_stop).any(1), threshold)
     low, high = seen.low.copy(), seen.high.copy()
     np.minimum.at(low, roots, seen.low)
     np.maximum.at(high, roots, seen.high)
     low, high = low[roots], high[roots]
     # A real detector's box for part of an object may stop a little short of the edge, and its matches then show that
     # there is more. One that stops well short is believed, since a fragment's box may also be far too long.
-    is_cut |= ((low < seen.starts - margins) & (seen.low <= seen.starts + lengths * _A_LITTLE)).any(1)
-    is_cut |= ((high > seen.stops + margins) & (seen.high >= seen.stops - lengths * _A_LITTLE)).any(1)
+    is_cut |= ((near_start & (low < seen.starts - margins)) | (near_stop & (high > seen.stops + margins))).any(1)
     order = np.lexsort((-(seen.high - seen.low).prod(1) * is_cut, -seen.scores, is_cut, roots))
     chosen = np.sort(order[np.diff(roots[order], prepend=-1) != 0])
     chosen = chosen[np.argsort(-seen.scores[chosen], kind="stable")]
@@ -53,15 +53,24 @@ def objects_among(seen: Sightings, shape: np.ndarray, threshold: float) -> tuple
     return chosen, np.where(unites, low[chosen], seen.low[chosen]), np.where(unites, high[chosen], seen.high[chosen])
 
 
+def _at_edges(seen: Sightings, shape: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """On each axis, whether a box is within reach of its window's start, and of its stop, where the input goes on."""
+    return (seen.low <= seen.starts + reach) & (seen.starts > 0), (seen.high >= seen.stops - reach) & (
+        seen.stops < shape
+    )
+
+
 def _volume(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (high - low).clip(0).prod(1)
 
 
-def _joined(seen: Sightings, margins: np.ndarray, is_cut: np.ndarray, threshold: float) -> np.ndarray:
-    """For each box, one box that stands for its object."""
+def _joined(
+    seen: Sightings, margins: np.ndarray, is_cut: np.ndarray, is_clear: np.ndarray, threshold: float
+) -> np.ndarray:
+    """For each box, one box that stands for its object. One that `is_clear` of the edges is surely whole."""
     low, high = seen.low, np.maximum(seen.high, seen.low + _THINNEST)
     slack = margins * is_cut[:, None]
-    a, b = meeting(low - slack, high + slack, seen.kinds)
+    a, b = meeting(wide_low := low - slack, wide_high := high + slack, seen.kinds)
     a, b = a[differ := seen.pieces[a] != seen.pieces[b]], b[differ]
     starts, stops = np.maximum(seen.starts[a], seen.starts[b]), np.minimum(seen.stops[a], seen.stops[b])
     (a_low, a_high), (b_low, b_high) = ((np.maximum(low[n], starts), np.minimum(high[n], stops)) for n in (a, b))
@@ -75,16 +84,27 @@ def _joined(seen: Sightings, margins: np.ndarray, is_cut: np.ndarray, threshold:
     a, b, strengths = a[matches], b[matches], ious[matches]
     roots = connected(len(low), a, b)
     doubtful = _in_conflict(roots, seen.pieces, is_cut, a[is_whole := ~is_cut[a] & ~is_cut[b]])
+
+    def are_apart(x: Any, y: Any) -> Any:
+        return ((wide_low[x] >= wide_high[y]) | (wide_low[y] >= wide_high[x])).any(-1)
+
+    # A fragment that is far too long can lead from one object to the next, which would then be lost.
+    clear_one = np.full(len(roots), -1)
+    clear_one[roots[is_clear]] = np.flatnonzero(is_clear)
+    strays = np.flatnonzero((clear_one[roots] >= 0) & are_apart(slice(None), clear_one[roots]))
+    doubtful = np.concatenate([doubtful, strays])
     is_asked = is_whole & np.isin(roots[a], roots[doubtful])
     agreeing = {*zip(a[is_asked].tolist(), b[is_asked].tolist(), strict=True)}
-    pieces, cut = seen.pieces.tolist(), is_cut.tolist()
+    pieces, cut, clear = seen.pieces.tolist(), is_cut.tolist(), is_clear.tolist()
 
     def may_join(ones: list[int], others: list[int]) -> bool:
         for x in ones:
             for y in others:
                 if pieces[x] == pieces[y] or not (cut[x] or cut[y] or (x, y) in agreeing or (y, x) in agreeing):
                     return False
-        return True
+        if len(ones) == len(others) == 1:  # They have matched, so they meet.
+            return True
+        return not any(are_apart(x, y) for x in ones for y in others if clear[x] != clear[y])
 
     return rejoined(roots, doubtful, a, b, strengths, may_join)
 
