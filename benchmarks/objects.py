@@ -112,7 +112,7 @@ def labeller(tile):
 
 def labelling():
     header("mask", "tile", "objects", "ours, s", "dask-image, s", "dask-image / ours", "SciPy whole, s")
-    for shape, tile in (((4096, 4096), (512, 512)), ((4096, 4096), (2048, 2048)), ((256,) * 3, (128,) * 3)):
+    for shape, tile in (((4096, 4096), (1024, 1024)), ((4096, 4096), (2048, 2048)), ((256,) * 3, (128,) * 3)):
         mask, ours = blobs(shape), labeller(tile)
         contenders = {
             "ours": lambda mask=mask, ours=ours: ours(mask),

@@ -112,5 +112,5 @@ Path("out").mkdir(exist_ok=True)
 figure.savefig("out/09_boxes.png")
 
 # %% [markdown]
-# One cat at the lower right has a tall, narrow box. DETR was sure of it only in windows that cut it, and in one of those
-# drew the box on down to the next cat. Merging keeps the two apart, but cannot mend the box.
+# One cat at the lower right has a tall, narrow box. DETR was sure of it only in windows that cut it, and in one of
+# those drew the box on down to the next cat. Merging keeps the two apart, but cannot mend the box.
