@@ -1,6 +1,7 @@
 """Comparing a sliced result with the whole one."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import first_leaf
 from fe_slicing.merge.objects._records import per_sample, rows_of
+from fe_slicing.slicer._keys import KeyedSlicer
 
 
 def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, Any]:
@@ -46,7 +48,13 @@ def _unless_none(finish: Any, leaf: Any) -> Any:
     return None if leaf is None else finish(leaf)
 
 
-def largest_difference(key: Key, whole: Any, in_pieces: Any) -> float:
+def difference(owner: KeyedSlicer, key: Key, whole: Any, in_pieces: Any) -> float:
+    if owner.takes_records:
+        return _record_difference(key, whole, in_pieces)
+    return largest_difference(key, whole, in_pieces, owner.count_differences)
+
+
+def largest_difference(key: Key, whole: Any, in_pieces: Any, count: Callable[[Any, Any], int] | None = None) -> float:
     largest = 0.0
     for a, b in zip(nest.leaves(to_number(whole)), nest.leaves(to_number(in_pieces)), strict=True):
         if np.shape(a) != np.shape(b):
@@ -54,6 +62,9 @@ def largest_difference(key: Key, whole: Any, in_pieces: Any) -> float:
                 f"The output {key!r} has shape {np.shape(a)} when run whole, but {np.shape(b)} when sliced, so they "
                 "cannot be compared. Check scale and align, and verify without finish or 'grid'."
             )
+        if count is not None:
+            largest = max(largest, float(count(a, b)))
+            continue
         a, b = np.ravel(a), np.ravel(b)
         differs = (a != b) & ((a == a) | (b == b))
         if differs.any():
@@ -66,7 +77,7 @@ def largest_difference(key: Key, whole: Any, in_pieces: Any) -> float:
     return largest
 
 
-def record_difference(key: Key, whole: Any, in_pieces: Any) -> float:
+def _record_difference(key: Key, whole: Any, in_pieces: Any) -> float:
     """How far the numbers of any object lie from those of the nearest object on the other side."""
     ours, theirs = ([rows_of(record) for record in per_sample(value) or [value]] for value in (in_pieces, whole))
     if list(map(len, ours)) != list(map(len, theirs)):

@@ -13,7 +13,7 @@ from fe_slicing.engine._gradients import differentiable, recomputed
 from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, joined
 from fe_slicing.engine._joining import JoinCheck, warn_of_records
 from fe_slicing.engine._keys import owners_of, with_arguments
-from fe_slicing.engine._records import OutputKeys, split_records
+from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
 from fe_slicing.engine._run import RunOptions
 from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._reader import Data, ReadOptions
@@ -145,7 +145,9 @@ class Call:
             return Outputs({key: [value] for key, value in found.items()}, {}, {})
         rows, apart = group.rows(group.batch.first_key), {}
         for key in self._records:
-            apart[key] = split_records(found.pop(key), len(group), rows, f"{self.owners[key].name}: the output {key!r}")
+            name = f"{self.owners[key].name}: the output {key!r}"
+            refuse_listed_samples(group.batch.data[group.batch.first_key], name)
+            apart[key] = split_records(found.pop(key), len(group), rows, name)
         for key, value in found.items():
             check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
         return Outputs(apart, found, {})
@@ -158,7 +160,10 @@ class Call:
 
     def _first(self, group: Group, output: Any) -> None:
         if output is None:
-            raise SlicingError("The function returned None, so there is nothing to merge. Have it return its result.")
+            raise SlicingError(
+                "The function returned None, so there is nothing to merge. Have it return its result, and for no "
+                "objects an empty array."
+            )
         self.keys = OutputKeys(self._slicers, output)
         found = self.keys.of(output)
         self.owners.update(owners_of(self._slicers, found, self.keys.owners))

@@ -54,6 +54,16 @@ def _entries(output: Any) -> dict[Key, Any]:
     return nest.children(output) if nest.is_nest(output) else {0: output}
 
 
+def refuse_listed_samples(given: Any, name: str) -> None:
+    """For the input of a call on several pieces. Each entry of a list is joined on its own."""
+    if isinstance(given, list) and nest.is_nest(given):
+        raise SlicingError(
+            f"{name} cannot be split by piece: the input is a list, and if that has an image for each sample, joining "
+            "pieces runs them together. Stack the images into one array and make the list in the model, or use "
+            "slices_per_call=1. Pass separate inputs as a tuple."
+        )
+
+
 def split_records(value: Any, pieces: int, rows: int | None, name: str) -> list[Any]:
     """The records of one call, by piece. Each piece had `rows` samples, or for None was stacked as one."""
     samples, expected = per_sample(value), pieces * (rows or 1)

@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.config._arguments import Key, keys, listed
 from fe_slicing.engine._auto import parse_slices_per_call
-from fe_slicing.engine._difference import largest_difference, record_difference, run_whole
+from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
 from fe_slicing.engine._gradients import differentiable, wants_gradients
 from fe_slicing.engine._group import BatchReader
@@ -84,7 +84,8 @@ class Sliced:
         """Run both whole and sliced, and return the largest absolute difference over all outputs.
 
         NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
-        order, and another number of them counts as infinite. Use a sample that fits in memory but spans several pieces.
+        order, and another number of them counts as infinite. For instance ids, it is the number of objects whose cells
+        differ. Use a sample that fits in memory but spans several pieces.
         """
         call, in_pieces = self._run(data := as_data(args, kwargs))
         if (batch := self._planned(data)).count == 1:
@@ -95,10 +96,7 @@ class Sliced:
                 "for. Pass a larger sample, or use smaller pieces.",
             )
         whole = run_whole(self._function, batch, call)
-        return max(
-            (record_difference if call.owners[key].takes_records else largest_difference)(key, whole[key], value)
-            for key, value in in_pieces.items()
-        )
+        return max(difference(call.owners[key], key, whole[key], value) for key, value in in_pieces.items())
 
     def store(
         self,

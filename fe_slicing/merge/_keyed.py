@@ -13,13 +13,15 @@ from fe_slicing.backend._registry import find
 from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.merge._base import MergeContext, Merger
 
+_ONE_OR_THE_OTHER = "Return one or the other; for no objects, return an empty array."
+
 
 class _Nothing(Merger):
     borrows = True
 
     def add(self, index: int, value: Tensor) -> None:
         if value is not None:
-            raise SlicingError("expected None, like the first piece, but got a value. Return one or the other.")
+            raise SlicingError(f"expected None, like the first piece, but got a value. {_ONE_OR_THE_OTHER}")
 
     def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
         self.add(0, values)
@@ -100,7 +102,7 @@ class KeyMerger(Merger):
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
-                    raise SlicingError("expected a value, like the first piece, but got None. Return one or the other.")
+                    raise SlicingError(f"expected a value, like the first piece, but got None. {_ONE_OR_THE_OTHER}")
                 refuse_mask(leaf)
                 getattr(merger, method)(index, leaf if merger.borrows else self._given(leaf), *more)
         except (SlicingError, TypeError) as error:

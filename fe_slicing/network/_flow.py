@@ -30,7 +30,8 @@ def unread_outputs(ops: Iterable[Op]) -> list[str]:
 def not_merged(key: str, reason: str) -> str:
     return (
         f"The key {key!r} is made piece by piece and {reason}, but no slicer unslices it. Add it to a slicer's "
-        f"`unslice`, or add an unslicer: MeanUnslicer({key!r}) for a loss, ConcatUnslicer({key!r}) for rows."
+        f"`unslice`, or add an unslicer: MeanUnslicer({key!r}) for a loss, ConcatUnslicer({key!r}) for rows, "
+        f"BoxUnslicer({key!r}) for a record that holds boxes with their scores."
     )
 
 

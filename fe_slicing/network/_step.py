@@ -13,7 +13,7 @@ from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for
 from fe_slicing.engine._group import Outputs, check_rows, joined, rows_each, split
-from fe_slicing.engine._records import split_records
+from fe_slicing.engine._records import refuse_listed_samples, split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import Loss
@@ -194,6 +194,7 @@ class Step:
         rows = rows_each(joins[0], grouping.pieces, grouping.stacks) if joins else 1
         outputs, apart = self._forward(op, arguments, state), {}
         for key in [key for key, value in outputs.items() if self._holds_records(key, value)] if self._records else ():
+            refuse_listed_samples(next(iter(joins), None), f"ModelOp: the output {key!r}")
             apart[key] = split_records(outputs.pop(key), grouping.pieces, rows, f"ModelOp: the output {key!r}")
         for key, value in outputs.items():
             scale = self._row_scales.get(key, 1) if joins else 1

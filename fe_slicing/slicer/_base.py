@@ -64,6 +64,7 @@ class Slicer:
     _fe_skip: Callable[[Any], Any] | None = None
     _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
     _fe_needs_plan = True  # Whether merging needs to know what was cut.
+    _fe_count_differences: Callable[[Any, Any], int] | None = None  # For `verify`, if values cannot be subtracted.
     _fe_tiles = False  # Whether its pieces are windows or tiles in space.
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:

@@ -1,5 +1,6 @@
 """Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -113,6 +114,10 @@ class KeyedSlicer:
     def weight_key(self) -> Key | None:
         return self.slicer._fe_weight_key
 
+    @property
+    def count_differences(self) -> Callable[[Any, Any], int] | None:
+        return self.slicer._fe_count_differences
+
     def blends(self, plan: Plan) -> bool:
         return self.slicer._fe_blends(plan)
 
@@ -198,9 +203,22 @@ def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:
                 if key in owners:
                     raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {slicer.name}. {remedy}")
                 owners[key] = slicer.name
+    _warn_of_loose_scores(slicers)
     merging = next((slicer for slicer in slicers if slicer.merges), None)
     if merging is not None and not any(slicer.cuts for slicer in slicers):
         raise SlicingError(
             f"{merging.name} unslices {list(merging.merges)}, but nothing is sliced. Add a slicer that cuts, "
             "or give both the same mode and ds_id."
+        )
+
+
+def _warn_of_loose_scores(slicers: Sequence[KeyedSlicer]) -> None:
+    taker = next((slicer for slicer in slicers if slicer.takes_records and slicer.merges), None)
+    joined = (key for slicer in slicers if slicer.name == "ConcatUnslicer" for key in slicer.merges)
+    if taker and (loose := [key for key in joined if re.search("score|conf|label|class", str(key), re.IGNORECASE)]):
+        warn(
+            taker.slicer,
+            "loose",
+            f"{taker.name} drops and reorders the rows of {list(taker.merges)}, and ConcatUnslicer keeps all those of "
+            f"{loose}, so they will not match. If they describe the same objects, put them in one dict under one key.",
         )

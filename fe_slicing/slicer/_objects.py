@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.config._arguments import Key, choice, integer, key, keys, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.objects._boxes import FORMATS, BoxMerger, BoxOptions
+from fe_slicing.merge.objects._ids import differing_objects
 from fe_slicing.merge.objects._instances import InstanceMerger
 from fe_slicing.merge.objects._points import PointMerger
 from fe_slicing.slicer._base import Keys, Slicer
@@ -150,6 +153,11 @@ class InstanceUnslicer(Slicer):
 
     def _merger(self, context: MergeContext) -> Merger:
         return InstanceMerger(self, context, self._fe_threshold, self._fe_batch_axes)
+
+    def _fe_count_differences(self, whole: np.ndarray, in_pieces: np.ndarray) -> int:
+        axes = self._fe_batch_axes or ()
+        one, other = (np.moveaxis(ids, axes, range(len(axes))) for ids in (whole, in_pieces))
+        return sum(differing_objects(one[sample], other[sample]) for sample in np.ndindex(one.shape[: len(axes)]))
 
 
 def _share(value: Any) -> float:

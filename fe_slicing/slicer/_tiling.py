@@ -77,7 +77,8 @@ class TilingSlicer(Slicer):
                 raise SlicingError(
                     f"expected a result of rank {self._fe_rank - len(self._fe_squeezed)}, like the piece, but got "
                     f"shape {shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
-                    "SlidingSlicer's unslice_mode='grid', or MeanUnslicer."
+                    "SlidingSlicer's unslice_mode='grid', or MeanUnslicer. For a detector, add a BoxUnslicer with no "
+                    "key, which takes the boxes and their scores together."
                 )
             return cut, self._fe_squeezed
         rank = len(shape) + sum(axis in self._fe_squeezed for axis in self._fe_cut)
@@ -138,3 +139,10 @@ class TilingSlicer(Slicer):
         self._fe_pad_val.check_keys([*cut, *merged])
         for option in self._fe_by_output:
             option.check_keys(merged)
+        if not merged and set(self._fe_scale.default.values()) != {1}:
+            warn(
+                self,
+                "scale",
+                f"{type(self).__name__}: scale has no effect, since this slicer merges no output. An unslicer of "
+                "objects counts cells of the input, so undo any resizing in the model, and leave scale out.",
+            )

@@ -340,3 +340,43 @@ def test_bad_arguments(options):
 )
 def test_configs(slicer):
     assert fs.from_config(slicer.get_config()) == slicer
+
+
+def test_coordinates_for_an_axis_that_is_not_cut_are_warned_of():
+    volume, points = np.zeros((8, 40, 40)), fs.PointUnslicer(format="ij")
+    volume[2, 30, 25] = 1
+    assert fs.sliced(np.argwhere, [fs.HaloSlicer((8, 16, 16), 2), points])(volume).tolist() == [[2, 30, 25]]
+    scored = fs.sliced(lambda x: np.argwhere(x.any(0)) @ np.eye(2, 3), [fs.HaloSlicer((-1, 16, 16), 2), points])
+    assert scored(volume).tolist() == [[30, 25, 0]]
+    with pytest.warns(fs.SlicingWarning, match=r"for the axes \[0, 1, 2\]"):
+        fs.sliced(np.argwhere, [fs.HaloSlicer((-1, 16, 16), 2), points])(volume)
+
+
+def test_a_list_of_images_is_not_joined():
+    images = [IMAGES[0], IMAGES[2]]
+    slicers = [fs.SlidingSlicer((-1, 16, 16), overlap=0.25), fs.BoxUnslicer()]
+    same_records(fs.sliced(for_batch, slicers)(images), for_batch(images))
+    with pytest.raises(fs.SlicingError, match="Stack the images"):
+        fs.sliced(for_batch, slicers, slices_per_call=2, join="concat")(images)
+
+
+@pytest.mark.parametrize("padding", [0, -1])
+def test_rows_of_padding_are_warned_of(padding):
+    with pytest.warns(fs.SlicingWarning, match="look like padding"):
+        merged([*BOX, [padding] * 4], BOX)
+
+
+@pytest.mark.parametrize("model", [lambda x: for_batch(x)[:2], lambda x: as_dict(x[0, 0])])
+def test_too_few_records_for_a_batch_are_warned_of(model):
+    with pytest.warns(fs.SlicingWarning, match="seems to hold 3 samples"):
+        fs.sliced(model, [BATCHED, fs.BoxUnslicer()])(IMAGES)
+
+
+def test_a_scale_that_no_box_follows_is_warned_of():
+    with pytest.warns(fs.SlicingWarning, match="scale has no effect"):
+        merged(BOX, BOX, slicer=fs.SlidingSlicer((100, 100), overlap=0.25, scale=2))
+
+
+def test_scores_that_are_merged_apart_from_their_boxes_are_warned_of():
+    with pytest.warns(fs.SlicingWarning, match="will not match"):
+        fs.sliced(as_dict, [WINDOWS, fs.BoxUnslicer("boxes"), fs.ConcatUnslicer(["scores", "labels"])])(IMAGE)

@@ -201,3 +201,18 @@ def test_an_unslicer_that_is_left_nothing_is_warned_of():
 
 def test_it_keeps_the_rules_of_a_slicer():
     assert fs.check_slicer(fs.InstanceUnslicer(batch_axes=()), label(MASK)) is None
+
+
+def test_verify_counts_the_objects_that_differ():
+    masks = np.zeros((2, 40, 40), bool)
+    masks[:, 2:5, 2:5] = masks[0, 30:33, 10:30] = True
+    slicers = [fs.HaloSlicer((-1, 16, 16), 1), fs.InstanceUnslicer(batch_axes=0)]
+    assert fs.sliced(lambda x: label_each(x[:, ::-1])[:, ::-1], slicers).verify(masks) == 0
+    only_small = fs.sliced(lambda x: label_each(x) * (x.sum(2, keepdims=True) < 20), slicers)
+    assert only_small.verify(masks) == 1
+
+
+def test_a_mask_in_place_of_ids_is_warned_of():
+    slicers = [fs.HaloSlicer((16, 16), 2), fs.InstanceUnslicer()]
+    with pytest.warns(fs.SlicingWarning, match="seems to return a mask"):
+        fs.sliced(lambda mask: 255 * mask.astype("uint8"), slicers)(np.indices((40, 40))[0] % 5 == 0)

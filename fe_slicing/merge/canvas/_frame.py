@@ -118,7 +118,7 @@ class Frame:
         resized = len(shape) == len(expected) and any(whole[a] != s.size for a, s in zip(self.axes, slots, strict=True))
         remedy = (
             "Shapes cannot tell a rescale from a crop: if the model resizes, give scale; if it crops, use "
-            "HaloSlicer with valid=True. If it moves the cut axes, give out_axes."
+            "HaloSlicer with valid=True. If it moves the cut axes, give out_axes. For a detector, add a BoxUnslicer."
             if resized
             else "Return the same rank and the same uncut axes for every piece."
         )

@@ -120,6 +120,13 @@ class RecordMerger(Merger):
             )
         self.axes = axes[:-3:-1] if is_xy else axes
         self._cuts_samples = 0 in piece.axes and 0 not in self.axes and shape[0] == (self._listed or 1)
+        if 0 not in self.axes and len(whole) - len(self.axes) > 1 and shape[0] not in (1, self._listed):
+            self.warn(
+                "samples",
+                f"a piece of shape {tuple(shape)} seems to hold {shape[0]} samples, but the model returned "
+                f"{'one record' if samples is None else f'a list of {len(samples)}'}. Return a list with a record for "
+                "every sample, even one without objects. If it is one sample, give it a first axis of length 1.",
+            )
 
     def _numbered(
         self, piece: Piece, shape: Sequence[int], value: Any, samples: list[Any] | None
@@ -155,7 +162,7 @@ class RecordMerger(Merger):
         if None not in columns and self._name not in columns:
             raise SlicingError(
                 f"the record has no entry {self._name!r}, only {list(columns)}. Name the one with the coordinates "
-                f"as `{self._argument}`."
+                f"as `{self._argument}`." + " For np.nonzero, use np.argwhere." * (0 in columns)
             )
         return None if None in columns else self._name
 
@@ -177,7 +184,8 @@ class RecordMerger(Merger):
         if (shape[1:] or (1,))[0] < width or (name is not None and (shape[1:] or (1,))[0] > width):
             raise SlicingError(
                 f"{title(name)} has shape {shape}, but format={self.format!r} on the axes {self.axes} needs a row of "
-                f"{width} coordinates for each object. Give an axis that has no coordinate a window of -1."
+                f"{width} coordinates for each object. Give an axis that has no coordinate a window of -1. Scores and "
+                "labels belong in the same record, under one key."
             )
         return counts[name]
 
@@ -204,11 +212,39 @@ class RecordMerger(Merger):
                 f"no coordinate is above {coordinates.max():.3g}, in pieces of {found.lengths[0].tolist()} cells, so "
                 "they look normalised. Multiply them by the piece's size in the model.",
             )
+        self._warn_of_padding(found, coordinates)
+        if name is None and self.format.startswith("ij"):
+            self._warn_of_uncut_axes(table)
         rows, coordinates, changed = self.merged(found, coordinates)
         table = table[rows].astype(self.widened(given.dtype, coordinates))
         table[:, :width] = coordinates
         changed[name] = table.reshape(-1, *given.shape[1:])
         return found.samples[rows], {n: changed[n] if n in changed else c[rows] for n, c in found.columns.items()}
+
+    def _warn_of_padding(self, found: Found, coordinates: np.ndarray) -> None:
+        """One point at the piece's corner is ordinary."""
+        is_blank = (coordinates == coordinates[:, :1]).all(1) & (coordinates[:, 0] <= 0)
+        if np.bincount(found.each(range(len(found.parts))), is_blank).max() * self._corners > 1:
+            self.warn(
+                "padding",
+                f"rows that begin {coordinates[is_blank][0].tolist()} look like padding, and each would count as an "
+                "object. Have the model return only the real rows.",
+            )
+
+    def _warn_of_uncut_axes(self, table: np.ndarray) -> None:
+        """Its further columns may be coordinates too, as from np.argwhere on a volume of which two axes are cut."""
+        whole, cut = self.context.shape, {*self.axes}
+        long = [at for at, length in enumerate(whole) if length > 1 or at in cut]
+        for axes in (list(range(len(whole))), sorted({*range(1, len(whole)), *cut}), long):
+            lengths = np.tile([np.inf if at in cut else whole[at] + self._corners - 1 for at in axes], self._corners)
+            is_harmless = axes == self.axes or (self._corners == 1 and axes[: len(cut)] == self.axes)
+            if not is_harmless and table.shape[1] == len(lengths) and ((table >= 0) & (table < lengths)).all():
+                self.warn(
+                    "uncut",
+                    f"format={self.format!r} has coordinates for the cut axes {self.axes} only, but the rows look as "
+                    f"if they had some for the axes {axes}. Give each of those a window, even if it is the whole "
+                    "length. If the last columns are no coordinates, return a dict.",
+                )
 
     def refuse_nan(self, found: Found, what: str, values: np.ndarray) -> None:
         if len(rows := np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1))):

@@ -132,3 +132,16 @@ def _joined(count: int, matches: np.ndarray, strengths: np.ndarray, touching: np
         return not any(rival in larger for one in smaller for rival in rivals.get(one, ()))
 
     return rejoined(roots, fused[0], matches[0], matches[1], strengths, may_join)
+
+
+def is_split(ids: np.ndarray) -> bool:
+    """Whether a plane of background has objects on both sides."""
+    planes = (ids.any(tuple(other for other in range(ids.ndim) if other != axis)) for axis in range(ids.ndim))
+    return any((np.diff(np.flatnonzero(used)) > 1).any() for used in planes)
+
+
+def differing_objects(one: np.ndarray, other: np.ndarray) -> int:
+    """How many objects of one array lack a twin in the other, with the same cells under any id. The larger count."""
+    a, b, _ = counted_pairs(compacted(one)[0], compacted(other)[0])
+    twins = (a > 0) & (b > 0) & (np.bincount(a)[a] == 1) & (np.bincount(b)[b] == 1)
+    return int(max(a.max(initial=0), b.max(initial=0)) - twins.sum())

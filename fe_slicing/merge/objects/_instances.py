@@ -19,6 +19,7 @@ from fe_slicing.merge.objects._ids import (
     contacts,
     counted_pairs,
     final_ids,
+    is_split,
     pruned,
     run_starts,
     strips,
@@ -72,6 +73,7 @@ class InstanceMerger(Merger):
         self._held: dict[int, dict[int, _Seen]] = {}  # By index and sample.
         self._table: dict[str, np.ndarray] = {}
         self._rows, self._like = 0, None
+        self._most_ids, self._has_split_id = 0, False  # In any one piece.
 
     def _start(self, index: int, value: Any) -> None:
         context, ids = self._context, to_number(value)
@@ -79,7 +81,7 @@ class InstanceMerger(Merger):
             came = f"{ids.dtype} of shape {ids.shape}" if hasattr(ids, "dtype") else type(ids).__name__
             raise SlicingError(
                 f"expected an array of ids, but got {came}. Return just the ids, such as scipy.ndimage.label(mask)[0]; "
-                "or name their key in `unslice`."
+                "for a dict, name their key in `unslice`."
             )
         axes, lengths = context.piece(index).axes, context.piece_shape(index)
         self._layout = layout = layout_of(ids.shape, lengths, axes, context.shape, self._batch_axes)
@@ -157,6 +159,8 @@ class InstanceMerger(Merger):
             return None
         seen, columns = _Seen(ids, window, core, self._rows), self._columns
         self._rows += count
+        self._most_ids = max(self._most_ids, count)
+        self._has_split_id = self._has_split_id or (self._most_ids == 1 and is_split(ids))
         columns["pieces"].append(np.full(count, index))
         columns["cells"].append(self._in_whole(firsts, window))
         columns["samples"].append(np.full(count, sample))
@@ -200,12 +204,20 @@ class InstanceMerger(Merger):
                 "unrepeatable",
                 f"{type(self._owner).__name__}, key {self._context.key!r}: the model found other objects in a piece "
                 "when it ran again for the next block, so objects on the blocks' borders may be split. Make the model "
-                "deterministic.",
+                "deterministic, and resume a job with the model that began it.",
             )
         return lookups
 
     def result(self) -> Any:
         self._held.clear()
+        if self._most_ids == 1 and self._has_split_id:
+            warn(
+                self._owner,
+                "mask",
+                f"{type(self._owner).__name__}, key {self._context.key!r}: no piece has more than one id, and that "
+                "covers separate regions, so the model seems to return a mask. Number its objects in the model, as "
+                "scipy.ndimage.label(mask)[0] does.",
+            )
         firsts = np.full(self._rows + 1, NOWHERE)
         for start, strip in strips(self._ids):
             starts = run_starts(strip)

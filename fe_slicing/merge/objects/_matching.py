@@ -55,9 +55,8 @@ def objects_among(seen: Sightings, shape: np.ndarray, threshold: float) -> tuple
 
 def _at_edges(seen: Sightings, shape: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """On each axis, whether a box is within reach of its window's start, and of its stop, where the input goes on."""
-    return (seen.low <= seen.starts + reach) & (seen.starts > 0), (seen.high >= seen.stops - reach) & (
-        seen.stops < shape
-    )
+    at_start = (seen.low <= seen.starts + reach) & (seen.starts > 0)
+    return at_start, (seen.high >= seen.stops - reach) & (seen.stops < shape)
 
 
 def _volume(low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from fe_slicing.backend import to_number, to_tensor
 from fe_slicing.errors import SlicingError
 
 Columns = dict[Any, np.ndarray]  # A record's entries by name. A bare array has the name None.
+_FOR_AN_ENTRY = "Leave it out of the record. For a list with a dict for each object, return one dict of arrays instead."
 
 
 def _is_row(value: Any) -> bool:
@@ -57,7 +58,7 @@ def columns_of(record: Any) -> Columns:
             came = "a single value" if isinstance(columns[name], np.ndarray | np.generic) else type(entry).__name__
             raise SlicingError(
                 f"{title(name)} should be an array with a row for each object, but is {came}. "
-                + ("For no objects, return an empty array." if name is None else "Leave it out of the record.")
+                + ("For no objects, return an empty array." if name is None else _FOR_AN_ENTRY)
             )
     return columns
 
