@@ -69,6 +69,10 @@ class Structure:
             return [root]
         return [path for name, part in self._parts.items() for path in part.paths(root + self._step(name))]
 
+    def steps(self) -> list[tuple[Any, ...]]:
+        """Where each leaf is, as the names and positions that lead to it."""
+        return [()] if self.is_leaf else [(name, *rest) for name, part in self._parts.items() for rest in part.steps()]
+
     def leaves(self, value: Any, root: str = "") -> list[Any]:
         """The leaves of a nest that must have this form. Mapping entries are matched by name."""
         if self.is_leaf:

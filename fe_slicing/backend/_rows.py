@@ -99,5 +99,7 @@ def joining_axis(axis: int, shape: tuple[int, ...], stack: bool) -> int:
 
 def shape_mismatch(expected: tuple[int, ...], came: tuple[int, ...]) -> SlicingError:
     return SlicingError(
-        f"expected shape {expected}, going by the first piece, but got {came}. Return matching shapes for every piece."
+        f"expected shape {expected}, going by the first piece, but got {came}. Return matching shapes for every piece. "
+        "If each is padded to a length of its own, pad them all to one length, as by padding the whole batch before "
+        "it is cut; or return the rows at their own lengths, in a 1-D NumPy array of dtype object."
     )

@@ -1,12 +1,13 @@
 """Checks that constructors share."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fe_slicing.errors import SlicingError
 
 Key = str | int
+KeyPath = tuple[Any, ...]  # A key, and then the way into the nest that it holds.
 
 
 class DefaultText(str):
@@ -15,6 +16,16 @@ class DefaultText(str):
 
 class DefaultNumber(float):
     """A default number that can be told from the same value given by the caller."""
+
+
+class derived:
+    """A property that gives way to an attribute of the same name, which a user's subclass may already set."""
+
+    def __init__(self, get: Callable[[Any], Any]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self._get(instance)
 
 
 def plain(value: Any) -> Any:

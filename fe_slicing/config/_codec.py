@@ -35,6 +35,8 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
         return {f"${type(value).__name__}": [encode(item, other) for item in items]}
     if isinstance(value, Fraction | complex):
         return {f"${type(value).__name__.lower()}": str(value)}
+    if value is ...:
+        return {"$ellipsis": None}
     if isinstance(value, os.PathLike):
         return {"$path": os.fspath(value)}
     if type(value) is np.ndarray and value.dtype.kind in "biufU" and value.size <= 4096:
@@ -57,6 +59,7 @@ def decode(data: Any, other: Callable[[str, Any], Any]) -> Any:
         "$fraction": Fraction,
         "$complex": complex,
         "$path": Path,
+        "$ellipsis": lambda body: ...,
         "$dict": dict,
         "$array": lambda parts: np.array(parts[2], parts[0]).reshape(parts[1]),
     }

@@ -143,10 +143,17 @@ def arguments_of(self: Any) -> dict[str, Any]:
     return found
 
 
+def defaults_of(self: Any) -> dict[str, Any]:
+    parameters = _signature(type(self)).parameters.values()
+    return {own.name: plain(own.default) for own in parameters if own.default is not own.empty}
+
+
 def describe(value: Any) -> str:
     """One short line for a value of any size, free of memory addresses."""
     if hasattr(value, "_fe_call") and not isinstance(value, type):
         return repr(value)
+    if value is ...:
+        return "..."
     if type(value) in (list, tuple):
         items = ", ".join(map(describe, value[:50])) + (", ..." if len(value) > 50 else "")
         return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"

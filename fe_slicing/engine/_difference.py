@@ -1,7 +1,7 @@
 """Comparing a sliced result with the whole one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,13 +39,16 @@ def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, A
                 [whole[key]] = split_records(whole[key], 1, None, f"{owner.name}: the output {key!r}")
             elif stacks:
                 [whole[key]] = split(whole[key], 1, True)
-            for finish in owner.finishes(key):
-                whole[key] = nest.map_leaves(partial(_unless_none, finish), whole[key])
+            structure = nest.Structure(whole[key])
+            pairs = zip(structure.steps(), structure.leaves(whole[key]), strict=True)
+            whole[key] = structure.build(_finished(leaf, owner.finishes((key, *steps))) for steps, leaf in pairs)
     return whole
 
 
-def _unless_none(finish: Any, leaf: Any) -> Any:
-    return None if leaf is None else finish(leaf)
+def _finished(leaf: Any, finishes: Sequence[Callable[[Any], Any]]) -> Any:
+    for finish in () if leaf is None else finishes:
+        leaf = finish(leaf)
+    return leaf
 
 
 def difference(owner: KeyedSlicer, key: Key, whole: Any, in_pieces: Any) -> float:

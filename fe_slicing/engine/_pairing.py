@@ -11,6 +11,7 @@ from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.geometry._reader import Data, labelled_leaves
+from fe_slicing.geometry._windows import SpreadAxis
 from fe_slicing.slicer._keys import KeyedSlicer
 
 Level = tuple[KeyedSlicer, Plan]
@@ -58,6 +59,18 @@ def warn_of_drift(first: Sequence[Level], second: Sequence[Level]) -> None:
                 f"{start} one moves its last window back and the other does not, so those two show different places. "
                 "Give both the same pad_mode.",
             )
+        elif any(_is_spread_apart(a, b) for a, b in zip(*axes, strict=True)):
+            warn(
+                other.slicer,
+                "spread",
+                f"{start} only one spreads its windows, so they show different places. Give both the same pad_mode.",
+            )
+
+
+def _is_spread_apart(a: Any, b: Any) -> bool:
+    ratio, index = Fraction(a.step, b.step), a.count - 2
+    is_one_spread = isinstance(a, SpreadAxis) != isinstance(b, SpreadAxis)
+    return is_one_spread and abs(a.start(index) - b.start(index) * ratio) >= max(ratio, 1)
 
 
 def _ends_apart(a: Any, b: Any) -> bool:

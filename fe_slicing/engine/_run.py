@@ -73,8 +73,8 @@ def run(
     if not batch.count:  # No piece touches this block of `store`.
         return {}
     if options.slices_per_call != 1 and options.join != "stack":
-        for slicer in batch.cutters:
-            slicer.check_joinable()
+        for slicer, reader in zip(batch.cutters, batch.readers, strict=True):
+            slicer.check_joinable(reader.plan)
     mergers, period, ran = _Mergers(batch, owners, options), options.period, 0
     check_join = options.check_join if options.join is None else None
     if isinstance(size := options.slices_per_call, str):

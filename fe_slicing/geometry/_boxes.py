@@ -77,7 +77,7 @@ class Boxes:
         misfit: What is wrong with a piece that is not simply a box, if there is one.
     """
 
-    chunks, has_halos, dropped = None, False, ()
+    chunks, has_halos, wraps, dropped = None, False, False, ()
 
     def __init__(self, plan: Plan) -> None:
         self.shape = input_shape(plan)

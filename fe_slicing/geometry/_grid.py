@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -53,9 +53,9 @@ class GridPlan(Plan):
 
     Args:
         context: What it is planned for.
-        axes: One `Axis` for each cut axis of the input.
+        axes: One `Axis` for each cut axis of the input. Here and below, a negative axis counts from each array's end.
         dropped: The axes that pieces do not have.
-        pad_mode: "constant", "mirror" or "edge".
+        pad_modes: For each cut axis, one of `PADDINGS`. The default is "constant".
         pad_val: The value of constant padding, by key.
     """
 
@@ -67,21 +67,27 @@ class GridPlan(Plan):
         context: PlanContext,
         axes: Mapping[int, Axis],
         dropped: Sequence[int] = (),
-        pad_mode: str = "constant",
+        pad_modes: Mapping[int, str] | None = None,
         pad_val: Any = None,
     ) -> None:
-        self._fe_shape = self.shape = context.shape
-        self.axes, self.dropped = dict(axes), tuple(dropped)
-        self.rank = len(self.shape) - len(self.dropped)  # That of a piece.
+        self._modes, self._dropped = {at: (pad_modes or {}).get(at, "constant") for at in axes}, tuple(dropped)
+        self._lay_out(context.shape, axes.values())
         self.counts = tuple(axis.count for axis in axes.values())
         self._count = math.prod(self.counts)
         check_count(self._count)
-        self.padding, self._pad_val, self._first_key = Padding(pad_mode), pad_val, next(iter(context.keys), None)
-        self.squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(self.shape))), ...)
+        self._pad_val, self._first_key = pad_val, next(iter(context.keys), None)
         self.has_ragged_input = any(None in shape for shape in context.shapes.values())
         self.whole_axes: list[Any] = list(axes.values())
         self.block: Block | None = None
         self.parts: list[Part | None] = [None] * len(axes)
+
+    def _lay_out(self, shape: Shape, axes: Iterable[Axis]) -> None:
+        self._fe_shape = self.shape = shape
+        self.padding = Padding({at % len(shape): mode for at, mode in self._modes.items()})
+        self.axes: dict[int, Axis] = dict(zip(self.padding.modes, axes, strict=True))
+        self.dropped = tuple(at % len(shape) for at in self._dropped)
+        self.rank = len(shape) - len(self.dropped)  # That of a piece.
+        self.squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(shape))), ...)
 
     def __len__(self) -> int:
         return self._count
@@ -147,19 +153,22 @@ class GridPlan(Plan):
 
     @property
     def overhangs(self) -> bool:
-        return any(
-            axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
-            for axis in self.axes.values()
-        )
+        return any(map(_overhangs, self.axes.values()))
+
+    @property
+    def wraps(self) -> bool:
+        return "wrap" in self.padding.modes.values()
 
     def for_array(self, key: Key | None, array: Any) -> "GridPlan":
-        """This plan, with the padding that one array gets."""
+        """This plan, with the axes that one array has and the padding that it gets."""
         if not is_array(array):
             raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
-        if not self.overhangs or self.padding.mode != "constant" or self._pad_val is None:
-            return self
         own = copy.copy(self)
-        own.padding = Padding("constant", _fitted(self._pad_val[key], array))
+        if len(shape := shape_of(array)) != len(self.shape):
+            own._lay_out(shape, self.axes.values())
+        padded = (mode for at, mode in self.padding.modes.items() if _overhangs(self.axes[at]))
+        if self._pad_val is not None and "constant" in padded:
+            own.padding = Padding(own.padding.modes, _fitted(self._pad_val[key], array))
         return own
 
     def cutter(self, array: Any) -> Callable[[int], Any]:
@@ -224,6 +233,10 @@ class GridPlan(Plan):
     def _fe_summary(self) -> str:
         grid = f" ({' x '.join(map(str, self.counts))})" if len(self.counts) > 1 else ""
         return f"{super()._fe_summary()}{grid} of shape {self.largest_shape} from {self.shape}"
+
+
+def _overhangs(axis: Axis) -> bool:
+    return axis.start(0) < 0 or axis.start(axis.count - 1) + axis.size(axis.count - 1) > axis.length
 
 
 def _fitted(pad_val: Any, array: Any) -> Any:

@@ -102,12 +102,12 @@ class _GridArray:
         self._alike, self._piece_shape = range(0), self.shape
 
     def _send_ahead(self, place: Place) -> None:
-        if not is_array(self._array) or dtypes.kind(dtype_of(self._array)) == "O":
+        if self.grid.wraps or not is_array(self._array) or dtypes.kind(dtype_of(self._array)) == "O":
             return
         grid, box = self.grid, [slice(0, length) for length in self.shape]
         first, last = grid.extents(0), grid.extents(len(grid) - 1)
         for at in grid.axes:
-            box[at] = cells_read(first[at][0], last[at][1], self.shape[at], grid.padding.mode)
+            box[at] = cells_read(first[at][0], last[at][1], self.shape[at], grid.padding.modes[at])
         swept = next((at for at, axis in grid.axes.items() if axis.count > 1), next(iter(grid.axes)))
         self._array = place.uploader(self._array, swept, tuple(box))
 
@@ -162,10 +162,7 @@ class _GridArray:
     def _assign(self, group: Tensor, positions: range, first: int) -> None:
         """Without the compiled loops. Neighbours in a row are copied as one view."""
         grid, (at, axis) = self.grid, next(reversed(self.grid.axes.items()))
-        regular = range(0)
-        if isinstance(axis, WindowAxis):
-            is_last_regular = not axis.is_moved and axis.last_size == axis.window
-            regular = range(axis.count - (not is_last_regular))
+        regular = axis.regular if isinstance(axis, WindowAxis) else range(0)
         for position, many in runs(positions, grid.counts, regular):
             extents = grid.extents(position)
             start, size = extents[at][0], extents[at][1] - extents[at][0]

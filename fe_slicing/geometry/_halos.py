@@ -5,6 +5,7 @@ stride and has the same remainder as the whole: "same" padding and rounding depe
 every piece has one length, and pieces at the borders move inward.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,6 +17,8 @@ from fe_slicing.geometry._windows import ceil_div
 
 @dataclass(frozen=True)
 class HaloAxis:
+    """The input counts as padded by `pad` cells at both ends, and by `extra` more at its end, to reach a multiple."""
+
     length: int
     step: int
     halo: int
@@ -24,9 +27,12 @@ class HaloAxis:
     pad: int
     window: int
     count: int
+    extra: int
 
     @classmethod
-    def place(cls, length: int, tile: int, halo: int, align: int, valid: bool, padded: bool) -> "HaloAxis":
+    def place(
+        cls, length: int, tile: int, halo: int, align: int, valid: bool, padded: bool, multiple: int
+    ) -> "HaloAxis":
         tile = ceil_div(tile, align) * align
         halo = halo if valid else ceil_div(halo, align) * align
         pad = halo if padded else 0
@@ -36,9 +42,11 @@ class HaloAxis:
                 f"a valid model with a halo of {halo} leaves nothing of a length of {length}. "
                 "Give a pad_mode, or a longer input."
             )
-        window = min(tile + 2 * halo + covered % align, length + 2 * pad)
-        count = 1 if window == length + 2 * pad else ceil_div(covered - covered % align, tile)
-        return cls(length, tile, halo, align, valid, pad, window, count)
+        extra = -(length + 2 * pad) % multiple
+        covered, whole = covered + extra, length + extra + 2 * pad
+        window = min(tile + 2 * halo + covered % align, whole)
+        count = 1 if window == whole else ceil_div(covered - covered % align, tile)
+        return cls(length, tile, halo, align, valid, pad, window, count, extra)
 
     @property
     def lost(self) -> int:
@@ -47,7 +55,7 @@ class HaloAxis:
 
     def start(self, index: int) -> int:
         ideal = index * self.step + self.lost - self.halo
-        return max(-self.pad, min(ideal, self.length + self.pad - self.window))
+        return max(-self.pad, min(ideal, self.length + self.extra + self.pad - self.window))
 
     def size(self, index: int) -> int:
         return self.window
@@ -73,6 +81,8 @@ class HaloTrack(Track):
         self.count, self.step = axis.count, int(axis.step * scale)
         overhang = 0 if axis.valid else int(axis.pad * scale)
         self.length = self._origin(axis.count - 1) + returned - overhang
+        if axis.extra:
+            self.length = min(self.length, math.ceil((axis.length - 2 * axis.lost) * scale))
         expected = (axis.window - 2 * axis.halo * axis.valid) * scale
         if not self._is_rounding_of(expected) or not self._supplies_cores():
             raise SlicingError(
@@ -89,7 +99,9 @@ class HaloTrack(Track):
         # Here cores are placed by what the model is said to take off, so a length of whole strides has no slack.
         if axis.valid or (axis.pad and self._scale == 1):
             return expected // stride <= returned / stride <= -(-expected // stride)
-        return abs(returned - expected) < stride
+        # Strided layers without padding also lose their kernels' ends, which lie within the halo.
+        is_unpadded = axis.align > 1 and not axis.pad and 0 < expected - returned <= axis.halo * self._scale
+        return is_unpadded or abs(returned - expected) < stride
 
     def _origin(self, index: int) -> int:
         """The output cell at which the piece's result begins."""

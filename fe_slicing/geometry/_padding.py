@@ -1,5 +1,6 @@
 """Reading a box that may hang over an array's edges, as if the whole array had been padded."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ Extents = Mapping[int, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Padding:
-    mode: str = "constant"
+    """The mode of each cut axis, and the value for "constant"."""
+
+    modes: Mapping[int, str]
     value: Any = 0
 
 
@@ -25,16 +28,27 @@ def read_box(array: Any, shape: Shape, extents: Extents, padding: Padding) -> Te
     sources: dict[int, np.ndarray] = {}
     for axis, (start, stop) in extents.items():
         if start < 0 or stop > shape[axis]:
-            cells = _sources(np.arange(start, stop), shape[axis], padding.mode)
+            if padding.modes.get(axis) == "wrap":
+                return _wrapped(array, shape, extents, padding, axis)
+            cells = _sources(np.arange(start, stop), shape[axis], padding.modes[axis])
             start, stop = int(cells.min()), int(cells.max()) + 1
             sources[axis] = cells - start
         index[axis] = slice(start, stop)
     box = read(array, tuple(index))
     for axis, cells in sources.items():
         box = backend_of(box).take(box, cells, axis)
-        if padding.mode == "constant":
+        if padding.modes[axis] == "constant":
             box = _blanked(box, axis, np.arange(*extents[axis]), shape[axis], padding.value)
     return box
+
+
+def _wrapped(array: Any, shape: Shape, extents: Extents, padding: Padding, axis: int) -> Tensor:
+    """In parts, so that what lies between the two ends is not read."""
+    (start, stop), length = extents[axis], shape[axis]
+    edges = [start, *range(start - start % length + length, stop, length), stop]
+    spans = ((low % length, low % length + high - low) for low, high in itertools.pairwise(edges))
+    parts = [read_box(array, shape, {**extents, axis: span}, padding) for span in spans]
+    return backend_of(parts[0]).concat(parts, axis)
 
 
 def cells_read(start: int, stop: int, length: int, mode: str) -> slice:

@@ -4,17 +4,44 @@ A window's weight is a product over axes, and so is a cell's total. Dividing on 
 therefore normalises the blend, with no weight map and no final pass.
 """
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend._functions import to_number
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._windows import WindowAxis
 
-BLENDS = ("avg", "gaussian", "hann")
+OWN_WEIGHTS = "weights"
+TAPERS = ("avg", "gaussian", "hann")
+BLENDS = (*TAPERS, OWN_WEIGHTS)
+Taper = str | Callable[[int], Any]
+# Of the largest weight. A cell that only weights of 0 reach still gets a value, and float32 holds three axes' product.
+_LEAST_WEIGHT = 1e-10
 
 
-def taper(mode: str, size: int) -> np.ndarray:
-    """Sampled at cell centres, which keeps it above zero at both ends."""
+def checked_weights(given: Any) -> np.ndarray:
+    """A user's weights, scaled to a largest of 1."""
+    weights = np.asarray(to_number(given))
+    if weights.dtype.kind not in "biuf" or not weights.ndim:
+        raise TypeError(f"unslice_mode's weights must be an array of real numbers, but got {given!r}.")
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+        raise SlicingError("unslice_mode's weights must be finite and not negative, and some must be above 0.")
+    weights = weights.astype("float64")
+    return np.maximum(weights / weights.max(), _LEAST_WEIGHT ** min(3, weights.ndim))
+
+
+def taper(mode: Taper, size: int) -> np.ndarray:
+    """The built-in ones are sampled at cell centres, which keeps them above zero at both ends."""
+    if callable(mode):
+        if (weights := checked_weights(mode(size))).shape != (size,):
+            raise SlicingError(
+                f"unslice_mode was given a window's length, {size}, and returned weights of shape {weights.shape}. "
+                "Return one for each cell."
+            )
+        return weights
     position = (np.arange(size) + 0.5) / size - 0.5
     if mode == "gaussian":
         return np.exp(-0.5 * (8 * position) ** 2)
@@ -24,7 +51,7 @@ def taper(mode: str, size: int) -> np.ndarray:
 class AxisWeights:
     """Each window's share of the cells that it covers."""
 
-    def __init__(self, axis: WindowAxis, mode: str) -> None:
+    def __init__(self, axis: WindowAxis, mode: Taper) -> None:
         self._axis, self._taper, self._interior = axis, taper(mode, axis.window), axis.interior
 
     def variant(self, index: int) -> int:
@@ -34,6 +61,8 @@ class AxisWeights:
     def of(self, index: int) -> np.ndarray:
         index = self.variant(index)
         start, stop, _ = self._axis.span(index)
+        if not self._interior:
+            return self._taper[: stop - start] / self._axis.received(start, stop, self._taper)
         origin, totals = self._head if index <= self._interior.start else self._tail
         return self._taper[: stop - start] / totals[start - origin : stop - origin]
 

@@ -8,7 +8,8 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import border
 from fe_slicing.geometry._tracks import Span, Track, owned_cells
 
-PAD_MODES = ("cover", "nopad", "drop", "partial", "constant", "mirror", "edge")
+PADDINGS = ("constant", "mirror", "edge", "wrap")
+PAD_MODES = ("cover", "spread", "nopad", "drop", "partial", *PADDINGS)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -34,8 +35,10 @@ class WindowAxis(Track):
                 "Use pad_mode='cover', which pads it, or a smaller window."
             )
         to_reach_edge = ceil_div(max(0, length - window), stride) + 1
-        if pad_mode == "cover":
-            return cls(length, window, stride, to_reach_edge, max(0, length - window), window)
+        if pad_mode in ("cover", "spread"):
+            is_uneven = pad_mode == "spread" and to_reach_edge > 2 and (length - window) % stride
+            kind = SpreadAxis if is_uneven else cls
+            return kind(length, window, stride, to_reach_edge, max(0, length - window), window)
         count = min(to_reach_edge, ceil_div(length, stride))
         if pad_mode == "drop" and (count - 1) * stride + window > length:
             count -= 1
@@ -88,6 +91,11 @@ class WindowAxis(Track):
         return min(self.count, ceil_div(self.window, self.step) + self.is_moved)
 
     @property
+    def regular(self) -> range:
+        """The windows that are of full length, and lie a whole number of steps from the first."""
+        return range(self.count - (self.is_moved or self.last_size != self.window))
+
+    @property
     def interior(self) -> range:
         """The windows that overlap their neighbours just as they would on an endless axis."""
         first_irregular = self.last_start if self.is_moved else self.count * self.step
@@ -108,6 +116,44 @@ class WindowAxis(Track):
         reaches_edge = self.last_start + self.last_size >= self.length
         length = (math.ceil if reaches_edge else math.floor)(self.length * scale)
         return WindowAxis(length, window, step, self.count, start, size)
+
+
+@dataclass(frozen=True)
+class SpreadAxis(WindowAxis):
+    """Windows spread evenly from edge to edge. None lies as much as a step before its place under "cover"."""
+
+    scale: Fraction = Fraction(1)  # Starts are rounded to cells of the input, whatever cells they are counted in.
+
+    def start(self, index: int) -> int:
+        cells, unit = self.scale.numerator, self.scale.denominator
+        return round(index * (self.last_start * unit // cells) / (self.count - 1)) * cells // unit
+
+    @property
+    def _gap(self) -> Fraction:
+        """The mean distance between windows, in cells of the input."""
+        return self.last_start / self.scale / (self.count - 1)
+
+    @property
+    def has_gaps(self) -> bool:
+        return math.ceil(self._gap) * self.scale > self.window
+
+    @property
+    def depth(self) -> int:
+        return min(self.count, math.ceil(self.window / (math.floor(self._gap) * self.scale)))
+
+    @property
+    def regular(self) -> range:
+        return range(0)
+
+    interior = regular
+
+    def scaled(self, scale: Fraction) -> "SpreadAxis":
+        if (unit := scale.denominator) > 1 and any(self.start(index) % unit for index in range(self.count)):
+            raise SlicingError(
+                f"with scale={scale}, pad_mode='spread' puts windows between output cells on a length of "
+                f"{self.length}. Use pad_mode='constant', 'mirror' or 'edge', or have the model resize its result."
+            )
+        return SpreadAxis(**vars(super().scaled(scale)), scale=scale)
 
 
 def check_scale(window: int, stride: int, scale: Fraction) -> None:
@@ -137,3 +183,12 @@ class CropTrack(Track):
     @property
     def has_gaps(self) -> bool:
         return self._windows.has_gaps
+
+
+class FirstTrack(CropTrack):
+    """Each window supplies only the cells that no earlier one has."""
+
+    def span(self, index: int) -> Span:
+        start, stop, _ = self._windows.span(index)
+        first = max(start, self._windows.span(index - 1).stop) if index else start
+        return Span(first, stop, first - start)

@@ -51,9 +51,10 @@ class MergeContext:
 
     Attributes:
         key: The key being merged.
+        path: If that key holds a nest, the names and positions that lead to this merger's tensor in it.
         count: The number of pieces.
         plan: What this slicer's `_plan` returned, or None if this slicer cut nothing.
-        may_skip: Whether some pieces may never be added, because a `skip` leaves them out.
+        may_skip: Whether some pieces may never be added, because a `skip` or a mask leaves them out.
         weight: Gives the weight in a mean of the piece being added, from its index.
         fill: The value for cells that no piece covers.
         gradients: Whether the result must stay differentiable.
@@ -73,6 +74,7 @@ class MergeContext:
     weight: Callable[[int], Any] = equal_weight
     fill: Any = 0
     gradients: bool = True
+    path: tuple[Any, ...] = ()
     _slicer: object = field(default=None, repr=False, compare=False)  # Warnings come once for it.
     _home: Place | None = field(default=None, repr=False)  # Where the result ends up.
     _first_plan: Plan | None = field(default=None, repr=False)  # That of the first slicer that cuts.

@@ -10,9 +10,12 @@ from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place, refuse_mask
 from fe_slicing.backend._registry import find
+from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.merge._base import MergeContext, Merger
 
+Hook = Callable[[MergeContext], Merger]
+CheckPaths = Callable[[Sequence[KeyPath]], None]
 _ONE_OR_THE_OTHER = "Return one or the other; for no objects, return an empty array."
 
 
@@ -60,8 +63,9 @@ def leaf_merger(merger: Merger) -> Merger:
     return merger._mergers[0] if merger._mergers else merger._make()
 
 
-def key_merger(slicer: Any, hook: Callable[[MergeContext], Merger], context: MergeContext) -> Merger:
-    return (_WholeKeyMerger if slicer.takes_records else KeyMerger)(slicer, hook, context)
+def key_merger(slicer: Any, hook: Hook, context: MergeContext, check_paths: CheckPaths) -> Merger:
+    """`check_paths` is shown where the key's tensors lie."""
+    return (_WholeKeyMerger if slicer.takes_records else KeyMerger)(slicer, hook, context, check_paths)
 
 
 class KeyMerger(Merger):
@@ -69,14 +73,18 @@ class KeyMerger(Merger):
 
     borrows = True
 
-    def __init__(self, slicer: object, hook: Callable[[MergeContext], Merger], context: MergeContext) -> None:
+    def __init__(self, slicer: object, hook: Hook, context: MergeContext, check_paths: CheckPaths) -> None:
+        self._check_paths = check_paths
         self._slicer, self._hook, self._context = slicer, hook, replace(context, _slicer=slicer)
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
         self._skipped: tuple[int, list[Any]] | None = None
 
-    def _make(self) -> Merger:
-        if not isinstance(merger := self._hook(self._context), Merger):
+    def _make(self, position: int = 0) -> Merger:
+        context = self._context
+        if self._structure is not None and not self._structure.is_leaf:
+            context = replace(context, path=(*context.path, *self._steps[position]))
+        if not isinstance(merger := self._hook(context), Merger):
             raise TypeError(f"_merger must return a Merger, but returned {type(merger).__name__}.")
         return merger
 
@@ -98,7 +106,10 @@ class KeyMerger(Merger):
         try:
             if self._structure is None:
                 self._structure = self._structure_of(value)
-                self._mergers = [_Nothing() if leaf is None else self._make() for leaf in self._structure.leaves(value)]
+                self._steps, leaves = self._structure.steps(), self._structure.leaves(value)
+                if not self._context.path:  # Else a plain hook has handed on one tensor, and its key has been checked.
+                    self._check_paths([(self._context.key, *steps) for steps in self._steps])
+                self._mergers = [_Nothing() if leaf is None else self._make(n) for n, leaf in enumerate(leaves)]
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):
@@ -135,7 +146,7 @@ class KeyMerger(Merger):
         with contextlib.suppress(Exception):
             if (result := merger.result()) is not None:
                 return result
-        (index, samples), merger = self._skipped or (0, []), self._make()
+        (index, samples), merger = self._skipped or (0, []), self._make(position)
         merger.add(index, nest.map_leaves(zeros_like, self._given(samples[position])))
         result = merger.result()
         warn(

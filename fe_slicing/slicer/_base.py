@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
-from fe_slicing.config._arguments import Key, keys
+from fe_slicing.config._arguments import Key, KeyPath, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable, with_state
 from fe_slicing.errors import SlicingError
@@ -126,7 +126,8 @@ class Slicer:
 
     def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         """The merger of the streaming hook for one key, even if a subclass has overridden the plain one."""
-        return key_merger(self, self._merger, replace(context, fill=self._fe_resolve_fill(context.key, context.fill)))
+        context = replace(context, fill=self._fe_resolve_fill(context.key, context.fill))
+        return key_merger(self, self._merger, context, self._fe_check_paths)
 
     def _fe_can_cut(self) -> bool:
         return plain.cut_style(self) is not None
@@ -157,7 +158,7 @@ class Slicer:
         """Whether, under this plan, a cell of this output is a mean of several results."""
         return False
 
-    def _fe_finish_of(self, key: Key) -> Callable[[Tensor], Tensor] | None:
+    def _fe_finish_of(self, path: KeyPath) -> Callable[[Tensor], Tensor] | None:
         return None
 
     def _fe_may_lack_batch(self, rank: int) -> bool:
@@ -174,8 +175,11 @@ class Slicer:
     def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         """Refuse any argument that is given by key and names none of these."""
 
-    def _fe_check_joinable(self) -> None:
-        """Refuse if pieces may not be joined along axis 0 for one call."""
+    def _fe_check_paths(self, paths: Sequence[KeyPath]) -> None:
+        """Refuse any argument that is given by a path into one key, and leads to none of that key's tensors."""
+
+    def _fe_check_joinable(self, rank: int) -> None:
+        """Refuse if the pieces of an input of this rank may not be joined along axis 0 for one call."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_fe_memory", "_fe_settled")}

@@ -1,19 +1,21 @@
 """HaloSlicer."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from fe_slicing.config._arguments import choice, integer
+from fe_slicing.config._arguments import choice, derived, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._halos import HaloAxis
 from fe_slicing.geometry._plan import Plan, PlanContext
-from fe_slicing.geometry._windows import ceil_div
+from fe_slicing.geometry._windows import PADDINGS, ceil_div
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._base import Keys
-from fe_slicing.slicer._options import per_axis, sizes
+from fe_slicing.slicer._options import from_start, numbered, per_axis, sizes, written_out
 from fe_slicing.slicer._tiling import TilingSlicer
 
 
@@ -23,24 +25,33 @@ class HaloSlicer(TilingSlicer):
     Each piece carries real neighbours around its core, and only the core is kept. Pieces at the borders
     move inward instead of being padded, so the model's own padding acts as it would on the whole.
 
-    `halo`, `align` and `scale` take one number for all cut axes, or one entry per input axis. `pad_val`,
-    `scale`, `out_axes` and `fill` also take a dict by key.
+    `for_model` measures the arguments that depend on the model. `halo`, `pad_mode`, `align`, `scale` and `multiple`
+    take one value for all cut axes, or entries like the tile's. `pad_val`, `scale`, `out_axes`, `fill` and `finish`
+    also take a dict by key, and all but `pad_val` by a path into a nested output.
 
     Args:
-        tile_size: The core: one entry for each input axis; -1 for an axis that is not cut.
+        tile_size: The core: one entry for each input axis; -1 for an axis that is not cut, and `...` for any number
+            of those.
         halo: How far the model's receptive field reaches on each side, in input cells.
         slice: The keys to cut.
         unslice: The keys to merge.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
         valid: The model itself takes `halo` cells off each side.
-        pad_mode: "constant", "mirror" or "edge": treat the array as padded by `halo`, and keep its size.
+        pad_mode: "constant", "mirror", "edge" or "wrap": treat the array as padded by `halo`, and keep its size.
         pad_val: The value of constant padding.
         align: The model's total stride. `tile_size` and, unless `valid`, `halo` round up to it.
         scale: Output cells for each input cell.
         out_axes: For each cut axis, where it lies in the output.
         skip: Takes the first key's piece, halo included, and returns True if the model should not see it.
         fill: The value of skipped cores; by default `pad_val`.
+        finish: A cell-by-cell function, such as an argmax over channels, that is applied region by region.
+        multiple: For a model that takes only such lengths. The array counts as padded at its end to a multiple, by
+            `pad_mode` or else with `pad_val`, and the result is cropped back. `align` rounds up to it.
+
+    Attributes:
+        halo, align, scale, valid, multiple: In the form that the arguments have, and as one number where the cut axes
+            agree.
 
     Example:
         >>> def blur(x): return np.convolve(x, [1, 1, 1], mode="same")
@@ -52,7 +63,7 @@ class HaloSlicer(TilingSlicer):
 
     def __init__(
         self,
-        tile_size: Sequence[int],
+        tile_size: Sequence[Any],
         halo: int | Sequence[int],
         slice: Keys = None,
         unslice: Keys = (),
@@ -60,24 +71,28 @@ class HaloSlicer(TilingSlicer):
         ds_id: Filter = None,
         *,
         valid: bool = False,
-        pad_mode: str | None = None,
+        pad_mode: str | Sequence[Any] | None = None,
         pad_val: float | Mapping[Any, float] = 0.0,
         align: int | Sequence[int] = 1,
         scale: Any = 1,
         out_axes: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
         skip: Callable[[Any], Any] | None = None,
         fill: float | Mapping[Any, float] | None = None,
+        finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
+        multiple: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_tile = tile = sizes(tile_size, "tile_size")
-        cut = [axis for axis, size in enumerate(tile) if size != -1]
-        self._fe_configure(len(tile), cut, (), pad_val, scale, out_axes, skip, fill)
-        self._fe_halo = per_axis(halo, "halo", len(tile), cut, lambda n: integer(n, "halo", 0), None)
-        self._fe_align = per_axis(align, "align", len(tile), cut, lambda n: integer(n, "align", 1), None)
-        self._fe_valid = bool(valid)
-        self._fe_pad_mode = (
-            pad_mode if pad_mode is None else choice(pad_mode, "pad_mode", ("constant", "mirror", "edge"))
-        )
+        size = sizes(tile_size, "tile_size")
+        self._fe_tile = {axis: length for axis, length in numbered(size).items() if length != -1}
+        self._fe_configure(size, cut := list(self._fe_tile), (), pad_val, scale, out_axes, skip, fill, finish)
+
+        def whole(value: Any, name: str, least: int) -> dict[int, int]:
+            return per_axis(value, name, size, cut, partial(integer, name=name, minimum=least), None)
+
+        self._fe_halo, self._fe_valid = whole(halo, "halo", 0), bool(valid)
+        self._fe_multiple = whole(1 if multiple is None else multiple, "multiple", 1)
+        self._fe_align = {at: math.lcm(n, self._fe_multiple[at]) for at, n in whole(align, "align", 1).items()}
+        self._fe_pad_modes = parse_pad_modes(pad_mode, size, cut)
         for scales in self._fe_scale.values():
             for axis, factor in scales.items():
                 if self._fe_align[axis] % factor.denominator:
@@ -85,32 +100,60 @@ class HaloSlicer(TilingSlicer):
                         f"align={self._fe_align[axis]} times scale={factor} is not whole, so tiles would start between "
                         f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
                     )
-        if self.slice_inputs and self.unslice_inputs:
-            self._fe_check_keys(self.slice_inputs, self.unslice_inputs)
+        self._fe_check_named_keys()
+
+    @derived
+    def halo(self) -> Any:
+        return written_out(self._fe_halo, self._fe_size, 0)
+
+    @derived
+    def align(self) -> Any:
+        return written_out(self._fe_align, self._fe_size, 1)
+
+    @derived
+    def multiple(self) -> Any:
+        return written_out(self._fe_multiple, self._fe_size, 1)
+
+    @derived
+    def valid(self) -> bool:
+        return self._fe_valid
+
+    @derived
+    def scale(self) -> Any:
+        def plain(scales: Mapping[int, Any]) -> Any:
+            return written_out({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, self._fe_size, 1)
+
+        named = {path if path[1:] else path[0]: plain(scales) for path, scales in self._fe_scale.named.items()}
+        return named or plain(self._fe_scale.default)
 
     def _plan(self, context: PlanContext) -> Plan:
-        lengths, padded = self._fe_lengths(context), self._fe_pad_mode is not None
+        axes, lengths = {}, self._fe_lengths(context)
         try:
-            axes = {
-                at: HaloAxis.place(
-                    length, self._fe_tile[at], self._fe_halo[at], self._fe_align[at], self._fe_valid, padded
+            for at, length in lengths.items():
+                tile, halo, align, padded = (
+                    self._fe_tile[at],
+                    self._fe_halo[at],
+                    self._fe_align[at],
+                    at in self._fe_pad_modes,
                 )
-                for at, length in lengths.items()
-            }
+                axes[at] = HaloAxis.place(length, tile, halo, align, self._fe_valid, padded, self._fe_multiple[at])
         except SlicingError as error:
             raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        return GridPlan(context, axes, (), self._fe_pad_mode or "constant", self._fe_pad_val)
+        return GridPlan(context, axes, (), self._fe_pad_modes, self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
         if context.plan is not None and grid_of(context.plan) is None:
             self._fe_check_boxes(tiling_of(context.plan))
         margins = {at: ceil_div(halo, self._fe_align[at]) * self._fe_align[at] for at, halo in self._fe_halo.items()}
-        return self._fe_canvas(context.plan, context, "crop", margins=margins)
+        rank = 1 if context.plan is None else len(tiling_of(context.plan).shape)
+        return self._fe_canvas(context.plan, context, "crop", margins=from_start(margins, rank))
 
     def _fe_check_boxes(self, boxes: Any) -> None:
         """A subclass's own windows count as tiles with their halos, of which the inner cells are kept."""
-        if self._fe_valid or self._fe_pad_mode is not None:
-            raise SlicingError("valid and pad_mode need the built-in tiles. Leave them out, or override _merger too.")
+        if self._fe_valid or self._fe_pad_modes or set(self._fe_multiple.values()) != {1}:
+            raise SlicingError(
+                "multiple, valid and pad_mode need the built-in tiles. Leave them out, or override _merger too."
+            )
         for at, align in self._fe_align.items():
             if (boxes.starts[:, at] % align).any() or ((boxes.sizes[:, at] - boxes.shape[at]) % align).any():
                 raise SlicingError(
@@ -118,9 +161,15 @@ class HaloSlicer(TilingSlicer):
                     f"start on a multiple of align={align}, and have a length with the same remainder as the input's."
                 )
 
-    def _fe_check_joinable(self) -> None:
-        if self._fe_halo.get(0):
+    def _fe_check_joinable(self, rank: int) -> None:
+        if self._fe_halo.get(0) or self._fe_halo.get(-rank):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
                 "model would see across the joins. Add a batch axis, or use join='stack' or slices_per_call=1."
             )
+
+
+def parse_pad_modes(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, str]:
+    """For the axes that are padded."""
+    entries = per_axis(value, "pad_mode", size, cut, lambda mode: mode, None)
+    return {at: choice(mode, "pad_mode", PADDINGS) for at, mode in entries.items() if mode is not None}

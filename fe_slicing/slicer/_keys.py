@@ -9,10 +9,10 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend._places import Place, as_tensor, dtype_of, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
-from fe_slicing.config._arguments import Key
+from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import MissingKeyError, SlicingError, warn
-from fe_slicing.geometry._plan import Plan, levels_of
+from fe_slicing.geometry._plan import Plan, input_shape, levels_of
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,14 @@ class KeyedSlicer:
     def check_options(self, merged: Iterable[Key]) -> None:
         self.slicer._fe_check_keys(self.cuts, merged)
 
-    def check_joinable(self) -> None:
-        for level in self.flattened():
-            level.slicer._fe_check_joinable()
+    def check_joinable(self, plan: Plan) -> None:
+        for level, its_plan in self.with_plans(plan):
+            for part in level.flattened():
+                part.slicer._fe_check_joinable(len(input_shape(its_plan)))
 
-    def finishes(self, key: Key) -> list[Callable[[Any], Any]]:
+    def finishes(self, path: KeyPath) -> list[Callable[[Any], Any]]:
         """In the order in which they are applied."""
-        return [finish for level in reversed(self.cutters()) if (finish := level.slicer._fe_finish_of(key))]
+        return [finish for level in reversed(self.cutters()) if (finish := level.slicer._fe_finish_of(path))]
 
     def row_scale(self, key: Key) -> Fraction:
         """The model's own output is merged by the innermost level, so that level's scale applies."""

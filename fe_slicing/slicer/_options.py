@@ -8,37 +8,57 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.config._arguments import Key, integer, is_many, keys
+from fe_slicing.config._arguments import Key, KeyPath, integer, is_many, key
+from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError
 
 
 @dataclass(frozen=True)
 class ByKey:
-    """One value for every key, or a dict in which the keys that are left out get the default."""
+    """One value for every key, or a dict in which the keys that are left out get the default.
+
+    An entry may also be a path into a key's nest. A tensor gets the longest path that leads towards it.
+    """
 
     name: str
     default: Any
-    named: Mapping[Key, Any]
+    named: Mapping[KeyPath, Any]
 
     @classmethod
     def parse(cls, value: Any, name: str, check: Callable[[Any], Any], default: Any) -> "ByKey":
         if not isinstance(value, Mapping):
             return cls(name, check(value), {})
-        return cls(name, check(default), dict(zip(keys(list(value), name), map(check, value.values()), strict=True)))
+        paths = (entry if isinstance(entry, tuple) and entry else (entry,) for entry in value)
+        named = {(key(path[0], name), *path[1:]): check(own) for path, own in zip(paths, value.values(), strict=True)}
+        return cls(name, check(default), named)
 
-    def __getitem__(self, key: Key) -> Any:
-        return self.named.get(key, self.default)
+    def __getitem__(self, where: Key | KeyPath) -> Any:
+        path = where if isinstance(where, tuple) else (where,)
+        return next((self.named[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.named), self.default)
 
     def values(self) -> list[Any]:
         return [*self.named.values(), self.default]
 
+    def within(self, key: Key) -> list[Any]:
+        """The values that some tensor of a key may get."""
+        return [self[key], *(value for path, value in self.named.items() if path[0] == key)]
+
     def check_keys(self, known: Iterable[Key]) -> None:
         known = list(dict.fromkeys(known))
-        if strangers := [key for key in self.named if key not in known]:
+        if strangers := [path if path[1:] else path[0] for path in self.named if path[0] not in known]:
             raise SlicingError(
                 f"{self.name} has an entry for {strangers}, but applies only to the keys {known}. "
                 "Correct the key, or remove the entry."
             )
+
+    def check_paths(self, known: Sequence[KeyPath]) -> None:
+        """`known` lead to all the tensors of one key."""
+        for path in (path for path in self.named if known and path[0] == known[0][0]):
+            if all(own[: len(path)] != path for own in known):
+                raise SlicingError(
+                    f"{self.name} has an entry for {path}, but the paths to that output's tensors are {list(known)}. "
+                    "Correct the path, or remove the entry."
+                )
 
 
 def number(value: Any, name: str) -> Any:
@@ -63,26 +83,56 @@ def fraction(value: Any, name: str) -> Fraction:
     return value if isinstance(value, Fraction) else Fraction(float(value)).limit_denominator(10**6)
 
 
-def sizes(value: Any, name: str) -> tuple[int, ...]:
-    """A window or tile size: one entry for each input axis."""
+def sizes(value: Any, name: str, may_be_open: bool = True) -> tuple[Any, ...]:
+    """A window or tile size: one entry for each input axis, where `...` stands for any number of uncut axes."""
     if not is_many(value):
         raise TypeError(f"{name} needs one entry per input axis, such as (-1, -1, 64, 64), but got {value!r}.")
-    entries = tuple(integer(entry, f"Each entry of {name}") for entry in value)
-    if any(entry < 1 and entry != -1 for entry in entries) or not entries:
-        raise SlicingError(f"{name}={entries} is not valid. Each entry must be at least 1, or -1 for an uncut axis.")
+    entries = tuple(e if e is ... and may_be_open else integer(e, f"Each entry of {name}") for e in value)
+    if any(entry < 1 and entry != -1 for entry in numbered(entries, name).values()) or not entries:
+        raise SlicingError(
+            f"{name}={describe(entries)} is not valid. Each entry must be at least 1, or -1 for an uncut axis."
+        )
     return entries
 
 
+def numbered(entries: Sequence[Any], name: str = "") -> dict[int, Any]:
+    """By axis. Those after a `...` count from the end."""
+    gaps = [at for at, entry in enumerate(entries) if entry is ...]
+    if len(gaps) > 1:
+        raise SlicingError(f"{name}={describe(entries)} has more than one `...`. Give -1 for the axes in between.")
+    return {at - len(entries) * any(at > gap for gap in gaps): own for at, own in enumerate(entries) if own is not ...}
+
+
 def per_axis(
-    value: Any, name: str, rank: int, cut: Sequence[int], check: Callable[[Any], Any], neutral: Any
+    value: Any, name: str, size: Sequence[Any], cut: Sequence[int], check: Callable[[Any], Any], neutral: Any
 ) -> dict[int, Any]:
-    """One number, or one entry for each input axis, as a value for each cut axis."""
+    """One value, or entries like those of the window or tile `size`, as a value for each cut axis."""
     if not is_many(value):
         return dict.fromkeys(cut, check(value))
-    entries = list(value)
-    if len(entries) != rank:
-        raise SlicingError(f"{name}={value!r} must be one number, or have one entry for each of the {rank} input axes.")
-    for axis, entry in enumerate(entries):
+    given, axes = list(value), list(numbered(size))
+    entries = numbered(given, name)
+    if len(entries) == len(given) == len(axes):
+        entries = dict(zip(axes, given, strict=True))
+    elif len(entries) < len(given) and len(entries) <= len(axes) == len(size):
+        entries = {axis % len(size): entry for axis, entry in entries.items()}
+    elif len(entries) == len(given):
+        entries = {}
+    if not entries.keys() >= set(cut):
+        each = f"each of the {len(size)} input axes" if len(axes) == len(size) else f"each size in {describe(size)}"
+        raise SlicingError(f"{name}={describe(value)} must be one number, or have one entry for {each}.")
+    for axis, entry in entries.items():
         if axis not in cut and neutral is not None and entry not in (neutral, 0, -1, None):
             raise SlicingError(f"{name}={value!r} sets axis {axis}, which is not cut. Give that axis {neutral}.")
     return {axis: check(entries[axis]) for axis in cut}
+
+
+def from_start(by_axis: Mapping[int, Any], rank: int) -> dict[int, Any]:
+    return {axis % rank: value for axis, value in by_axis.items()}
+
+
+def written_out(by_axis: Mapping[int, Any], size: Sequence[Any], neutral: Any) -> Any:
+    """The reverse of `per_axis`: one value if the cut axes agree."""
+    if len(values := set(by_axis.values())) == 1:
+        return values.pop()
+    axes = iter(numbered(size))
+    return tuple(entry if entry is ... else by_axis.get(next(axes), neutral) for entry in size)

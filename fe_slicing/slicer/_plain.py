@@ -75,7 +75,11 @@ def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) ->
     if not cuts_plainly and merge_style(slicer) != PLAIN:
         return slicer._fe_merger(keyed, replace(context, plan=plan, count=count))
     record = plan.record if cuts_plainly else _Record(keyed, plan, count, range(count))  # type: ignore[union-attr]
-    return key_merger(slicer, partial(_Collector, keyed, record), replace(context, plan=plan, count=count))
+    return _collecting(keyed, record, replace(context, plan=plan, count=count))
+
+
+def _collecting(keyed: KeyedSlicer, record: "_Record | None", context: MergeContext) -> Merger:
+    return key_merger(keyed.slicer, partial(_Collector, keyed, record), context, keyed.slicer._fe_check_paths)
 
 
 @dataclass(frozen=True)
@@ -386,9 +390,7 @@ def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: Merg
     if record is None or (is_plain and not can_plan(keyed.slicer)):
         return _replayed(as_given, partial(make_merger, keyed, None), values, context)
     if is_plain:
-        return _replayed(
-            as_given, partial(key_merger, keyed.slicer, partial(_Collector, keyed, record)), values, context
-        )
+        return _replayed(as_given, partial(_collecting, keyed, record), values, context)
     return _replayed(record, record.merger, values, context)
 
 

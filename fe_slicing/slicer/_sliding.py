@@ -1,27 +1,26 @@
 """SlidingSlicer."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fe_slicing.config._arguments import DefaultText, Key, choice, integer, is_many, listed
+from fe_slicing.config._arguments import DefaultText, Key, KeyPath, choice, integer, is_many, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import may_overlap
 from fe_slicing.geometry._grid import GridPlan
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._reader import ReadOptions
-from fe_slicing.geometry._tapers import BLENDS
-from fe_slicing.geometry._windows import PAD_MODES, WindowAxis, check_scale
+from fe_slicing.geometry._tapers import BLENDS, OWN_WEIGHTS, checked_weights
+from fe_slicing.geometry._windows import PAD_MODES, PADDINGS, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge.canvas._options import MODES
+from fe_slicing.merge.canvas._options import MODES, OWNERS
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._keys import for_one_key
-from fe_slicing.slicer._options import ByKey, fraction, function, per_axis, sizes
+from fe_slicing.slicer._options import ByKey, fraction, numbered, per_axis, sizes
 from fe_slicing.slicer._tiling import TilingSlicer
 
 _AVG = DefaultText("avg")
@@ -31,20 +30,23 @@ class SlidingSlicer(TilingSlicer):
     """Slides a window over some axes, and blends the results where windows overlap.
 
     `pad_val`, `unslice_mode`, `unslice_shape`, `scale`, `out_axes`, `fill` and `finish` also take a dict by
-    key. `strides`, `overlap` and `scale` take one number for all cut axes, or one entry per input axis.
+    key, and all but `pad_val` by a path into a nested output, such as `("cls", 0)`. `strides`, `overlap` and `scale`
+    take one number for all cut axes, or entries like the window's.
 
     Args:
-        window_size: One entry for each input axis; -1 for an axis that is not cut.
+        window_size: One entry for each input axis; -1 for an axis that is not cut, and `...` for any number of those.
         strides: The distance between windows; by default the window's size. 0 leaves an axis uncut.
         pad_mode: What to do with a last window that would hang over the edge. "cover" ends it at the edge,
-            and pads only an axis shorter than the window. "nopad" moves it back, "drop" leaves it out,
-            "partial" shortens it, and "constant", "mirror" and "edge" pad it.
+            and pads only an axis shorter than the window. "spread" does too, and spaces all the windows evenly.
+            "nopad" moves it back, "drop" leaves it out, "partial" shortens it, and "constant", "mirror", "edge" and
+            "wrap" pad it.
         pad_val: The value of constant padding.
         slice: The keys to cut. They must agree on the cut axes.
         unslice: The keys to merge.
         unslice_mode: "avg", "gaussian" or "hann" blend; "sum", "max" and "min" do as they say; "vote" takes
-            the commonest label; "crop" gives each cell to the nearest window; "grid" keeps one value for
-            each window.
+            the commonest label; "crop" gives each cell to the nearest window, and "first" to the earliest; "grid"
+            keeps one value for each window. To blend with weights of your own, give a function from a window's length
+            to its weights, or an array over the cut axes.
         unslice_shape: The shape that the merged output must have, with -1 for any length.
         squeeze_window: Remove the axes whose window is 1 from each piece, and put them back afterwards.
         mode: The modes in which it is on.
@@ -67,13 +69,13 @@ class SlidingSlicer(TilingSlicer):
 
     def __init__(
         self,
-        window_size: Sequence[int],
+        window_size: Sequence[Any],
         strides: int | Sequence[int] = (),
         pad_mode: str = "cover",
         pad_val: float | Mapping[Any, float] = 0.0,
         slice: Keys = None,
         unslice: Keys = (),
-        unslice_mode: str | Mapping[Any, str] = _AVG,
+        unslice_mode: Any = _AVG,
         unslice_shape: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
         squeeze_window: bool = False,
         mode: Filter = None,
@@ -87,20 +89,18 @@ class SlidingSlicer(TilingSlicer):
         finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_window = window = sizes(window_size, "window_size")
-        self._fe_strides = _strides(window, strides, overlap)
+        size = sizes(window_size, "window_size")
+        self._fe_window, self._fe_strides = numbered(size), _strides(size, strides, overlap)
         self._fe_pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
-        squeezed = [axis for axis, size in enumerate(window) if size == 1 and squeeze_window]
-        self._fe_configure(len(window), list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill)
-        self._fe_rule = ByKey.parse(
-            unslice_mode, "unslice_mode", lambda m: str(choice(m, "unslice_mode", MODES)), "avg"
-        )
+        squeezed = [axis for axis, length in self._fe_window.items() if length == 1 and squeeze_window]
+        self._fe_configure(size, list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill, finish)
+        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, "avg")
+        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, "avg")
         self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda m: not isinstance(m, DefaultText), _AVG)
-        self._fe_finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
         self._fe_shape = ByKey.parse(
-            unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape"), None
+            unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape", False), None
         )
-        self._fe_by_output += [self._fe_rule, self._fe_finish, self._fe_shape]
+        self._fe_by_output += [self._fe_rule, self._fe_shape]
         self._fe_check_options()
 
     def _fe_check_options(self) -> None:
@@ -111,24 +111,12 @@ class SlidingSlicer(TilingSlicer):
             is_for_grid = [self._fe_rule[key] == "grid" and value != neutral for key, value in option.named.items()]
             if any(is_for_grid) or (self._fe_rule.default == "grid" and option.default != neutral):
                 raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
-        if self.slice_inputs and self.unslice_inputs:
-            self._fe_check_keys(self.slice_inputs, self.unslice_inputs)
-        elif self.slice_inputs:
-            self._fe_refuse_finish()
-
-    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
-        super()._fe_check_keys(cut, merged := list(merged))
-        if not merged:
-            self._fe_refuse_finish()
-
-    def _fe_refuse_finish(self) -> None:
-        if any(finish is not None for finish in self._fe_finish.values()):
-            raise SlicingError("finish would never run, since this slicer merges no output. Name one in `unslice`.")
+        self._fe_check_named_keys()
 
     def _plan(self, context: PlanContext) -> Plan:
         lengths = self._fe_lengths(context)
         for label, shape in context.shapes.items():
-            for axis, size in enumerate(self._fe_window):
+            for axis, size in self._fe_window.items():
                 if axis not in lengths and size not in (-1, shape[axis]):
                     raise SlicingError(
                         f"key {label} has shape {shape}, and a stride of 0 leaves axis {axis} uncut, but its window "
@@ -144,49 +132,58 @@ class SlidingSlicer(TilingSlicer):
         for scales in self._fe_scale.named.values() or [self._fe_scale.default]:
             for at, placed in axes.items():
                 placed.scaled(scales[at])
-        padding = self._fe_pad_mode if self._fe_pad_mode in ("mirror", "edge") else "constant"
-        return GridPlan(context, axes, self._fe_squeezed, padding, self._fe_pad_val)
+        paddings = dict.fromkeys(axes, self._fe_pad_mode) if self._fe_pad_mode in PADDINGS else None
+        return GridPlan(context, axes, self._fe_squeezed, paddings, self._fe_pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
-        key = context.key
-        plan = self._fe_plan_from_unslice_shape(key) if context.plan is None else context.plan
-        finish, shape, is_chosen = self._fe_finish[key], self._fe_shape[key], self._fe_is_chosen[key]
-        return self._fe_canvas(plan, context, self._fe_rule[key], finish=finish, shape=shape, is_chosen=is_chosen)
+        path = (context.key, *context.path)
+        plan = self._fe_plan_from_unslice_shape(path) if context.plan is None else context.plan
+        shape, is_chosen, weights = self._fe_shape[path], self._fe_is_chosen[path], self._fe_weights[path]
+        return self._fe_canvas(plan, context, self._fe_rule[path], shape=shape, is_chosen=is_chosen, weights=weights)
 
-    def _fe_plan_from_unslice_shape(self, key: Key) -> Plan | None:
-        shape, scales = self._fe_shape[key], self._fe_scale[key]
-        if shape is None or self._fe_rule[key] == "grid":
+    def _fe_plan_from_unslice_shape(self, path: KeyPath) -> Plan | None:
+        key, shape, scales = path[0], self._fe_shape[path], self._fe_scale[path]
+        if shape is None or self._fe_rule[path] == "grid":
             return None
-        at = self._fe_out_axes[key] or self._fe_cut
-        if max(at) >= len(shape) or any(shape[axis] == -1 for axis in at):
+        at = self._fe_out_axes[path] or self._fe_cut
+        if any(not -len(shape) <= axis < len(shape) or shape[axis] == -1 for axis in at):
             return None
         lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._fe_cut, at, strict=True)}
-        whole = tuple(lengths.get(axis, abs(size)) for axis, size in enumerate(self._fe_window))
+        whole = [1] * max(len(self._fe_window), len(shape) * (... in self._fe_size))
+        for axis, size in self._fe_window.items():
+            whole[axis] = lengths.get(axis, abs(size))
         return self._fe_plan(for_one_key(self, key), {key: np.broadcast_to(0, whole)}, ReadOptions())
 
     def _fe_blends(self, plan: Plan) -> bool:
-        return any(rule not in ("crop", "grid") for rule in self._fe_rule.values()) and may_overlap(plan)
+        return any(rule not in (*OWNERS, "grid") for rule in self._fe_rule.values()) and may_overlap(plan)
 
     def _fe_averages(self, plan: Plan, key: Key) -> bool:
-        return self._fe_blends(plan) and self._fe_rule[key] in BLENDS
-
-    def _fe_finish_of(self, key: Key) -> Callable[[Any], Any] | None:
-        return self._fe_finish[key]
+        return self._fe_blends(plan) and all(rule in BLENDS for rule in self._fe_rule.within(key))
 
     def _fe_row_scale(self, key: Key) -> Fraction:
         return Fraction(1) if self._fe_rule[key] == "grid" else super()._fe_row_scale(key)
 
 
-def _strides(window: Sequence[int], strides: Any, overlap: Any) -> dict[int, int]:
+def _rule(mode: Any) -> str:
+    is_own = callable(mode) or is_many(mode) or len(getattr(mode, "shape", ())) > 0
+    return OWN_WEIGHTS if is_own else str(choice(mode, "unslice_mode", MODES))
+
+
+def _weights(mode: Any) -> Any:
+    return None if isinstance(mode, str) else mode if callable(mode) else checked_weights(mode)
+
+
+def _strides(size: Sequence[Any], strides: Any, overlap: Any) -> dict[int, int]:
     """The stride of each cut axis."""
-    sized = [axis for axis, size in enumerate(window) if size != -1]
+    window = numbered(size)
+    sized = [axis for axis, length in window.items() if length != -1]
     if not listed(strides):
-        shares = per_axis(0 if overlap is None else overlap, "overlap", len(window), sized, _overlap, 0)
+        shares = per_axis(0 if overlap is None else overlap, "overlap", size, sized, _overlap, 0)
         return {axis: max(1, math.floor(window[axis] * (1 - share))) for axis, share in shares.items()}
     if overlap is not None:
         raise SlicingError("strides and overlap say the same thing. Give only one of them.")
     lowest = 0 if is_many(strides) else 1
-    steps = per_axis(strides, "strides", len(window), sized, lambda n: integer(n, "A stride", lowest), None)
+    steps = per_axis(strides, "strides", size, sized, lambda n: integer(n, "A stride", lowest), None)
     return {axis: step for axis, step in steps.items() if step}
 
 

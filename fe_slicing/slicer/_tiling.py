@@ -1,11 +1,11 @@
 """What SlidingSlicer and HaloSlicer share: their per-key arguments, and where the cut axes lie in an output."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
-from fe_slicing.config._arguments import Key, integer, listed
+from fe_slicing.config._arguments import Key, KeyPath, integer, listed
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape, cut_lengths
@@ -13,7 +13,7 @@ from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.canvas._merger import CanvasMerger
 from fe_slicing.merge.canvas._options import CanvasOptions
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._options import ByKey, fraction, function, number, per_axis
+from fe_slicing.slicer._options import ByKey, fraction, from_start, function, number, numbered, per_axis
 
 
 class TilingSlicer(Slicer):
@@ -22,7 +22,7 @@ class TilingSlicer(Slicer):
 
     def _fe_configure(
         self,
-        rank: int,
+        size: Sequence[Any],
         cut: Sequence[int],
         squeezed: Sequence[int],
         pad_val: Any,
@@ -30,19 +30,38 @@ class TilingSlicer(Slicer):
         out_axes: Any,
         skip: Any,
         fill: Any,
+        finish: Any,
     ) -> None:
+        """Axes after a `...` in `size` are negative, here and in every option that is given by axis."""
         if not cut:
             raise SlicingError(f"{self._fe_size_name} cuts no axis. Give a size for at least one.")
-        self._fe_rank, self._fe_cut, self._fe_squeezed = rank, tuple(cut), tuple(squeezed)
+        self._fe_size, self._fe_cut, self._fe_squeezed = size, tuple(cut), tuple(squeezed)
         self._fe_skip = function(skip, "skip")
         self._fe_pad_val = ByKey.parse(pad_val, "pad_val", partial(number, name="pad_val"), 0.0)
         self._fe_fill = ByKey.parse(fill, "fill", lambda value: None if value is None else number(value, "fill"), None)
         self._fe_scale = ByKey.parse(scale, "scale", self._fe_parse_scale, 1)
         self._fe_out_axes = ByKey.parse(out_axes, "out_axes", self._fe_parse_out_axes, None)
-        self._fe_by_output = [self._fe_fill, self._fe_scale, self._fe_out_axes]
+        self._fe_finish = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
+        self._fe_by_output = [self._fe_fill, self._fe_scale, self._fe_out_axes, self._fe_finish]
+        if paths := [path for path in self._fe_pad_val.named if path[1:]]:
+            raise TypeError(f"pad_val takes keys, but got the path {paths[0]}. Pass that array under a key of its own.")
+
+    def _fe_check_named_keys(self) -> None:
+        """As far as that can be done before a call."""
+        if self.slice_inputs and self.unslice_inputs:
+            self._fe_check_keys(self.slice_inputs, self.unslice_inputs)
+        elif self.slice_inputs:
+            self._fe_refuse_finish()
+
+    def _fe_refuse_finish(self) -> None:
+        if any(finish is not None for finish in self._fe_finish.values()):
+            raise SlicingError("finish would never run, since this slicer merges no output. Name one in `unslice`.")
+
+    def _fe_fits(self, rank: int) -> bool:
+        return rank >= len(self._fe_size) - 1 if ... in self._fe_size else rank == len(self._fe_size)
 
     def _fe_parse_scale(self, value: Any) -> dict[int, Fraction]:
-        scales = per_axis(value, "scale", self._fe_rank, self._fe_cut, partial(fraction, name="scale"), 1)
+        scales = per_axis(value, "scale", self._fe_size, self._fe_cut, partial(fraction, name="scale"), 1)
         if min(scales.values()) <= 0:
             raise SlicingError(f"scale must be above 0, but got {value!r}.")
         squeezed = [axis for axis in self._fe_cut if axis in self._fe_squeezed]
@@ -62,37 +81,46 @@ class TilingSlicer(Slicer):
 
     def _fe_lengths(self, context: PlanContext) -> dict[int, int]:
         for label, shape in context.shapes.items():
-            if len(shape) != self._fe_rank:
+            if not self._fe_fits(len(shape)):
                 raise SlicingError(
-                    f"key {label} has shape {shape}, but {self._fe_size_name} has {self._fe_rank} entries. Give one "
-                    "entry for each axis, batch and channels too, with -1 for an axis that is not cut."
+                    f"key {label} has shape {shape}, but {self._fe_size_name} has {len(numbered(self._fe_size))} "
+                    "entries. Give one entry for each axis, batch and channels too, with -1 for an axis that is not "
+                    "cut, or `...` for any number of those."
                 )
         return dict(zip(self._fe_cut, cut_lengths(context.shapes, self._fe_cut), strict=True))
 
-    def _fe_output_axes(self, key: Key, cut: Sequence[int], shape: Shape) -> tuple[Sequence[int], Sequence[int]]:
+    def _fe_output_axes(
+        self, path: KeyPath, input_rank: int, cut: Sequence[int], shape: Shape
+    ) -> tuple[Sequence[int], Sequence[int]]:
         """Where the axes that a plan cuts lie in the merged output, and which of its axes a result of `shape` lacks."""
-        declared = self._fe_out_axes[key]
+        declared = self._fe_out_axes[path]
         if declared is None:
-            if len(shape) != self._fe_rank - len(self._fe_squeezed):
+            if not self._fe_fits(rank := len(shape) + len(self._fe_squeezed)):
                 raise SlicingError(
-                    f"expected a result of rank {self._fe_rank - len(self._fe_squeezed)}, like the piece, but got "
+                    f"expected a result of rank {input_rank - len(self._fe_squeezed)}, like the piece, but got "
                     f"shape {shape}. Say where the cut axes lie with out_axes. For one value per piece, use "
                     "SlidingSlicer's unslice_mode='grid', or MeanUnslicer. For a detector, add a BoxUnslicer with no "
                     "key, which takes the boxes and their scores together."
                 )
-            return cut, self._fe_squeezed
+            moved = {axis % input_rank: axis % rank for axis in numbered(self._fe_size)}
+            if rank != input_rank and (others := sorted(set(cut) - set(moved))):
+                raise SlicingError(
+                    f"its plan cuts the axes {others}, which a result of another rank may lack. Give them a size."
+                )
+            return [moved.get(axis, axis) for axis in cut], [axis % rank for axis in self._fe_squeezed]
         rank = len(shape) + sum(axis in self._fe_squeezed for axis in self._fe_cut)
         axes = [axis % rank for axis in declared if -rank <= axis < rank]
         if len(set(axes)) != len(declared):
             raise SlicingError(
                 f"out_axes={declared} does not fit a result of shape {shape}. Name distinct axes that it has."
             )
-        if others := sorted(set(cut) - set(self._fe_cut)):
+        places = dict(zip(self._fe_cut, axes, strict=True))
+        moved = {axis % input_rank: at for axis, at in places.items()}
+        if others := sorted(set(cut) - set(moved)):
             raise SlicingError(
                 f"its plan cuts the axes {others}, for which out_axes has no entry. Give them a {self._fe_size_name}."
             )
-        places = dict(zip(self._fe_cut, axes, strict=True))
-        return [places[axis] for axis in cut], [at for axis, at in places.items() if axis in self._fe_squeezed]
+        return [moved[axis] for axis in cut], [at for axis, at in places.items() if axis in self._fe_squeezed]
 
     def _fe_canvas(self, plan: Plan | None, context: MergeContext, mode: str, **options: Any) -> Merger:
         if plan is None:
@@ -100,24 +128,31 @@ class TilingSlicer(Slicer):
                 "there is no shape to merge into, because this slicer has cut nothing. Give it a `slice` key that "
                 "is present; by hand, cut first or pass original_data."
             )
-        key, rank, expected = context.key, tiling_of(plan).rank, self._fe_rank - len(self._fe_squeezed)
+        path, rank, input_rank = (context.key, *context.path), tiling_of(plan).rank, len(tiling_of(plan).shape)
+        expected = (input_rank if ... in self._fe_size else len(self._fe_size)) - len(self._fe_squeezed)
         if rank not in (None, expected):
             raise SlicingError(
                 f"its plan cuts pieces of rank {rank}, but {self._fe_size_name} and squeeze_window ask for rank "
                 f"{expected}. Give one entry for each input axis, and have its `cut` drop just the squeezed ones."
             )
-        fill, output_axes = self._fe_resolve_fill(key, context.fill), partial(self._fe_output_axes, key)
-        return CanvasMerger(CanvasOptions(self, mode, fill, self._fe_scale[key], output_axes, **options), plan, context)
+        fill, output_axes = self._fe_resolve_fill(path, context.fill), partial(self._fe_output_axes, path, input_rank)
+        scales = from_start(self._fe_scale[path], input_rank)
+        own = CanvasOptions(self, mode, fill, scales, output_axes, finish=self._fe_finish[path], **options)
+        return CanvasMerger(own, plan, context)
 
-    def _fe_fill_for(self, key: Key) -> Any:
+    def _fe_fill_for(self, key: Key | KeyPath) -> Any:
         return self._fe_pad_val[key] if self._fe_fill[key] is None else self._fe_fill[key]
 
+    def _fe_finish_of(self, path: KeyPath) -> Callable[[Any], Any] | None:
+        return self._fe_finish[path]
+
     def _fe_may_lack_batch(self, rank: int) -> bool:
-        return 0 in self._fe_cut or len(self._fe_cut) == self._fe_rank - 1
+        rank = rank + len(self._fe_squeezed) if ... in self._fe_size else len(self._fe_size)
+        return any(axis in (0, -rank) for axis in self._fe_cut) or len(self._fe_cut) == rank - 1
 
     def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
-        is_for_this_output = key in self._fe_pad_val.named and not is_cut
-        if self._fe_fill[key] is None and self._fe_pad_val[key] != 0 and not is_for_this_output:
+        is_for_this_output = (key,) in self._fe_pad_val.named and not is_cut
+        if set(self._fe_fill.within(key)) == {None} and self._fe_pad_val[key] != 0 and not is_for_this_output:
             warn(
                 self,
                 "fill",
@@ -126,7 +161,7 @@ class TilingSlicer(Slicer):
                 "a label. Say what those cells should get with fill.",
             )
 
-    def _fe_resolve_fill(self, key: Key, skippers_fill: Any) -> Any:
+    def _fe_resolve_fill(self, key: Key | KeyPath, skippers_fill: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
         is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
         return skippers_fill if is_unset else self._fe_fill_for(key)
@@ -146,3 +181,9 @@ class TilingSlicer(Slicer):
                 f"{type(self).__name__}: scale has no effect, since this slicer merges no output. An unslicer of "
                 "objects counts cells of the input, so undo any resizing in the model, and leave scale out.",
             )
+        if not merged:
+            self._fe_refuse_finish()
+
+    def _fe_check_paths(self, paths: Sequence[KeyPath]) -> None:
+        for option in self._fe_by_output:
+            option.check_paths(paths)

@@ -10,9 +10,9 @@ from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import differing, disagree
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import dtype_of, shape_of
-from fe_slicing.config._arguments import Key
-from fe_slicing.config._traceable import arguments_of, describe
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
+from fe_slicing.config._arguments import DefaultText, Key
+from fe_slicing.config._traceable import arguments_of, defaults_of, describe
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._boxes import boxes_of
 from fe_slicing.geometry._grid import grid_of
@@ -38,7 +38,7 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
     record = {}
     for number, own in enumerate(level for top in blocks.slicers for level in top.cutters()):
         record[f"slicer {number}"] = own.name
-        record.update({f"slicer {number}'s {name}": _stable(value) for name, value in arguments_of(own.slicer).items()})
+        record.update({f"slicer {number}'s {name}": text for name, text in _arguments(own.slicer)})
     for number, level in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
         if sums := [boxes_of(plan).checksum() for plan in level.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
@@ -48,6 +48,20 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
         {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
     )
     return record
+
+
+def _arguments(slicer: Any) -> Iterator[tuple[str, str]]:
+    """A default is marked, since a journal from before the class had that argument matches it."""
+    defaults = defaults_of(slicer)
+    for name, value in arguments_of(slicer).items():
+        text = _stable(nest.map_leaves(_summed, value) if name == "unslice_mode" else value)
+        yield name, DefaultText(text) if name in defaults and text == _stable(defaults[name]) else text
+
+
+def _summed(weights: Any) -> Any:
+    if not is_array(weights):
+        return weights
+    return f"weights of shape {shape_of(weights)} with checksum {checksum(np.array(to_number(weights), '<f4')):08x}"
 
 
 def _stable(value: Any) -> str:
@@ -93,7 +107,7 @@ def resumed_sizes(
         if changes := [
             f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
             for name in {**then, **now}
-            if then.get(name) != now.get(name)
+            if then.get(name) != now.get(name) and (name in then or not isinstance(now[name], DefaultText))
         ]:
             raise SlicingError(
                 f"Cannot resume {journal.path}, because the plan differs: {'; '.join(changes)}. Restore that, or pass "

@@ -31,7 +31,7 @@ class Finisher:
         context: MergeContext,
     ) -> None:
         self._finish, self._owner, self._workspace, self._axes, self._context = finish, owner, workspace, axes, context
-        self._topic = ("cell by cell", context.key)
+        self._topic = ("cell by cell", context.key, *context.path)
         self._is_checked, self._tries = self._topic in settled(owner), 0
         self._blank: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -136,7 +136,7 @@ class Finisher:
     def _refuse_labels(self, result: Tensor, channels: int) -> None:
         """It has reduced the channels, and an outer level is to average what is left."""
         outer, dtype = self._context._averaged_by, backend_of(result).dtype(result)
-        topic = ("averaged", outer, self._context.key)
+        topic = ("averaged", outer, self._context.key, *self._context.path)
         if topic in settled(self._owner) or dtypes.kind(dtype) not in "iuf":
             return
         values = self._sample(result)[0]

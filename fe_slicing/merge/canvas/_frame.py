@@ -12,7 +12,7 @@ from fe_slicing.geometry._boxes import Boxes, BoxTrack
 from fe_slicing.geometry._grid import unravel
 from fe_slicing.geometry._piece import Window
 from fe_slicing.geometry._plan import Shape
-from fe_slicing.geometry._tapers import AxisWeights, taper
+from fe_slicing.geometry._tapers import AxisWeights, Taper, taper
 from fe_slicing.geometry._tracks import Track
 
 
@@ -83,7 +83,7 @@ class Frame:
         """Which of a piece's cells it is to have whatever their distance, if its plan says so."""
         return None
 
-    def weights(self, mode: str) -> list[Any]:
+    def weights(self, mode: Taper) -> list[Any]:
         return [AxisWeights(track.windows, mode) for track in self.tracks]
 
     def locate(self, index: int) -> list[Slot]:
@@ -176,7 +176,7 @@ class BoxFrame(Frame):
             inside = inside & self.along_track(number, (cells >= start) & (cells < stop))
         return inside
 
-    def weights(self, mode: str) -> list[Any]:
+    def weights(self, mode: Taper) -> list[Any]:
         return [_BoxWeights(track, mode) for track in self.tracks]
 
 
@@ -184,7 +184,7 @@ class _BoxWeights(NamedTuple):
     """Like AxisWeights, but not divided ahead of time."""
 
     track: Track
-    mode: str
+    mode: Taper
 
     def variant(self, index: int) -> int:
         return self.track.size(index)

@@ -93,3 +93,12 @@ class Nearest(Rule):
         for keys, values in others:
             chosen, best = backend.where(keys < best, values, chosen), backend.minimum(keys, best)
         return chosen
+
+
+class Earliest(Nearest):
+    """A cell goes to the first window of those that ran."""
+
+    def _keys(self, slots: Sequence[Slot]) -> np.ndarray:
+        counts = [track.windows.count for track in self._frame.tracks]
+        turn = np.ravel_multi_index([slot.number for slot in slots], counts) if self._frame.is_grid else slots[0].number
+        return np.full(self._frame.cut_shape([slot.source.stop - slot.source.start for slot in slots]), turn)

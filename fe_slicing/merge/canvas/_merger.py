@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Place, Workspace, as_tensor, shape_of
@@ -18,8 +20,8 @@ from fe_slicing.merge._output import Output
 from fe_slicing.merge.canvas._compiled import CompiledBlend, is_compilable
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.merge.canvas._frame import Frame
-from fe_slicing.merge.canvas._layered import Nearest, Vote
-from fe_slicing.merge.canvas._options import CanvasOptions, box_frame, grid_frame
+from fe_slicing.merge.canvas._layered import Earliest, Nearest, Vote
+from fe_slicing.merge.canvas._options import OWNERS, CanvasOptions, box_frame, grid_frame
 from fe_slicing.merge.canvas._rules import Blend, Combine, ExactMean, Rule
 from fe_slicing.merge.canvas._runs import Run, find_runs
 
@@ -29,18 +31,20 @@ _SLAB_CELLS_ON_DEVICE = 1 << 26
 
 
 def _rule_for(
-    mode: str, frame: Frame, workspace: Workspace, sample: Tensor, may_skip: bool, may_be_whole: bool
+    mode: str, weights: Any, frame: Frame, workspace: Workspace, sample: Tensor, may_skip: bool, may_be_whole: bool
 ) -> Rule:
-    if mode == "nearest":
-        return Nearest(frame, workspace)
+    if mode in ("nearest", "earliest"):
+        return (Nearest if mode == "nearest" else Earliest)(frame, workspace)
+    if isinstance(weights, np.ndarray):
+        return Blend(weights, frame, workspace, may_skip, may_be_whole)
     if mode == "vote":
         return Vote(frame, workspace, may_skip)
     if mode == "avg" and dtypes.is_exact(workspace.dtype):
         return ExactMean(frame, workspace, may_skip)
     if mode in BLENDS:
         blend = CompiledBlend if frame.is_grid and is_compilable(workspace, sample) else Blend
-        return blend(frame.weights(mode), frame, workspace, may_skip, may_be_whole)
-    op = {"sum": "add", "crop": "set", "grid": "set"}.get(mode, mode)
+        return blend(frame.weights(mode if weights is None else weights), frame, workspace, may_skip, may_be_whole)
+    op = {"sum": "add", "crop": "set", "first": "set", "grid": "set"}.get(mode, mode)
     return Combine(op, frame, workspace, may_skip, may_be_whole)
 
 
@@ -58,20 +62,26 @@ class CanvasMerger(Merger):
         self._mode = "crop" if whole.has_halos else options.mode
         self._fe_overlaps = self._mode != "grid" and not whole.has_halos
         # The owner of a cell is only known ahead of time if every window of a grid runs.
-        if self._mode == "crop" and self._has_holes and not whole.has_halos:
-            self._mode = "nearest"
+        if self._mode in OWNERS and self._has_holes and not whole.has_halos:
+            self._mode = "nearest" if self._mode == "crop" else "earliest"
         self._rule: Rule | None = None
         self._output: Output | None = None
         self._done = 0
         self._checked: Shape | None = None
 
+    @property
+    def _has_weight_map(self) -> bool:
+        return isinstance(self._options.weights, np.ndarray)
+
     def _fe_copies(self) -> int:
-        copies = {"vote": 5, "nearest": 3}.get(self._mode, 0)
-        return copies * self._tiling.depth if copies else 1 if self._is_grid else 2
+        copies = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode, 0)
+        return copies * self._tiling.depth if copies else 1 if self._is_grid and not self._has_weight_map else 2
 
     def _fe_fixed_bytes(self, width: int) -> int:
         if self._mode not in BLENDS:
             return 0
+        if self._has_weight_map:
+            return 2 * self._options.weights.nbytes
         # The taper and the totals at both ends in float64, and the shares of each window near an end.
         cells = (axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in self._tiling.whole_axes)
         return int(sum(cells) * max(self._options.scales.values()))
@@ -91,7 +101,7 @@ class CanvasMerger(Merger):
         if options.finish is None:
             self._check_declared(frame.shape)
         may_be_whole = options.finish is None and workspace.resting_device(context._home) == workspace.device
-        self._rule = _rule_for(self._mode, frame, workspace, value, self._has_holes, may_be_whole)
+        self._rule = _rule_for(self._mode, options.weights, frame, workspace, value, self._has_holes, may_be_whole)
         self._finish = options.finish and Finisher(options.finish, options.owner, workspace, frame.axes, context)
         is_doubtful = not options.is_chosen and "labels" not in settled(options.owner) and not is_traced(value)
         if is_doubtful and isinstance(self._rule, ExactMean):

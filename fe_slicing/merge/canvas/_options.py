@@ -11,12 +11,13 @@ from fe_slicing.geometry._boxes import Boxes
 from fe_slicing.geometry._grid import GridPlan
 from fe_slicing.geometry._halos import HaloTrack
 from fe_slicing.geometry._parts import Block, TrackPart
-from fe_slicing.geometry._tapers import BLENDS
+from fe_slicing.geometry._tapers import TAPERS
 from fe_slicing.geometry._tracks import Track
-from fe_slicing.geometry._windows import CropTrack, WindowAxis, ceil_div
+from fe_slicing.geometry._windows import CropTrack, FirstTrack, WindowAxis, ceil_div
 from fe_slicing.merge.canvas._frame import BoxFrame, Frame, with_axes
 
-MODES = (*BLENDS, "sum", "max", "min", "vote", "crop", "grid")
+MODES = (*TAPERS, "sum", "max", "min", "vote", "crop", "first", "grid")
+OWNERS = {"crop": CropTrack, "first": FirstTrack}  # The modes that give each cell to one window.
 Extent = tuple[int, int, int, int]  # An axis of the whole output, and the count, step and length of pieces on it.
 
 
@@ -26,7 +27,7 @@ class CanvasOptions:
 
     Attributes:
         owner: The slicer, for which checks and warnings come once.
-        mode: One of `MODES`.
+        mode: One of `MODES`, or `OWN_WEIGHTS`.
         fill: The value of cells that no piece covers.
         scales: Output cells for each input cell, by input axis.
         output_axes: From the input's cut axes and a result's shape: where those lie in the output, and which of the
@@ -35,6 +36,7 @@ class CanvasOptions:
         finish: Applied to each finished region.
         shape: The shape that the output must have.
         is_chosen: Whether the user named the mode.
+        weights: The user's own: a function of a window's length, or an array over the cut axes.
     """
 
     owner: object
@@ -46,6 +48,7 @@ class CanvasOptions:
     finish: Callable[[Tensor], Tensor] | None = None
     shape: Shape | None = None
     is_chosen: bool = True
+    weights: Any = None
 
 
 def grid_frame(options: CanvasOptions, mode: str, grid: GridPlan, shape: Shape) -> tuple[Frame, list[Extent]]:
@@ -60,7 +63,7 @@ def grid_frame(options: CanvasOptions, mode: str, grid: GridPlan, shape: Shape) 
         for at, axis, out in zip(grid.axes, grid.whole_axes, axes, strict=True):
             scale = options.scales.get(at, Fraction(1))
             track = HaloTrack(axis, scale, lengths[out]) if grid.has_halos else axis.scaled(scale)
-            tracks.append(CropTrack(track) if mode == "crop" and not grid.has_halos else track)  # type: ignore[arg-type]
+            tracks.append(OWNERS[mode](track) if mode in OWNERS and not grid.has_halos else track)  # type: ignore[arg-type]
     own = [track if part is None else TrackPart(track, part) for track, part in zip(tracks, grid.parts, strict=True)]
     extents = [(axis, track.count, track.step, track.length) for axis, track in zip(axes, tracks, strict=True)]
     return Frame(own, axes, shape, inserted), extents

@@ -10,12 +10,11 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Workspace
-from fe_slicing.geometry._tapers import AxisWeights
 from fe_slicing.merge.canvas._buffers import Buffer, RingBuffer
 from fe_slicing.merge.canvas._frame import Frame, Slot
 from fe_slicing.merge.canvas._functional import FunctionalBuffer, SplicedBuffer
 from fe_slicing.merge.canvas._runs import Run
-from fe_slicing.merge.canvas._weights import Weights, outer
+from fe_slicing.merge.canvas._weights import WeightMap, Weights, outer
 
 
 class Rule(ABC):
@@ -130,16 +129,16 @@ class Combine(Rule):
 
 
 class Blend(Rule):
-    """A weighted mean, in one multiply-add for each window."""
+    """A weighted mean, in one multiply-add for each window. `shares` has each track's, or is one array for all."""
 
-    def __init__(
-        self, shares: Sequence[AxisWeights], frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool
-    ) -> None:
-        super().__init__(frame, workspace, may_skip, may_be_whole)
+    def __init__(self, shares: Any, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+        is_map = isinstance(shares, np.ndarray)
+        super().__init__(frame, workspace, may_skip or is_map, may_be_whole)
         self._dtype = workspace.supported(dtypes.mean_dtype(workspace.dtype))
         wide = dtypes.sum_dtype(self._dtype)
         real = "float64" if wide in ("float64", "complex128") else "float32"
-        self._weights = Weights(frame, workspace, shares, wide if not workspace.in_place else real)
+        kind: Any = WeightMap if is_map else Weights
+        self._weights = kind(frame, workspace, shares, wide if not workspace.in_place else real)
         self._cells = (self._final_buffer if wide == self._dtype else self._buffer)("add", 0, wide)
         self._start_tally(real)
 

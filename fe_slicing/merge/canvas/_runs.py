@@ -33,7 +33,7 @@ def find_runs(frame: Frame, indices: range, cells: int) -> Iterator[tuple[int, R
         yield from ((index, None) for index in indices)
         return
     # Windows at a row's ends have weights of their own. They join in if a table of the row's weights is small.
-    is_last_whole = not track.is_moved and track.last_start + track.window <= track.length
-    regular = range(track.count - (not is_last_whole)) if track.count * cells <= _SMALL_ROW else track.interior
+    whole = track.regular[: track.count - (track.last_start + track.window > track.length)]
+    regular = whole if track.count * cells <= _SMALL_ROW else track.interior
     for index, many in runs(indices, frame.counts, regular):
         yield index, Run(many, track.window, track.step) if many > 1 else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Workspace
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tapers import AxisWeights
 from fe_slicing.merge.canvas._frame import Frame, Slot
 
@@ -19,6 +20,25 @@ def outer(frame: Frame, workspace: Workspace, vectors: Sequence[np.ndarray], dty
     """The product of one vector for each track, shaped to broadcast against the output."""
     factors = [workspace.constant(frame.along_track(number, vector), dtype) for number, vector in enumerate(vectors)]
     return reduce(lambda a, b: a * b, factors)
+
+
+class WeightMap:
+    """A user's array of weights. It need not be a product over axes, so what each cell receives must be counted."""
+
+    def __init__(self, frame: Frame, workspace: Workspace, weights: np.ndarray, dtype: str) -> None:
+        self._frame, sizes = frame, [track.windows.size(0) for track in frame.tracks]
+        if [n for n in weights.shape if n != 1] != [n for n in sizes if n != 1]:
+            raise SlicingError(
+                f"unslice_mode has weights of shape {weights.shape}, but a window's result has the lengths "
+                f"{tuple(sizes)} on the cut axes. Give weights of that shape."
+            )
+        if not frame.is_grid and any(len(set(map(track.size, range(track.count)))) > 1 for track in frame.tracks):
+            raise SlicingError("an array of weights needs windows of one size. Give a function of a window's length.")
+        weights = weights.reshape(sizes).transpose(np.argsort(frame.axes)).reshape(frame.cut_shape(sizes))
+        self._weights = workspace.constant(np.ascontiguousarray(weights), dtype)
+
+    def of(self, slots: Sequence[Slot]) -> Tensor:
+        return self._weights[self._frame.index([slot.source for slot in slots])]
 
 
 class Weights:
