@@ -32,10 +32,12 @@ from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._concat import ConcatSlicer
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._halo import HaloSlicer
+from fe_slicing.slicer._masked import MaskedSlicer
 from fe_slicing.slicer._nested import NestedSlicer
 from fe_slicing.slicer._sliding import SlidingSlicer
 from fe_slicing.slicer._unslicers import (
     ConcatUnslicer,
+    DropUnslicer,
     MaxUnslicer,
     MeanUnslicer,
     MinUnslicer,
@@ -121,6 +123,7 @@ __all__ = [
     "Delete",
     "Dice",
     "DiceLoss",
+    "DropUnslicer",
     "EarlyStopping",
     "EpochScheduler",
     "Estimator",
@@ -128,6 +131,7 @@ __all__ = [
     "HaloSlicer",
     "InstanceUnslicer",
     "LambdaOp",
+    "MaskedSlicer",
     "MaxUnslicer",
     "MeanSquaredError",
     "MeanUnslicer",

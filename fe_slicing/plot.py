@@ -9,22 +9,27 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.geometry._grid import grid_of
-from fe_slicing.geometry._plan import Plan, summary_of
+from fe_slicing.geometry._plan import Plan, kept_of, summary_of
 
 _MOST_DRAWN = 1_000_000
 _MOST_PIXELS = 2000
-_PIECE, _CORE, _PADDING = "#1f6feb", "#f0883e", "#cf222e"
+_PIECE, _CORE, _PADDING, _LEFT_OUT = "#1f6feb", "#f0883e", "#cf222e", "#8c959f"
 Box = tuple[tuple[int, int], ...]
 
 
 class _Layout(NamedTuple):
-    """A plan on the one or two axes that are shown. `plane` fixes any other cut axis."""
+    """A plan on the one or two axes that are shown. `plane` fixes any other cut axis.
+
+    `pieces` and `cores` are of the pieces that run, and `left_out` has the cores of those that a mask does not keep.
+    """
 
     shape: tuple[int, ...]
     axes: list[int]
     plane: dict[int, int]
     pieces: list[Box]
     cores: list[Box]
+    left_out: list[Box]
+    is_kept: np.ndarray
 
     @property
     def lengths(self) -> list[int]:
@@ -32,7 +37,7 @@ class _Layout(NamedTuple):
 
 
 def plot_plan(plan: Plan, image: Any = None) -> Any:
-    """Draw a plan's pieces, halos and padding, and beside them how many pieces cover each cell.
+    """Draw a plan's pieces, halos and padding and what a mask leaves out, and beside them how many cover each cell.
 
     With three or more cut axes, it shows the last two, on the plane through the middle of the others.
 
@@ -60,7 +65,7 @@ def plot_plan(plan: Plan, image: Any = None) -> Any:
     (_draw_line if is_line else _draw_plane)(left, right, layout, None if image is None else _backdrop(image, layout))
     left.set_title("Pieces" + "".join(f", at {cell} on axis {axis}" for axis, cell in layout.plane.items()))
     right.set_title("Pieces that count for each cell")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(summary_of(plan), wrap=True)
     return figure
 
@@ -80,9 +85,13 @@ def _layout(plan: Plan) -> _Layout:
         cut = [a for a in range(len(shape)) if len({window.get(a) for window in windows}) > 1] or [len(shape) - 1]
         boxes = [(window, window) for window in windows]
     axes, plane = cut[-2:], {axis: shape[axis] // 2 for axis in cut[:-2]}
-    shown = [pair for pair in boxes if all(pair[1][axis][0] <= cell < pair[1][axis][1] for axis, cell in plane.items())]
-    extents, cores = ([tuple(pair[which][axis] for axis in axes) for pair in shown] for which in (0, 1))
-    return _Layout(shape, axes, plane, extents, cores)
+    kept = np.ones(len(plan), bool) if (flags := kept_of(plan)) is None else flags
+    shown = [n for n, (_, core) in enumerate(boxes) if all(core[at][0] <= c < core[at][1] for at, c in plane.items())]
+
+    def chosen(which: int, is_kept: bool) -> list[Box]:
+        return [tuple(boxes[n][which][axis] for axis in axes) for n in shown if kept[n] == is_kept]
+
+    return _Layout(shape, axes, plane, chosen(0, True), chosen(1, True), chosen(1, False), kept[shown])
 
 
 def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
@@ -137,7 +146,9 @@ def _overhangs(box: Any, lengths: Sequence[Any]) -> list[Any]:
     return found
 
 
-def _draw_boxes(axes: Any, pieces: Sequence[Any], cores: Sequence[Any], lengths: Sequence[Any]) -> None:
+def _draw_boxes(
+    axes: Any, pieces: Sequence[Any], cores: Sequence[Any], left_out: Sequence[Any], lengths: Sequence[Any]
+) -> None:
     """If every core is just its piece without the padding, there is no halo to show."""
     clipped = [
         tuple(span if n is None else (max(0, span[0]), min(n, span[1])) for span, n in zip(box, lengths, strict=True))
@@ -145,6 +156,9 @@ def _draw_boxes(axes: Any, pieces: Sequence[Any], cores: Sequence[Any], lengths:
     ]
     has_halos = clipped != list(cores)
     middle = len(pieces) // 2
+    _add_boxes(
+        axes, left_out, "left out by the mask", facecolor="none", edgecolor=_LEFT_OUT, linewidth=0.5, linestyle=":"
+    )
     _add_boxes(
         axes, pieces, "piece with its halo" if has_halos else "piece", facecolor="none", edgecolor=_PIECE, linewidth=0.9
     )
@@ -164,7 +178,7 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
     right.figure.colorbar(mesh, ticks=np.unique([0, *counts.flat]), shrink=0.7)
     if backdrop is not None:
         left.imshow(backdrop, cmap="gray", extent=(0, layout.lengths[1], layout.lengths[0], 0))
-    _draw_boxes(left, layout.pieces, layout.cores, layout.lengths)
+    _draw_boxes(left, layout.pieces, layout.cores, layout.left_out, layout.lengths)
     spans = np.array([*layout.pieces, [(0, length) for length in layout.lengths]])
     left.set(
         xlim=(spans[:, 1].min(), spans[:, 1].max()),
@@ -178,15 +192,22 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
 
 
 def _draw_line(top: Any, bottom: Any, layout: _Layout, backdrop: np.ndarray | None) -> None:
-    pieces, cores = (
-        [((n - 0.35, n + 0.35), *box) for n, box in enumerate(boxes)] for boxes in (layout.pieces, layout.cores)
+    run = np.flatnonzero(layout.is_kept)
+    pieces, cores, left_out = (
+        [((n - 0.35, n + 0.35), *box) for n, box in zip(rows, boxes, strict=True)]
+        for rows, boxes in (
+            (run, layout.pieces),
+            (run, layout.cores),
+            (np.flatnonzero(~layout.is_kept), layout.left_out),
+        )
     )
-    _draw_boxes(top, pieces, cores, [None, *layout.lengths])
-    top.set(ylabel="piece", ylim=(len(pieces) - 0.5, -0.5))
+    _draw_boxes(top, pieces, cores, left_out, [None, *layout.lengths])
+    count = len(pieces) + len(left_out)
+    top.set(ylabel="piece", ylim=(count - 0.5, -0.5))
     if backdrop is not None:
         top.plot(
             np.linspace(0, layout.lengths[0], len(backdrop)),
-            (1 - backdrop) * (len(pieces) - 1),
+            (1 - backdrop) * (count - 1),
             color="grey",
             linewidth=0.6,
             zorder=0,

@@ -62,3 +62,13 @@ def test_other_plans(slicer, count):
 def test_an_image_that_does_not_fit():
     with pytest.raises(fs.SlicingError, match="image has shape"):
         figure_of(fs.SlidingSlicer((2, 2)), noise(6, 4), np.zeros((4, 6)))
+
+
+def test_what_a_mask_leaves_out():
+    figure = figure_of(fs.MaskedSlicer(fs.HaloSlicer((4, 4), 1), [[0, 1, 0]]), noise(4, 12))
+    assert boxes(figure)["core"] == [(4, 0, 8, 4)]
+    assert boxes(figure)["left out by the mask"] == [(0, 0, 4, 4), (8, 0, 12, 4)]
+    assert figure.axes[1].collections[0].get_array().tolist() == [[0, 1, 0]]
+    line = boxes(figure_of(fs.MaskedSlicer(fs.ConcatSlicer(4), [0, 1, 0]), noise(12)))
+    assert line["piece"] == [(4, 0.65, 8, 1.35)] and len(line["left out by the mask"]) == 2
+    assert "piece" not in boxes(figure_of(fs.MaskedSlicer(fs.SlidingSlicer((4, 4)), [[0]]), noise(8, 8)))

@@ -12,7 +12,7 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._kinds import mark_ragged_row, ragged_origin
 from fe_slicing.backend._numpy._arrays import NUMPY, copied, native
-from fe_slicing.backend._registry import backend_of, find, kind_of, mixed_frameworks
+from fe_slicing.backend._registry import backend_of, find, kind_of, mixed_frameworks, of_model, trainer_for
 from fe_slicing.errors import SlicingError
 from fe_slicing.kernels._compiled import Team
 
@@ -47,9 +47,9 @@ def dtype_of(x: Any) -> str:
     return backend.dtype(x) if backend is not None else str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
 
 
-def dtype_when_read(x: Any) -> str:
+def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
     """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
-    return dtype_of(read(x, (slice(0, 1),) * len(x.shape)) if is_lazy(x) else x)
+    return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
 
 
 def refuse_mask(x: Any) -> None:
@@ -122,6 +122,14 @@ class Place:
         if backend is None:  # Sparse and ragged leaves never change framework, so nor does what is made of them.
             return cls(NUMPY) if kind_of(x) is None else cls()
         return cls(backend, backend.device(x))
+
+    @classmethod
+    def for_model(cls, model: Any, device: Any = None) -> "Place":
+        """Where a model takes its inputs. A plain function takes them as they are."""
+        if not (trainer := trainer_for(backend := of_model(model))):
+            return cls(device=device)
+        own, floats = trainer.placement(model)
+        return cls(backend, own if device is None else device, floats)
 
     def put(self, x: Any, *, private: bool = False, ours: bool = False) -> Any:
         """`x` in this place. What is not a tensor, or cannot live here (strings in torch), stays as it is.

@@ -107,6 +107,9 @@ def reverse_slicers(
     result: dict[Any, Any] = {**original, **{key: original.get(key, value) for key, value in pieces[0].items()}}
     for keyed in found:
         for key in (key for key in keyed.merges if any(key in piece for piece in pieces)):
+            if keyed.drops:
+                result = {name: value for name, value in result.items() if name != key or key in original}
+                continue
             values = _column(keyed, pieces, key)
             context = MergeContext(key=key, count=len(values), fill=skipped_fill(batch.skippers if batch else (), key))
             if keyed.weight_key is not None:

@@ -18,14 +18,15 @@ from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import first_leaf
 from fe_slicing.merge.objects._records import per_sample, rows_of
-from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
 
 
 def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, Any]:
     """The outputs of one call on everything. With join="stack" that is a batch of one, unless it is a batch."""
     place, rank = function.place(), len(shape_of(first_leaf(batch.data[batch.first_key])))
     own = partial(place.put, private=True)
-    data = {key: nest.map_leaves(own, nest.map_leaves(in_memory, value)) for key, value in batch.data.items()}
+    given = {key: value for key, value in batch.data.items() if key not in mask_keys(batch.cutters)}
+    data = {key: nest.map_leaves(own, nest.map_leaves(in_memory, value)) for key, value in given.items()}
     if function.origin is not None:
         data[function.origin] = place.put(batch.place.put(np.zeros((1, rank), np.int64)))
     group = batch.peek(1) if function.join == "stack" else None

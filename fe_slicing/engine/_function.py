@@ -17,7 +17,7 @@ from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_
 from fe_slicing.engine._run import RunOptions
 from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._reader import Data, ReadOptions
-from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
 
 
 def as_data(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
@@ -65,11 +65,7 @@ class Function:
 
     def place(self) -> Place:
         """Where the pieces go."""
-        backend = registry.of_model(self.fn)
-        if not (trainer := registry.trainer_for(backend)):
-            return Place(device=self.device)
-        device, floats = trainer.placement(self.fn)
-        return Place(backend, device if self.device is None else self.device, floats)
+        return Place.for_model(self.fn, self.device)
 
     def prepared(self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool) -> tuple["Call", RunOptions]:
         """What `run` needs for one batch."""
@@ -116,6 +112,8 @@ class Call:
     ) -> None:
         self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
         self._copy, cut = partial(place.put, private=True), cut_keys(slicers, data)
+        masks = mask_keys(slicers)
+        data = {key: value for key, value in data.items() if key not in masks}
         self._uncut = {key: lender(place, value) for key, value in data.items() if key not in cut}
         for key in function.per_sample:
             if key not in self._uncut:
@@ -166,10 +164,14 @@ class Call:
             )
         self.keys = OutputKeys(self._slicers, output)
         found = self.keys.of(output)
-        self.owners.update(owners_of(self._slicers, found, self.keys.owners))
+        owners = owners_of(self._slicers, dict.fromkeys([*found, *self.keys.dropped]), self.keys.owners)
+        if all(owner.drops for owner in owners.values()):
+            raise SlicingError(f"DropUnslicer discards every output: {list(owners)}. Leave at least one.")
+        self.owners.update({key: owners[key] for key in found})
         self._row_scales = {key: owner.row_scale(key) for key, owner in self.owners.items()}
         self._records = [key for key, owner in self.owners.items() if owner.takes_records]
-        others = {key: value for key, value in found.items() if key not in self._records} if self._records else output
+        others = {key: value for key, value in found.items() if key not in self._records}
+        others = others if self._records or self.keys.dropped else output
         warn_of_records(self._function, group, self._joins, "The function's output", others)
 
 

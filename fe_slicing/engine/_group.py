@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.backend._rows import join
 from fe_slicing.backend._rows import reader as row_reader
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._masking import kept_pieces
 from fe_slicing.engine._pairing import warn_of_drift, warn_of_labels
 from fe_slicing.errors import SlicingError, warn
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._plan import Plan, kept_of, with_kept
 from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import open_reader
@@ -100,6 +102,7 @@ class BatchReader:
         cutters: The slicers that cut, without any level that has nothing to cut.
         readers: One for each of those.
         cut_by: The reader of each cut key.
+        count: How many pieces are to be read: those that the masks keep.
         position: How many pieces have been run or skipped.
     """
 
@@ -115,14 +118,27 @@ class BatchReader:
         self.data, self._join, self.origin, self.position = data, join, origin, 0
         self._given = [slicer for slicer in slicers if slicer.cuts_any(data)]
         self.cutters = [slicer.among(data) for slicer in self._given]
+        self.skippers, self._is_empty = skippers_among(self.cutters), False
+        self._wanted: np.ndarray | None = None
+        if any(level.masks for level in self.skippers):  # What is sent ahead would hold the pieces that are left out.
+            options = replace(options, bound_for=None)
         self.readers: list[Any] = [
             open_reader(slicer, data, options, plans[n] if plans else None) for n, slicer in enumerate(self.cutters)
         ]
-        self.count, self.skippers = self.readers[0].count, skippers_among(self.cutters)
+        self.count = self.readers[0].count
         self.cut_by = {key: reader for reader in self.readers for key in reader.data}
         self.first_key = next(iter(self.cut_by))
         if plans is None:
             self._check()
+        self._kept = kept_of(plans[0]) if plans else None
+        if options.masks and not plans:
+            self._kept = kept_pieces(self.cutters, [reader.plan for reader in self.readers], data, options.directory)
+        if self._kept is not None:
+            self._is_empty = not self._kept.any()  # Then the first piece runs, only to show the outputs' shapes.
+            self._wanted = np.arange(len(self._kept)) == 0 if self._is_empty else self._kept
+            self.count = int(self.readers[0].among(self._wanted).sum())
+        for slicer in () if plans else self.cutters:
+            slicer.slicer.minibatch_size = self.count
         self._knows_shapes = not self.skippers and all(reader.knows_shapes for reader in self.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._waiting: list[Read] = []
@@ -137,10 +153,14 @@ class BatchReader:
         levels = [slicer.with_plans(reader.plan) for slicer, reader in zip(self.cutters, self.readers, strict=True)]
         for one, other in itertools.combinations(levels, 2):
             warn_of_drift(one, other)
-        for slicer, its_levels in zip(self.cutters, levels, strict=True):
+        for its_levels in levels:
             warn_of_labels(*its_levels[0], self.data)
-            _check_skippers(its_levels, self.skippers)
-            slicer.slicer.minibatch_size = self.count
+            _check_skippers(its_levels, [level for level in self.skippers if level.skips])
+
+    @property
+    def plans(self) -> list[Plan]:
+        """Each reader's, knowing what the masks keep."""
+        return [with_kept(reader.plan, self._kept) for reader in self.readers]
 
     def number_of(self, slicer: KeyedSlicer) -> int | None:
         """A slicer's place among `cutters`, if it cuts."""
@@ -160,12 +180,13 @@ class BatchReader:
 
     def pieces(self) -> Iterator[Read]:
         if len(self.readers) == 1:
-            for position, (index, data, is_skipped) in enumerate(self.readers[0].pieces()):
-                yield Read(position, (index,), data, is_skipped)
+            for position, (index, data, is_skipped) in enumerate(self.readers[0].pieces(self._wanted)):
+                yield Read(position, (index,), data, is_skipped or self._is_empty)
             return
-        for position, each in enumerate(zip(*(reader.pieces() for reader in self.readers), strict=True)):
+        for position, each in enumerate(zip(*(reader.pieces(self._wanted) for reader in self.readers), strict=True)):
             indices, parts, skips = zip(*each, strict=True)
-            yield Read(position, indices, {key: value for part in parts for key, value in part.items()}, any(skips))
+            data = {key: value for part in parts for key, value in part.items()}
+            yield Read(position, indices, data, any(skips) or self._is_empty)
 
     @cached_property
     def _unskipped(self) -> Iterator[Read]:

@@ -9,7 +9,7 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, with_keys
+from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, mask_keys, with_keys
 from fe_slicing.slicer._unslicers import SumUnslicer
 
 
@@ -36,7 +36,8 @@ def for_plain_calls(slicers: Sequence[Slicer]) -> list[KeyedSlicer]:
 def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlicer]:
     """For one call. A slicer that names nothing to cut takes the positional arrays left over."""
     taken = {key for keyed in slicers for key in keyed.cuts}
-    free = [key for key, value in data.items() if isinstance(key, int) and key not in taken and _has_array(value)]
+    named = taken | mask_keys(slicers)
+    free = [key for key, value in data.items() if isinstance(key, int) and key not in named and _has_array(value)]
     found = [keyed.cutting(free) if keyed.can_cut else keyed for keyed in slicers]
     for keyed in found:
         keyed.require(keyed.cuts, data)
@@ -58,7 +59,7 @@ def _has_array(value: Any) -> bool:
 def owners_of(
     slicers: Sequence[KeyedSlicer], outputs: Iterable[Key], records: Mapping[Key, KeyedSlicer]
 ) -> dict[Key, KeyedSlicer]:
-    """The slicer that merges each output, beside the `records` that are taken already. No output may be dropped."""
+    """The slicer that merges each output, beside the `records` that are taken already. None may be left over."""
     outputs = list(outputs)
     found = {key: keyed for keyed in slicers for key in keyed.merges if key in outputs and key not in records}
     for weight in (keyed.weight_key for keyed in slicers):
@@ -70,8 +71,8 @@ def owners_of(
         if not takers:
             raise SlicingError(
                 f"No slicer merges the output {key!r}; the outputs are {outputs} (a bare output is 0), and the "
-                f"slicers unslice {[key for keyed in slicers for key in keyed.merges]}. Add it to an `unslice`, or "
-                "add an unslicer such as MeanUnslicer()."
+                f"slicers unslice {[key for keyed in slicers for key in keyed.merges]}. Add it to an `unslice`, "
+                "add an unslicer such as MeanUnslicer(), or discard it with DropUnslicer."
             )
         if strays:
             raise SlicingError(

@@ -18,12 +18,16 @@ class OutputKeys:
 
     Attributes:
         owners: That unslicer, under the key of that value.
+        dropped: The keys that are discarded. One that holds a mean's weights is still given by `of`.
     """
 
     def __init__(self, slicers: Sequence[KeyedSlicer], first: Any) -> None:
         self.owners: dict[Key, KeyedSlicer] = {}
         self._rebuild: Callable[[dict[Key, Any]], Any] | None = nest.rebuilder(first) if nest.is_nest(first) else None
         self._keys, self._together = list(_entries(first)), list[Key]()
+        self.dropped = [key for s in slicers if s.drops for key in s.merges if key in self._keys]
+        self._unused = set(self.dropped) - {s.weight_key for s in slicers}
+        self._is_mapping = isinstance(first, Mapping)
         taker = next((s for s in slicers if s.takes_the_rest and s.takes_records and not s.can_cut), None)
         self._is_whole = False
         if taker is None:
@@ -41,13 +45,14 @@ class OutputKeys:
         found: dict[Key, Any] = {0: output} if self._is_whole else _entries(output)
         if self._together and found.keys() >= set(self._together):
             found[self._together[0]] = {key: found.pop(key) for key in self._together}
-        return found
+        return {key: value for key, value in found.items() if key not in self._unused} if self._unused else found
 
     def rebuilt(self, results: Mapping[Key, Any]) -> Any:
         if self._rebuild is None:
             return results[0]
         results = {**results, **(results[self._together[0]] if self._together else {})}
-        return self._rebuild({key: results[key] for key in self._keys})
+        keys = [key for key in self._keys if not (self._is_mapping and key in self.dropped)]
+        return self._rebuild({key: None if key in self.dropped else results[key] for key in keys})
 
 
 def _entries(output: Any) -> dict[Key, Any]:

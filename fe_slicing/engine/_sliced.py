@@ -1,6 +1,7 @@
 """`sliced`: a model and its slicers as one plain callable."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
@@ -67,28 +68,34 @@ class Sliced:
         call, results = self._run(as_data(args, kwargs))
         return call.keys.rebuilt(results)
 
-    def _run(self, data: Data) -> tuple[Call, dict[Key, Any]]:
+    def _run(self, data: Data, masks: bool = True) -> tuple[Call, dict[Key, Any]]:
         gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
         with differentiable(gradients):
             call, options = self._function.prepared(slicers, data, gradients)
+            if not masks:
+                options = replace(options, reading=replace(options.reading, masks=False))
             return call, run(slicers, data, call, call.owners, options)
 
-    def _planned(self, data: Data) -> BatchReader:
-        return BatchReader(self._function.slicers_for(data), data, ReadOptions(gradients=False, skips=False))
+    def _planned(self, data: Data, masks: bool = True) -> BatchReader:
+        options = ReadOptions(gradients=False, skips=False, masks=masks)
+        return BatchReader(self._function.slicers_for(data), data, options)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """How these arguments would be cut, without calling the function. Pieces that `skip` would leave out count."""
-        return self._planned(as_data(args, kwargs)).readers[0].plan
+        """How these arguments would be cut, without calling the function.
+
+        Pieces that `skip` or a mask would leave out count. The plan's `kept` lists those that the masks keep.
+        """
+        return self._planned(as_data(args, kwargs)).plans[0]
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
         """Run both whole and sliced, and return the largest absolute difference over all outputs.
 
         NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
         order, and another number of them counts as infinite. For instance ids, it is the number of objects whose cells
-        differ. Use a sample that fits in memory but spans several pieces.
+        differ. Masks are left off. Use a sample that fits in memory but spans several pieces.
         """
-        call, in_pieces = self._run(data := as_data(args, kwargs))
-        if (batch := self._planned(data)).count == 1:
+        call, in_pieces = self._run(data := as_data(args, kwargs), masks=False)
+        if (batch := self._planned(data, masks=False)).count == 1:
             warn(
                 self._function,
                 "one piece",
@@ -96,7 +103,8 @@ class Sliced:
                 "for. Pass a larger sample, or use smaller pieces.",
             )
         whole = run_whole(self._function, batch, call)
-        return max(difference(call.owners[key], key, whole[key], value) for key, value in in_pieces.items())
+        kept = [key for key in in_pieces if key not in call.keys.dropped]
+        return max(difference(call.owners[key], key, whole[key], in_pieces[key]) for key in kept)
 
     def store(
         self,

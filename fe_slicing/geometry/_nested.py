@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fe_slicing import nest
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
@@ -25,7 +27,7 @@ class NestedPlan(Plan):
     """`inner` holds a plan for each piece of `outer`. `cuts_twice` says that both cut the first key."""
 
     def __init__(self, outer: Plan, inner: list[Plan], cuts_twice: bool) -> None:
-        self.outer, self.inner, self._cuts_twice = outer, inner, cuts_twice
+        self.outer, self.inner, self.cuts_twice = outer, inner, cuts_twice
         self._fe_shape = outer._fe_shape
         self._starts = list(itertools.accumulate(map(len, inner), initial=0))
 
@@ -34,6 +36,10 @@ class NestedPlan(Plan):
 
     def indices_in(self, outer: int) -> range:
         return range(self._starts[outer], self._starts[outer + 1])
+
+    def any_in(self, flags: np.ndarray) -> np.ndarray:
+        """From a flag for each piece, one for each outer piece."""
+        return np.logical_or.reduceat(flags, self._starts[:-1])
 
     def split(self, index: int) -> tuple[int, int]:
         """The outer piece that a piece belongs to, and its index there."""
@@ -47,16 +53,16 @@ class NestedPlan(Plan):
     def cut(self, array: Any, index: int) -> Any:
         outer, inner = self.split(index)
         piece = self.outer.cut(array, outer)
-        return self.inner[outer].cut(piece, inner) if self._cuts_twice else piece
+        return self.inner[outer].cut(piece, inner) if self.cuts_twice else piece
 
     def piece(self, index: int) -> Piece:
         outer, inner = self.split(index)
-        piece = self.placed(outer, self.inner[outer].piece(inner)) if self._cuts_twice else self.outer.piece(outer)
+        piece = self.placed(outer, self.inner[outer].piece(inner)) if self.cuts_twice else self.outer.piece(outer)
         return replace(piece, index=self._starts[outer] + inner)
 
     def placed(self, outer: int, piece: Piece) -> Piece:
         """A piece of the inner plan at `outer`, in this plan's coordinates."""
-        return self.outer._fe_placed(outer, piece) if self._cuts_twice else piece
+        return self.outer._fe_placed(outer, piece) if self.cuts_twice else piece
 
     def weight(self, index: int) -> float:
         outer, inner = self.split(index)
@@ -69,11 +75,11 @@ class NestedPlan(Plan):
 
     def _fe_placed(self, index: int, inner: Piece) -> Piece:
         outer, middle = self.split(index)
-        return self.outer._fe_placed(outer, self.inner[outer]._fe_placed(middle, inner) if self._cuts_twice else inner)
+        return self.outer._fe_placed(outer, self.inner[outer]._fe_placed(middle, inner) if self.cuts_twice else inner)
 
     def _fe_padded_shape(self, index: int) -> Shape:
         outer, inner = self.split(index)
-        if not self._cuts_twice:
+        if not self.cuts_twice:
             return self.outer._fe_padded_shape(outer)
         return self.outer._fe_on_input_axes(outer, self.inner[outer]._fe_padded_shape(inner))
 
@@ -116,7 +122,7 @@ class NestedReader(Reader):
         plan: Any,
         is_planned: bool,
     ) -> None:
-        self.name, self.data, self._batch = name, data, batch
+        self.name, self.data, self._batch, self._blocks = name, data, batch, options.blocks
         self._open_inner, self._is_planned = open_inner, is_planned
         depth = 0 if plan is None else len(levels_of(plan.outer))
         self._options = replace(options, blocks=options.blocks[depth:])
@@ -164,8 +170,11 @@ class NestedReader(Reader):
             blame(error, self.name)
             raise
 
-    def pieces(self) -> Iterator[tuple[int, Data, bool]]:
-        for outer, piece, is_outer_skipped in self._outer.pieces():
+    def indices(self, positions: range) -> Sequence[int]:
+        return indices_in(self.plan, self._blocks)[positions.start : positions.stop]
+
+    def pieces(self, kept: np.ndarray | None = None) -> Iterator[tuple[int, Data, bool]]:
+        for outer, piece, is_outer_skipped in self._outer.pieces(None if kept is None else self.plan.any_in(kept)):
             self._inner = inner = self._opened(outer, piece)
             first = self.plan.indices_in(outer).start
             passed = {
@@ -173,7 +182,9 @@ class NestedReader(Reader):
                 for key, value in piece.items()
                 if key not in inner.data
             }
-            for index, data, is_skipped in inner.pieces():
+            for index, data, is_skipped in inner.pieces(
+                None if kept is None else kept[first : first + len(inner.plan)]
+            ):
                 yield first + index, {**passed, **data}, is_outer_skipped or is_skipped
 
     def _opened(self, outer: int, piece: Data) -> Reader:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from fe_slicing.backend._places import cells_of, shape_of
-from fe_slicing.config._arguments import Key
+from fe_slicing.config._arguments import Key, derived
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slice, border, placed
 
@@ -85,6 +85,7 @@ class Plan(ABC):
 
     _fe_shape: Shape | None = None  # The shape of the first array to cut. `make_plan` sets it.
     _fe_grid: Any = None  # The plan as a GridPlan, if it is one.
+    _fe_kept: np.ndarray | None = None  # For each piece, whether the masks keep it.
     _fe_cuts_any_framework = False  # If not, a Network converts arrays to the model's before `cut` gets them.
 
     @abstractmethod
@@ -129,8 +130,13 @@ class Plan(ABC):
         """Every window in order, each made when it is asked for."""
         return _Windows(len(self), self.window)
 
+    @derived
+    def kept(self) -> Sequence[int]:
+        """The indices of the pieces that no mask leaves out."""
+        return range(len(self)) if self._fe_kept is None else np.flatnonzero(self._fe_kept).tolist()
+
     def __repr__(self) -> str:
-        return f"<Plan: {self._fe_summary()}>"
+        return f"<Plan: {summary_of(self)}>"
 
     # The rest is the library's own. The prefix keeps it clear of a subclass's names.
 
@@ -251,7 +257,19 @@ def for_shape(plan: Plan, shape: Shape) -> Plan:
 
 
 def summary_of(plan: Plan) -> str:
-    return plan._fe_summary()
+    kept = plan._fe_kept
+    return plan._fe_summary() + ("" if kept is None else f", of which the mask keeps {kept.sum():,}")
+
+
+def kept_of(plan: Plan) -> np.ndarray | None:
+    return plan._fe_kept
+
+
+def with_kept(plan: Plan, kept: np.ndarray | None) -> Plan:
+    if kept is None:
+        return plan
+    vars(own := copy.copy(plan))["_fe_kept"] = kept
+    return own
 
 
 def input_shape(plan: Plan) -> Shape:

@@ -32,6 +32,7 @@ class ReadOptions:
         gradients: Whether pieces must stay connected to their arrays for differentiation.
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         skips: Whether to ask a slicer's `skip` about each piece.
+        masks: Whether a MaskedSlicer leaves pieces out.
         bound_for: Where the pieces will go, so that their arrays can be sent there slab by slab.
         framework: The one in which a plugin's own cutting code gets whole arrays, if not the input's.
         directory: Where the relative paths of lazy arrays start from.
@@ -43,6 +44,7 @@ class ReadOptions:
     gradients: bool = True
     lazily: bool = False
     skips: bool = True
+    masks: bool = True
     bound_for: Place | None = None
     framework: Backend | None = None
     directory: str | None = field(default_factory=working_directory)
@@ -139,6 +141,7 @@ class Reader:
     """
 
     knows_shapes = False
+    _sample = 0  # The position of a piece that may be read.
 
     def __init__(
         self, name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None = None
@@ -189,12 +192,17 @@ class Reader:
     def indices(self, positions: range) -> Sequence[int]:
         return positions if self._part is None else list(map(self._part.index_of, positions))
 
-    def pieces(self) -> Iterator[tuple[int, Data, bool]]:
-        """Each piece's index, its data, and whether it is skipped."""
-        for position in range(self.count):
+    def pieces(self, kept: np.ndarray | None = None) -> Iterator[tuple[int, Data, bool]]:
+        """Each piece's index, its data, and whether it is skipped. `kept` says, by index, which to read at all."""
+        for position in range(self.count) if kept is None else np.flatnonzero(self.among(kept)).tolist():
+            self._sample = position
             data = {key: cut(position) for key, cut in self._cutters.items()}
             is_skipped = self._skip is not None and self._skip(next(iter(data.values())))
             yield position if self._part is None else self._part.index_of(position), data, is_skipped
+
+    def among(self, flags: np.ndarray) -> np.ndarray:
+        """From a flag for each index, one for each position."""
+        return flags if self.count == len(flags) else flags[list(self.indices(range(self.count)))]
 
     def alike(self) -> Iterator[tuple[range, Callable[[int], Data]]]:
         """Runs of pieces with equal shapes, each with a function that gives a piece's data as cheaply as can be."""
@@ -208,7 +216,7 @@ class Reader:
     def loses_first_axis(self, key: Key) -> bool:
         """Whether the pieces of this key are rows of axis 0. Shapes and windows decide that, and never values."""
         shape = shape_of(first_leaf(self.data[key]))
-        if not shape or shape_of(first_leaf(self.read(key, 0))) != shape[1:]:
+        if not shape or shape_of(first_leaf(self.read(key, self._sample))) != shape[1:]:
             return False
         return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self.keeps_first_axis(key)
 

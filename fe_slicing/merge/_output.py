@@ -1,5 +1,7 @@
 """An output that is written in order along one axis."""
 
+from typing import Any
+
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Place, Workspace, along
@@ -8,13 +10,14 @@ from fe_slicing.backend._places import Place, Workspace, along
 class Output:
     """Allocated once and written in place where that is possible; otherwise joined once, at the end."""
 
-    def __init__(self, workspace: Workspace, shape: Shape, axis: int, home: Place | None) -> None:
+    def __init__(self, workspace: Workspace, shape: Shape, axis: int, home: Place | None, blank: Any = None) -> None:
+        """`blank` is what its cells hold before they are written, if it is written in place."""
         self._workspace, self._axis = workspace, axis
         self._parts: list[Tensor] = []
         self._array: Tensor = None
         self._downloader = None
         if workspace.in_place and dtypes.kind(workspace.dtype) != "O":
-            self._array = workspace.backend.buffer(shape, None, workspace.dtype, workspace.resting_device(home))
+            self._array = workspace.backend.buffer(shape, blank, workspace.dtype, workspace.resting_device(home))
             self._downloader = workspace.downloader(self._array)
 
     def write(self, start: int, stop: int, x: Tensor) -> None:
@@ -23,6 +26,11 @@ class Output:
         else:
             target = self._array if self._downloader is None else self._downloader
             target[along(self._axis, slice(start, stop))] = x
+
+    @property
+    def cells(self) -> Tensor:
+        """The array itself, if any part of it may be written at any time."""
+        return self._array if self._downloader is None else None
 
     def result(self) -> Tensor:
         if self._downloader is not None:

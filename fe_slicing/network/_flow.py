@@ -92,12 +92,15 @@ def trace_flow(
     asked = {*popped, *(desired or ())}
     wanted = [key for key in there if desired is None or key in asked]
     owners: dict[Any, KeyedSlicer] = {
-        key: slicer for slicer in slicers for key in slicer.merges if cut and key in wanted
+        key: slicer for slicer in slicers for key in slicer.merges if cut and key in wanted and not slicer.drops
     }
+    discarded = {key for slicer in slicers if slicer.drops for key in slicer.merges}
     weights = [key for slicer in owners.values() for key in written if key == slicer.weight_key]
     unmerged = [key for key in written if cut and key not in owners and (key not in cut or key in popped)]
-    dropped = {key for op in pops if isinstance(op, Delete) for key in op.inputs}
+    dropped = discarded | {key for op in pops if isinstance(op, Delete) for key in op.inputs}
     for key in unmerged:
+        if key in asked and key in discarded:
+            raise MissingKeyError(f"The key {key!r} is needed whole, but a DropUnslicer discards it. Merge it instead.")
         if key in asked:
             raise MissingKeyError(not_merged(key, "is needed whole"))
         if desired is None and key in unread_outputs(ops) and key not in weights and key not in dropped:
@@ -116,7 +119,7 @@ def trace_flow(
         tuple(reads),
         tuple(outputs),
         owners,
-        frozenset(unmerged) - set(kept),
+        frozenset(unmerged) - set(kept) - discarded,
         deleted,
         tuple(available),
         origin,

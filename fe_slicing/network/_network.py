@@ -160,7 +160,8 @@ class Network:
             The outputs that no op reads, in op order, as NumPy: one array, or a list if there are several.
         """
         ops = current([*self.ops, *self.pops], "infer", 1, "")
-        outputs = unread_outputs(ops)
+        slicers = with_keys(scheduled(self.slicers, 1), "infer", "")
+        outputs = [key for key in unread_outputs(ops) if not any(own.drops and key in own.merges for own in slicers)]
         if not outputs:
             raise SlicingError(
                 "predict_on_batch has nothing to return: no op that is on in 'infer' mode has a final output."

@@ -62,6 +62,8 @@ class Slicer:
     _fe_defines_defaults = True  # The search for overridden hooks stops at this class.
     _fe_levels: tuple["Slicer", ...] = ()
     _fe_skip: Callable[[Any], Any] | None = None
+    _fe_mask: Any = None  # An array or a key, which chooses among the pieces of its levels.
+    _fe_drops = False  # Whether its outputs are discarded.
     _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
     _fe_needs_plan = True  # Whether merging needs to know what was cut.
     _fe_count_differences: Callable[[Any, Any], int] | None = None  # For `verify`, if values cannot be subtracted.

@@ -1,13 +1,14 @@
 """Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.backend._places import Place, as_tensor, dtype_of, shape_of
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, refuse_mask, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
@@ -17,7 +18,7 @@ from fe_slicing.geometry._plan import Plan, input_shape, levels_of
 
 @dataclass(frozen=True)
 class KeyedSlicer:
-    """A slicer with its keys resolved. `levels` holds those levels of a NestedSlicer that are on."""
+    """A slicer with its keys resolved. `levels` holds the slicers within it that are on."""
 
     slicer: Any
     cuts: tuple[Key, ...]
@@ -79,6 +80,13 @@ class KeyedSlicer:
             )
         return bool(verdict)
 
+    def mask_in(self, data: Mapping[Key, Any]) -> Any:
+        if self.mask_key is None:
+            return self.slicer._fe_mask
+        if self.mask_key not in data:
+            raise MissingKeyError(f"mask={self.mask_key!r}, but the keys present are {list(data)}. Add that key.")
+        return checked_mask(data[self.mask_key])
+
     # What the slicer declares. `Slicer` explains each.
 
     @property
@@ -105,6 +113,22 @@ class KeyedSlicer:
     @property
     def skips(self) -> bool:
         return self.slicer._fe_skip is not None
+
+    @property
+    def masks(self) -> bool:
+        return self.slicer._fe_mask is not None
+
+    @property
+    def mask_key(self) -> Key | None:
+        return self.slicer._fe_mask if isinstance(self.slicer._fe_mask, Key) else None
+
+    @property
+    def min_share(self) -> float:
+        return self.slicer._fe_min_share
+
+    @property
+    def drops(self) -> bool:
+        return self.slicer._fe_drops
 
     @property
     def is_tiling(self) -> bool:
@@ -147,12 +171,31 @@ class KeyedSlicer:
         return self.cutters()[-1].slicer._fe_row_scale(key)
 
     def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
-        """What the innermost level gives to the cells of skipped pieces."""
-        return self.cutters()[-1].slicer._fe_resolve_fill(key, skipped_fill(skippers, key))
+        """What the cells of a block get in which every piece is skipped."""
+        level = next((level for level in self.cutters() if level.is_tiling), self.cutters()[-1])
+        return level.slicer._fe_resolve_fill(key, skipped_fill(skippers, key))
+
+
+def checked_mask(mask: Any) -> Any:
+    mask = as_tensor(mask) if isinstance(mask, list | tuple) else mask
+    refuse_mask(mask)
+    if not is_array(mask) or dtypes.kind(dtype_of(mask)) not in "biuf":
+        came = f"an array of {dtype_of(mask)}" if is_array(mask) else f"a {type(mask).__name__}"
+        raise TypeError(f"mask must be an array of bools or numbers, or the key of one, but got {came}.")
+    if not shape_of(mask) or 0 in shape_of(mask):
+        raise SlicingError(f"the mask has shape {shape_of(mask)}. Give it at least one cell on each cut axis.")
+    return mask
+
+
+def mask_keys(slicers: Sequence[KeyedSlicer]) -> set[Key]:
+    """The keys that are masks, and are not also cut for the model."""
+    masks = {level.mask_key for slicer in slicers for level in slicer.flattened() if level.mask_key is not None}
+    return masks - {key for slicer in slicers for key in slicer.cuts}
 
 
 def skippers_among(slicers: Iterable[KeyedSlicer]) -> list[KeyedSlicer]:
-    return [level for slicer in slicers for level in slicer.flattened() if level.skips]
+    """Those that leave pieces out, by `skip` or by a mask."""
+    return [level for slicer in slicers for level in slicer.flattened() if level.skips or level.masks]
 
 
 def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key) -> Any:
@@ -161,7 +204,7 @@ def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key) -> Any:
 
 
 def levels_in(item: Any) -> tuple[Any, ...]:
-    """The two slicers of a NestedSlicer, and none for anything else."""
+    """The slicers within a NestedSlicer or a MaskedSlicer, and none for anything else."""
     return getattr(item, "_fe_levels", ())
 
 
@@ -177,9 +220,10 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
         if (mode is not None and not is_on(slicer, mode, ds_id)) or (slicer._fe_levels and not levels):
             continue
         keyed = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
-        if len(levels) == 1:  # That level stands for the nesting, unless the nesting has hooks of its own.
+        if len(levels) == 1:  # That level stands for the nesting, unless that has hooks of its own, or a mask.
             level = replace(levels[0].cutting(keyed.cuts), merges=keyed.merges)
-            keyed = level if slicer._fe_streams() else replace(keyed, cuts=level.cuts, levels=(level,))
+            is_needed = keyed.masks or not slicer._fe_streams()
+            keyed = replace(keyed, cuts=level.cuts, levels=(level,)) if is_needed else level
         found.append(keyed)
     return found
 

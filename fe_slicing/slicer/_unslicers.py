@@ -1,7 +1,9 @@
 """Slicers that only merge. They run beside a slicer that cuts."""
 
+from fe_slicing.backend._base import Tensor
 from fe_slicing.config._arguments import Key, integer, key
 from fe_slicing.config._filters import Filter
+from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._joins import JoinMerger
 from fe_slicing.merge._reductions import MeanMerger, ReduceMerger
@@ -76,6 +78,43 @@ class MinUnslicer(_Unslicer):
 
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("min", context)
+
+
+class DropUnslicer(_Unslicer):
+    """Discards outputs, which then cost no memory. A dict loses those entries, and any other container gets None.
+
+    Args:
+        unslice: The keys to discard.
+        mode: The modes in which it is on.
+        ds_id: The datasets for which it is on.
+
+    Example:
+        >>> def model(x): return {"double": 2 * x, "features": np.outer(x, x)}
+        >>> fs.sliced(model, [fs.ConcatSlicer(2), fs.DropUnslicer("features")])(np.arange(3))
+        {'double': array([0, 2, 4])}
+    """
+
+    _fe_drops = True
+
+    def __init__(self, unslice: Keys, mode: Filter = None, ds_id: Filter = None) -> None:
+        super().__init__(unslice, mode, ds_id)
+        if not self.unslice_inputs:
+            raise SlicingError(f"unslice={unslice!r} names no key. Name the outputs to discard.")
+
+    def _merger(self, context: MergeContext) -> Merger:
+        return _Discard()
+
+
+class _Discard(Merger):
+    borrows = True
+
+    def add(self, index: int, value: Tensor) -> None:
+        """Nothing is kept."""
+
+    all_skipped = add  # type: ignore[assignment]
+
+    def result(self) -> None:
+        return None
 
 
 class _JoinUnslicer(_Unslicer):

@@ -23,7 +23,7 @@ from fe_slicing.engine._run import run
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._parts import Block, Placement
-from fe_slicing.geometry._plan import levels_of
+from fe_slicing.geometry._plan import input_shape, kept_of, levels_of
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.geometry._tracks import owned_cells
 from fe_slicing.merge._base import MergeContext, Merger, in_run
@@ -71,6 +71,8 @@ class Blocks:
 
     Attributes:
         levels: The first slicer's levels of nesting.
+        count: The pieces of its plan.
+        kept: For each of those, whether the masks keep it; or None if there is no mask.
         targets: The outputs, once `probe` has run.
         renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
@@ -87,7 +89,8 @@ class Blocks:
     ) -> None:
         self.function, self.slicers, self.data, self.directory = function, slicers, dict(data), directory
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
-        self._plans, self.count, self.cut_keys = [own.plan for own in batch.readers], batch.count, list(batch.cut_by)
+        self._plans, self.cut_keys = batch.plans, list(batch.cut_by)
+        self.count, self.kept = len(self._plans[0]), kept_of(self._plans[0])
         pairs = zip(batch.cutters, self._plans, strict=True)
         unslicers = unslicers_needs(slicers, batch, outputs)
         levels = [levels_for(slicer, plan, bool(batch.skippers), outputs, unslicers) for slicer, plan in pairs]
@@ -114,12 +117,23 @@ class Blocks:
         options = self._reading(owned, ReadOptions(gradients=False, skips=skips))
         return BatchReader(self.slicers, data, options, plans=self._plans)
 
+    def cell_in(self, array: Any, place: float) -> list[int]:
+        """A cell that far through a cut array, from 0 to 1; under a mask, in the kept piece that far through those."""
+        shape = shape_of(array)
+        if self.kept is None or not self.kept.any() or len(shape) != len(whole := input_shape(self._plans[0])):
+            return [int(place * length) for length in shape]
+        indices = np.flatnonzero(self.kept)
+        window = self._plans[0].piece(int(indices[int(place * len(indices))])).window
+        return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
+
     def read(self, owned: Owned) -> dict[Key, Any]:
         """The data, with the part of each lazy array that this block needs in memory."""
         if not any(is_lazy(leaf) for key in self.cut_keys for leaf in nest.leaves(self.data[key])):
             return self.data
+        is_sparse = self.kept is not None or any(level.tiling.wraps for level in self.levels)
         noted = {
-            key: nest.map_leaves(lambda x: Footprint(x) if is_lazy(x) else x, self.data[key]) for key in self.cut_keys
+            key: nest.map_leaves(lambda x: Footprint(x, is_sparse) if is_lazy(x) else x, self.data[key])
+            for key in self.cut_keys
         }
         for _ in self._reader(owned, {**self.data, **noted}, skips=False).pieces():
             pass
@@ -266,9 +280,9 @@ def _slab(leaf: Any) -> Any:
     """An array of which a block reads nothing stays as it is."""
     if not isinstance(leaf, Footprint):
         return leaf
-    return Slab(leaf.array, leaf.box) if leaf.box else leaf.array
+    return Slab(leaf.array, leaf.boxes) if leaf.boxes else leaf.array
 
 
 def _filled(target: Target, owned: Owned) -> np.ndarray:
     shape = [part.stop - part.start for part in target.region(owned)]
-    return np.full(shape, dtypes.representable(target.fill, target.dtype, "fill"), target.dtype)
+    return NUMPY.buffer(tuple(shape), dtypes.representable(target.fill, target.dtype, "fill"), target.dtype)

@@ -48,7 +48,8 @@ class Budget:
         self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
         with back_in(blocks.directory):
             self._input_bytes = sum(
-                math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x)) // 8 for x in blocks.cut_leaves
+                math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8
+                for x in blocks.cut_leaves
             )
         self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
         per_call = blocks.function.slices_per_call

@@ -42,6 +42,8 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
     for number, level in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
         if sums := [boxes_of(plan).checksum() for plan in level.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
+    if blocks.kept is not None:
+        record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.kept):08x}"
     for name, leaf in _cut_leaves(blocks):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {shape_of(leaf)}"
     record.update(
@@ -82,14 +84,14 @@ def input_samples(blocks: Blocks) -> dict[str, list[str]]:
     """The least, mean and greatest value of a few small boxes in each input. They are text, as JSON has no NaN."""
     with back_in(blocks.directory):
         return {
-            name: [f"{value:.9g}" for place in _SAMPLE_PLACES for value in _summary(leaf, place)]
+            name: [f"{value:.9g}" for place in _SAMPLE_PLACES for value in _summary(leaf, blocks.cell_in(leaf, place))]
             for name, leaf in _cut_leaves(blocks)
             if leaf is not None and dtypes.kind(dtype_of(leaf)) != "O" and 0 not in shape_of(leaf)
         }
 
 
-def _summary(array: Any, place: float) -> tuple[float, float, float]:
-    box = [range(length)[int(place * length) :][:8] for length in shape_of(array)]
+def _summary(array: Any, corner: Sequence[int]) -> tuple[float, float, float]:
+    box = [range(length)[start:][:8] for start, length in zip(corner, shape_of(array), strict=True)]
     cells = np.real(to_number(read_box(array, [axis[:1] for axis in box[:-3]] + box[-3:]))).astype("float64")
     cells = cells[np.isfinite(cells)]
     return (cells.min(), cells.mean(), cells.max()) if cells.size else (np.nan,) * 3

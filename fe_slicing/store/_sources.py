@@ -3,11 +3,13 @@
 import itertools
 import math
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import as_tensor, cells_of, index_within, shape_of
 from fe_slicing.store._locations import is_from, is_zarr
 
@@ -19,16 +21,18 @@ def _bounds(index: Any, shape: tuple[int, ...]) -> list[range]:
 
 
 class Footprint:
-    """Stands in for an array, and notes the box around all that is read from it."""
+    """Stands in for an array, and notes what is read from it: each box if `is_sparse`, else one around them all."""
 
-    def __init__(self, array: Any) -> None:
-        self.array, self.shape, self.dtype = array, shape_of(array), np.dtype(float)
-        self.box: list[range] = []
+    def __init__(self, array: Any, is_sparse: bool) -> None:
+        self.array, self.shape, self.dtype, self._is_sparse = array, shape_of(array), np.dtype(float), is_sparse
+        self.boxes: list[list[range]] = []
 
     def __getitem__(self, index: Any) -> np.ndarray:
         bounds = _bounds(index, self.shape)
-        pairs = zip(bounds, self.box or bounds, strict=True)
-        self.box = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs]
+        if self.boxes and not self._is_sparse:
+            pairs = zip(bounds, self.boxes.pop(), strict=True)
+            bounds = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs]
+        self.boxes.append(bounds)
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)[index]
 
 
@@ -58,23 +62,77 @@ def in_whole_chunks(
         yield tuple(slice(own.start - cells.start, own.stop - cells.start) for own, cells in pairs), strip
 
 
-class Slab:
-    """One box of a lazy array, read at once so that each compressed chunk is decoded once."""
+def _stretches(spans: Sequence[range]) -> list[range]:
+    """The same cells, in as few spans as can be."""
+    found: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if found and span.start <= found[-1].stop:
+            found[-1] = range(found[-1].start, max(span.stop, found[-1].stop))
+        else:
+            found.append(range(span.start, span.stop))
+    return found
 
-    def __init__(self, array: Any, box: list[range]) -> None:
-        self.shape, self._box = shape_of(array), box
+
+def _disjoint(boxes: Sequence[Sequence[range]]) -> list[list[range]]:
+    """The same cells, in boxes that do not overlap."""
+    if len(boxes[0]) == 1:
+        return [[span] for span in _stretches([box[0] for box in boxes])]
+    edges = sorted({edge for box in boxes for edge in (box[0].start, box[0].stop)})
+    bands: list[set[tuple[range, ...]]] = [set() for _ in edges[1:]]
+    for first, *rest in boxes:
+        for band in bands[bisect_right(edges, first.start) - 1 : bisect_right(edges, first.stop) - 1]:
+            band.add(tuple(rest))
+    found, start = [], 0
+    for sections, run in itertools.groupby(_disjoint(list(band)) if band else [] for band in bands):
+        stop = start + len(list(run))
+        found += [[range(edges[start], edges[stop]), *section] for section in sections]
+        start = stop
+    return found
+
+
+def _to_chunks(span: range, chunk: int, limits: range) -> range:
+    return range(max(span.start - span.start % chunk, limits.start), min(span.stop + -span.stop % chunk, limits.stop))
+
+
+class Slab:
+    """Some boxes of a lazy array, read at once so that each compressed chunk is decoded once.
+
+    They lie in one array, from which the stretches of each axis that no box touches are left out.
+    """
+
+    def __init__(self, array: Any, boxes: Sequence[Sequence[range]]) -> None:
+        self.shape, self._spans = shape_of(array), [_stretches(spans) for spans in zip(*boxes, strict=True)]
+        self._offsets = [list(itertools.accumulate(map(len, spans), initial=0)) for spans in self._spans]
         chunks = array.chunks if is_zarr(array) else ()
         chunk_bytes = math.prod(chunks) * array.dtype.itemsize if chunks else 0
-        strips = list(in_whole_chunks(box, chunks, chunk_bytes, _MOST_DECODED_BYTES))
-        self._cells = read_box(array, strips[0][1])
+        if len(boxes) > 1:
+            units = array.chunks if chunks or is_from(array, "h5py", "Dataset") else None
+            boxes = _disjoint([self._widened(box, units) for box in boxes] if units else boxes)
+        strips = [strip for box in boxes for _, strip in in_whole_chunks(box, chunks, chunk_bytes, _MOST_DECODED_BYTES)]
+        self._cells = read_box(array, strips[0])
         if len(strips) > 1:
-            first, self._cells = self._cells, np.empty([len(cells) for cells in box], self._cells.dtype)
-            for number, (inside, strip) in enumerate(strips):
-                self._cells[inside] = read_box(array, strip) if number else first
+            first = to_number(self._cells)
+            self._cells = np.empty([offsets[-1] for offsets in self._offsets], first.dtype)
+            for number, strip in enumerate(strips):
+                index = tuple(slice(cells.start, cells.stop) for cells in strip)
+                self._cells[self._within(index)] = to_number(read_box(array, strip)) if number else first
         self.dtype = self._cells.dtype
 
+    def _numbers(self, box: Sequence[range]) -> list[int]:
+        """On each axis, the stretch that a box lies in."""
+        pairs = zip(self._spans, box, strict=True)
+        return [bisect_right(spans, cells.start, key=lambda span: span.start) - 1 for spans, cells in pairs]
+
+    def _widened(self, box: Sequence[range], chunks: Sequence[int]) -> list[range]:
+        limits = [spans[number] for spans, number in zip(self._spans, self._numbers(box), strict=True)]
+        return list(map(_to_chunks, box, chunks, limits))
+
+    def _within(self, index: Any) -> tuple[Any, ...]:
+        each = zip(self._spans, self._offsets, self._numbers(_bounds(index, self.shape)), strict=True)
+        return index_within(index, self.shape, [spans[n].start - offsets[n] for spans, offsets, n in each])
+
     def __getitem__(self, index: Any) -> np.ndarray:
-        return self._cells[index_within(index, self.shape, [cells.start for cells in self._box])]
+        return self._cells[self._within(index)]
 
 
 def _is_on_worker() -> bool:

@@ -29,7 +29,9 @@ def _refusal(slicer: KeyedSlicer) -> SlicingError:
 
 def check_streaming(slicers: Sequence[KeyedSlicer]) -> None:
     """The plain hooks would need the whole input at once."""
-    for level in (level for slicer in slicers if not slicer.needs_places for level in slicer.flattened()):
+    for level in (
+        level for slicer in slicers if not (slicer.needs_places or slicer.drops) for level in slicer.flattened()
+    ):
         if not level.cuts or not level.streams:
             raise _refusal(level)
 
@@ -78,7 +80,7 @@ def levels_for(
         if None in found or own.takes_records:
             raise _refusal(own)
         needs = list(filter(None, found))
-        if slicer.levels and any(one.renumbers for one in needs):
+        if len(slicer.cutters()) > 1 and any(one.renumbers for one in needs):
             raise SlicingError(
                 f"store cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an unslicer "
                 "beside the nesting."

@@ -14,6 +14,8 @@ from fe_slicing.merge.canvas._runs import Run
 class Buffer(ABC):
     """Cells that start as `blank`, and take each value through `op`: "add", "max", "min" or "set"."""
 
+    columns: Window = ()  # A ring's `take` and `release` keep to these cells.
+
     def __init__(self, workspace: Workspace, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str) -> None:
         self._workspace, self._backend, self._frame = workspace, workspace.backend, frame
         self._shape, self._op, self._blank, self._dtype = shape, op, blank, dtype
@@ -90,7 +92,8 @@ class RingBuffer(Buffer):
 
     def take(self, start: int, stop: int) -> Tensor:
         first = start % self._rows
-        return self.array[along(self._axis, slice(first, first + stop - start))]
+        rows = self.array[along(self._axis, slice(first, first + stop - start))]
+        return rows[self.columns] if self.columns else rows
 
     def release(self, start: int, stop: int) -> None:
         if self._blank is not None and start + self._rows < self._shape[self._axis]:

@@ -8,11 +8,12 @@ import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Place, Workspace, as_tensor, shape_of
+from fe_slicing.backend._places import Place, Workspace, along, as_tensor, shape_of
 from fe_slicing.backend._registry import is_traced
 from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._piece import Window
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._tapers import BLENDS
 from fe_slicing.merge._base import MergeContext, Merger
@@ -22,6 +23,7 @@ from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.merge.canvas._frame import Frame
 from fe_slicing.merge.canvas._layered import Earliest, Nearest, Vote
 from fe_slicing.merge.canvas._options import OWNERS, CanvasOptions, box_frame, grid_frame
+from fe_slicing.merge.canvas._reached import Reached
 from fe_slicing.merge.canvas._rules import Blend, Combine, ExactMean, Rule
 from fe_slicing.merge.canvas._runs import Run, find_runs
 
@@ -106,9 +108,10 @@ class CanvasMerger(Merger):
         is_doubtful = not options.is_chosen and "labels" not in settled(options.owner) and not is_traced(value)
         if is_doubtful and isinstance(self._rule, ExactMean):
             self._rule.on_disagreement(self._warn_of_labels)
-        self._slab_cells = (
-            _SLAB_CELLS_ON_HOST if workspace.in_place and workspace.origin.is_on_host(value) else _SLAB_CELLS_ON_DEVICE
-        )
+        is_on_host = workspace.in_place and workspace.origin.is_on_host(value)
+        self._slab_cells = _SLAB_CELLS_ON_HOST if is_on_host else _SLAB_CELLS_ON_DEVICE
+        may_be_sparse = context.may_skip and is_on_host and not context.gradients and context._blended_by is None
+        self._reached = Reached(frame) if may_be_sparse else None
         return self._rule
 
     def _warn_of_labels(self) -> None:
@@ -177,6 +180,8 @@ class CanvasMerger(Merger):
             if any(slot.target.start == slot.target.stop for slot in slots):
                 return
             value = value[(*leading, *frame.index([slot.source for slot in slots]))]
+        if self._reached is not None:
+            self._reached.note(slots)
         if run is None:
             rule.add(slots, value)
         else:
@@ -194,11 +199,27 @@ class CanvasMerger(Merger):
                 row = math.prod(self._frame.shape) // self._frame.shape[self._axis]
                 ring_end = start - start % rule.rows + rule.rows
                 end = min(stop, ring_end, start + max(1, self._slab_cells // max(1, row)))
-            self._emit(rule, start, end)
-            rule.release(start, end)
+            # The first rows show what the output is like.
+            if self._reached is None or self._output is None or self._output.cells is None:
+                slab = self._finished(rule, start, end)
+                self._output.write(start, end, slab)  # type: ignore[union-attr]
+                rule.release(start, end)
+                del slab
+            else:
+                self._write_reached(rule, self._reached, self._output.cells, start, end)
             self._done = end
 
-    def _emit(self, rule: Rule, start: int, stop: int) -> None:
+    def _write_reached(self, rule: Rule, reached: Reached, output: Tensor, start: int, stop: int) -> None:
+        rows = output[along(self._axis, slice(start, stop))]
+        for columns, is_reached in reached.divided(start, stop):
+            if is_reached:
+                rule.keep_to(columns)
+                rows[columns] = self._finished(rule, start, stop, columns)
+                rule.release(start, stop)
+            elif self._options.fill != 0:
+                rows[columns] = dtypes.representable(self._options.fill, self._out_workspace.dtype, "fill")
+
+    def _finished(self, rule: Rule, start: int, stop: int, columns: Window = ()) -> Tensor:
         workspace = self._workspace
         received = rule.received(start, stop) if rule.has_holes else None
         slab = rule.values(start, stop, received)
@@ -216,14 +237,11 @@ class CanvasMerger(Merger):
             slab = self._finish(slab if covered is None else _filled(workspace, slab, covered, 0), is_whole)
         else:
             slab = workspace.give(slab)
-        output = self._output or self._start_output(slab)
+        if self._output is None:
+            self._start_output(slab)
         slab = self._out_workspace.take(slab)
-        self._check_slab(slab)
-        output.write(
-            start,
-            stop,
-            slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill),
-        )
+        self._check_slab(slab, columns)
+        return slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill)
 
     def _warn_of_gaps(self, covered: Tensor) -> None:
         if not is_traced(covered) or any(track.has_gaps for track in self._frame.tracks):
@@ -235,12 +253,12 @@ class CanvasMerger(Merger):
                 "Cover every cell, swap the levels, or have the outer pieces not overlap.",
             )
 
-    def _start_output(self, slab: Tensor) -> Output:
+    def _start_output(self, slab: Tensor) -> None:
         self._out_workspace = Workspace(slab, self._context.gradients)
         self._out_shape = self._with_whole_axis(shape_of(slab))
         self._check_declared(self._out_shape)
-        self._output = Output(self._out_workspace, self._out_shape, self._axis, self._context._home)
-        return self._output
+        blank = None if self._reached is None else 0  # Zeros cost nothing until they are written.
+        self._output = Output(self._out_workspace, self._out_shape, self._axis, self._context._home, blank)
 
     def _check_declared(self, shape: Shape) -> None:
         declared = self._options.shape
@@ -257,8 +275,11 @@ class CanvasMerger(Merger):
     def _with_whole_axis(self, shape: Shape) -> Shape:
         return (*shape[: self._axis], self._frame.shape[self._axis], *shape[self._axis + 1 :])
 
-    def _check_slab(self, slab: Tensor) -> None:
-        if self._with_whole_axis(shape_of(slab)) != self._out_shape:
+    def _check_slab(self, slab: Tensor, columns: Window) -> None:
+        expected = list(self._out_shape)
+        if columns:
+            expected[len(columns) - 1] = columns[-1].stop - columns[-1].start
+        if self._with_whole_axis(shape_of(slab)) != tuple(expected):
             raise SlicingError(
                 f"finish gave shape {shape_of(slab)} for one region of an output of shape {self._out_shape}. "
                 "It must work cell by cell, with the same channels for every region."

@@ -10,6 +10,7 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Workspace
+from fe_slicing.geometry._piece import Window
 from fe_slicing.merge.canvas._buffers import Buffer, RingBuffer
 from fe_slicing.merge.canvas._frame import Frame, Slot
 from fe_slicing.merge.canvas._functional import FunctionalBuffer, SplicedBuffer
@@ -73,6 +74,11 @@ class Rule(ABC):
             elif number not in self._counts:
                 self._counts[number] = track.received(0, track.length)
         return outer(frame, self._workspace, [self._counts[n] for n in range(len(frame.tracks))], "float32")
+
+    def keep_to(self, columns: Window) -> None:
+        """Have `values`, `received` and `release` pass over all other cells. It needs rings, and a tally."""
+        for buffer in self._buffers:
+            buffer.columns = columns
 
     def release(self, start: int, stop: int) -> None:
         for buffer in self._buffers:
