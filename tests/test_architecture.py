@@ -15,7 +15,7 @@ PACKAGE = Path(fs.__file__).parent
 FLOORS = [  # Within a floor, a room may import those before it.
     ["errors", "_containers", "nest", "_files"],
     ["kernels", "config", "backend", "geometry"],
-    ["merge", "batching", "plot"],
+    ["merge", "batching", "plot", "probing"],
     ["slicer"],
     ["engine"],
     ["network", "store", "testing"],

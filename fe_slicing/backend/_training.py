@@ -46,6 +46,10 @@ class Trainer(ABC):
         """Whether calling the model as it stands would apply dropout or update batch statistics."""
         return False
 
+    def keeping_state(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        """Undoes what calls without gradients do to the model, as to its running statistics."""
+        return contextlib.nullcontext()
+
     def keeping_mode(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         """Puts every part of the model back in the mode that it is in now."""
         return contextlib.nullcontext()

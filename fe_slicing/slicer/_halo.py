@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from fe_slicing.config._arguments import choice, derived, integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._halos import HaloAxis
@@ -101,6 +101,38 @@ class HaloSlicer(TilingSlicer):
                         f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
                     )
         self._fe_check_named_keys()
+
+    @classmethod
+    def for_model(cls, model: Callable[..., Any], example: Any, tile_size: Sequence[Any], **options: Any) -> Self:
+        """Measure a model by calling it on small inputs, and return a slicer that has been checked to be exact.
+
+        Args:
+            model: Any callable, which is called as `sliced` would call it, and is left as it was.
+            example: An input of any size, lazy or not. It gives the kind, the dtype, the uncut axes and the range of
+                values. For several arguments give a tuple, or a dict of the keywords that `slice` names.
+            tile_size: As for the class.
+            **options: Its other arguments. `halo`, `valid`, `scale` and `out_axes` are measured; so are `align` and
+                `multiple`, which round up to any that you give.
+
+        Raises:
+            SlicingError: If the model cannot be tiled exactly. The message says why, and what to use.
+
+        Example:
+            >>> def smooth(x): return np.convolve(x, np.ones(7), mode="same")[::2]
+            >>> tiles = fs.HaloSlicer.for_model(smooth, np.zeros(100), (32,))
+            >>> tiles.halo, tiles.align, tiles.scale
+            (4, 2, 0.5)
+        """
+        from fe_slicing.slicer._fitting import MEASURED, fitted  # Most programs never need it, and it is not small.
+
+        try:
+            if taken := [name for name in MEASURED if name in options]:
+                raise TypeError(f"it measures {taken[0]}. Leave that out, or call HaloSlicer itself.")
+            found = fitted(HaloSlicer(tile_size, 0, **options), model, example)
+        except (SlicingError, TypeError) as error:
+            blame(error, f"{cls.__name__}.for_model")
+            raise
+        return cls(tile_size, **{**options, **found})
 
     @derived
     def halo(self) -> Any:

@@ -57,7 +57,8 @@ def test_beside_boxes():
 def test_in_a_network_and_by_hand():
     slicers = [fs.ConcatSlicer(2, slice="x", unslice="y"), fs.DropUnslicer("z")]
     network = fs.Network([fs.LambdaOp(lambda x: (x + 1, x.sum()), "x", ["y", "z"])], slicers=slicers)
-    assert list(network.transform(batch := {"x": np.arange(5)}, "infer")) == ["x", "y"]
+    batch = {"x": np.arange(5)}
+    assert list(network.transform(batch, "infer")) == ["x", "y"]
     assert network.predict_on_batch(batch["x"]).tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(KeyError, match="DropUnslicer discards it"), network("eval", desired_output_keys=["z"]):
         network.run_step(batch)

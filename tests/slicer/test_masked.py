@@ -182,7 +182,7 @@ def test_gradients_and_tracing():
     assert x.grad.tolist() == tf.function(model)(tf.ones(6)).numpy().tolist() == [0, 0, 3, 3, 0, 0]
     by_key = fs.sliced(identity, fs.MaskedSlicer(fs.SlidingSlicer((2,)), "mask"))
     with pytest.raises(fs.SlicingError, match="a traced mask has no values"):
-        tf.function(lambda x: by_key(x, mask=x))(tf.ones(6))
+        tf.function(lambda x: by_key(x, mask=x), autograph=False)(tf.ones(6))
 
 
 def test_at_any_level_of_a_nesting():

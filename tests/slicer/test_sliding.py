@@ -174,7 +174,7 @@ def test_an_undeclared_size_change_names_both_remedies(backend):
         ({"window_size": (4,), "overlap": 1}, "below 1"),
         ({"window_size": (4,), "overlap": 0.5, "strides": 2}, "only one"),
         ({"window_size": (4, 4), "strides": (1, 2, 3)}, "each of the 2"),
-        ({"window_size": (4,), "pad_mode": "wrap"}, "pad_mode must be one of"),
+        ({"window_size": (4,), "pad_mode": "circular"}, "pad_mode must be one of"),
         ({"window_size": (4,), "unslice_mode": "median"}, "unslice_mode must be one of"),
         ({"window_size": (6,), "strides": 3, "scale": 0.25}, "try window 8 and stride 4"),
         ({"window_size": (-1, 4), "scale": (2, 2)}, "not cut"),

@@ -92,6 +92,16 @@ class TorchTrainer(Trainer):
         return any(part.training for part in modules.of_kind(model, "Dropout", "BatchNorm"))
 
     @contextlib.contextmanager
+    def keeping_state(self, model: Any) -> Iterator[None]:
+        kept = [(own, own.clone()) for own in model.buffers() if not torch.nn.parameter.is_lazy(own)]
+        try:
+            yield
+        finally:
+            for own, before in kept:
+                if own.layout == torch.strided and not torch.equal(own, before):
+                    own.data = before
+
+    @contextlib.contextmanager
     def keeping_mode(self, model: Any) -> Iterator[None]:
         modes = [(part, part.training) for part in model.modules() if hasattr(part, "training")]
         try:

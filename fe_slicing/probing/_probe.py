@@ -1,0 +1,198 @@
+"""A model that is called on made-up inputs like an example, and answers in NumPy."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._agreement import snapshot
+from fe_slicing.backend._places import Place, dtype_of, is_array, read, shape_of
+from fe_slicing.config._arguments import Key, KeyPath
+from fe_slicing.errors import SlicingError
+
+Sizes = Mapping[int, int]  # A length for each cut axis.
+Outputs = dict[KeyPath, np.ndarray]
+
+_SAMPLED_CELLS = 1 << 18
+_GRAIN = 7
+# What rounding explains, as a share of the largest value, by the bits of a float. An accelerator may use TF32.
+_ROUNDING = {64: 1e-11, 32: 3e-5, 16: 2e-2}
+_ROUNDING_OFF_HOST = 5e-3
+
+
+class ModelFailed(SlicingError):
+    """The model raised, and its error is the cause."""
+
+
+class _Input:
+    """One cut array of the example. Its values are made from levels, which run from 0 to 1 over its range."""
+
+    def __init__(self, array: Any, axes: Sequence[int], place: Place) -> None:
+        self.shape, side = shape_of(array), math.ceil(_SAMPLED_CELLS ** (1 / len(axes)))
+        box = [slice(None)] * len(self.shape)
+        for at in axes:
+            box[at] = slice(start := max(0, (self.shape[at] - side) // 2), start + side)
+        part = read(array, tuple(box))
+        if dtypes.kind(dtype_of(part)) == "O":
+            raise TypeError(f"example must hold numbers, but has dtype {dtype_of(part)}.")
+        values, own = snapshot(part), Place.of(part)
+        self.dtype, self.is_exact = values.dtype, dtypes.is_exact(dtype_of(part))
+        self.place = place if place.backend else replace(own, floats=None if self.is_exact else dtype_of(part))
+        finite = np.real(values[np.isfinite(values)])
+        self._low, self._high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        if self._low == self._high:
+            self._low, self._high = min(0, self._low), 255 if self.dtype == np.uint8 else max(1, self._high)
+
+    def values(self, levels: Any) -> np.ndarray:
+        values = self._low + np.asarray(levels) * (self._high - self._low + self.is_exact)
+        return (np.minimum(np.floor(values), self._high) if self.is_exact else values).astype(self.dtype)
+
+    @property
+    def huge(self) -> float:
+        """A value that is felt through many faint layers."""
+        floats = (np.finfo(own).max for own in (self.dtype, self.place.floats) if own not in (None, "bfloat16"))
+        return float(min(floats)) ** 0.8
+
+
+class Probe:
+    """Calls a model with no gradients, and leaves it as it was.
+
+    Args:
+        model: Any callable.
+        example: One argument, a tuple of them, or a dict of keywords if `cuts` names those.
+        axes: The cut axes.
+        cuts: The keys to cut, if any are named.
+        merges: Likewise, the keys to merge.
+
+    Attributes:
+        tolerances: For each output, what rounding explains, as a share of its largest value.
+        ranks: The rank of each output.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], example: Any, axes: Sequence[int], cuts: Sequence[Key], merges: Sequence[Key]
+    ) -> None:
+        self._model, self.axes, self._merges, self._place = model, list(axes), merges, Place.for_model(model)
+        self._data, self._cuts = _arguments(example, cuts)
+        leaves = nest.leaves([self._data[key] for key in self._cuts])
+        if not leaves or not all(map(is_array, leaves)):
+            raise TypeError(f"example must be an array like the model's input, but got a {type(example).__name__}.")
+        for shape in map(shape_of, leaves):
+            if 0 in shape or any(not -len(shape) <= at < len(shape) for at in axes):
+                raise SlicingError(f"example has shape {shape}. Give it cells on every axis that tile_size has.")
+        self.inputs = [_Input(leaf, self.axes, self._place) for leaf in leaves]
+        self.tolerances: dict[KeyPath, float] = {}
+        self.ranks: dict[KeyPath, int] = {}
+        self._rng = np.random.default_rng(0)
+
+    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        shapes = [list(own.shape) for own in self.inputs]
+        for shape in shapes:
+            for at, length in sizes.items():
+                shape[at] = length
+        return list(map(tuple, shapes))
+
+    def made(self, sizes: Sizes, levels: Callable[[tuple[int, ...]], Any]) -> list[np.ndarray]:
+        pairs = zip(self.inputs, self.shapes(sizes), strict=True)
+        return [own.values(np.broadcast_to(levels(shape), shape)) for own, shape in pairs]
+
+    def noise(self, sizes: Sizes) -> list[np.ndarray]:
+        """It has a coarse grain beside the fine one, which pooling would average away."""
+
+        def levels(shape: tuple[int, ...]) -> np.ndarray:
+            coarse = self._rng.random(shape)
+            for at in self.axes:
+                coarse = coarse.take(np.arange(shape[at]) // _GRAIN, at)
+            return (self._rng.random(shape) + coarse) / 2
+
+        return self.made(sizes, levels)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> Outputs:
+        """The output's arrays by their paths, for one array in the place of each that is cut."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(np.errstate(all="ignore"))
+            for backend in registry.loaded():
+                stack.enter_context(backend.no_gradients())
+            given = (own.place.put(array, private=True) for own, array in zip(self.inputs, arrays, strict=True))
+            data = {
+                key: nest.map_leaves((lambda _: next(given)) if key in self._cuts else self._lent, value)
+                for key, value in self._data.items()
+            }
+            keywords = {key: value for key, value in data.items() if isinstance(key, str)}
+            try:
+                output = self._model(*(value for key, value in data.items() if key not in keywords), **keywords)
+                leaves = {path: leaf for path, leaf in self._leaves(output).items() if leaf is not None}
+                found = {path: snapshot(leaf) for path, leaf in leaves.items()}
+            except Exception as error:
+                raise ModelFailed(f"on shape {arrays[0].shape}, the model raised {error!r}") from error
+        if not self.tolerances:
+            self._note(leaves, found)
+        return found
+
+    def _lent(self, leaf: Any) -> Any:
+        return self._place.put(leaf, private=True)
+
+    def _leaves(self, output: Any) -> dict[KeyPath, Any]:
+        """`merges` choose among the output's entries; or, as in a Network, give them their names."""
+        entries, names = nest.children(output) if nest.is_nest(output) else {0: output}, self._merges
+        if any(name in entries for name in names):
+            entries = {name: entries[name] for name in names if name in entries}
+        elif len(names) == 1:
+            entries = {names[0]: output}
+        elif len(names) == len(entries):
+            entries = dict(zip(names, entries.values(), strict=True))
+        return {
+            (key, *steps): leaf
+            for key, value in entries.items()
+            for steps, leaf in zip(nest.Structure(value).steps(), nest.leaves(value), strict=True)
+        }
+
+    def _note(self, leaves: Mapping[KeyPath, Any], found: Outputs) -> None:
+        if not found or any(dtypes.kind(value.dtype.name) == "O" for value in found.values()):
+            raise SlicingError("the model must return arrays of numbers. Name those among its outputs in `unslice`.")
+        for path, value in found.items():
+            backend = registry.find(leaves[path])
+            dtype = value.dtype.name if backend is None else backend.dtype(leaves[path])
+            bits = max(16, min(64, dtypes.bits(dtype) // (2 if dtypes.kind(dtype) == "c" else 1)))
+            with np.errstate(all="ignore"):  # A model may compute in fewer bits than it returns.
+                bits = 32 if bits == 64 and np.array_equal(value.real.astype("float32"), value.real) else bits
+            is_far = bits == 32 and backend is not None and not backend.is_on_host(leaves[path])
+            self.tolerances[path] = 0 if dtypes.is_exact(dtype) else _ROUNDING_OFF_HOST if is_far else _ROUNDING[bits]
+            self.ranks[path] = value.ndim
+
+
+def _arguments(example: Any, cuts: Sequence[Key]) -> tuple[dict[Key, Any], list[Key]]:
+    """The model's arguments, and those of them that are cut."""
+    if isinstance(example, Mapping) and cuts and all(key in example for key in cuts):
+        return dict(example), [key for key in example if key in cuts]
+    data: dict[Key, Any] = dict(enumerate(example if type(example) is tuple else [example]))
+    arrays = [key for key, value in data.items() if any(is_array(x) and shape_of(x) for x in nest.leaves(value))]
+    return data, [key for key in arrays if key in cuts] or arrays
+
+
+def gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """How far apart each cell's values are. NaN agrees with NaN, and is infinitely far from all else."""
+    differs = (one != other) & ((one == one) | (other == other))
+    with np.errstate(all="ignore"):
+        found = np.abs(one.astype(np.result_type(one, float)) - other)
+    return np.where(differs, np.nan_to_num(found, nan=np.inf, posinf=np.inf), 0)
+
+
+def largest(*arrays: np.ndarray) -> float:
+    """The largest finite magnitude, or 1 if all is 0."""
+    return max(float(np.abs(x[np.isfinite(x)] * 1.0).max(initial=0)) for x in arrays) or 1.0
+
+
+def along_only(values: np.ndarray, axis: int) -> np.ndarray:
+    """The largest value at each position of one axis."""
+    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).max(1)
+
+
+def named(path: KeyPath) -> str:
+    return "the output" if path == (0,) else f"the output {path[0]!r}" + "".join(f"[{step!r}]" for step in path[1:])

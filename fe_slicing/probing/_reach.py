@@ -1,0 +1,226 @@
+"""How far a model reaches along one axis.
+
+One end of a long, thin input is overwritten, and the outputs that change are noted. *Mild* values, from the example's
+range, are safe for any model, but a faint path loses them to rounding. *Wild* ones get through it: NaN, and huge
+numbers for the layers that swallow NaN. A running sum or a Fourier transform carries those along the whole axis,
+though, so where they come out everywhere the mild ones decide, provided that their effect ends sharply.
+"""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._places import along
+from fe_slicing.errors import SlicingError
+from fe_slicing.probing._lengths import MOST_CELLS, Lengths
+from fe_slicing.probing._probe import ModelFailed, Outputs, Probe, along_only, gaps, largest
+
+# By the number of cut axes: a length at which no dilated kernel is likely to miss the input, and the longest to try.
+_AMPLE = {1: (1 << 13, 1 << 17), 2: (1 << 10, 1 << 12), 3: (1 << 8, 1 << 10)}
+_CLIFF = 30
+_MORE_ROUNDS = 8
+_SLOW_SECONDS = 0.2
+_FORWARD, _BACK = True, False
+
+
+class Reach(NamedTuple):
+    """In input cells, from a border that is a multiple of the given unit.
+
+    Attributes:
+        forward: How far the cells before that border are felt after it.
+        back: The reverse.
+        length: A length that the model takes, at least five times those.
+        is_settled: Whether several inputs showed it, or NaN did.
+        wild: The wild values that stayed within it.
+    """
+
+    forward: int
+    back: int
+    length: int
+    is_settled: bool
+    wild: Sequence[float]
+
+
+class _Trace(NamedTuple):
+    """What one change did. Distances are from the border, and to the furthest such output."""
+
+    is_forward: bool
+    value: float  # A level from 0 to 1, NaN, or an infinity for a huge number.
+    changed: float
+    clearly: float  # Changed by more than rounding.
+    has_cliff: bool  # The clear change ends sharply.
+    comes_round: bool  # It came out at the far end, and not on the way there.
+    has_nan: bool
+
+    @property
+    def is_wild(self) -> bool:
+        return not math.isfinite(self.value)
+
+
+def overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: slice, value: float) -> list[np.ndarray]:
+    copies = [array.copy() for array in arrays]
+    for own, array in zip(probe.inputs, copies, strict=True):
+        if math.isfinite(value) or not own.is_exact:
+            mark = own.values(value) if math.isfinite(value) else np.sign(value) * own.huge
+            array[along(axis % array.ndim, cells)] = mark
+    return copies
+
+
+class _Line:
+    """Inputs of one length. With `wraps`, what comes round the far end is expected."""
+
+    def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, wraps: bool) -> None:
+        self._probe, self._lengths, self._wraps, self._sizes = probe, lengths, wraps, lengths.sizes(length)
+        self.length, self._quarter, self.limit = length, length // 4 // unit * unit, length / 5
+        self.seconds = math.inf
+
+    def on_noise(self, values: Sequence[float]) -> Iterator[_Trace]:
+        return self._traces(self._probe.noise(self._sizes), values)
+
+    def on_plains(self) -> Iterator[_Trace]:
+        """A rank filter or a distance shows its full reach only on a level or sloping background."""
+        at = self._lengths.axis
+        ramp = np.linspace(0.1, 0.9, self.length)
+        for levels in (np.zeros(1), np.ones(1), ramp, ramp[::-1]):
+
+            def spread(shape: tuple[int, ...], levels: Any = levels) -> np.ndarray:
+                return levels.reshape(-1, *[1] * (len(shape) - at % len(shape) - 1))
+
+            with contextlib.suppress(ModelFailed):
+                yield from self._traces(self._probe.made(self._sizes, spread), (1, 0))
+
+    def _called(self, arrays: Sequence[np.ndarray]) -> Outputs:
+        start, outputs = time.perf_counter(), self._probe(arrays)
+        self.seconds = min(self.seconds, time.perf_counter() - start)
+        return outputs
+
+    def _traces(self, arrays: Sequence[np.ndarray], values: Sequence[float]) -> Iterator[_Trace]:
+        before = self._called(arrays)
+        for value, is_forward in itertools.product(values, (_FORWARD, _BACK)):
+            border = self._quarter if is_forward else 3 * self._quarter
+            cells = slice(0, border) if is_forward else slice(border, None)
+            try:
+                after = self._called(overwritten(self._probe, arrays, self._lengths.axis, cells, value))
+            except ModelFailed:
+                if math.isfinite(value):
+                    raise
+                continue  # It checks that its input is finite.
+            yield self._traced(before, after, border, is_forward, value)
+
+    def _traced(self, before: Outputs, after: Outputs, border: int, is_forward: bool, value: float) -> _Trace:
+        changed = clearly = -math.inf
+        has_cliff = comes_round = False
+        for path, scale in self._lengths.scales.items():
+            if before[path].shape != after[path].shape:
+                raise SlicingError("the shape of the model's output depends on the values. Return a map of the input.")
+            size = largest(before[path], after[path]) if math.isfinite(value) else largest(before[path])
+            effect = along_only(gaps(before[path], after[path]), self._lengths.out_axes[path]) / size
+            cells = (np.arange(len(effect)) + is_forward) * scale.denominator / scale.numerator
+            distance = cells - border if is_forward else border - cells
+            is_clear, is_far = effect > self._probe.tolerances[path], distance > self.length / 2
+            comes_round |= is_clear[is_far].any() and not is_clear[(distance > self.limit) & ~is_far].any()
+            if self._wraps:
+                effect, distance, is_clear = effect[~is_far], distance[~is_far], is_clear[~is_far]
+            changed = max(changed, distance[effect > 0].max(initial=-math.inf))
+            if (end := distance[is_clear].max(initial=-math.inf)) > clearly:
+                clearly = end
+                has_cliff = effect[distance == end][0] > _CLIFF * effect[distance > end].max(initial=0)
+        has_nan = all(np.isnan(after[path]).sum() > np.isnan(before[path]).sum() for path in after)
+        return _Trace(is_forward, value, changed, clearly, has_cliff, bool(comes_round), has_nan)
+
+    def extent(self, trace: _Trace) -> float:
+        return trace.changed if trace.is_wild or trace.changed <= self.limit else trace.clearly
+
+    def holds(self, trace: _Trace) -> bool:
+        return self.extent(trace) <= self.limit
+
+    def furthest(self, traces: Sequence[_Trace], is_forward: bool) -> list[_Trace]:
+        """Of those that stayed within the limit."""
+        own = [trace for trace in traces if trace.is_forward == is_forward and self.holds(trace)]
+        return [trace for trace in own if self.extent(trace) == max(map(self.extent, own))]
+
+
+def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int, wraps: bool) -> Reach:
+    """The input is doubled until it is long enough. The tile's size says how long a reach could still be of use."""
+    ample, longest = _AMPLE[min(3, len(probe.axes))]
+    room = MOST_CELLS * lengths.thin[lengths.axis] // math.prod(lengths.thin.values())
+    longest, target, before = min(max(longest, 8 * tile), room), 64, math.inf
+    ample = max(ample, min(2 * tile, longest // 2))
+    while target < max(16 * unit, lengths.thin[lengths.axis]):
+        target *= 2
+    while True:
+        line = _Line(probe, lengths, lengths.at_least(target), unit, wraps)
+        traces = _until_one_escapes(line, line.on_noise((1, 0)))
+        is_last = 2 * target > longest
+        if all(map(line.holds, traces)) and (target >= ample or is_last):
+            traces += _in_full(probe, line, traces, is_last)
+            if all(map(line.holds, traces)):
+                break
+        # Attention's time and memory grow with the square of the length, so it would not survive the longest.
+        is_slowing = line.seconds > max(_SLOW_SECONDS, 3.2 * before)
+        if is_last or (is_slowing and not traces[-1].is_wild and not line.holds(traces[-1])):
+            _refuse_unless_sharp(line, traces, lengths.axis)
+            break
+        target, before = 2 * target, line.seconds
+    furthest = [line.furthest(traces, is_forward) for is_forward in (_FORWARD, _BACK)]
+    extents = [line.extent(own[0]) for own in furthest]
+    if extents == [-math.inf] * 2:
+        raise SlicingError(
+            "the model's output never changed with its input, so its reach cannot be seen. Give an example whose "
+            "values have the range of real data."
+        )
+    forward, back = (math.ceil(max(extent, 0)) for extent in extents)
+    is_settled = all(len(own) > 1 or own[0].has_nan or line.extent(own[0]) <= 0 for own in furthest)
+    escaped = {str(trace.value) for trace in traces if not line.holds(trace)}
+    wild = {str(trace.value): trace.value for trace in traces if trace.is_wild and str(trace.value) not in escaped}
+    return Reach(forward, back, line.length, is_settled, list(wild.values()))
+
+
+def _until_one_escapes(line: _Line, traces: Iterator[_Trace]) -> list[_Trace]:
+    found = []
+    for trace in traces:
+        found.append(trace)
+        if not line.holds(trace):
+            break
+    return found
+
+
+def _in_full(probe: Probe, line: _Line, mild: Sequence[_Trace], is_last: bool) -> list[_Trace]:
+    """Wild values; and unless NaN has shown the reach, more backgrounds."""
+    wild = line.on_noise(() if all(own.is_exact for own in probe.inputs) else (math.nan, math.inf, -math.inf))
+    found = list(wild) if is_last else _until_one_escapes(line, wild)
+    if not all(map(line.holds, found)) and not (is_last and _ends_sharply(line, [*mild, *found])):
+        return found
+    if all(any(trace.has_nan for trace in line.furthest([*mild, *found], way)) for way in (_FORWARD, _BACK)):
+        return found
+    rounds = (trace for _ in range(_MORE_ROUNDS) for trace in line.on_noise((1, 0)))
+    return found + _until_one_escapes(line, itertools.chain(line.on_plains(), rounds))
+
+
+def _ends_sharply(line: _Line, traces: Sequence[_Trace]) -> bool:
+    """Whether the effect of mild values does, in each direction in which another has escaped."""
+    mild = [trace for trace in traces if not trace.is_wild]
+    ways = {trace.is_forward for trace in traces if not line.holds(trace)}
+    return all(any(trace.has_cliff for trace in line.furthest(mild, way)) for way in ways)
+
+
+def _refuse_unless_sharp(line: _Line, traces: Sequence[_Trace], axis: int) -> None:
+    escaped = [trace for trace in traces if not line.holds(trace)]
+    if any(trace.comes_round for trace in escaped):
+        raise SlicingError(
+            f"one end of axis {axis} changes the output at the other, as under circular padding, and a tile would wrap "
+            "onto itself. If the data is periodic on that axis, pass pad_mode='wrap', or one entry for each axis. "
+            "Otherwise have the model pad in another way."
+        )
+    if not all(trace.is_wild for trace in escaped) or not _ends_sharply(line, traces):
+        raise SlicingError(
+            f"the model cannot be tiled exactly: on axis {axis}, a cell changes outputs more than {int(line.limit)} "
+            "cells away. Instance, group or layer norm over space, batch norm in training mode, attention, global "
+            "pooling and recurrent layers all do that. Blend windows of the size that it was trained on, with "
+            "SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'); or use batch norm in eval mode in their place."
+        )
