@@ -48,7 +48,8 @@ def compare(name, net, source, folder, rounds):
         row(name, where, len(plan.kept) / len(plan), times["all"], times["masked"], times["masked"] / times["all"])
     results = [zarr.open_array(folder / f"{key}.zarr") for key in runs]
     for index in plan.kept[::10]:
-        assert np.mean(np.equal(*(own[(..., *plan.window(index)[2:])] for own in results))) > 0.999
+        one, other = (own[(..., *plan.window(index)[2:])] for own in results)
+        np.testing.assert_array_less(np.mean(one != other), 1e-3)  # Rounding may tip an argmax.
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from fe_slicing.geometry._plan import Plan, kept_of, summary_of
 
 _MOST_DRAWN = 1_000_000
 _MOST_PIXELS = 2000
-_PIECE, _CORE, _PADDING, _LEFT_OUT = "#1f6feb", "#f0883e", "#cf222e", "#8c959f"
+_PIECE, _CORE, _PADDING, _LEFT_OUT = "#1f6feb", "#f0883e", "#cf222e", "#8250df"
 Box = tuple[tuple[int, int], ...]
 
 
@@ -157,7 +157,7 @@ def _draw_boxes(
     has_halos = clipped != list(cores)
     middle = len(pieces) // 2
     _add_boxes(
-        axes, left_out, "left out by the mask", facecolor="none", edgecolor=_LEFT_OUT, linewidth=0.5, linestyle=":"
+        axes, left_out, "left out by the mask", facecolor="none", edgecolor=_LEFT_OUT, linewidth=0.7, linestyle=":"
     )
     _add_boxes(
         axes, pieces, "piece with its halo" if has_halos else "piece", facecolor="none", edgecolor=_PIECE, linewidth=0.9
@@ -171,6 +171,7 @@ def _draw_boxes(
 
 def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | None) -> None:
     from matplotlib import colormaps
+    from matplotlib.colors import ListedColormap
 
     (rows, columns), counts = _coverage(layout)
     palette = colormaps["viridis"].resampled(counts.max() + 1)
@@ -178,6 +179,8 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
     right.figure.colorbar(mesh, ticks=np.unique([0, *counts.flat]), shrink=0.7)
     if backdrop is not None:
         left.imshow(backdrop, cmap="gray", extent=(0, layout.lengths[1], layout.lengths[0], 0))
+    if layout.left_out:
+        left.pcolormesh(columns, rows, np.where(counts, np.nan, 0), cmap=ListedColormap([_LEFT_OUT]), alpha=0.25)
     _draw_boxes(left, layout.pieces, layout.cores, layout.left_out, layout.lengths)
     spans = np.array([*layout.pieces, [(0, length) for length in layout.lengths]])
     left.set(

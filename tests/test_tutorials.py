@@ -64,9 +64,10 @@ def test_volume_through_2d_model(run):
 
 def test_exact_tiling(run, tmp_path):
     printed = run(3)
-    butted, average, gaussian, halo = numbers("largest error #", printed)
-    assert butted > average > gaussian > 1e-5 > halo
-    assert [size for size, error in numbers("halo=#: #", printed) if error < 1e-5] == [8, 10]
+    butted, average, gaussian, halo, masked = numbers("largest error #", printed)
+    assert butted > average > gaussian > 1e-5 > max(halo, masked)
+    assert "Measured: halo 8, align 2" in printed and "Masked: 11 pieces" in printed
+    assert "cannot be tiled exactly" in printed
     assert is_drawn(tmp_path / "out/03_errors.png") and is_drawn(tmp_path / "out/03_plan.png")
 
 

@@ -23,13 +23,13 @@ import fe_slicing as fs
 torch.manual_seed(0)
 image = torch.tensor(data.camera()[None, None] / 255, dtype=torch.float32)
 model = nn.Sequential(
-    nn.Conv2d(1, 8, 5, padding=2),  # Reaches 2 pixels to each side.
+    nn.Conv2d(1, 8, 5, padding=2),
     nn.ReLU(),
-    nn.AvgPool2d(2),  # 1 more, and from here on a cell is 2 pixels wide.
-    nn.Conv2d(8, 8, 5, padding=2),  # 4 more.
+    nn.AvgPool2d(2),
+    nn.Conv2d(8, 8, 5, padding=2),
     nn.ReLU(),
     nn.Upsample(scale_factor=2),
-    nn.Conv2d(8, 1, 3, padding=1),  # 1 more: 8 in all.
+    nn.Conv2d(8, 1, 3, padding=1),
 )
 with torch.no_grad():
     whole = model(image)
@@ -37,15 +37,18 @@ with torch.no_grad():
 # %% [markdown]
 # ## Blending against a halo
 #
-# `halo` is how far the network reaches, and `align` is its total stride, so that pooling pairs the same pixels in a
-# tile as in the whole. A core of 112 with a halo of 8 makes pieces of 128, the size of the windows.
+# `for_model` finds `halo`, which is how far the network reaches, and `align`, its total stride, so that pooling pairs
+# the same pixels in a tile as in the whole. A core of 112 with a halo of 8 makes pieces of 128, like the windows.
 
 # %%
+tiles = fs.HaloSlicer.for_model(model, image, (-1, -1, 112, 112))
+print(f"Measured: halo {tiles.halo}, align {tiles.align}")
+
 slicers = {
     "No overlap": fs.SlidingSlicer((-1, -1, 128, 128)),
     "Average": fs.SlidingSlicer((-1, -1, 128, 128), overlap=0.5),
     "Gaussian": fs.SlidingSlicer((-1, -1, 128, 128), overlap=0.5, unslice_mode="gaussian"),
-    "Halo": fs.HaloSlicer((-1, -1, 112, 112), halo=8, align=2),
+    "Halo": tiles,
 }
 figure, panels = plt.subplots(1, 4, figsize=(14, 3.8), layout="constrained")
 for panel, (name, slicer) in zip(panels, slicers.items(), strict=True):
@@ -61,21 +64,27 @@ Path("out").mkdir(exist_ok=True)
 figure.savefig("out/03_errors.png")
 
 # %% [markdown]
-# Tiles at the border move inward instead of being padded, so the network's own padding acts where it would on the
-# whole image, and only there.
+# ## Only where there is something to find
+#
+# A mask may have any resolution. This one marks the dark parts of a thumbnail, and tiles that it does not touch are
+# never read. Tiles at the border move inward instead of being padded, so the network's own padding acts where it would
+# on the whole image, and only there.
 
 # %%
-fs.plot_plan(fs.sliced(model, slicers["Halo"]).plan(image), image).savefig("out/03_plan.png")
+dark = nn.functional.avg_pool2d(image, 32)[0, 0] < 0.2
+masked = fs.sliced(model, fs.MaskedSlicer(tiles, dark))
+plan = masked.plan(image)
+inside = dark.repeat_interleave(32, 0).repeat_interleave(32, 1)
+print(f"Masked: {len(plan.kept)} pieces, largest error {(masked(image) - whole)[0, 0][inside].abs().max():.1e}")
+fs.plot_plan(plan, image).savefig("out/03_plan.png")
 
 # %% [markdown]
-# ## If you do not know how far your model reaches
+# ## A model that cannot be tiled exactly
 #
-# `verify` runs a sample both whole and sliced, and returns the largest difference. Raise the halo until only
-# rounding is left. If that never happens, some layer looks at the whole input (attention, global pooling, instance
-# norm), and blending is the better choice.
+# If some layer looks at the whole input, as attention and instance norm do, no halo is enough.
 
 # %%
-sample = image[..., :200, :200]
-for halo in (2, 4, 6, 8, 10):
-    tiled = fs.sliced(model, fs.HaloSlicer((-1, -1, 64, 64), halo=halo, align=2))
-    print(f"halo={halo}: {tiled.verify(sample):.1e}")
+try:
+    fs.HaloSlicer.for_model(nn.Sequential(model, nn.InstanceNorm2d(1)), image, (-1, -1, 112, 112))
+except fs.SlicingError as error:
+    print(error)

@@ -17,6 +17,7 @@ import numpy as np
 
 from fe_slicing._files import sync
 from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._places import index_within
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.store._blocks import Target
 
@@ -87,7 +88,8 @@ class _Zarr(Format):
             for part, chunk, length in zip(index, array.chunks, array.shape, strict=True)
         )
         with filelock.FileLock(path.with_name(CHUNK_LOCK)) if shares_chunks else contextlib.nullcontext():
-            array[index] = values
+            for part in _worth_writing(array, path, index, values):
+                array[part] = values[index_within(part, array.shape, [own.start for own in index])]
 
     def record(self, path: Path) -> Any:
         return self.open(path).attrs.get("fe_slicing")
@@ -115,6 +117,21 @@ class _Zarr(Format):
 def _chunk_files(array: Any, path: Path, index: Index) -> Iterator[tuple[tuple[int, ...], Path]]:
     spans = (range(part.start // size, -(-part.stop // size)) for part, size in zip(index, array.chunks, strict=True))
     return ((position, path / array.metadata.encode_chunk_key(position)) for position in itertools.product(*spans))
+
+
+def _worth_writing(array: Any, path: Path, index: Index, values: np.ndarray) -> list[Index]:
+    """Zarr stores no chunk that holds only its fill, but is slow to find that out. A mask leaves many."""
+    if not values.ndim or values.itemsize > 8:
+        return [index]
+    bits, fill = (np.asarray(x, values.dtype).view(f"u{values.itemsize}") for x in (values, array.fill_value))
+    chunks, parts = list(_chunk_files(array, path, index)), []
+    for position, file in chunks:
+        spans = zip(position, array.chunks, index, strict=True)
+        part = tuple(slice(max(n * size, own.start), min((n + 1) * size, own.stop)) for n, size, own in spans)
+        cells = bits[index_within(part, array.shape, [own.start for own in index])]
+        if cells.flat[0] != fill or file.exists() or (cells != fill).any():
+            parts.append(part)
+    return parts if 2 * len(parts) <= len(chunks) else [index]
 
 
 def _chunks(shape: Sequence[int], block: Sequence[int], itemsize: int) -> tuple[int, ...]:
