@@ -9,6 +9,7 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._masks import stretch
 from fe_slicing.geometry._plan import Plan, kept_of, summary_of
 
 _MOST_DRAWN = 1_000_000
@@ -43,7 +44,8 @@ def plot_plan(plan: Plan, image: Any = None) -> Any:
 
     Args:
         plan: What `Sliced.plan` returned.
-        image: A backdrop: an array of the input's shape, or of the two shown axes with optional colours last.
+        image: A backdrop: an array of the input's shape, or of the two shown axes with optional colours last, which
+            may be a thumbnail.
 
     Returns:
         A Matplotlib figure.
@@ -111,9 +113,14 @@ def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
     shape, axes, plane = shape_of(image), layout.axes, layout.plane
     if shape[: len(layout.shape)] != layout.shape:
         axes, plane = list(range(len(axes))), {}
-        if list(shape[: len(axes)]) != layout.lengths:
+        if (
+            len(shape) < len(axes)
+            or min(shape[: len(axes)]) < min(2, *layout.lengths)
+            or stretch(shape[: len(axes)], tuple(layout.lengths)) > 1.01
+        ):
             raise SlicingError(
-                f"image has shape {shape}. Give one of the input's shape {layout.shape}, or of {tuple(layout.lengths)}."
+                f"image has shape {shape}. Give one of the input's shape {layout.shape}, or of "
+                f"{tuple(layout.lengths)} at any scale."
             )
     others = [axis for axis in range(len(shape)) if axis not in axes and axis not in plane]
     colours = [axis for axis in others if shape[axis] == 3 and len(axes) == 2][-1:]

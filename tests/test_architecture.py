@@ -170,6 +170,7 @@ def public_interface():
                     if not (member.startswith("_") or member.endswith("__")) or (
                         member in hooks and (owner is fs.Slicer or member == "__call__")
                     ):
+                        value = value.__func__ if isinstance(value, classmethod) else value
                         yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
 

@@ -59,6 +59,11 @@ def test_other_plans(slicer, count):
     assert len(boxes(figure_of(slicer, noise(6, 4)))["piece"]) == count
 
 
+def test_a_thumbnail_as_the_backdrop():
+    [image] = figure_of(fs.SlidingSlicer((16, 16, -1)), noise(65, 48, 3), noise(17, 12, 3)).axes[0].images
+    assert (image.get_array().shape, list(image.get_extent())) == ((17, 12, 3), [0, 48, 65, 0])
+
+
 def test_an_image_that_does_not_fit():
     with pytest.raises(fs.SlicingError, match="image has shape"):
         figure_of(fs.SlidingSlicer((2, 2)), noise(6, 4), np.zeros((4, 6)))

@@ -25,6 +25,7 @@ WINDOW = {"window_size": (3, 4), "overlap": 0.5}
         *(cls() for cls in (fs.MeanUnslicer, fs.SumUnslicer, fs.MaxUnslicer, fs.MinUnslicer)),
         fs.ConcatUnslicer("y"),
         fs.StackUnslicer("y", axis=1),
+        fs.MaskedSlicer(fs.SlidingSlicer(**WINDOW), np.eye(2)),
         Halves(),
     ],
     ids=lambda slicer: type(slicer).__name__,

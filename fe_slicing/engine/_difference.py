@@ -1,7 +1,7 @@
 """Comparing a sliced result with the whole one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,17 +16,22 @@ from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import BatchReader, joined, split
 from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._masks import counted
+from fe_slicing.geometry._plan import input_shape, levels_of
 from fe_slicing.geometry._reader import first_leaf
 from fe_slicing.merge.objects._records import per_sample, rows_of
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
 
 
-def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, Any]:
+def run_whole(function: Function, batch: BatchReader, call: Call, in_pieces: Mapping[Key, Any]) -> dict[Key, Any]:
     """The outputs of one call on everything. With join="stack" that is a batch of one, unless it is a batch."""
     place, rank = function.place(), len(shape_of(first_leaf(batch.data[batch.first_key])))
     own = partial(place.put, private=True)
     given = {key: value for key, value in batch.data.items() if key not in mask_keys(batch.cutters)}
     data = {key: nest.map_leaves(own, nest.map_leaves(in_memory, value)) for key, value in given.items()}
+    padded = _padded(batch)
+    data.update({key: nest.map_leaves(own, value) for key, value in padded.items()})
     if function.origin is not None:
         data[function.origin] = place.put(batch.place.put(np.zeros((1, rank), np.int64)))
     group = batch.peek(1) if function.join == "stack" else None
@@ -43,7 +48,32 @@ def run_whole(function: Function, batch: BatchReader, call: Call) -> dict[Key, A
             structure = nest.Structure(whole[key])
             pairs = zip(structure.steps(), structure.leaves(whole[key]), strict=True)
             whole[key] = structure.build(_finished(leaf, owner.finishes((key, *steps))) for steps, leaf in pairs)
+            if padded and owner.cuts and not owner.takes_records:
+                whole[key] = nest.map_columns(_cropped, [whole[key], in_pieces[key]])
     return whole
+
+
+def _padded(batch: BatchReader) -> dict[Key, Any]:
+    """The keys that a HaloSlicer pads to its `multiple`."""
+    found = {}
+    for reader in batch.readers:
+        levels = [grid_of(plan) for plan, _ in levels_of(reader.plan)]
+        if not (tiled := [n for n, grid in enumerate(levels) if grid and grid.has_halos and any(grid.extras)]):
+            continue
+        grid, axes = levels[tiled[0]], counted(reader.plan, tiled[0] + 1).cut[-1]
+        for key in reader.data:
+            pad = partial(grid.padded_whole, key, axes, len(input_shape(reader.plan)))  # type: ignore[union-attr]
+            found[key] = nest.map_leaves(pad, batch.data[key])
+    return found
+
+
+def _cropped(pair: Sequence[Any]) -> Any:
+    whole, like = pair
+    return (
+        whole
+        if len(shape_of(whole)) != len(shape_of(like)) or like is None
+        else whole[tuple(map(slice, shape_of(like)))]
+    )
 
 
 def _finished(leaf: Any, finishes: Sequence[Callable[[Any], Any]]) -> Any:

@@ -14,6 +14,8 @@ from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._keys import KeyedSlicer
 
+_MOST_SAMPLES = 32  # A longer first axis is taken for one in space.
+
 
 def kept_pieces(
     slicers: Sequence[KeyedSlicer], plans: Sequence[Plan], data: Data, directory: str | None
@@ -48,6 +50,15 @@ def _kept_by(masked: KeyedSlicer, whole: KeyedSlicer, plan: Plan, data: Data) ->
             "transposed",
             f"{masked.name}: the mask has shape {shape_of(mask)}, and is stretched over lengths of {lengths}, which it "
             "would fit with its axes reversed. Transpose it; or, if the stretch is meant, resize it first.",
+        )
+    rows, is_whole = shape_of(mask)[0], len(axes) == len(shape) > 2
+    if is_whole and rows not in (1, shape[0]) and shape[0] <= _MOST_SAMPLES:
+        warn(
+            masked.slicer,
+            "samples",
+            f"{masked.name}: axis 0 has length {rows} in the mask and {shape[0]} in the input, and the mask is "
+            "stretched along it. If that axis is a batch, samples get each other's masks: give one for each, or one "
+            "for all. Otherwise resize the mask on that axis.",
         )
     return kept_by(mask, found.boxes[:, axes], lengths, masked.min_share)
 

@@ -92,7 +92,8 @@ class Sliced:
 
         NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
         order, and another number of them counts as infinite. For instance ids, it is the number of objects whose cells
-        differ. Masks are left off. Use a sample that fits in memory but spans several pieces.
+        differ. Masks are left off, and the whole is padded to any `multiple` too.
+        Use a sample that fits in memory but spans several pieces.
         """
         call, in_pieces = self._run(data := as_data(args, kwargs), masks=False)
         if (batch := self._planned(data, masks=False)).count == 1:
@@ -102,7 +103,7 @@ class Sliced:
                 "verify proves nothing here: this sample is a single piece, which any model gives the same result "
                 "for. Pass a larger sample, or use smaller pieces.",
             )
-        whole = run_whole(self._function, batch, call)
+        whole = run_whole(self._function, batch, call, in_pieces)
         kept = [key for key in in_pieces if key not in call.keys.dropped]
         return max(difference(call.owners[key], key, whole[key], in_pieces[key]) for key in kept)
 

@@ -189,24 +189,25 @@ class Estimator:
         ) as show:
             for system.batch_idx, batch in enumerate(self.pipeline._batches(*where, mode == "train", steps), 1):
                 system.global_step += mode == "train"
-                data = self._run_batch(stage, batch, traces)
+                data, unmeasured = self._run_batch(stage, batch, traces)
                 if mode == "train":
                     self._divergence.check(stage.updates, data)
-                _add_means(means, system.ds_id, data, averaged, _rows(batch))
+                _add_means(means, system.ds_id, data, averaged - unmeasured, _rows(batch))
                 self._log_batch(data, total)
                 show(system.batch_idx)
                 if mode == "train" and system.stop_training:
                     break
         stage.flush()
 
-    def _run_batch(self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace]) -> Data:
+    def _run_batch(self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace]) -> tuple[Data, set[str]]:
+        """Its data, and the keys that have no value to average."""
         data = Data(batch)
         for trace in traces:
             trace.on_batch_begin(data)
-        data.maps[-1] = dict(stage.run(batch))
+        data.maps[-1] = dict(results := stage.run(batch))
         for trace in traces:
             trace.on_batch_end(data)
-        return data
+        return data, set(results.means_of_nothing)
 
     def _log_batch(self, data: Data, total: int | None) -> None:
         system, every = self.system, self._log_steps

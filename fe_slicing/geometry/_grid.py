@@ -171,6 +171,20 @@ class GridPlan(Plan):
             own.padding = Padding(own.padding.modes, _fitted(self._pad_val[key], array))
         return own
 
+    @property
+    def extras(self) -> list[int]:
+        """For tiles, the cells that are added at the end of each cut axis to reach a multiple."""
+        return [axis.extra for axis in self.whole_axes]
+
+    def padded_whole(self, key: Key, axes: Sequence[int], rank: int, array: Any) -> Any:
+        """A whole array with those cells. In an input of `rank`, before any outer level, the cut axes are `axes`."""
+        shape = shape_of(array)
+        axes = [at + len(shape) - rank if own < 0 else at for at, own in zip(axes, self._modes, strict=True)]
+        modes = dict(zip(axes, self._modes.values(), strict=True))
+        value = _fitted(self._pad_val[key], array) if "constant" in modes.values() else 0
+        extents = {at: (0, shape[at] + extra) for at, extra in zip(axes, self.extras, strict=True)}
+        return read_box(array, shape, extents, Padding(modes, value))
+
     def cutter(self, array: Any) -> Callable[[int], Any]:
         """A function from a position to that piece of the array that `for_array` was given."""
         return partial(self._cut, array, shape_of(array))

@@ -108,14 +108,20 @@ class HaloTrack(Track):
         axis = self._axis
         return int((axis.start(index) + (axis.pad if axis.valid else 0)) * self._scale)
 
+    def _last_unmoved(self) -> int:
+        """Of the tiles that have not been moved inward at the end, this has the least to spare."""
+        axis = self._axis
+        return max(0, bisect_left(range(self.count), axis.start(self.count - 1), key=axis.start) - 1)
+
     def _supplies_cores(self) -> bool:
-        spans = [self.span(index) for index in {0, max(0, self.count - 2), self.count - 1}]
+        spans = [self.span(index) for index in {0, max(0, self.count - 2), self.count - 1, self._last_unmoved()}]
         return all(span.start <= span.stop <= span.start + self._returned - span.offset for span in spans)
 
     def size(self, index: int) -> int:
         return self._returned
 
     def span(self, index: int) -> Span:
-        start = index * self.step
-        stop = self.length if index == self.count - 1 else start + self.step
+        """A model without padding may leave nothing for the last few cores."""
+        start = min(index * self.step, self.length)
+        stop = self.length if index == self.count - 1 else min(start + self.step, self.length)
         return Span(start, stop, start - self._origin(index))

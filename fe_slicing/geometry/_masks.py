@@ -82,16 +82,18 @@ def mask_axes(mask: Shape, shape: Shape, choices: Sequence[Sequence[int]]) -> li
     )
 
 
+def stretch(sizes: Shape, lengths: Shape) -> float:
+    """How unevenly the axes are scaled, beyond what rounding explains: 1 for a copy to scale."""
+    pairs = [pair for pair in zip(sizes, lengths, strict=True) if pair[0] > 1]
+    low = max(((size - 1) / length for size, length in pairs), default=1)
+    return max(1, low / min(((size + 1) / length for size, length in pairs), default=1))
+
+
 def looks_transposed(mask: Shape, lengths: Shape) -> bool:
-    """Whether the mask is a scaled copy of the input's extent only when its axes are reversed."""
-
-    def is_to_scale(sizes: Sequence[int], of: Sequence[int]) -> bool:
-        bounds = [((size - 1) / length, (size + 1) / length) for size, length in zip(sizes, of, strict=True)]
-        return max(low for low, _ in bounds) <= min(high for _, high in bounds)
-
+    """Whether the mask is near to scale only when its axes are reversed."""
     pairs = [pair for pair in zip(mask, lengths, strict=True) if pair[0] > 1]
-    sizes, of = [size for size, _ in pairs], [length for _, length in pairs]
-    return len(pairs) > 1 and is_to_scale(sizes[::-1], of) and not is_to_scale(sizes, of)
+    sizes, of = tuple(size for size, _ in pairs), tuple(length for _, length in pairs)
+    return stretch(sizes[::-1], of) < 1.05 and stretch(sizes, of) > 1.15
 
 
 def kept_by(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> np.ndarray:

@@ -52,8 +52,11 @@ class StepCall:
     def _grouping(self, group: Group, joins: bool) -> Grouping:
         return Grouping(len(group), joins, joins and group.stacks, self._flow.origin)
 
+    is_empty = False  # Whether every piece of the batch was skipped.
+
     def __call__(self, group: Group) -> Outputs:
         grouping = self._grouping(group, self._joins)
+        self.is_empty = group.is_skipped
         is_direct = self._is_one_model and not group.is_skipped
         outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
         if self._is_first:

@@ -130,6 +130,7 @@ class Results(dict[str, Any]):
     """What a Network returns: a dict that explains why an intermediate key is not in it."""
 
     intermediates: frozenset[str] = frozenset()
+    means_of_nothing: frozenset[str] = frozenset()  # Every piece was skipped, so these hold only the fill.
 
     def __missing__(self, key: str) -> Any:
         if key in self.intermediates:

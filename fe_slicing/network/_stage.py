@@ -28,6 +28,7 @@ from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._step import Grouping, Inputs, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side
+from fe_slicing.slicer._unslicers import MeanUnslicer
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Stage:
             raise
         results = Results({key: value for key, value in batch.items() if key not in flow.deleted})
         results.update(made)
-        results.intermediates = flow.intermediates
+        results.intermediates, results.means_of_nothing = flow.intermediates, made.means_of_nothing
         run_numpy_ops(self.pops, results, dict(self._state), _as_own_numpy)
         return results
 
@@ -127,7 +128,7 @@ class Stage:
         value = nest.map_leaves(in_memory, value)
         return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
 
-    def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> Results:
         if flow.origin is not None and flow.origin in flow.reads:
             keys = [key for key in (*self._sliced_keys, *flow.reads) if key in batch]
             first = next((leaf for key in keys for leaf in nest.leaves(batch[key]) if shape_of(leaf)), None)
@@ -135,7 +136,7 @@ class Stage:
         whole = {key: self._whole(batch[key])() for key in flow.reads}
         step = self._step(flow)
         made = step(Inputs({}, {}, whole), None, Grouping(), step.batch_state(self._state["epoch"]))
-        return {key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs}
+        return Results({key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs})
 
     def rehearse(self, batch: Mapping[str, Any]) -> int:
         """Plan a batch without training on it, and return its number of pieces."""
@@ -148,7 +149,7 @@ class Stage:
             Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming).run(batch)
         return BatchReader(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
 
-    def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> dict[Any, Any]:
+    def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> Results:
         if self._state["mode"] == "train":
             warn_of_batch_norm(self.ops, self._learned)
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
@@ -163,7 +164,7 @@ class Stage:
 
     def _in_pieces(
         self, flow: Flow, batch: Mapping[str, Any], slicers: Sequence[KeyedSlicer], halving: Halving
-    ) -> dict[Any, Any]:
+    ) -> Results:
         """`slicers` stand in for the stage's own, one for one."""
         data, place = dict[Any, Any](batch), self._place
         stand_ins = {id(keyed): other for keyed, other in zip(self.slicers, slicers, strict=True)}
@@ -184,8 +185,11 @@ class Stage:
             check_join=JoinCheck(self._learned, call.models_only) if has_model else None,
         )
         with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
-            merged = run(slicers, data, call, owners, options)
-        return {key: merged[key] for key in (*flow.outputs, *merged) if key in merged}
+            merged: dict[Any, Any] = run(slicers, data, call, owners, options)
+        made = Results({key: merged[key] for key in (*flow.outputs, *merged) if key in merged})
+        if call.is_empty:
+            made.means_of_nothing = frozenset(key for key in made if isinstance(owners[key].slicer, MeanUnslicer))
+        return made
 
 
 def _detached_copy(leaf: Any) -> Any:

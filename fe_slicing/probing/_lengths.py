@@ -11,6 +11,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, gaps, largest, named
 
 MOST_CELLS = 1 << 23  # On the cut axes of one input.
+_LONG_WAY = 1 << 18
 _Shapes = dict[KeyPath, tuple[int, ...]]
 
 
@@ -99,7 +100,12 @@ def lengths_on(probe: Probe, thin: Sizes, axis: int) -> Lengths:
             return shapes(length)[path][out_axes[path]]
 
         low, high = (_next_jump(returned, start, step) for start in (first, far))
-        scales[path] = scale = _simplest(returned(high) - returned(low), high - low)
+        scale = Fraction(returned(high) - returned(low), high - low)
+        if 1 not in (scale.numerator, scale.denominator):  # Uneven jumps, as for 160/441, need a long way to tell.
+            far = max(far, first + _LONG_WAY * first // math.prod(thin.values()) // step * step)
+            high = _next_jump(returned, far, step)
+            scale = _simplest(returned(high) - returned(low), high - low)
+        scales[path] = scale
         losses.append(math.ceil(high - returned(high) / scale))
     return Lengths(axis, thin, step, out_axes, scales, max(losses, key=abs))
 
@@ -152,9 +158,7 @@ def _next_jump(returned: Callable[[int], int], start: int, step: int) -> int:
 
 
 def _simplest(gained: int, added: int) -> Fraction:
-    """Jumps that come evenly give the scale exactly. Uneven ones, as for 2/3, give it to within a cell."""
+    """The simplest scale that is right to within a cell, of the input or of the output."""
     exact = Fraction(gained, added)
-    if 1 in (exact.numerator, exact.denominator):
-        return exact
-    near = (exact.limit_denominator(most) for most in (2, 4, 16, 64, 512))
-    return next((scale for scale in near if scale and abs(scale * added - gained) < 1), exact)
+    near = map(exact.limit_denominator, range(1, 1025))
+    return next((scale for scale in near if scale and abs(scale * added - gained) < max(1, float(scale))), exact)

@@ -1,7 +1,9 @@
 """A model that is called on made-up inputs like an example, and answers in NumPy."""
 
 import contextlib
+import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +29,7 @@ _ROUNDING_OFF_HOST = 5e-3
 
 
 class ModelFailed(SlicingError):
-    """The model raised, and its error is the cause."""
+    """The model raised, or showed nothing. Broader inputs may do better."""
 
 
 class _Input:
@@ -42,6 +44,7 @@ class _Input:
         if dtypes.kind(dtype_of(part)) == "O":
             raise TypeError(f"example must hold numbers, but has dtype {dtype_of(part)}.")
         values, own = snapshot(part), Place.of(part)
+        self.sample = values
         self.dtype, self.is_exact = values.dtype, dtypes.is_exact(dtype_of(part))
         self.place = place if place.backend else replace(own, floats=None if self.is_exact else dtype_of(part))
         finite = np.real(values[np.isfinite(values)])
@@ -56,8 +59,8 @@ class _Input:
     @property
     def huge(self) -> float:
         """A value that is felt through many faint layers."""
-        floats = (np.finfo(own).max for own in (self.dtype, self.place.floats) if own not in (None, "bfloat16"))
-        return float(min(floats)) ** 0.8
+        floats = {self.dtype.name, self.place.floats or self.dtype.name} - {"bfloat16"}
+        return float(min(np.finfo(own).max for own in floats)) ** 0.8
 
 
 class Probe:
@@ -113,6 +116,29 @@ class Probe:
 
         return self.made(sizes, levels)
 
+    def blobs(self, sizes: Sizes, grain: int) -> list[np.ndarray]:
+        """Boxes of one value each, whose sides vary around `grain`."""
+
+        def levels(shape: tuple[int, ...]) -> np.ndarray:
+            layers = self._rng.random((2, *shape))
+            for layer, at in itertools.product(layers, self.axes):
+                layer[...] = layer.take((self._rng.random(shape[at]) < 1 / grain).cumsum().clip(0, shape[at] - 1), at)
+            return layers.mean(0)
+
+        return self.made(sizes, levels)
+
+    def sampled(self, axis: int) -> int:
+        return self.inputs[0].sample.shape[axis]
+
+    def real(self, sizes: Sizes) -> list[np.ndarray]:
+        """The example's own values from a random place on, mirrored where they run out."""
+        arrays = [own.sample for own in self.inputs]
+        for at, length in sizes.items():
+            start = int(self._rng.integers(max(1, self.sampled(at) - length + 1)))
+            folded = [np.arange(start, start + length) % (2 * array.shape[at]) for array in arrays]
+            arrays = [x.take(np.minimum(n, 2 * x.shape[at] - 1 - n), at) for x, n in zip(arrays, folded, strict=True)]
+        return arrays
+
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outputs:
         """The output's arrays by their paths, for one array in the place of each that is cut."""
         with contextlib.ExitStack() as stack:
@@ -130,7 +156,12 @@ class Probe:
                 leaves = {path: leaf for path, leaf in self._leaves(output).items() if leaf is not None}
                 found = {path: snapshot(leaf) for path, leaf in leaves.items()}
             except Exception as error:
-                raise ModelFailed(f"on shape {arrays[0].shape}, the model raised {error!r}") from error
+                text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[
+                    :300
+                ]  # Keras adds colours and its inputs.
+                raise ModelFailed(
+                    f"on shape {arrays[0].shape}, the model raised {type(error).__name__}: {text}"
+                ) from error
         if not self.tolerances:
             self._note(leaves, found)
         return found

@@ -23,7 +23,8 @@ from fe_slicing.probing._probe import ModelFailed, Outputs, Probe, along_only, g
 # By the number of cut axes: a length at which no dilated kernel is likely to miss the input, and the longest to try.
 _AMPLE = {1: (1 << 13, 1 << 17), 2: (1 << 10, 1 << 12), 3: (1 << 8, 1 << 10)}
 _CLIFF = 30
-_MORE_ROUNDS = 8
+_UNDIMINISHED = 1e6
+_MORE_ROUNDS = 2
 _SLOW_SECONDS = 0.2
 _FORWARD, _BACK = True, False
 
@@ -35,14 +36,16 @@ class Reach(NamedTuple):
         forward: How far the cells before that border are felt after it.
         back: The reverse.
         length: A length that the model takes, at least five times those.
-        is_settled: Whether several inputs showed it, or NaN did.
+        is_proven: Whether a wild value came all that way undiminished, as it does through the layers of a network.
+        wraps: Whether one end is also felt at the other.
         wild: The wild values that stayed within it.
     """
 
     forward: int
     back: int
     length: int
-    is_settled: bool
+    is_proven: bool
+    wraps: bool
     wild: Sequence[float]
 
 
@@ -55,7 +58,7 @@ class _Trace(NamedTuple):
     clearly: float  # Changed by more than rounding.
     has_cliff: bool  # The clear change ends sharply.
     comes_round: bool  # It came out at the far end, and not on the way there.
-    has_nan: bool
+    is_undiminished: bool  # The furthest change is NaN, or huge.
 
     @property
     def is_wild(self) -> bool:
@@ -72,10 +75,10 @@ def overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: sl
 
 
 class _Line:
-    """Inputs of one length. With `wraps`, what comes round the far end is expected."""
+    """Inputs of one length. Only on the last, longest one can what comes round an end be told from a long reach."""
 
-    def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, wraps: bool) -> None:
-        self._probe, self._lengths, self._wraps, self._sizes = probe, lengths, wraps, lengths.sizes(length)
+    def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, is_last: bool) -> None:
+        self._probe, self._lengths, self._is_last, self._sizes = probe, lengths, is_last, lengths.sizes(length)
         self.length, self._quarter, self.limit = length, length // 4 // unit * unit, length / 5
         self.seconds = math.inf
 
@@ -114,7 +117,7 @@ class _Line:
 
     def _traced(self, before: Outputs, after: Outputs, border: int, is_forward: bool, value: float) -> _Trace:
         changed = clearly = -math.inf
-        has_cliff = comes_round = False
+        has_cliff = comes_round = is_undiminished = False
         for path, scale in self._lengths.scales.items():
             if before[path].shape != after[path].shape:
                 raise SlicingError("the shape of the model's output depends on the values. Return a map of the input.")
@@ -123,15 +126,15 @@ class _Line:
             cells = (np.arange(len(effect)) + is_forward) * scale.denominator / scale.numerator
             distance = cells - border if is_forward else border - cells
             is_clear, is_far = effect > self._probe.tolerances[path], distance > self.length / 2
-            comes_round |= is_clear[is_far].any() and not is_clear[(distance > self.limit) & ~is_far].any()
-            if self._wraps:
+            if self._is_last and is_clear[is_far].any() and not is_clear[(distance > self.limit) & ~is_far].any():
+                comes_round = True
                 effect, distance, is_clear = effect[~is_far], distance[~is_far], is_clear[~is_far]
-            changed = max(changed, distance[effect > 0].max(initial=-math.inf))
+            if (end := distance[effect > 0].max(initial=-math.inf)) > changed:
+                changed, is_undiminished = end, effect[distance == end][0] > _UNDIMINISHED
             if (end := distance[is_clear].max(initial=-math.inf)) > clearly:
                 clearly = end
                 has_cliff = effect[distance == end][0] > _CLIFF * effect[distance > end].max(initial=0)
-        has_nan = all(np.isnan(after[path]).sum() > np.isnan(before[path]).sum() for path in after)
-        return _Trace(is_forward, value, changed, clearly, has_cliff, bool(comes_round), has_nan)
+        return _Trace(is_forward, value, changed, clearly, has_cliff, comes_round, is_undiminished)
 
     def extent(self, trace: _Trace) -> float:
         return trace.changed if trace.is_wild or trace.changed <= self.limit else trace.clearly
@@ -144,8 +147,12 @@ class _Line:
         own = [trace for trace in traces if trace.is_forward == is_forward and self.holds(trace)]
         return [trace for trace in own if self.extent(trace) == max(map(self.extent, own))]
 
+    def is_proven(self, traces: Sequence[_Trace]) -> bool:
+        ways = (self.furthest(traces, way) for way in (_FORWARD, _BACK))
+        return all(any(trace.is_wild and trace.is_undiminished for trace in own) for own in ways)
 
-def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int, wraps: bool) -> Reach:
+
+def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
     """The input is doubled until it is long enough. The tile's size says how long a reach could still be of use."""
     ample, longest = _AMPLE[min(3, len(probe.axes))]
     room = MOST_CELLS * lengths.thin[lengths.axis] // math.prod(lengths.thin.values())
@@ -154,9 +161,8 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int, wraps: bool) 
     while target < max(16 * unit, lengths.thin[lengths.axis]):
         target *= 2
     while True:
-        line = _Line(probe, lengths, lengths.at_least(target), unit, wraps)
+        line = _Line(probe, lengths, lengths.at_least(target), unit, is_last := 2 * target > longest)
         traces = _until_one_escapes(line, line.on_noise((1, 0)))
-        is_last = 2 * target > longest
         if all(map(line.holds, traces)) and (target >= ample or is_last):
             traces += _in_full(probe, line, traces, is_last)
             if all(map(line.holds, traces)):
@@ -170,15 +176,16 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int, wraps: bool) 
     furthest = [line.furthest(traces, is_forward) for is_forward in (_FORWARD, _BACK)]
     extents = [line.extent(own[0]) for own in furthest]
     if extents == [-math.inf] * 2:
-        raise SlicingError(
+        raise ModelFailed(
             "the model's output never changed with its input, so its reach cannot be seen. Give an example whose "
-            "values have the range of real data."
+            "values have the range of real data"
         )
     forward, back = (math.ceil(max(extent, 0)) for extent in extents)
-    is_settled = all(len(own) > 1 or own[0].has_nan or line.extent(own[0]) <= 0 for own in furthest)
+    # Attention over shifted windows masks what comes round, and only a wild value gets through that.
+    wraps = any(trace.comes_round and not trace.is_wild for trace in traces)
     escaped = {str(trace.value) for trace in traces if not line.holds(trace)}
     wild = {str(trace.value): trace.value for trace in traces if trace.is_wild and str(trace.value) not in escaped}
-    return Reach(forward, back, line.length, is_settled, list(wild.values()))
+    return Reach(forward, back, line.length, line.is_proven(traces), wraps, list(wild.values()))
 
 
 def _until_one_escapes(line: _Line, traces: Iterator[_Trace]) -> list[_Trace]:
@@ -191,12 +198,12 @@ def _until_one_escapes(line: _Line, traces: Iterator[_Trace]) -> list[_Trace]:
 
 
 def _in_full(probe: Probe, line: _Line, mild: Sequence[_Trace], is_last: bool) -> list[_Trace]:
-    """Wild values; and unless NaN has shown the reach, more backgrounds."""
+    """Wild values; and unless those prove the reach, more backgrounds."""
     wild = line.on_noise(() if all(own.is_exact for own in probe.inputs) else (math.nan, math.inf, -math.inf))
     found = list(wild) if is_last else _until_one_escapes(line, wild)
     if not all(map(line.holds, found)) and not (is_last and _ends_sharply(line, [*mild, *found])):
         return found
-    if all(any(trace.has_nan for trace in line.furthest([*mild, *found], way)) for way in (_FORWARD, _BACK)):
+    if line.is_proven([*mild, *found]):
         return found
     rounds = (trace for _ in range(_MORE_ROUNDS) for trace in line.on_noise((1, 0)))
     return found + _until_one_escapes(line, itertools.chain(line.on_plains(), rounds))
@@ -211,16 +218,18 @@ def _ends_sharply(line: _Line, traces: Sequence[_Trace]) -> bool:
 
 def _refuse_unless_sharp(line: _Line, traces: Sequence[_Trace], axis: int) -> None:
     escaped = [trace for trace in traces if not line.holds(trace)]
-    if any(trace.comes_round for trace in escaped):
+    if all(trace.is_wild for trace in escaped):
+        if _ends_sharply(line, traces):
+            return
+        seen = math.ceil(max(0, *(trace.clearly for trace in traces if not trace.is_wild)))
         raise SlicingError(
-            f"one end of axis {axis} changes the output at the other, as under circular padding, and a tile would wrap "
-            "onto itself. If the data is periodic on that axis, pass pad_mode='wrap', or one entry for each axis. "
-            "Otherwise have the model pad in another way."
+            f"the model cannot be tiled exactly: on axis {axis}, a cell's effect fades without ever ending, as in a "
+            f"recurrent layer, a recursive filter or a spline. Here it fell to rounding within {seen} cells, so "
+            "HaloSlicer with a larger halo may do: check that with `verify` on real data. Or blend with SlidingSlicer."
         )
-    if not all(trace.is_wild for trace in escaped) or not _ends_sharply(line, traces):
-        raise SlicingError(
-            f"the model cannot be tiled exactly: on axis {axis}, a cell changes outputs more than {int(line.limit)} "
-            "cells away. Instance, group or layer norm over space, batch norm in training mode, attention, global "
-            "pooling and recurrent layers all do that. Blend windows of the size that it was trained on, with "
-            "SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'); or use batch norm in eval mode in their place."
-        )
+    raise SlicingError(
+        f"the model cannot be tiled exactly: on axis {axis}, a cell changes outputs more than {int(line.limit)} "
+        "cells away. Instance, group or layer norm over space, batch norm in training mode, attention, global "
+        "pooling and recurrent layers all do that. Blend windows of the size that it was trained on, with "
+        "SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'); or use batch norm in eval mode in their place."
+    )

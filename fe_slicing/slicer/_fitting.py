@@ -3,41 +3,24 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fe_slicing.backend._registry import refuse_under_tracing, trainer_of
 from fe_slicing.config._arguments import KeyPath
+from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._windows import ceil_div
-from fe_slicing.probing._lengths import MOST_CELLS, Lengths, lengths_on, thin_sizes
-from fe_slicing.probing._probe import ModelFailed, Outputs, Probe, Sizes, gaps, largest, named
+from fe_slicing.probing._lengths import Lengths, lengths_on, thin_sizes
+from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, named
 from fe_slicing.probing._reach import Reach, reach_on
 from fe_slicing.probing._stride import stride_on
+from fe_slicing.slicer._checking import Check, Fault, Fit
 from fe_slicing.slicer._options import numbered, written_out
 
 MEASURED = ("halo", "valid", "scale", "out_axes")
-_MOST_CELLS_ON_ALL_AXES = 1 << 19
-_MOST_REAL_TILES = 16
-
-
-@dataclass(frozen=True)
-class _Fit:
-    """Arguments to try, by cut axis."""
-
-    halo: Sizes
-    align: Sizes
-    multiple: Sizes
-    valid: bool = False
-
-    def grown(self, axes: Collection[int], times: int) -> "_Fit":
-        return replace(self, halo={at: n + times * self.align[at] * (at in axes) for at, n in self.halo.items()})
-
-
-class _Fault(NamedTuple):
-    axes: Collection[int]
-    cause: str
+_ENOUGH_WITNESSES = 3
+_MOST_COLOURS = 4
 
 
 def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any]:
@@ -57,9 +40,12 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
             f"example has shape {misfits[0]}, but tile_size has {len(numbered(given._fe_size))} entries. Give one for "
             "each axis, with -1 for an axis that is not cut, or `...` for any number of those."
         )
+    lengths = [probe.inputs[0].shape[at] for at in probe.axes]
+    if len(lengths) > 1 and lengths[-1] <= _MOST_COLOURS < min(lengths[:-1]) // 4:
+        _warn(f"tile_size cuts an axis of length {lengths[-1]}. If that holds channels, give it -1: (64, 64, -1).")
     failures = []
     with trainer.keeping_state(model) if trainer else contextlib.nullcontext():
-        for thin in itertools.islice(thin_sizes(probe), 3):  # A model may fail on inputs that are long and thin.
+        for thin in itertools.islice(thin_sizes(probe), 4):  # Inputs may be too thin for the model.
             try:
                 return _Fitting(given, probe, thin).arguments()
             except ModelFailed as error:
@@ -69,167 +55,116 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
 
 class _Fitting:
     def __init__(self, given: Any, probe: Probe, thin: Sizes) -> None:
-        self._given, self._probe, self._thin = given, probe, thin
+        self._given, self._probe = given, probe
         self._lengths = {at: lengths_on(probe, thin, at) for at in probe.axes}
-        self._paths = list(probe.ranks)
-        for path in self._paths:
+        for path in probe.ranks:
             if len({own.out_axes[path] for own in self._lengths.values()}) < len(thin):
                 raise SlicingError(f"{named(path)} has the cut axes flattened into one. Reshape it to a map.")
         self._reach: dict[int, Reach] = {}
-        self._is_stretched = False  # Whether it is exact only at multiples, though it takes other lengths.
         self._align = {at: self._measure(own) for at, own in self._lengths.items()}
+        self._multiple = {at: math.lcm(own.multiple, given._fe_multiple[at]) for at, own in self._lengths.items()}
+        self._check = Check(given, probe, self._lengths)
+        self._check.proven = [at for at, reach in self._reach.items() if reach.is_proven]
 
     def _measure(self, lengths: Lengths) -> int:
         """Notes the reach, and returns the stride. The reach counts from borders that tiles can have."""
-        at, given = lengths.axis, self._given
-        tile, wraps = given._fe_tile[at], given._fe_pad_modes.get(at) == "wrap"
-        self._reach[at] = reach_on(self._probe, lengths, lengths.unit, tile, wraps)
+        at, tile = lengths.axis, self._given._fe_tile[lengths.axis]
+        self._reach[at] = reach_on(self._probe, lengths, lengths.unit, tile)
         stride = stride_on(self._probe, lengths, self._reach[at])
         if self._reach[at].length // 4 // lengths.unit * lengths.unit % stride:
-            self._reach[at] = reach_on(self._probe, lengths, stride, tile, wraps)
-        return math.lcm(stride, given._fe_align[at])
+            self._reach[at] = reach_on(self._probe, lengths, stride, tile)
+        return math.lcm(stride, self._given._fe_align[at])
 
     def arguments(self) -> dict[str, Any]:
-        fit = self._exact()
-        self._warn(fit)
-        found = {**self._by_axis(fit), "scale": _by_path({path: self._scale(path) for path in self._paths})}
-        return {**found, "out_axes": _by_path({path: self._out_axes(path) for path in self._paths})}
+        self._check_wrapping()
+        found = self._check.by_axis(fit := self._exact())
+        self._warn_of(fit, found)
+        each = {path: self._check.by_output(path) for path in self._probe.ranks}
+        return found | {
+            name: _by_path({path: own[name] for path, own in each.items()}) for name in ("scale", "out_axes")
+        }
 
-    def _by_axis(self, fit: _Fit) -> dict[str, Any]:
-        size = self._given._fe_size
-        multiple = None if set(fit.multiple.values()) == {1} else written_out(fit.multiple, size, 1)
-        halo, align = written_out(fit.halo, size, 0), written_out(fit.align, size, 1)
-        return {"halo": halo, "align": align, "multiple": multiple, "valid": fit.valid}
+    def _check_wrapping(self) -> None:
+        wrapping, modes = {at for at, reach in self._reach.items() if reach.wraps}, self._given._fe_pad_modes
+        wrapped = {at for at, mode in modes.items() if mode == "wrap"}
+        needed = {at: "wrap" if at in wrapping else None for at in self._reach}
+        right = describe(written_out(needed, self._given._fe_size, None))
+        if missing := sorted(wrapping - wrapped):
+            raise SlicingError(
+                f"one end of axis {missing[0]} changes the output at the other, as under circular padding, and a tile "
+                f"would wrap onto itself. If the data is periodic, pass pad_mode={right}. Otherwise have the model pad "
+                "in another way."
+            )
+        if wrapping and wrapped - wrapping:
+            _warn(
+                f"pad_mode wraps the axes {sorted(wrapped)}, and the model only {sorted(wrapping)}, so the borders "
+                f"will differ from the model's own. For its result, pass pad_mode={right}."
+            )
 
-    def _scale(self, path: KeyPath) -> Any:
-        scales = {at: own.scales[path] for at, own in self._lengths.items()}
-        return written_out({at: int(n) if n == int(n) else n for at, n in scales.items()}, self._given._fe_size, 1)
-
-    def _out_axes(self, path: KeyPath) -> tuple[int, ...] | None:
-        rank, axes = self._probe.ranks[path], {at: own.out_axes[path] for at, own in self._lengths.items()}
-        is_usual = self._given._fe_fits(rank) and all(at % rank == out for at, out in axes.items())
-        return None if is_usual else tuple(out - rank * (at < 0) for at, out in axes.items())
-
-    def _exact(self) -> _Fit:
+    def _exact(self) -> Fit:
         """The first arguments that pass the check."""
-        multiple = {at: math.lcm(own.multiple, self._given._fe_multiple[at]) for at, own in self._lengths.items()}
         losses = {at: own.loss for at, own in self._lengths.items()}
         if max(losses.values()) > 0 and not any(reach.forward for reach in self._reach.values()):
             halves = {at: ceil_div(max(0, loss), 2) for at, loss in losses.items()}
-            if self._fault(fit := _Fit(halves, self._align, multiple, valid=True)) is None:
+            if self._check.fault(fit := Fit(halves, self._align, self._multiple, valid=True)) is None:
                 return fit
         halo, align = {}, {}
         for at, stride in self._align.items():
             # A slicer lets a result be longer by less than `align`, and shorter by up to `halo` if `align` is above 1.
             align[at] = ceil_div(max(1 - losses[at], 2 * (losses[at] > 0)) or 1, stride) * stride
-            halo[at] = ceil_div(max(*self._reach[at][:2], losses[at]), align[at]) * align[at]
-        faults: list[_Fault] = []
-        for fit in [_Fit(halo, align, multiple), *([_Fit(halo, align, align)] * (multiple != align))]:
-            if (found := self._grown(fit, faults)) is not None:
-                self._is_stretched = found.multiple != multiple
+            halo[at] = ceil_div(max(self._reach[at].forward, self._reach[at].back, losses[at]), align[at]) * align[at]
+        faults: list[Fault] = []
+        for multiple in [self._multiple, *([align] * (self._multiple != align))]:
+            if (found := self._grown(Fit(halo, align, multiple), faults)) is not None:
                 return found
         raise SlicingError(
             f"no halo made tiles equal the whole on the axes {list(faults[0].axes)}: {faults[0].cause}. Blend windows "
             "with SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian')."
         )
 
-    def _grown(self, fit: _Fit, faults: list[_Fault]) -> _Fit | None:
-        """Thin inputs hide the reach of a slanting kernel, so the halo is raised until it passes."""
-        if (fault := self._fault(fit)) is None:
-            return fit
-        for times in (1, 2, 4, 8, 16):
+    def _grown(self, fit: Fit, faults: list[Fault]) -> Fit | None:
+        """Thin inputs hide the reach of a slanting kernel or a rank filter, so the halo is raised until it passes."""
+        least, times = dict(fit.halo), {at: iter((1, 1, 2, 4, 8, 16)) for at in fit.halo}
+        while (fault := self._check.fault(fit)) is not None:
             faults.append(fault)
-            axes = fault.axes
-            if (fault := self._fault(fit.grown(axes, times))) is None:
-                smaller = (fit.grown(axes, n) for n in range(1, times))
-                return next((own for own in smaller if self._fault(own) is None), fit.grown(axes, times))
-            fit = fit.grown(axes, times)
-        return None
+            if not (step := min(next(times[at], 0) for at in fault.axes)):
+                return None
+            least.update({at: fit.halo[at] + fit.align[at] for at in fault.axes if len(fault.axes) == 1})
+            fit = fit.grown(fault.axes, step)
+        for at in least:
+            smaller = (fit.grown([at], n) for n in range((least[at] - fit.halo[at]) // fit.align[at], 0))
+            fit = next((own for own in smaller if self._check.fault(own) is None), fit)
+        return fit
 
-    def _fault(self, fit: _Fit) -> _Fault | None:
-        for axes, tile, sizes in self._trials(fit):
-            try:
-                cause = self._difference(fit, axes, tile, sizes)
-            except SlicingError as error:
-                cause = str(error).rstrip(".")
-            if cause is not None:
-                return _Fault(axes, cause)
-        return None
-
-    def _trials(self, fit: _Fit) -> Iterator[tuple[Collection[int], Sizes, Sizes]]:
-        """The axes to cut, the tile on each, and the input's size. A middle tile has no more than its halo."""
-        tiles, sizes = {}, {}
-        for at, own in self._lengths.items():
-            halo, align = fit.halo[at], fit.align[at]
-            tiles[at] = ceil_div(max(halo + 1, self._thin[at]), align) * align
-            sizes[at] = own.at_least(3 * tiles[at] + ceil_div(2 * halo * fit.valid, align) * align)
-            step = own.step if fit.multiple[at] == 1 else 1
-            for extra in sorted({n * step % align for n in (0, 1, 2, 3, align // step // 2 + 1, align // step - 1)}):
-                yield [at], {at: tiles[at]}, own.sizes(sizes[at] + extra)
-            real = ceil_div(self._given._fe_tile[at], align) * align
-            length = own.at_least(ceil_div(2 * real + 2 * halo, align) * align + align)
-            if length <= _MOST_REAL_TILES * real and math.prod(own.sizes(length).values()) <= MOST_CELLS // 4:
-                yield [at], {at: real}, own.sizes(length)
-        if len(sizes) > 1 and math.prod(sizes.values()) <= _MOST_CELLS_ON_ALL_AXES:
-            yield list(sizes), tiles, sizes
-
-    def _difference(self, fit: _Fit, axes: Collection[int], tile: Sizes, sizes: Sizes) -> str | None:
-        arrays = self._probe.noise(sizes)
-        whole, tiled = (self._tiled(fit, axes, own, arrays) for own in ({}, tile))
-        for path, value in whole.items():
-            if value.shape != tiled[path].shape:
-                return f"{named(path)} has shape {tiled[path].shape} from tiles, and {value.shape} from the whole"
-            if (gap := gaps(value, tiled[path]).max()) > self._probe.tolerances[path] * largest(value):
-                return f"for shape {arrays[0].shape}, {named(path)} differs by {gap:.2g}"
-        return None
-
-    def _tiled(self, fit: _Fit, padded: Collection[int], tile: Sizes, arrays: Sequence[Any]) -> Outputs:
-        """An axis that has no tile is one piece."""
-        given, axes, found = self._given, iter(numbered(self._given._fe_size)), {}
-        size = [
-            n if n is ... else tile.get(at, 1 << 40) if (at := next(axes)) in self._thin else -1 for n in given._fe_size
-        ]
-        modes = {at: given._fe_pad_modes.get(at) if at in padded else None for at in self._thin}
-        options = {**self._by_axis(fit), "pad_mode": written_out(modes, size, None)}
-        results: list[Outputs] = []
-        for path in self._paths:
-            slicer = type(given)(size, **options, scale=self._scale(path), out_axes=self._out_axes(path))
-            pieces = slicer.slice_batches(tuple(arrays))
-            results = results or list(map(self._probe, pieces))
-            found[path] = slicer._unslice_batch([result[path] for result in results], 0)
-        return found
-
-    def _warn(self, fit: _Fit) -> None:
-        start, tiles = (
-            "HaloSlicer.for_model:",
-            {at: ceil_div(n, fit.align[at]) * fit.align[at] for at, n in self._given._fe_tile.items()},
-        )
-        found, work = self._by_axis(fit), math.prod(1 + 2 * fit.halo[at] / tile for at, tile in tiles.items())
-        if work > max(4, 2 ** len(tiles)):
-            warn(
-                None,
-                None,
-                f"{start} with halo={found['halo']}, tiles of {tuple(tiles.values())} do {work:.3g} times the work of "
-                f"one whole call. Tiles of {tuple(max(n, 8 * fit.halo[at]) for at, n in tiles.items())} would waste "
-                "little, if they fit in memory; or blend with SlidingSlicer, which is not exact.",
+    def _warn_of(self, fit: Fit, found: Mapping[str, Any]) -> None:
+        tiles = {at: fit.aligned(n, at) for at, n in self._given._fe_tile.items()}
+        if (work := math.prod(1 + 2 * fit.halo[at] / tile for at, tile in tiles.items())) > max(4, 2 ** len(tiles)):
+            _warn(
+                f"with halo={found['halo']}, tiles of {tuple(tiles.values())} do {work:.3g} times the work of one "
+                f"whole call. Tiles of {tuple(max(n, 8 * fit.halo[at]) for at, n in tiles.items())} would waste "
+                "little, if they fit in memory; or blend with SlidingSlicer, which is not exact."
             )
-        if self._is_stretched:
-            warn(
-                None,
-                None,
-                f"{start} the model tiles exactly only at multiples of {found['multiple']}, as one does that resizes "
-                "to the size of a skip connection. At other sizes, the result is that of the input padded to one, "
-                f"and differs a little from the model's on the input itself. Pass multiple={found['multiple']} to "
-                "accept that.",
+        if fit.multiple != self._multiple:
+            _warn(
+                f"the model tiles exactly only at multiples of {found['multiple']}, as one does that resizes to the "
+                "size of its input or of a skip connection. At other sizes, the result is that of the input padded to "
+                "one, which may differ everywhere from the model's stretched result on the input itself. Pass "
+                f"multiple={found['multiple']} to accept that."
             )
-        if unsettled := [at for at, reach in self._reach.items() if not reach.is_settled]:
-            warn(
-                None,
-                None,
-                f"{start} on the axes {unsettled}, the reach that was seen depends on the values, so real data may "
-                f"need more than halo={found['halo']}. If the model ends in an argmax or a threshold, measure it "
-                "without that, and pass that step as `finish`. Check with `verify` on real data.",
+        doubtful = [at for at, halo in fit.halo.items() if halo and not fit.valid and at not in self._check.proven]
+        seen = {at: self._check.witnesses(fit, at) for at in doubtful}
+        grown = [at for at in doubtful if fit.halo[at] > fit.aligned(max(self._reach[at][:2]), at)]
+        if rare := [at for at, count in seen.items() if count < _ENOUGH_WITNESSES and (count or at in grown)]:
+            _warn(
+                f"on the axes {rare}, only a few inputs needed all of halo={found['halo']}, so the reach depends on "
+                "the values, and other data may need more. If you know its limit, call HaloSlicer with that halo. "
+                "Measure a model without its last argmax or threshold, and pass that as `finish`. A step that "
+                "follows shapes, such as filling holes or thinning, has no limit."
             )
+
+
+def _warn(message: str) -> None:
+    warn(None, None, f"HaloSlicer.for_model: {message}")
 
 
 def _by_path(values: Mapping[KeyPath, Any]) -> Any:

@@ -1,5 +1,6 @@
 """HaloSlicer.for_model."""
 
+import contextlib
 import copy
 import json
 import warnings
@@ -14,6 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage, signal
+from skimage import data, feature, morphology
 from torch import nn
 
 import fe_slicing as fs
@@ -172,6 +174,8 @@ def test_a_faint_path_counts(swallows):
     "make",
     [
         lambda: nn.Conv1d(1, 1, 4),
+        lambda: nn.AvgPool1d(7, 2, 2),
+        lambda: nn.Conv1d(1, 1, 3, padding=1, dilation=5),
         lambda: nn.Conv1d(1, 1, 400, 320),
         lambda: nn.ConvTranspose1d(1, 1, 5, 2),
         lambda: nn.ConvTranspose1d(1, 1, 5),
@@ -183,7 +187,7 @@ def test_a_faint_path_counts(swallows):
 def test_models_that_change_lengths_are_exact_at_every_length(make):
     model = make().double()
     tiled = fs.sliced(model, fs.HaloSlicer.for_model(model, noise(1, 1, 500), (..., 700)))
-    for length in (2879, 2880, 2881, 2959, 2960):
+    for length in (2801, 2803, 2879, 2880, 2881, 2959, 2960):
         assert tiled.verify(noise(1, 1, length, dtype="float64")) < 1e-10
 
 
@@ -202,6 +206,9 @@ def test_an_odd_size_no_longer_crashes_the_model():
     slicer = fs.HaloSlicer.for_model(model, x, (-1, -1, 16, 16))
     assert slicer.multiple == 4
     close(fs.sliced(model, slicer)(x), model(nn.functional.pad(x, (0, 1, 0, 3)))[..., :61, :75], 1e-10)
+    assert fs.sliced(model, slicer).verify(x) < 1e-10
+    planes = fs.NestedSlicer(fs.AxisSlicer(0), fs.HaloSlicer((-1, 16, 16), 8, multiple=4, pad_val=2))
+    assert fs.sliced(lambda x: model(x.reshape(-1, 1, *x.shape[-2:])).reshape(x.shape), planes).verify(x) < 1e-10
 
 
 def test_a_model_that_is_exact_only_at_multiples_is_warned_of():
@@ -231,7 +238,7 @@ def recurrent(x):
         (nn.GroupNorm(1, 2), "cannot be tiled exactly"),
         (Attention(), "attention.*SlidingSlicer"),
         (lambda x: x * torch.sigmoid(0.01 * x.mean()), "global pooling"),
-        (recurrent, "recurrent"),
+        (recurrent, "fades without ever ending.*recurrent.*larger halo"),
         (lambda x: ndimage.distance_transform_edt(x > 0), "cannot be tiled exactly"),
         (nn.Conv2d(2, 1, 3, padding=1, padding_mode="circular"), "circular padding.*pad_mode='wrap'"),
         (nn.Upsample(None, 2, "bilinear", True), "align_corners=True.*SlidingSlicer"),
@@ -254,6 +261,62 @@ def test_refusals_name_the_remedy(model, message):
 def test_circular_padding_tiles_with_wrap():
     model, x = nn.Conv2d(1, 1, 5, padding=2, padding_mode="circular"), noise(1, 1, 40, 51)
     assert fs.sliced(model, fs.HaloSlicer.for_model(model, x, (..., 16, 16), pad_mode="wrap")).verify(x) < 1e-5
+
+
+def test_a_globe_is_told_which_axis_to_wrap():
+    def model(x):
+        return ndimage.convolve1d(ndimage.convolve1d(x, np.ones(5), 0), np.ones(3), 1, mode="wrap")
+
+    with pytest.raises(fs.SlicingError, match=r"pass pad_mode=\(None, 'wrap'\)"):
+        fs.HaloSlicer.for_model(model, x := noise(40, 51), (16, 16))
+    with pytest.warns(fs.SlicingWarning, match=r"pass pad_mode=\(None, 'wrap'\)"):
+        fs.HaloSlicer.for_model(model, x, (16, 16), pad_mode="wrap")
+    assert fs.sliced(model, fs.HaloSlicer.for_model(model, x, (16, 16), pad_mode=(None, "wrap"))).verify(x) == 0
+
+
+def test_shifted_windows_that_mask_what_comes_round_need_no_wrap():
+    def model(x):
+        weights = np.r_[1e-30, np.ones(len(x) - 1)]
+        return x + weights * np.roll(x, 1)
+
+    assert fs.HaloSlicer.for_model(model, noise(99, dtype="float64"), (16,)).halo == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "halo"),
+    [
+        (lambda x: ndimage.binary_opening(x, np.ones((5, 5))), 4),
+        (lambda x: ndimage.binary_closing(x, np.ones((7, 7))), 6),
+        (lambda x: ndimage.binary_erosion(x, iterations=6), 6),
+    ],
+)
+def test_morphology_of_a_real_picture(model, halo):
+    x = data.camera()[:301, :277] > 100
+    slicer = fs.HaloSlicer.for_model(model, x, (64, 64))
+    assert (slicer.halo, fs.sliced(model, slicer).verify(x)) == (halo, 0)
+
+
+@pytest.mark.parametrize(
+    "model", [morphology.skeletonize, ndimage.binary_fill_holes, lambda x: feature.canny(x * 1.0, 2)]
+)
+def test_steps_that_follow_shapes_do_not_pass_in_silence(model):
+    x = ~data.horse()
+    with contextlib.suppress(fs.SlicingError, fs.SlicingWarning):
+        assert fs.sliced(model, fs.HaloSlicer.for_model(model, x, (64, 64))).verify(x) == 0
+
+
+def test_resampling_by_an_uneven_ratio():
+    def model(x):
+        return signal.resample_poly(x, 160, 441)
+
+    slicer = fs.HaloSlicer.for_model(model, x := noise(20_011, dtype="float64"), (4410,))
+    assert (slicer.halo, slicer.align, slicer.scale) == (441, 441, 160 / 441)
+    assert fs.sliced(model, slicer).verify(x) < 1e-10
+
+
+def test_colours_that_are_cut_are_warned_of():
+    with pytest.warns(fs.SlicingWarning, match="cuts an axis of length 3"):
+        fs.HaloSlicer.for_model(np.abs, noise(50, 50, 3), (..., 16, 16))
 
 
 def test_the_model_and_the_random_state_are_left_as_they_were():

@@ -67,7 +67,7 @@ SLICERS = {
     st.sampled_from([0, 0.25, 1]),
     st.integers(0, 99),
 )
-@pytest.mark.filterwarnings("ignore:.*axes reversed")
+@pytest.mark.filterwarnings("ignore:.*is stretched")
 def test_drawn_masks(name, shape, mask_shape, density, min_share, seed):
     x, slicer = noise(*shape, dtype="float64"), SLICERS[name]()
     mask = np.random.default_rng(seed).random(mask_shape) < density
@@ -174,6 +174,14 @@ def test_training_sees_only_the_kept_pieces():
 
     x, chunks = noise(8, 2), fs.ConcatSlicer(2, slice="x", unslice=None)
     close(trained(x, fs.MaskedSlicer(chunks, "rows"), rows=np.array([0, 1, 1, 0])), trained(x[2:6], chunks))
+
+
+def test_a_batch_with_an_empty_mask_does_not_count_in_an_epochs_mean():
+    data = fs.NumpyDataset({"x": np.full((2, 4), 3.0), "m": np.array([[0, 1], [0, 0]])})
+    slicers = [fs.MaskedSlicer(fs.SlidingSlicer((-1, 2), slice="x", unslice=None), "m"), fs.MeanUnslicer("loss")]
+    ops = [fs.LambdaOp(np.zeros_like, "x", "y"), fs.MeanSquaredError(("y", "x"), "loss")]
+    estimator = fs.Estimator(fs.Pipeline(test_data=data, batch_size=1), fs.Network(ops, slicers=slicers), 1)
+    assert list(estimator.test("run").history["test"]["loss"].values()) == [9]
 
 
 def test_gradients_and_tracing():
@@ -313,3 +321,5 @@ def test_other_bad_input():
         fs.MaskedSlicer(fs.ConcatSlicer(2), [1], min_share=50)
     with pytest.warns(fs.SlicingWarning, match="axes reversed"):
         fs.sliced(identity, fs.MaskedSlicer(fs.SlidingSlicer((4, 4)), np.ones((20, 10))))(noise(40, 80))
+    with pytest.warns(fs.SlicingWarning, match="samples get each other's masks"):
+        fs.sliced(identity, fs.MaskedSlicer(fs.SlidingSlicer((1, 4, 4)), np.ones((2, 4, 4))))(noise(3, 8, 8))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import tempfile
 
 import numpy as np
 import pytest
@@ -149,6 +150,19 @@ def test_a_strided_model_without_padding_at_any_length(length):
     model, x = torch.nn.Conv1d(1, 2, 400, 320).double(), torch.tensor(noise(1, 1, length, dtype="float64"))
     slicer = fs.HaloSlicer((-1, -1, 16_000), halo=3200, align=320, scale=1 / 320)
     close(fs.sliced(model, slicer)(x), model(x), 1e-10)
+
+
+@given(st.integers(30, 99), st.integers(1, 30), st.sampled_from([None, np.negative]))
+def test_an_unpadded_model_may_leave_nothing_for_the_last_tiles(length, tile, finish):
+    def model(x):
+        return np.convolve(x, np.arange(1.0, 13), "valid")[::2]
+
+    x = noise(length, dtype="float64")
+    tiled = fs.sliced(model, fs.HaloSlicer((tile,), 12, align=2, scale=0.5, finish=finish))
+    expected = (finish or identity)(model(x))
+    close(tiled(x), expected, 1e-10)
+    with tempfile.TemporaryDirectory() as folder:  # A path has at least ten blocks, if there are that many tiles.
+        close(np.array(tiled.store(f"{folder}/out.npy", x)), expected, 1e-10)
 
 
 @every_backend

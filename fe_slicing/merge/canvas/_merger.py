@@ -290,6 +290,8 @@ class CanvasMerger(Merger):
         if rule.whole is not None:
             return self._workspace.give(rule.whole)
         self._advance(rule, self._frame.shape[self._axis])
+        if self._output is None:  # A block of `store` may have no rows.
+            self._finished(rule, 0, 0)
         output: Any = self._output
         return output.result()
 

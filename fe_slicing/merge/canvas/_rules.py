@@ -30,7 +30,7 @@ class Rule(ABC):
         self._frame, self._workspace, self._backend = frame, workspace, workspace.backend
         self._may_skip = may_skip
         self.has_holes = may_skip or any(track.has_gaps for track in frame.tracks)
-        self._may_be_whole = may_be_whole and workspace.in_place and not self.has_holes
+        self._may_be_whole = may_be_whole and workspace.in_place and not self.has_holes and 0 not in frame.shape
         self.rows = frame.rows
         self.whole: Tensor = None
         self._buffers: list[Buffer] = []
