@@ -331,3 +331,16 @@ def test_another_threshold_or_offset_is_seen_in_a_scan_with_a_blank_margin(tmp_p
     for level, data in [(30, x), (40, x + 5)]:
         with pytest.raises(fs.SlicingWarning, match="a mix of both"):
             store(identity, level, data)
+
+
+def test_a_journal_and_a_config_from_before_a_slicer_gained_arguments(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data" / "store_v2_halo", tmp_path, dirs_exist_ok=True)
+    x, double = np.arange(48.0).reshape(6, 8), Recorder(lambda piece: 2 * piece)
+    with pytest.raises(fs.SlicingError, match="multiple was absent and is 2"):
+        fs.sliced(np.abs, fs.HaloSlicer((2, 4), 1, pad_mode="edge", multiple=2)).store(
+            tmp_path / "out.npy", x, resume=True
+        )
+    slicer = fs.from_config(json.loads((tmp_path / "config.json").read_text()))
+    assert slicer == fs.HaloSlicer((2, 4), 1, pad_mode="edge")
+    assert np.array_equal(fs.sliced(double, slicer).store(tmp_path / "out.npy", x, resume=True), 2 * x)
+    assert len(double.calls) == 1 + 3  # The fixture has three of the six blocks.
