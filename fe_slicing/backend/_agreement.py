@@ -21,9 +21,14 @@ def snapshot(x: Any) -> np.ndarray:
     return array.astype("float32") if NUMPY.dtype(array) == "bfloat16" else array
 
 
+def unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where two arrays differ at all. NaN agrees with NaN."""
+    return np.asarray((a != b) & ((a == a) | (b == b)))
+
+
 def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Where two arrays of one shape differ by more than rounding explains. NaN agrees with NaN."""
-    differs = np.asarray((a != b) & ((a == a) | (b == b)))
+    differs = unequal(a, b)
     inexact = [name for x in (a, b) if dtypes.kind(name := NUMPY.dtype(x)) in "fc"]
     if not inexact or not differs.any():
         return differs

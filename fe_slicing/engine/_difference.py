@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend._agreement import unequal
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
@@ -28,10 +29,9 @@ def run_whole(function: Function, batch: BatchReader, call: Call, in_pieces: Map
     """The outputs of one call on everything. With join="stack" that is a batch of one, unless it is a batch."""
     place, rank = function.place(), len(shape_of(first_leaf(batch.data[batch.first_key])))
     own = partial(place.put, private=True)
-    given = {key: value for key, value in batch.data.items() if key not in mask_keys(batch.cutters)}
+    padded, masks = _padded(batch), mask_keys(batch.cutters)
+    given = {key: value for key, value in {**batch.data, **padded}.items() if key not in masks}
     data = {key: nest.map_leaves(own, nest.map_leaves(in_memory, value)) for key, value in given.items()}
-    padded = _padded(batch)
-    data.update({key: nest.map_leaves(own, value) for key, value in padded.items()})
     if function.origin is not None:
         data[function.origin] = place.put(batch.place.put(np.zeros((1, rank), np.int64)))
     group = batch.peek(1) if function.join == "stack" else None
@@ -69,11 +69,9 @@ def _padded(batch: BatchReader) -> dict[Key, Any]:
 
 def _cropped(pair: Sequence[Any]) -> Any:
     whole, like = pair
-    return (
-        whole
-        if len(shape_of(whole)) != len(shape_of(like)) or like is None
-        else whole[tuple(map(slice, shape_of(like)))]
-    )
+    if like is None or len(shape_of(whole)) != len(shape_of(like)):
+        return whole
+    return whole[tuple(map(slice, shape_of(like)))]
 
 
 def _finished(leaf: Any, finishes: Sequence[Callable[[Any], Any]]) -> Any:
@@ -100,7 +98,7 @@ def largest_difference(key: Key, whole: Any, in_pieces: Any, count: Callable[[An
             largest = max(largest, float(count(a, b)))
             continue
         a, b = np.ravel(a), np.ravel(b)
-        differs = (a != b) & ((a == a) | (b == b))
+        differs = unequal(a, b)
         if differs.any():
             gaps = (
                 np.abs(a[differs].astype(np.clongdouble) - b[differs].astype(np.clongdouble))

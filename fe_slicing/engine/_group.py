@@ -118,9 +118,9 @@ class BatchReader:
         self.data, self._join, self.origin, self.position = data, join, origin, 0
         self._given = [slicer for slicer in slicers if slicer.cuts_any(data)]
         self.cutters = [slicer.among(data) for slicer in self._given]
-        self.skippers, self._is_empty = skippers_among(self.cutters), False
-        self._wanted: np.ndarray | None = None
-        if any(level.masks for level in self.skippers):  # What is sent ahead would hold the pieces that are left out.
+        self.skippers = skippers_among(self.cutters)
+        is_masked = any(level.masks for level in self.skippers)
+        if is_masked:  # What is sent ahead would hold the pieces that are left out.
             options = replace(options, bound_for=None)
         self.readers: list[Any] = [
             open_reader(slicer, data, options, plans[n] if plans else None) for n, slicer in enumerate(self.cutters)
@@ -131,12 +131,11 @@ class BatchReader:
         if plans is None:
             self._check()
         self._kept = kept_of(plans[0]) if plans else None
-        if options.masks and not plans:
+        if is_masked and options.masks and not plans:
             self._kept = kept_pieces(self.cutters, [reader.plan for reader in self.readers], data, options.directory)
-        if self._kept is not None:
-            self._is_empty = not self._kept.any()  # Then the first piece runs, only to show the outputs' shapes.
-            self._wanted = np.arange(len(self._kept)) == 0 if self._is_empty else self._kept
-            self.count = int(self.readers[0].among(self._wanted).sum())
+        self._is_empty = self._kept is not None and not self._kept.any()
+        if (wanted := self._wanted) is not None:
+            self.count = int(self.readers[0].among(wanted).sum())
         for slicer in () if plans else self.cutters:
             slicer.slicer.minibatch_size = self.count
         self._knows_shapes = not self.skippers and all(reader.knows_shapes for reader in self.readers)
@@ -156,6 +155,11 @@ class BatchReader:
         for its_levels in levels:
             warn_of_labels(*its_levels[0], self.data)
             _check_skippers(its_levels, [level for level in self.skippers if level.skips])
+
+    @property
+    def _wanted(self) -> np.ndarray | None:
+        """If the masks keep nothing, the first piece runs, only to show the outputs' shapes."""
+        return np.arange(len(self.readers[0].plan)) == 0 if self._is_empty else self._kept
 
     @property
     def plans(self) -> list[Plan]:

@@ -68,7 +68,9 @@ def _depths(masked: KeyedSlicer, whole: KeyedSlicer, plan: Plan) -> range:
     levels = whole.with_plans(plan)
     own = [depth for depth, (level, _) in enumerate(levels) if any(level is one for one in masked.cutters())]
     if not own:
-        raise SlicingError("it is cut through a plain hook, which reads every piece. Override _plan in its place.")
+        raise SlicingError(
+            "it is cut through a plain hook, which reads every piece. Override a hook of the slicer inside it instead."
+        )
     for depth, (level, its_plan) in enumerate(levels[: own[-1]]):
         if level.blends(its_plan) or level.may_blend(its_plan):
             if depth < own[0] or isinstance(its_plan, FlipPlan):

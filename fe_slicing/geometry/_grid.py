@@ -163,11 +163,14 @@ class GridPlan(Plan):
         """This plan, with the axes that one array has and the padding that it gets."""
         if not is_array(array):
             raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
+        shape, padded = shape_of(array), (mode for at, mode in self.padding.modes.items() if _overhangs(self.axes[at]))
+        has_value = self._pad_val is not None and "constant" in padded
+        if len(shape) == len(self.shape) and not has_value:
+            return self
         own = copy.copy(self)
-        if len(shape := shape_of(array)) != len(self.shape):
+        if len(shape) != len(self.shape):
             own._lay_out(shape, self.axes.values())
-        padded = (mode for at, mode in self.padding.modes.items() if _overhangs(self.axes[at]))
-        if self._pad_val is not None and "constant" in padded:
+        if has_value:
             own.padding = Padding(own.padding.modes, _fitted(self._pad_val[key], array))
         return own
 

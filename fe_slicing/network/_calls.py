@@ -35,6 +35,7 @@ class StepCall:
         owner: object,
     ) -> None:
         self._owner, self._is_first = owner, True
+        self.is_empty = False  # Whether every piece of the batch was skipped.
         self._steps, self._flow, self._whole, self._place, self._joins = steps, flow, whole, place, joins
         self._step, self._epoch = steps(False), epoch
         self._state = self._step.batch_state(epoch)
@@ -51,8 +52,6 @@ class StepCall:
 
     def _grouping(self, group: Group, joins: bool) -> Grouping:
         return Grouping(len(group), joins, joins and group.stacks, self._flow.origin)
-
-    is_empty = False  # Whether every piece of the batch was skipped.
 
     def __call__(self, group: Group) -> Outputs:
         grouping = self._grouping(group, self._joins)

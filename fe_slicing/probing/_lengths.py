@@ -8,7 +8,7 @@ from functools import cache
 
 from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import SlicingError
-from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, gaps, largest, named
+from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, named
 
 MOST_CELLS = 1 << 23  # On the cut axes of one input.
 _LONG_WAY = 1 << 18
@@ -68,14 +68,11 @@ def thin_sizes(probe: Probe) -> Iterator[Sizes]:
             continue
         if any(value.size == 0 for value in first.values()):
             continue
-        for path, value in probe(arrays).items():
-            if value.shape != first[path].shape or gaps(value, first[path]).max() > probe.tolerances[path] * largest(
-                value
-            ):
-                raise SlicingError(
-                    f"{named(path)} differs from call to call on one input, so no tiling can equal it. Turn off "
-                    "dropout and other randomness, as with model.eval()."
-                )
+        if found := probe.disagreement(probe(arrays), first):
+            raise SlicingError(
+                f"{named(found[0])} differs from call to call on one input, so no tiling can equal it. Turn off "
+                "dropout and other randomness, as with model.eval()."
+            )
         any_taken = True
         yield sizes
     if not any_taken:

@@ -13,7 +13,7 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._agreement import snapshot
+from fe_slicing.backend._agreement import snapshot, unequal
 from fe_slicing.backend._places import Place, dtype_of, is_array, read, shape_of
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.errors import SlicingError
@@ -135,8 +135,8 @@ class Probe:
         arrays = [own.sample for own in self.inputs]
         for at, length in sizes.items():
             start = int(self._rng.integers(max(1, self.sampled(at) - length + 1)))
-            folded = [np.arange(start, start + length) % (2 * array.shape[at]) for array in arrays]
-            arrays = [x.take(np.minimum(n, 2 * x.shape[at] - 1 - n), at) for x, n in zip(arrays, folded, strict=True)]
+            mirrored = [np.pad(np.arange(array.shape[at]), (0, start + length), "symmetric") for array in arrays]
+            arrays = [x.take(cells[start : start + length], at) for x, cells in zip(arrays, mirrored, strict=True)]
         return arrays
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outputs:
@@ -156,15 +156,19 @@ class Probe:
                 leaves = {path: leaf for path, leaf in self._leaves(output).items() if leaf is not None}
                 found = {path: snapshot(leaf) for path, leaf in leaves.items()}
             except Exception as error:
-                text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[
-                    :300
-                ]  # Keras adds colours and its inputs.
-                raise ModelFailed(
-                    f"on shape {arrays[0].shape}, the model raised {type(error).__name__}: {text}"
-                ) from error
+                raise ModelFailed(f"on shape {arrays[0].shape}, the model raised {_briefly(error)}") from error
         if not self.tolerances:
             self._note(leaves, found)
         return found
+
+    def disagreement(self, one: Outputs, other: Outputs) -> tuple[KeyPath, str] | None:
+        """The first output that differs by more than rounding, and how."""
+        for path, value in one.items():
+            if value.shape != other[path].shape:
+                return path, f"has shape {other[path].shape} in place of {value.shape}"
+            if (gap := gaps(value, other[path]).max()) > self.tolerances[path] * largest(value):
+                return path, f"differs by {gap:.2g}"
+        return None
 
     def _lent(self, leaf: Any) -> Any:
         return self._place.put(leaf, private=True)
@@ -198,6 +202,12 @@ class Probe:
             self.ranks[path] = value.ndim
 
 
+def _briefly(error: Exception) -> str:
+    """Keras adds colours and its inputs."""
+    text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
+    return f"{type(error).__name__}: {text[:300]}"
+
+
 def _arguments(example: Any, cuts: Sequence[Key]) -> tuple[dict[Key, Any], list[Key]]:
     """The model's arguments, and those of them that are cut."""
     if isinstance(example, Mapping) and cuts and all(key in example for key in cuts):
@@ -209,10 +219,9 @@ def _arguments(example: Any, cuts: Sequence[Key]) -> tuple[dict[Key, Any], list[
 
 def gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """How far apart each cell's values are. NaN agrees with NaN, and is infinitely far from all else."""
-    differs = (one != other) & ((one == one) | (other == other))
     with np.errstate(all="ignore"):
         found = np.abs(one.astype(np.result_type(one, float)) - other)
-    return np.where(differs, np.nan_to_num(found, nan=np.inf, posinf=np.inf), 0)
+    return np.where(unequal(one, other), np.nan_to_num(found, nan=np.inf, posinf=np.inf), 0)
 
 
 def largest(*arrays: np.ndarray) -> float:

@@ -35,6 +35,7 @@ class Reach(NamedTuple):
     Attributes:
         forward: How far the cells before that border are felt after it.
         back: The reverse.
+        border: Where the first such border lay.
         length: A length that the model takes, at least five times those.
         is_proven: Whether a wild value came all that way undiminished, as it does through the layers of a network.
         wraps: Whether one end is also felt at the other.
@@ -43,13 +44,18 @@ class Reach(NamedTuple):
 
     forward: int
     back: int
+    border: int
     length: int
     is_proven: bool
     wraps: bool
     wild: Sequence[float]
 
+    @property
+    def furthest(self) -> int:
+        return max(self.forward, self.back)
 
-class _Trace(NamedTuple):
+
+class _Change(NamedTuple):
     """What one change did. Distances are from the border, and to the furthest such output."""
 
     is_forward: bool
@@ -79,13 +85,13 @@ class _Line:
 
     def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, is_last: bool) -> None:
         self._probe, self._lengths, self._is_last, self._sizes = probe, lengths, is_last, lengths.sizes(length)
-        self.length, self._quarter, self.limit = length, length // 4 // unit * unit, length / 5
+        self.length, self.quarter, self.limit = length, length // 4 // unit * unit, length / 5
         self.seconds = math.inf
 
-    def on_noise(self, values: Sequence[float]) -> Iterator[_Trace]:
-        return self._traces(self._probe.noise(self._sizes), values)
+    def on_noise(self, values: Sequence[float]) -> Iterator[_Change]:
+        return self._changes(self._probe.noise(self._sizes), values)
 
-    def on_plains(self) -> Iterator[_Trace]:
+    def on_plains(self) -> Iterator[_Change]:
         """A rank filter or a distance shows its full reach only on a level or sloping background."""
         at = self._lengths.axis
         ramp = np.linspace(0.1, 0.9, self.length)
@@ -95,17 +101,17 @@ class _Line:
                 return levels.reshape(-1, *[1] * (len(shape) - at % len(shape) - 1))
 
             with contextlib.suppress(ModelFailed):
-                yield from self._traces(self._probe.made(self._sizes, spread), (1, 0))
+                yield from self._changes(self._probe.made(self._sizes, spread), (1, 0))
 
     def _called(self, arrays: Sequence[np.ndarray]) -> Outputs:
         start, outputs = time.perf_counter(), self._probe(arrays)
         self.seconds = min(self.seconds, time.perf_counter() - start)
         return outputs
 
-    def _traces(self, arrays: Sequence[np.ndarray], values: Sequence[float]) -> Iterator[_Trace]:
+    def _changes(self, arrays: Sequence[np.ndarray], values: Sequence[float]) -> Iterator[_Change]:
         before = self._called(arrays)
         for value, is_forward in itertools.product(values, (_FORWARD, _BACK)):
-            border = self._quarter if is_forward else 3 * self._quarter
+            border = self.quarter if is_forward else 3 * self.quarter
             cells = slice(0, border) if is_forward else slice(border, None)
             try:
                 after = self._called(overwritten(self._probe, arrays, self._lengths.axis, cells, value))
@@ -113,9 +119,9 @@ class _Line:
                 if math.isfinite(value):
                     raise
                 continue  # It checks that its input is finite.
-            yield self._traced(before, after, border, is_forward, value)
+            yield self._compared(before, after, border, is_forward, value)
 
-    def _traced(self, before: Outputs, after: Outputs, border: int, is_forward: bool, value: float) -> _Trace:
+    def _compared(self, before: Outputs, after: Outputs, border: int, is_forward: bool, value: float) -> _Change:
         changed = clearly = -math.inf
         has_cliff = comes_round = is_undiminished = False
         for path, scale in self._lengths.scales.items():
@@ -134,22 +140,22 @@ class _Line:
             if (end := distance[is_clear].max(initial=-math.inf)) > clearly:
                 clearly = end
                 has_cliff = effect[distance == end][0] > _CLIFF * effect[distance > end].max(initial=0)
-        return _Trace(is_forward, value, changed, clearly, has_cliff, comes_round, is_undiminished)
+        return _Change(is_forward, value, changed, clearly, has_cliff, comes_round, is_undiminished)
 
-    def extent(self, trace: _Trace) -> float:
-        return trace.changed if trace.is_wild or trace.changed <= self.limit else trace.clearly
+    def extent(self, change: _Change) -> float:
+        return change.changed if change.is_wild or change.changed <= self.limit else change.clearly
 
-    def holds(self, trace: _Trace) -> bool:
-        return self.extent(trace) <= self.limit
+    def holds(self, change: _Change) -> bool:
+        return self.extent(change) <= self.limit
 
-    def furthest(self, traces: Sequence[_Trace], is_forward: bool) -> list[_Trace]:
+    def furthest(self, changes: Sequence[_Change], is_forward: bool) -> list[_Change]:
         """Of those that stayed within the limit."""
-        own = [trace for trace in traces if trace.is_forward == is_forward and self.holds(trace)]
-        return [trace for trace in own if self.extent(trace) == max(map(self.extent, own))]
+        own = [change for change in changes if change.is_forward == is_forward and self.holds(change)]
+        return [change for change in own if self.extent(change) == max(map(self.extent, own))]
 
-    def is_proven(self, traces: Sequence[_Trace]) -> bool:
-        ways = (self.furthest(traces, way) for way in (_FORWARD, _BACK))
-        return all(any(trace.is_wild and trace.is_undiminished for trace in own) for own in ways)
+    def is_proven(self, changes: Sequence[_Change]) -> bool:
+        ways = (self.furthest(changes, way) for way in (_FORWARD, _BACK))
+        return all(any(change.is_wild and change.is_undiminished for change in own) for own in ways)
 
 
 def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
@@ -162,18 +168,18 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
         target *= 2
     while True:
         line = _Line(probe, lengths, lengths.at_least(target), unit, is_last := 2 * target > longest)
-        traces = _until_one_escapes(line, line.on_noise((1, 0)))
-        if all(map(line.holds, traces)) and (target >= ample or is_last):
-            traces += _in_full(probe, line, traces, is_last)
-            if all(map(line.holds, traces)):
+        changes = _until_one_escapes(line, line.on_noise((1, 0)))
+        if all(map(line.holds, changes)) and (target >= ample or is_last):
+            changes += _in_full(probe, line, changes, is_last)
+            if all(map(line.holds, changes)):
                 break
         # Attention's time and memory grow with the square of the length, so it would not survive the longest.
         is_slowing = line.seconds > max(_SLOW_SECONDS, 3.2 * before)
-        if is_last or (is_slowing and not traces[-1].is_wild and not line.holds(traces[-1])):
-            _refuse_unless_sharp(line, traces, lengths.axis)
+        if is_last or (is_slowing and not changes[-1].is_wild and not line.holds(changes[-1])):
+            _refuse_unless_sharp(line, changes, lengths.axis)
             break
         target, before = 2 * target, line.seconds
-    furthest = [line.furthest(traces, is_forward) for is_forward in (_FORWARD, _BACK)]
+    furthest = [line.furthest(changes, is_forward) for is_forward in (_FORWARD, _BACK)]
     extents = [line.extent(own[0]) for own in furthest]
     if extents == [-math.inf] * 2:
         raise ModelFailed(
@@ -182,22 +188,24 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
         )
     forward, back = (math.ceil(max(extent, 0)) for extent in extents)
     # Attention over shifted windows masks what comes round, and only a wild value gets through that.
-    wraps = any(trace.comes_round and not trace.is_wild for trace in traces)
-    escaped = {str(trace.value) for trace in traces if not line.holds(trace)}
-    wild = {str(trace.value): trace.value for trace in traces if trace.is_wild and str(trace.value) not in escaped}
-    return Reach(forward, back, line.length, line.is_proven(traces), wraps, list(wild.values()))
+    wraps = any(change.comes_round and not change.is_wild for change in changes)
+    escaped = {str(change.value) for change in changes if not line.holds(change)}
+    wild = {
+        str(change.value): change.value for change in changes if change.is_wild and str(change.value) not in escaped
+    }
+    return Reach(forward, back, line.quarter, line.length, line.is_proven(changes), wraps, list(wild.values()))
 
 
-def _until_one_escapes(line: _Line, traces: Iterator[_Trace]) -> list[_Trace]:
+def _until_one_escapes(line: _Line, changes: Iterator[_Change]) -> list[_Change]:
     found = []
-    for trace in traces:
-        found.append(trace)
-        if not line.holds(trace):
+    for change in changes:
+        found.append(change)
+        if not line.holds(change):
             break
     return found
 
 
-def _in_full(probe: Probe, line: _Line, mild: Sequence[_Trace], is_last: bool) -> list[_Trace]:
+def _in_full(probe: Probe, line: _Line, mild: Sequence[_Change], is_last: bool) -> list[_Change]:
     """Wild values; and unless those prove the reach, more backgrounds."""
     wild = line.on_noise(() if all(own.is_exact for own in probe.inputs) else (math.nan, math.inf, -math.inf))
     found = list(wild) if is_last else _until_one_escapes(line, wild)
@@ -205,23 +213,23 @@ def _in_full(probe: Probe, line: _Line, mild: Sequence[_Trace], is_last: bool) -
         return found
     if line.is_proven([*mild, *found]):
         return found
-    rounds = (trace for _ in range(_MORE_ROUNDS) for trace in line.on_noise((1, 0)))
+    rounds = (change for _ in range(_MORE_ROUNDS) for change in line.on_noise((1, 0)))
     return found + _until_one_escapes(line, itertools.chain(line.on_plains(), rounds))
 
 
-def _ends_sharply(line: _Line, traces: Sequence[_Trace]) -> bool:
+def _ends_sharply(line: _Line, changes: Sequence[_Change]) -> bool:
     """Whether the effect of mild values does, in each direction in which another has escaped."""
-    mild = [trace for trace in traces if not trace.is_wild]
-    ways = {trace.is_forward for trace in traces if not line.holds(trace)}
-    return all(any(trace.has_cliff for trace in line.furthest(mild, way)) for way in ways)
+    mild = [change for change in changes if not change.is_wild]
+    ways = {change.is_forward for change in changes if not line.holds(change)}
+    return all(any(change.has_cliff for change in line.furthest(mild, way)) for way in ways)
 
 
-def _refuse_unless_sharp(line: _Line, traces: Sequence[_Trace], axis: int) -> None:
-    escaped = [trace for trace in traces if not line.holds(trace)]
-    if all(trace.is_wild for trace in escaped):
-        if _ends_sharply(line, traces):
+def _refuse_unless_sharp(line: _Line, changes: Sequence[_Change], axis: int) -> None:
+    escaped = [change for change in changes if not line.holds(change)]
+    if all(change.is_wild for change in escaped):
+        if _ends_sharply(line, changes):
             return
-        seen = math.ceil(max(0, *(trace.clearly for trace in traces if not trace.is_wild)))
+        seen = math.ceil(max(0, *(change.clearly for change in changes if not change.is_wild)))
         raise SlicingError(
             f"the model cannot be tiled exactly: on axis {axis}, a cell's effect fades without ever ending, as in a "
             f"recurrent layer, a recursive filter or a spline. Here it fell to rounding within {seen} cells, so "

@@ -48,7 +48,7 @@ def _is_shifted(
     probe: Probe, lengths: Lengths, reach: Reach, shift: int, before: Outputs, after: Outputs, usual: Outputs
 ) -> bool:
     """Away from the ends. Beside a spike, rounding is in proportion to the values at that position."""
-    margin = max(reach.forward, reach.back) + shift
+    margin = reach.furthest + shift
     for path, scale in lengths.scales.items():
         at = lengths.out_axes[path]
         cells = np.arange(math.ceil(margin * scale), int((reach.length - margin - shift) * scale))

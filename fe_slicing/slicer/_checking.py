@@ -11,7 +11,7 @@ from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._windows import ceil_div
 from fe_slicing.probing._lengths import MOST_CELLS, Lengths
-from fe_slicing.probing._probe import Outputs, Probe, Sizes, gaps, largest, named
+from fe_slicing.probing._probe import Outputs, Probe, Sizes, named
 from fe_slicing.slicer._options import numbered, written_out
 
 _MOST_CELLS_ON_ALL_AXES = 1 << 19
@@ -45,11 +45,10 @@ _Trial = tuple[Sizes, Sequence[np.ndarray]]  # The tile on each axis to cut, and
 
 
 class Check:
-    """`given` is a plain HaloSlicer with the user's arguments."""
+    """`given` is a plain HaloSlicer with the user's arguments. On the axes `proven`, values do not move the reach."""
 
-    def __init__(self, given: Any, probe: Probe, lengths: Mapping[int, Lengths]) -> None:
-        self._given, self._probe, self._lengths = given, probe, lengths
-        self.proven: Collection[int] = ()  # The axes on which the reach does not seem to depend on the values.
+    def __init__(self, given: Any, probe: Probe, lengths: Mapping[int, Lengths], proven: Collection[int]) -> None:
+        self._given, self._probe, self._lengths, self.proven = given, probe, lengths, proven
 
     def by_axis(self, fit: Fit) -> dict[str, Any]:
         size = self._given._fe_size
@@ -113,12 +112,8 @@ class Check:
             whole, tiled = (self._tiled(fit, tile, own, arrays) for own in ({}, tile))
         except SlicingError as error:
             return str(error).rstrip(".")
-        for path, value in whole.items():
-            if value.shape != tiled[path].shape:
-                return f"{named(path)} has shape {tiled[path].shape} from tiles, and {value.shape} from the whole"
-            if (gap := gaps(value, tiled[path]).max()) > self._probe.tolerances[path] * largest(value):
-                return f"for shape {arrays[0].shape}, {named(path)} differs by {gap:.2g}"
-        return None
+        found = self._probe.disagreement(whole, tiled)
+        return found and f"for shape {arrays[0].shape}, {named(found[0])} {found[1]}"
 
     def _tiled(self, fit: Fit, padded: Collection[int], tile: Sizes, arrays: Sequence[Any]) -> Outputs:
         """An axis that has no tile is one piece."""

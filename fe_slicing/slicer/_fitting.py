@@ -16,7 +16,7 @@ from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, named
 from fe_slicing.probing._reach import Reach, reach_on
 from fe_slicing.probing._stride import stride_on
 from fe_slicing.slicer._checking import Check, Fault, Fit
-from fe_slicing.slicer._options import numbered, written_out
+from fe_slicing.slicer._options import as_written, numbered, written_out
 
 MEASURED = ("halo", "valid", "scale", "out_axes")
 _ENOUGH_WITNESSES = 3
@@ -63,15 +63,14 @@ class _Fitting:
         self._reach: dict[int, Reach] = {}
         self._align = {at: self._measure(own) for at, own in self._lengths.items()}
         self._multiple = {at: math.lcm(own.multiple, given._fe_multiple[at]) for at, own in self._lengths.items()}
-        self._check = Check(given, probe, self._lengths)
-        self._check.proven = [at for at, reach in self._reach.items() if reach.is_proven]
+        self._check = Check(given, probe, self._lengths, [at for at, own in self._reach.items() if own.is_proven])
 
     def _measure(self, lengths: Lengths) -> int:
         """Notes the reach, and returns the stride. The reach counts from borders that tiles can have."""
         at, tile = lengths.axis, self._given._fe_tile[lengths.axis]
         self._reach[at] = reach_on(self._probe, lengths, lengths.unit, tile)
         stride = stride_on(self._probe, lengths, self._reach[at])
-        if self._reach[at].length // 4 // lengths.unit * lengths.unit % stride:
+        if self._reach[at].border % stride:
             self._reach[at] = reach_on(self._probe, lengths, stride, tile)
         return math.lcm(stride, self._given._fe_align[at])
 
@@ -112,7 +111,7 @@ class _Fitting:
         for at, stride in self._align.items():
             # A slicer lets a result be longer by less than `align`, and shorter by up to `halo` if `align` is above 1.
             align[at] = ceil_div(max(1 - losses[at], 2 * (losses[at] > 0)) or 1, stride) * stride
-            halo[at] = ceil_div(max(self._reach[at].forward, self._reach[at].back, losses[at]), align[at]) * align[at]
+            halo[at] = ceil_div(max(self._reach[at].furthest, losses[at]), align[at]) * align[at]
         faults: list[Fault] = []
         for multiple in [self._multiple, *([align] * (self._multiple != align))]:
             if (found := self._grown(Fit(halo, align, multiple), faults)) is not None:
@@ -153,7 +152,7 @@ class _Fitting:
             )
         doubtful = [at for at, halo in fit.halo.items() if halo and not fit.valid and at not in self._check.proven]
         seen = {at: self._check.witnesses(fit, at) for at in doubtful}
-        grown = [at for at in doubtful if fit.halo[at] > fit.aligned(max(self._reach[at][:2]), at)]
+        grown = [at for at in doubtful if fit.halo[at] > fit.aligned(self._reach[at].furthest, at)]
         if rare := [at for at, count in seen.items() if count < _ENOUGH_WITNESSES and (count or at in grown)]:
             _warn(
                 f"on the axes {rare}, only a few inputs needed all of halo={found['halo']}, so the reach depends on "
@@ -171,4 +170,4 @@ def _by_path(values: Mapping[KeyPath, Any]) -> Any:
     """One value if all outputs agree."""
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
-    return {path if path[1:] else path[0]: value for path, value in values.items()}
+    return {as_written(path): value for path, value in values.items()}

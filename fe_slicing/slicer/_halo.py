@@ -15,7 +15,7 @@ from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._windows import PADDINGS, ceil_div
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._base import Keys
-from fe_slicing.slicer._options import from_start, numbered, per_axis, sizes, written_out
+from fe_slicing.slicer._options import as_written, from_start, numbered, per_axis, sizes, written_out
 from fe_slicing.slicer._tiling import TilingSlicer
 
 
@@ -92,7 +92,7 @@ class HaloSlicer(TilingSlicer):
         self._fe_halo, self._fe_valid = whole(halo, "halo", 0), bool(valid)
         self._fe_multiple = whole(1 if multiple is None else multiple, "multiple", 1)
         self._fe_align = {at: math.lcm(n, self._fe_multiple[at]) for at, n in whole(align, "align", 1).items()}
-        self._fe_pad_modes = parse_pad_modes(pad_mode, size, cut)
+        self._fe_pad_modes = _pad_modes(pad_mode, size, cut)
         for scales in self._fe_scale.values():
             for axis, factor in scales.items():
                 if self._fe_align[axis] % factor.denominator:
@@ -155,7 +155,7 @@ class HaloSlicer(TilingSlicer):
         def plain(scales: Mapping[int, Any]) -> Any:
             return written_out({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, self._fe_size, 1)
 
-        named = {path if path[1:] else path[0]: plain(scales) for path, scales in self._fe_scale.named.items()}
+        named = {as_written(path): plain(scales) for path, scales in self._fe_scale.named.items()}
         return named or plain(self._fe_scale.default)
 
     def _plan(self, context: PlanContext) -> Plan:
@@ -201,7 +201,7 @@ class HaloSlicer(TilingSlicer):
             )
 
 
-def parse_pad_modes(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, str]:
+def _pad_modes(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, str]:
     """For the axes that are padded."""
     entries = per_axis(value, "pad_mode", size, cut, lambda mode: mode, None)
     return {at: choice(mode, "pad_mode", PADDINGS) for at, mode in entries.items() if mode is not None}

@@ -45,7 +45,7 @@ class ByKey:
 
     def check_keys(self, known: Iterable[Key]) -> None:
         known = list(dict.fromkeys(known))
-        if strangers := [path if path[1:] else path[0] for path in self.named if path[0] not in known]:
+        if strangers := [as_written(path) for path in self.named if path[0] not in known]:
             raise SlicingError(
                 f"{self.name} has an entry for {strangers}, but applies only to the keys {known}. "
                 "Correct the key, or remove the entry."
@@ -59,6 +59,11 @@ class ByKey:
                     f"{self.name} has an entry for {path}, but the paths to that output's tensors are {list(known)}. "
                     "Correct the path, or remove the entry."
                 )
+
+
+def as_written(path: KeyPath) -> Key | KeyPath:
+    """As an entry of a dict by key, where a path of one step is just the key."""
+    return path if path[1:] else path[0]
 
 
 def number(value: Any, name: str) -> Any:
