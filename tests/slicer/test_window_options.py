@@ -284,3 +284,11 @@ def test_chunks_padded_to_their_own_lengths_are_refused_with_the_ways_that_work(
         fs.sliced(padded, chunks)(rows)
     same(fs.sliced(identity, chunks)(padded(rows)), padded(rows))
     assert [row.tolist() for row in fs.sliced(as_objects, chunks)(rows)] == rows
+
+
+@pytest.mark.parametrize("pad_mode", ["wrap", "mirror", "edge"])
+def test_a_point_at_the_centre_of_a_padding_cell_is_not_counted(pad_mode):
+    x = np.zeros((21, 19), bool)
+    x[0, 5] = x[1, 9] = x[-1, 12] = True
+    slicers = [fs.HaloSlicer((8, 8), 2, pad_mode=pad_mode), fs.PointUnslicer(format="ij")]
+    assert fs.sliced(lambda piece: np.argwhere(piece) + 0.5, slicers)(x).tolist() == (np.argwhere(x) + 0.5).tolist()

@@ -32,7 +32,7 @@ class PointMerger(RecordMerger):
         origins, whole = found.origins, np.array([self.context.shape[at] for at in self.axes])
         points, (starts, stops) = coordinates + origins, found.bounds("core")
         # A point beyond the input is its last cell's, unless the piece has padding there: then it is the padding's.
-        is_padding = ((points < -0.5) & (origins < 0)) | ((points >= whole) & (origins + found.lengths > whole))
+        is_padding = ((points <= -0.5) & (origins < 0)) | ((points >= whole) & (origins + found.lengths > whole))
         cells = points.clip(0, whole - 1)
         rows = np.flatnonzero(((starts <= cells) & (cells < stops) & ~is_padding).all(1))
         is_index = found.columns[self.name_in(found.columns)].dtype.kind in "iu"
