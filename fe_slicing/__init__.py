@@ -22,6 +22,7 @@ from fe_slicing.backend import (
 from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler
 from fe_slicing.config._traceable import from_config, traceable
 from fe_slicing.engine._by_hand import forward_slicers, reverse_slicers, sanity_assert_slicers
+from fe_slicing.engine._inferer import Inferer
 from fe_slicing.engine._sliced import Sliced, sliced
 from fe_slicing.errors import QueueClosed, SlicingError, SlicingWarning
 from fe_slicing.geometry._piece import Piece
@@ -129,6 +130,7 @@ __all__ = [
     "Estimator",
     "FlipSlicer",
     "HaloSlicer",
+    "Inferer",
     "InstanceUnslicer",
     "LambdaOp",
     "MaskedSlicer",

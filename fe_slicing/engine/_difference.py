@@ -36,15 +36,17 @@ def run_whole(function: Function, batch: BatchReader, call: Call, in_pieces: Map
         data[function.origin] = place.put(batch.place.put(np.zeros((1, rank), np.int64)))
     group = batch.peek(1) if function.join == "stack" else None
     stacks = group is not None and len(group.shape(batch.first_key)) >= rank
+    copies: Any = function.slices_per_call if function.pad_calls and stacks else 1
     with differentiable(False):
         if stacks:
-            data.update({key: joined([data[key]], True) for key in (*batch.cut_by, *function.per_sample)})
+            data.update({key: joined([data[key]] * copies, True) for key in (*batch.cut_by, *function.per_sample)})
+            data.update({key: joined([data[key]] * copies, False) for key in data.keys() & {function.origin}})
         whole = call.keys.of(apply(function.fn, data))
         for key, owner in call.owners.items():
             if stacks and owner.takes_records:
-                [whole[key]] = split_records(whole[key], 1, None, f"{owner.name}: the output {key!r}")
+                whole[key] = split_records(whole[key], copies, None, f"{owner.name}: the output {key!r}")[0]
             elif stacks:
-                [whole[key]] = split(whole[key], 1, True)
+                whole[key] = split(whole[key], copies, True)[0]
             structure = nest.Structure(whole[key])
             pairs = zip(structure.steps(), structure.leaves(whole[key]), strict=True)
             whole[key] = structure.build(_finished(leaf, owner.finishes((key, *steps))) for steps, leaf in pairs)

@@ -10,7 +10,7 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._gradients import differentiable, recomputed
-from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, joined
+from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, first_pieces, joined
 from fe_slicing.engine._joining import JoinCheck, warn_of_records
 from fe_slicing.engine._keys import owners_of, with_arguments
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
@@ -54,6 +54,7 @@ class Function:
     recompute: bool = False
     join: str | None = None
     origin: str | None = None
+    pad_calls: bool = False
 
     def slicers_for(self, data: Data) -> list[KeyedSlicer]:
         if self.origin is not None and self.origin in data:
@@ -82,10 +83,10 @@ class Function:
 
         def trial(group: Group, joins: bool) -> Outputs:
             with differentiable(False), collecting_warnings():
-                return Call(replace(self, recompute=False), slicers, data, place, joins)(group)
+                return Call(replace(self, recompute=False), slicers, data, place, joins or self.pad_calls)(group)
 
         # In training, further calls would change running statistics.
-        check = None if self.slices_per_call == 1 or is_training else JoinCheck(self, trial)
+        check = None if self.slices_per_call == 1 or is_training else JoinCheck(self, trial, self.pad_calls)
         reading, joins = ReadOptions(gradients, bound_for=place), self.slices_per_call != 1 or self.join == "stack"
         options = RunOptions(reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check)
         return Call(self, slicers, data, place, joins, gradients), options
@@ -131,7 +132,20 @@ class Call:
         self._records: list[Key] = []
 
     def __call__(self, group: Group) -> Outputs:
-        output = self._apply({key: self._argument(group, key) for key in self._keys})
+        size: Any = self._function.slices_per_call
+        if not self._function.pad_calls or (pieces := len(group)) == size:
+            return self._outputs(group)
+        # Zeros could give NaN, or fail a check in the model. A piece that it has taken already cannot.
+        outputs = self._outputs(group.picked([min(member, pieces - 1) for member in range(size)]))
+        return first_pieces(outputs, pieces, size)
+
+    def _outputs(self, group: Group) -> Outputs:
+        try:
+            output = self._apply({key: self._argument(group, key) for key in self._keys})
+        except Exception as error:
+            if self.owners:
+                self._note_smaller_call(error, group)
+            raise
         if not self.owners:
             self._first(group, output)
         if (found := self.keys.of(output)).keys() != self.owners.keys():
@@ -150,6 +164,19 @@ class Call:
             check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
         return Outputs(apart, found, {})
 
+    def _note_smaller_call(self, error: Exception, group: Group) -> None:
+        size, pieces = self._function.slices_per_call, len(group)
+        if isinstance(size, int) and pieces < size:
+            error.add_note(
+                f"fe_slicing: This call had {pieces} pieces, not {size}. For a model with a fixed batch, pass "
+                "pad_calls=True."
+            )
+        elif group.shape(group.batch.first_key)[:1] != self._first_rows:
+            error.add_note(
+                "fe_slicing: These pieces are shorter on axis 0 than the first. For a model with a fixed batch of n, "
+                "use ConcatSlicer(1) with slices_per_call=n and pad_calls=True."
+            )
+
     def _argument(self, group: Group, key: Key) -> Any:
         if key not in self._uncut:
             return group.joined(key, self._place) if self._joins else nest.map_leaves(self._copy, group.view(key, 0))
@@ -162,7 +189,7 @@ class Call:
                 "The function returned None, so there is nothing to merge. Have it return its result, and for no "
                 "objects an empty array."
             )
-        self.keys = OutputKeys(self._slicers, output)
+        self.keys, self._first_rows = OutputKeys(self._slicers, output), group.shape(group.batch.first_key)[:1]
         found = self.keys.of(output)
         owners = owners_of(self._slicers, dict.fromkeys([*found, *self.keys.dropped]), self.keys.owners)
         if all(owner.drops for owner in owners.values()):

@@ -71,6 +71,16 @@ def split(value: Any, pieces: int, stacks: bool) -> list[Any]:
     return [structure.build([read and read(index) for read in readers]) for index in indices]
 
 
+def first_pieces(outputs: Outputs, kept: int, pieces: int) -> Outputs:
+    """What the first `kept` of a call's pieces gave."""
+
+    def shortened(leaf: Any) -> Any:
+        return leaf if leaf is None else row_reader(leaf, 0)(slice(0, shape_of(leaf)[0] // pieces * kept))
+
+    apart = {key: values[:kept] for key, values in outputs.apart.items()}
+    return Outputs(apart, {key: nest.map_leaves(shortened, value) for key, value in outputs.joined.items()}, {})
+
+
 def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str) -> None:
     """Refuse an output that cannot be split, if each piece had `rows` rows and the model scales those."""
     expected = pieces * (1 if rows is None else rows if scale == 1 else int(rows * scale))

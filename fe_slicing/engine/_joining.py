@@ -47,17 +47,24 @@ class JoinCheck:
     Args:
         owner: Remembers which shapes have passed.
         run: Calls the model on a group, joined or not, and changes nothing.
+        pads: Whether `run` fills every call up with copies, so that a piece is never really alone.
     """
 
-    def __init__(self, owner: object, run: Callable[[Group, bool], Outputs]) -> None:
-        self._owner, self._run = owner, run
+    def __init__(self, owner: object, run: Callable[[Group, bool], Outputs], pads: bool = False) -> None:
+        self._owner, self._run, self._pads = owner, run, pads
 
     def __call__(self, group: Group) -> bool:
         """Returns True if no later group of this batch needs checking."""
+        if len(group) == 1 and not (self._pads and group.batch.count == 1 and not group.stacks):
+            return False
         if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.batch.data)):
             return True
         known, topic = settled(self._owner), (doubt, group.shape(group.batch.first_key))
         if (topic, _DIFFER_AT_SEAM) in known:
+            return True
+        if len(group) == 1:
+            cause = f"pad_calls adds copies of the only piece, and there is no other to check that with: {doubt}."
+            warn(self._owner, (doubt, "one piece"), f"{cause} {_REMEDY}")
             return True
         pair = group.picked([0, len(group) - 1])
         try:

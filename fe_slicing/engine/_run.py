@@ -32,7 +32,7 @@ class RunOptions:
         home: Where results go, if not where the first cut input is.
         period: No group reaches across a multiple of this many pieces, if it is above 0.
         halving: Finds the size of groups for "auto", if that is to outlast this batch.
-        check_join: Sees each group of several pieces before its call, until it returns True.
+        check_join: Sees each group before its call, until it returns True.
         note: In a block of `store`, mergers call it to say how the whole output is laid out.
         opened: Is shown each output's merger.
     """
@@ -86,7 +86,7 @@ def run(
     with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
         while (group := batch.peek(min(size, period - ran % period) if period else size)) is not None:
             pieces = len(group.positions)
-            if check_join is not None and pieces > 1 and check_join(group):
+            if check_join is not None and check_join(group):
                 check_join = None
             try:
                 outputs = call(group) if halving is None else halving.attempt(call, group)

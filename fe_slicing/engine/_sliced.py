@@ -6,7 +6,7 @@ from typing import Any
 
 from fe_slicing.backend import _registry as registry
 from fe_slicing.config._arguments import Key, keys, listed
-from fe_slicing.engine._auto import parse_slices_per_call
+from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
 from fe_slicing.engine._gradients import differentiable, wants_gradients
@@ -14,7 +14,7 @@ from fe_slicing.engine._group import BatchReader
 from fe_slicing.engine._joining import parse_join
 from fe_slicing.engine._keys import for_plain_calls
 from fe_slicing.engine._run import parse_origin, run
-from fe_slicing.errors import warn
+from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._base import Keys, Slicer
@@ -47,6 +47,7 @@ class Sliced:
         recompute: bool = False,
         join: str | None = None,
         origin: str | None = None,
+        pad_calls: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"sliced takes the model first and the slicers second, but got {fn!r} first.")
@@ -61,7 +62,12 @@ class Sliced:
             bool(recompute),
             parse_join(join),
             parse_origin(origin),
+            bool(pad_calls),
         )
+        if pad_calls and slices_per_call == AUTO:
+            raise SlicingError(
+                "pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number."
+            )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
@@ -161,6 +167,7 @@ def sliced(
     recompute: bool = False,
     join: str | None = None,
     origin: str | None = None,
+    pad_calls: bool = False,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -185,6 +192,8 @@ def sliced(
             not be a batch, a few extra calls check once that joining changes no result.
         origin: A keyword under which `fn` is told where its pieces lie. It gets an integer array with a row for each
             piece of the call and a column for each axis of the input: where the piece's first cell is.
+        pad_calls: Fill a call that has fewer than `slices_per_call` pieces up with copies of its last, whose results
+            are dropped. It is for a model with a fixed batch, or one that is compiled for each shape.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -202,4 +211,5 @@ def sliced(
         recompute=recompute,
         join=join,
         origin=origin,
+        pad_calls=pad_calls,
     )

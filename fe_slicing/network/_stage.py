@@ -182,7 +182,7 @@ class Stage:
             home=place if place.backend else None,
             period=math.gcd(*(op.merge_grad for op in self.updates if isinstance(op.merge_grad, int))),
             halving=halving,
-            check_join=JoinCheck(self._learned, call.models_only) if has_model else None,
+            check_join=JoinCheck(self._learned, call.models_only) if has_model and self._slices_per_call != 1 else None,
         )
         with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
             merged: dict[Any, Any] = run(slicers, data, call, owners, options)
