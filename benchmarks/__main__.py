@@ -1,7 +1,19 @@
 import subprocess
 import sys
 
-SUITES = ("windows", "tiles", "masks", "heap", "frameworks", "scaling", "batching", "training", "storing", "objects")
+SUITES = (
+    "windows",
+    "tiles",
+    "masks",
+    "heap",
+    "frameworks",
+    "scaling",
+    "batching",
+    "training",
+    "reading",
+    "storing",
+    "objects",
+)
 
 if unknown := set(sys.argv[1:]) - {*SUITES, "gpu"}:
     sys.exit(f"Unknown benchmark {sorted(unknown)}. Choose from {[*SUITES, 'gpu']}.")

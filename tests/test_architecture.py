@@ -14,7 +14,7 @@ import fe_slicing as fs
 PACKAGE = Path(fs.__file__).parent
 FLOORS = [  # Within a floor, a room may import those before it.
     ["errors", "_containers", "nest", "_files"],
-    ["kernels", "config", "backend", "geometry"],
+    ["kernels", "config", "backend", "sources", "geometry"],
     ["merge", "batching", "plot", "probing"],
     ["slicer"],
     ["engine"],
@@ -25,7 +25,7 @@ ROOMS = [room for floor in FLOORS for room in floor]
 # The one exception, for which docs/architecture.md gives the reason.
 UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store._run")}
 # Members of torch, xarray and fsspec that happen to share a name with one of ours.
-FOREIGN = {"backend": {"_buffers"}, "store": {"_data", "_join"}}
+FOREIGN = {"backend": {"_buffers"}, "sources": {"_data", "_join"}, "store": {"_data"}}
 HOOKS = {"_slice_batch", "_unslice_batch", "_plan", "_merger"}
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "scipy"}
 RECORD = Path(__file__).parent / "data" / "public_interface.txt"

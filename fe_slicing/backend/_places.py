@@ -49,6 +49,8 @@ def dtype_of(x: Any) -> str:
 
 def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
     """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
+    if isinstance(getattr(x, "chunks", None), tuple):  # These state the truth, and a cell would cost a whole chunk.
+        return dtype_of(x)
     return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
 
 

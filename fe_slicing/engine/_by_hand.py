@@ -1,5 +1,6 @@
 """Cutting and merging step by step, for callers that run the pieces themselves."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,7 +68,9 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
         keyed.require(keyed.cuts, whole)
     if not any(keyed.cuts for keyed in found):
         return [whole]
-    pieces = _unskipped(batch := BatchReader(found, whole, options), keeps_data=True)
+    with contextlib.closing(BatchReader(found, whole, options)) as batch:
+        batch.follow_sources()
+        pieces = _unskipped(batch, keeps_data=True)
     for number, (keyed, reader) in enumerate(zip(batch.cutters, batch.readers, strict=True)):
         plain.remember(keyed, reader.plan, [piece.indices[number] for piece in pieces], pieces[0].is_skipped, options)
     copied = partial(nest.map_leaves, partial(Place().put, private=True))

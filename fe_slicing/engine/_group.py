@@ -13,6 +13,7 @@ from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.backend._rows import join
 from fe_slicing.backend._rows import reader as row_reader
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._following import followed, reads_of
 from fe_slicing.engine._masking import kept_pieces
 from fe_slicing.engine._pairing import warn_of_drift, warn_of_labels
 from fe_slicing.errors import SlicingError, warn
@@ -20,6 +21,7 @@ from fe_slicing.geometry._plan import Plan, kept_of, with_kept
 from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import open_reader
+from fe_slicing.sources._slabs import Slabs
 
 
 class Read(NamedTuple):
@@ -151,6 +153,24 @@ class BatchReader:
         self._knows_shapes = not self.skippers and all(reader.knows_shapes for reader in self.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._waiting: list[Read] = []
+        self._options, self._slabs = options, list[Slabs]()
+
+    def follow_sources(self) -> None:
+        """From now on, read chunked arrays in slabs. The pieces must then be taken in order, and `close` called."""
+        if self._options.slab_bytes:
+            data, self._slabs = followed(self.cutters, self.readers, self._wanted, self._options)
+            if data:
+                pairs, data = zip(self.cutters, self.readers, strict=True), {**self.data, **data}
+                self.readers = [
+                    open_reader(slicer, data, self._options, reader.plan) if slicer.cuts_by_plan else reader
+                    for slicer, reader in pairs
+                ]
+                self.cut_by = {key: reader for reader in self.readers for key in reader.data}
+
+    def reads(self, key: Key, array: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What the pieces will read of one of a key's arrays, as `Slabs.follow` takes it."""
+        reader = self.cut_by[key]
+        return reads_of(self.cutters[self.readers.index(reader)], reader, self._wanted, key, array)
 
     def _check(self) -> None:
         if len({reader.count for reader in self.readers}) > 1:
@@ -193,6 +213,14 @@ class BatchReader:
         return {key: reader.loses_first_axis(key) for key, reader in self.cut_by.items()}
 
     def pieces(self) -> Iterator[Read]:
+        pieces = self._pieces()
+        for position in range(self.count if self._slabs else 0):
+            for slabs in self._slabs:
+                slabs.hold(position, position)
+            yield next(pieces)
+        yield from pieces
+
+    def _pieces(self) -> Iterator[Read]:
         if len(self.readers) == 1:
             for position, (index, data, is_skipped) in enumerate(self.readers[0].pieces(self._wanted)):
                 yield Read(position, (index,), data, is_skipped or self._is_empty)
@@ -214,7 +242,10 @@ class BatchReader:
             return None
         if start >= self._alike_until:
             self._alike_until, self._rows = min(reader.alike_until(start) for reader in self.readers), {}
-        return Group(self, range(start, min(start + size, self._alike_until)), None, self._rows)
+        stop = min(start + size, self._alike_until)
+        for slabs in self._slabs:
+            slabs.hold(start, stop - 1)
+        return Group(self, range(start, stop), None, self._rows)
 
     def _read_ahead(self, size: int) -> "Group | None":
         waiting, count = self._waiting, 0
@@ -238,6 +269,8 @@ class BatchReader:
     def close(self) -> None:
         """Let go of the pieces in hand now. The generator that holds them holds this reader too."""
         vars(self).pop("_unskipped", None)
+        for slabs in self._slabs:
+            slabs.close()
 
 
 def _unskipped(pieces: Iterator[Read]) -> Iterator[Read]:

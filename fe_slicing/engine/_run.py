@@ -77,13 +77,12 @@ def run(
             slicer.check_joinable(reader.plan)
     mergers, period, ran = _Mergers(batch, owners, options), options.period, 0
     check_join = options.check_join if options.join is None else None
-    if isinstance(size := options.slices_per_call, str):
-        halving = options.halving or Halving({})
-        size = halving.start(batch)
-    else:
-        halving = None
+    size: Any = options.slices_per_call
+    halving = (options.halving or Halving({})) if isinstance(size, str) else None
     keep_freed_memory()
     with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
+        batch.follow_sources()
+        size = size if halving is None else halving.start(batch)
         while (group := batch.peek(min(size, period - ran % period) if period else size)) is not None:
             pieces = len(group.positions)
             if check_join is not None and check_join(group):

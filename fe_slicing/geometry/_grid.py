@@ -159,6 +159,12 @@ class GridPlan(Plan):
     def wraps(self) -> bool:
         return "wrap" in self.padding.modes.values()
 
+    def for_shape(self, shape: Shape) -> "GridPlan":
+        """This plan, for an array that may have other uncut axes."""
+        own = copy.copy(self)
+        own._lay_out(shape, self.axes.values())
+        return own
+
     def for_array(self, key: Key | None, array: Any) -> "GridPlan":
         """This plan, with the axes that one array has and the padding that it gets."""
         if not is_array(array):
@@ -167,9 +173,7 @@ class GridPlan(Plan):
         has_value = self._pad_val is not None and "constant" in padded
         if len(shape) == len(self.shape) and not has_value:
             return self
-        own = copy.copy(self)
-        if len(shape) != len(self.shape):
-            own._lay_out(shape, self.axes.values())
+        own = self.for_shape(shape)
         if has_value:
             own.padding = Padding(own.padding.modes, _fitted(self._pad_val[key], array))
         return own
@@ -275,14 +279,15 @@ class ChunkPlan(GridPlan):
         super().__init__(context, {at: self.chunks}, [at] if drop else [])
         self._axis, self._at = axis, at
 
+    def for_shape(self, shape: Shape) -> "ChunkPlan":
+        own = ChunkPlan(PlanContext({"": shape}), self._axis, self.chunks.window, bool(self.dropped))
+        return own.restricted(self.block)
+
     def for_array(self, key: Key | None, array: Any) -> "ChunkPlan":
         shape = shape_of(array)
         if not is_array(array) and self._axis % len(shape):
             raise SlicingError(f"a {type(array).__name__} like this can only be cut on axis 0, not axis {self._axis}.")
-        if len(shape) == len(self.shape):
-            return self
-        own = ChunkPlan(PlanContext({repr(key): shape}), self._axis, self.chunks.window, bool(self.dropped))
-        return own.restricted(self.block)
+        return self if len(shape) == len(self.shape) else self.for_shape(shape)
 
     def cutter(self, array: Any) -> Callable[[int], Any]:
         read, first = reader(array, self._at), self.parts[0].needed.start if self.parts[0] else 0

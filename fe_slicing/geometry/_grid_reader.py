@@ -20,6 +20,7 @@ from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.kernels import _compiled as compiled
+from fe_slicing.sources._slabs import Slabs
 
 
 def reader_for(name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None) -> Reader:
@@ -76,6 +77,19 @@ def _start_inside(axis: Axis, position: int) -> int:
     return start if 0 <= start <= axis.length - axis.size(position) else IRREGULAR
 
 
+def _gather_from(slabs: Slabs, pieces: np.ndarray, corners: np.ndarray, team: compiled.Team) -> None:
+    """Pieces that do not lie in one slab are taken in halves."""
+    starts = corners.min(0)
+    box = list(map(range, starts.tolist(), (corners.max(0) + pieces.shape[1:]).tolist()))
+    if (memory := slabs.find(box)) is not None and compiled.can_copy(pieces, memory):
+        compiled.gather(pieces, memory, corners - starts, team)
+    elif half := len(corners) // 2:
+        _gather_from(slabs, pieces[:half], corners[:half], team)
+        _gather_from(slabs, pieces[half:], corners[half:], team)
+    else:
+        pieces[0] = slabs[tuple(slice(cells.start, cells.stop) for cells in box)]
+
+
 class _GridArray:
     """One array under a grid. TensorFlow and JAX arrays in host memory are cut through NumPy, which is far faster."""
 
@@ -93,7 +107,8 @@ class _GridArray:
             self._home, self._array = Place.of(array), backend.to_numpy(array)
         elif options.bound_for is not None and options.bound_for.device is not None and not options.lazily:
             self._send_ahead(options.bound_for)
-        self._backend: Any = find(self._array)
+        self._slabs = self._array if isinstance(self._array, Slabs) and self._array.gives_numpy else None
+        self._backend: Any = find(self._array) if self._slabs is None else NUMPY
         self.cuts_groups = (
             isinstance(self._backend, InPlaceBackend)
             and not self._backend.is_live(self._array, options.gradients)
@@ -146,7 +161,7 @@ class _GridArray:
             self._alike = range(positions.start, grid.alike_until(positions.start))
             self._piece_shape = grid.piece_shape(self.shape, positions.start)
         group = backend.buffer((len(positions), *self._piece_shape), None, backend.dtype(array), backend.device(array))
-        memory, pieces = backend.host_view(array), backend.host_view(group)
+        memory, pieces = backend.host_view(array if self._slabs is None else group), backend.host_view(group)
         if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
             self._assign(group, positions, positions.start)
             return group
@@ -154,15 +169,22 @@ class _GridArray:
         for own, stretch in self._corners.split(positions):
             if stretch is None:
                 self._assign(group, own, positions.start)
+                continue
+            rows, corners = (
+                slice(own.start - positions.start, own.stop - positions.start),
+                stretch.page.corners[stretch.rows],
+            )
+            if self._slabs is None:
+                compiled.gather(pieces[rows], memory, corners, team)
             else:
-                rows = slice(own.start - positions.start, own.stop - positions.start)
-                compiled.gather(pieces[rows], memory, stretch.page.corners[stretch.rows], team)
+                _gather_from(self._slabs, pieces[rows], corners, team)
         return group
 
     def _assign(self, group: Tensor, positions: range, first: int) -> None:
         """Without the compiled loops. Neighbours in a row are copied as one view."""
         grid, (at, axis) = self.grid, next(reversed(self.grid.axes.items()))
-        regular = axis.regular if isinstance(axis, WindowAxis) else range(0)
+        is_one_array = self._slabs is None or self._slabs.holds_one
+        regular = axis.regular if isinstance(axis, WindowAxis) and is_one_array else range(0)
         for position, many in runs(positions, grid.counts, regular):
             extents = grid.extents(position)
             start, size = extents[at][0], extents[at][1] - extents[at][0]

@@ -47,6 +47,13 @@ class NestedPlan(Plan):
         outer = bisect_right(self._starts, index) - 1
         return outer, index - self._starts[outer]
 
+    def split_all(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`split`, for many pieces."""
+        first, last = (self.split(int(index))[0] for index in (indices.min(), indices.max()))
+        starts = np.array(self._starts[first : last + 1])
+        outer = np.searchsorted(starts, indices, "right") - 1
+        return first + outer, indices - starts[outer]
+
     def window(self, index: int) -> Window:
         return self.piece(index).window
 

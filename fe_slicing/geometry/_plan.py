@@ -298,6 +298,11 @@ def has_own_cut(plan: Plan) -> bool:
     return type(plan).cut is not Plan.cut
 
 
+def has_foreign_cut(plan: Plan) -> bool:
+    """Whether a plugin's code is given the whole array."""
+    return has_own_cut(plan) and plan._fe_grid is None and not plan._fe_cuts_any_framework
+
+
 def has_own_piece(plan: Plan) -> bool:
     return type(plan).piece is not Plan.piece
 

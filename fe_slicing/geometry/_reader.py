@@ -39,6 +39,8 @@ class ReadOptions:
         blocks: For each level, the block of `store` whose pieces are to be read.
         seed: Gives the seed of the batch's random plans.
         on_read: Called when a plan reads the batch.
+        slab_bytes: How much of the chunked arrays a run reads at once, or 0 to leave them as they are. It holds two
+            such slabs, and for a moment three.
     """
 
     gradients: bool = True
@@ -51,6 +53,7 @@ class ReadOptions:
     blocks: tuple[Block, ...] = ()
     seed: Callable[[], tuple[int, ...]] = field(default_factory=partial(cache, draw_seed))
     on_read: Callable[[], Any] = lambda: None
+    slab_bytes: int = 1 << 28
 
     def for_plugin(self, leaf: Any) -> Any:
         """A memmap stays as it is, since converting it might read it whole."""

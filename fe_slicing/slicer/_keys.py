@@ -98,6 +98,10 @@ class KeyedSlicer:
         return self.slicer._fe_streams()
 
     @property
+    def cuts_by_plan(self) -> bool:
+        return all(level.slicer._fe_cuts_by_plan() for level in self.flattened())
+
+    @property
     def takes_the_rest(self) -> bool:
         return self.slicer._fe_takes_the_rest
 

@@ -58,8 +58,9 @@ class NestedSlicer(Slicer):
             return open_reader(keyed.levels[0], batch, options, plan)
         open_outer, open_inner = (partial(open_reader, level) for level in keyed.levels)
         data = {key: batch[key] for key in keyed.cuts if key in batch}
-        is_planned = all(level.slicer._fe_cuts_by_plan() for level in keyed.levels[1].flattened())
-        return NestedReader(keyed.name, open_outer, open_inner, data, batch, options, plan, is_planned)
+        return NestedReader(
+            keyed.name, open_outer, open_inner, data, batch, options, plan, keyed.levels[1].cuts_by_plan
+        )
 
     def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         plan: Any = context.plan

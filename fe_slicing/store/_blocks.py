@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fe_slicing import nest
-from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
@@ -31,7 +30,7 @@ from fe_slicing.merge._keyed import leaf_merger
 from fe_slicing.merge.objects._ids import Table
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import make_merger
-from fe_slicing.store._sources import Footprint, Slab
+from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._splits import levels_for, splits_of, unslicers_needs
 
 Owned = tuple[range, ...]
@@ -76,6 +75,8 @@ class Blocks:
         targets: The outputs, once `probe` has run.
         renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
+        sources: The data, with Slabs for the lazy arrays that are cut. All reads of the calling process go through it.
+        probing_bytes: How large their slabs may be before the blocks are chosen.
         directory: Where relative paths start from, if any array of the job was opened by one.
     """
 
@@ -86,6 +87,7 @@ class Blocks:
         data: Data,
         outputs: Sequence[Key],
         directory: str | None,
+        memory: int = 0,
     ) -> None:
         self.function, self.slicers, self.data, self.directory = function, slicers, dict(data), directory
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
@@ -95,7 +97,8 @@ class Blocks:
         unslicers = unslicers_needs(slicers, batch, outputs)
         levels = [levels_for(slicer, plan, bool(batch.skippers), outputs, unslicers) for slicer, plan in pairs]
         self.levels, self.splits = levels[0], splits_of(batch, levels)
-        self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.data[key]) if leaf is not None]
+        self.sources, self.probing_bytes = self._with_slabs(), memory // 4
+        self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.sources[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
             raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
         self.targets: dict[Key, Target] = {}
@@ -104,14 +107,20 @@ class Blocks:
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cut_leaves": [], "directory": None}
+        return {**vars(self), "cut_leaves": [], "directory": None, "sources": {}}
+
+    def _with_slabs(self) -> dict[Key, Any]:
+        def stand_in(leaf: Any) -> Any:
+            return Slabs(leaf, self.directory) if is_lazy(leaf) else leaf
+
+        return {**self.data, **{key: nest.map_leaves(stand_in, self.data[key]) for key in self.cut_keys}}
 
     def _reading(self, owned: Owned | None, options: ReadOptions) -> ReadOptions:
         blocks = []
         for depth, level in enumerate(self.levels if owned is not None else ()):
             pairs = zip(self.splits, owned or (), strict=True)
             blocks.append(Block(depth, {s.number: part for s, part in pairs if s.level == depth}, level.overlaps))
-        return replace(options, directory=self.directory, blocks=tuple(blocks))
+        return replace(options, directory=self.directory, blocks=tuple(blocks), slab_bytes=0)
 
     def _reader(self, owned: Owned | None, data: Data, skips: bool) -> BatchReader:
         options = self._reading(owned, ReadOptions(gradients=False, skips=skips))
@@ -127,18 +136,33 @@ class Blocks:
         return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
 
     def read(self, owned: Owned) -> dict[Key, Any]:
-        """The data, with the part of each lazy array that this block needs in memory."""
-        if not any(is_lazy(leaf) for key in self.cut_keys for leaf in nest.leaves(self.data[key])):
-            return self.data
-        is_sparse = self.kept is not None or any(level.tiling.wraps for level in self.levels)
-        noted = {
-            key: nest.map_leaves(lambda x: Footprint(x, is_sparse) if is_lazy(x) else x, self.data[key])
-            for key in self.cut_keys
-        }
-        for _ in self._reader(owned, {**self.data, **noted}, skips=False).pieces():
-            pass
-        with back_in(self.directory):
-            return {**self.data, **{key: nest.map_leaves(_slab, value) for key, value in noted.items()}}
+        """The data, with the part of each lazy array that one block needs in memory. Threads may call it at once."""
+        [data] = self.read_in_turn([owned], 0, self._with_slabs())
+        return data
+
+    def read_in_turn(
+        self, blocks: Sequence[Owned], slab_bytes: int, data: dict[Key, Any]
+    ) -> Generator[dict[Key, Any], None, None]:
+        """Likewise for one block after another, through the Slabs in `data`. A slab may serve several blocks."""
+        lazy = [(key, leaf) for key in self.cut_keys for leaf in nest.leaves(data[key]) if isinstance(leaf, Slabs)]
+        pages: list[list[Any]] = [[] for _ in lazy]
+        for turn, owned in enumerate(blocks if lazy else ()):
+            batch = self._reader(owned, self.data, skips=False)
+            for own, (key, slabs) in zip(pages, lazy, strict=True):
+                if found := [boxes for _, boxes in batch.reads(key, slabs) if len(boxes)]:
+                    boxes = np.concatenate(found)
+                    if self.kept is None:
+                        boxes = np.stack([boxes[..., 0].min(0), boxes[..., 1].max(0)], -1)[None]
+                    own.append((np.full(len(boxes), turn), boxes))
+        total = sum(math.prod(slabs.shape) for _, slabs in lazy)
+        with contextlib.ExitStack() as stack:
+            for own, (_, slabs) in zip(pages, lazy, strict=True):
+                slabs.follow(own.__iter__, slab_bytes * math.prod(slabs.shape) // max(1, total), self.function)
+                stack.callback(slabs.close)
+            for turn in range(len(blocks)):
+                for _, slabs in lazy:
+                    slabs.hold(turn, turn)
+                yield data
 
     def compute(self, owned: Owned, data: Data) -> Results:
         mergers: dict[Key, Merger] = {}
@@ -208,7 +232,8 @@ class Blocks:
         """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
         placements: dict[tuple[Key, int], Placement] = {}
         mergers: dict[Key, Merger] = {}
-        owners, results = self._run(owned := self._first_live_block(), self.data, placements, mergers)
+        [data] = self.read_in_turn([owned := self._first_live_block()], self.probing_bytes, self.sources)
+        owners, results = self._run(owned, data, placements, mergers)
         for key, result in results.items():
             if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
                 raise SlicingError(
@@ -237,9 +262,13 @@ class Blocks:
         )
 
     def _first_live_block(self) -> Owned:
-        batch = self._reader(None, self.data, skips=True)
-        live = (indices[0] for _, indices, _, is_skipped in batch.pieces() if not is_skipped)
-        levels = levels_of(self._plans[0], next(live, 0) if batch.skippers else 0)
+        options = ReadOptions(gradients=False, directory=self.directory, slab_bytes=self.probing_bytes)
+        with contextlib.closing(BatchReader(self.slicers, self.data, options, plans=self._plans)) as batch:
+            first = 0 if self.kept is None else int(self.kept.argmax())
+            if any(level.skips for level in batch.skippers):
+                batch.follow_sources()
+                first = next((indices[0] for _, indices, _, is_skipped in batch.pieces() if not is_skipped), first)
+        levels = levels_of(self._plans[0], first)
         return self.smallest_around(
             tiling_of(levels[s.level][0]).numbers_of(levels[s.level][1])[s.number] for s in self.splits
         )
@@ -274,13 +303,6 @@ class Blocks:
             tracks.append((axis, count, step, length))
         dtype = NUMPY.dtype(result)
         return Target(tuple(shape), "float32" if dtype == "bfloat16" else dtype, tuple(tracks), fill)
-
-
-def _slab(leaf: Any) -> Any:
-    """An array of which a block reads nothing stays as it is."""
-    if not isinstance(leaf, Footprint):
-        return leaf
-    return Slab(leaf.array, leaf.boxes) if leaf.boxes else leaf.array
 
 
 def _filled(target: Target, owned: Owned) -> np.ndarray:

@@ -86,6 +86,13 @@ class Budget:
             + self._fixed
         )
 
+    def slab_bytes(self, sizes: Sizes, memory: int) -> int:
+        """What the blocks leave over goes to larger slabs. Those are put together from parts, which makes a third."""
+        read = math.prod(
+            self._survey(s, size).longest / s.axis.length for s, size in zip(self._splits, sizes, strict=True)
+        )
+        return int((memory - self.need(sizes) + 2 * read * self._input_bytes) / 3)
+
     def repeated(self, sizes: Sizes) -> float:
         """The pieces that the blocks run in all, for each piece of the plan."""
         return math.prod(

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
-from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import differing, disagree
 from fe_slicing.backend._functions import to_number
@@ -16,10 +15,11 @@ from fe_slicing.config._traceable import arguments_of, defaults_of, describe
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._boxes import boxes_of
 from fe_slicing.geometry._grid import grid_of
+from fe_slicing.sources._chunks import read_box
+from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words
 from fe_slicing.store._journal import Journal
-from fe_slicing.store._sources import read_box
 from fe_slicing.store._writers import checksum
 
 _SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
@@ -27,9 +27,9 @@ _MOST_BLOCKS_SEARCHED = 16
 _RELABELLED = 0.05  # Of the foreground. Rounding on another device moves a few cells across a threshold or an argmax.
 
 
-def _cut_leaves(blocks: Blocks) -> Iterator[tuple[str, Any]]:
+def _cut_leaves(blocks: Blocks, data: Mapping[Key, Any]) -> Iterator[tuple[str, Any]]:
     for key in blocks.cut_keys:
-        value = blocks.data[key]
+        value = data[key]
         yield from zip(nest.Structure(value).paths(f"input {key!r}"), nest.leaves(value), strict=True)
 
 
@@ -44,7 +44,7 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
     if blocks.kept is not None:
         record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.kept):08x}"
-    for name, leaf in _cut_leaves(blocks):
+    for name, leaf in _cut_leaves(blocks, blocks.data):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {shape_of(leaf)}"
     record.update(
         {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
@@ -82,17 +82,25 @@ def _stable(value: Any) -> str:
 
 def input_samples(blocks: Blocks) -> dict[str, list[str]]:
     """The least, mean and greatest value of a few small boxes in each input. They are text, as JSON has no NaN."""
-    with back_in(blocks.directory):
-        return {
-            name: [f"{value:.9g}" for place in _SAMPLE_PLACES for value in _summary(leaf, blocks.cell_in(leaf, place))]
-            for name, leaf in _cut_leaves(blocks)
-            if leaf is not None and dtypes.kind(dtype_of(leaf)) != "O" and 0 not in shape_of(leaf)
-        }
+    found = {}
+    for name, leaf in _cut_leaves(blocks, blocks.sources):
+        if leaf is not None and dtypes.kind(dtype_of(leaf)) != "O" and 0 not in shape_of(leaf):
+            boxes = [_small_box(blocks.cell_in(leaf, place), shape_of(leaf)) for place in _SAMPLE_PLACES]
+            if isinstance(leaf, Slabs):
+                page = np.zeros(len(boxes), int), np.array([[(own.start, own.stop) for own in box] for box in boxes])
+                leaf.follow([page].__iter__, blocks.probing_bytes, blocks.function)
+                leaf.hold(0, 0)
+            found[name] = [f"{value:.9g}" for box in boxes for value in _summary(leaf, box)]
+    return found
 
 
-def _summary(array: Any, corner: Sequence[int]) -> tuple[float, float, float]:
-    box = [range(length)[start:][:8] for start, length in zip(corner, shape_of(array), strict=True)]
-    cells = np.real(to_number(read_box(array, [axis[:1] for axis in box[:-3]] + box[-3:]))).astype("float64")
+def _small_box(corner: Sequence[int], shape: Sequence[int]) -> list[range]:
+    box = [range(length)[start:][:8] for start, length in zip(corner, shape, strict=True)]
+    return [axis[:1] for axis in box[:-3]] + box[-3:]
+
+
+def _summary(array: Any, box: Sequence[range]) -> tuple[float, float, float]:
+    cells = np.real(to_number(read_box(array, box))).astype("float64")
     cells = cells[np.isfinite(cells)]
     return (cells.min(), cells.mean(), cells.max()) if cells.size else (np.nan,) * 3
 

@@ -18,11 +18,11 @@ from fe_slicing.engine._auto import logger
 from fe_slicing.engine._function import Function
 from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
+from fe_slicing.sources._locations import pinned
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
-from fe_slicing.store._locations import pinned
 from fe_slicing.store._outputs import check_outputs
 from fe_slicing.store._resuming import (
     forget_damaged,
@@ -52,7 +52,9 @@ def store(
     cut = {key for slicer in slicers for key in slicer.cuts}
     data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
     has_relative_path = check_outputs(function, outs, data, overwrite, resume)
-    blocks = Blocks(function, slicers, data, list(outs) or [0], working_directory() if has_relative_path else None)
+    blocks = Blocks(
+        function, slicers, data, list(outs) or [0], working_directory() if has_relative_path else None, budget
+    )
     pack = None if client is None else _packer(client, blocks, outs)
     with contextlib.ExitStack() as stack:
         journals = {
@@ -62,7 +64,7 @@ def store(
         }
         for journal in journals.values():
             journal.declare()
-        sizes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
+        sizes, slab_bytes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
         everything, unfinished = blocks.divided(sizes), {key: j for key, j in journals.items() if not j.is_finished}
         writers = {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}}
         drafts = {
@@ -72,7 +74,7 @@ def store(
             for key in blocks.renumbered
             if key in writers and len(everything) > 1
         }
-        _run_missing(Work(blocks, writers, list(drafts)), everything, unfinished, drafts, client, pack)
+        _run_missing(Work(blocks, writers, list(drafts)), everything, unfinished, drafts, slab_bytes, client, pack)
         for key, own in drafts.items():
             _write_renumbered(blocks, key, everything, own, writers[key], unfinished.get(key))
         for journal in journals.values():
@@ -107,8 +109,9 @@ def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[A
 
 def _prepare(
     blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journal], memory: int, is_on_cluster: bool
-) -> tuple[Sizes, dict[Key, ArrayWriter]]:
-    """Learn the outputs, choose the blocks, and have every journal ready for them."""
+) -> tuple[Sizes, int, dict[Key, ArrayWriter]]:
+    """Learn the outputs, choose the blocks and the size of slabs, and have every journal ready for them."""
+    samples = input_samples(blocks) if journals else {}
     probed = blocks.probe()
     if blocks.targets.keys() != outs.keys():
         raise SlicingError(
@@ -123,7 +126,6 @@ def _prepare(
         units = [math.lcm(*(column[n] for column in columns)) for n in range(len(blocks.splits))]
         # A kill loses the blocks under way, and a cluster needs many to keep its workers evenly busy.
         sizes = budget.choose(memory, 1 / 32 if is_on_cluster else 1 / 10 if journals else 1, units)
-    samples = input_samples(blocks) if journals else {}
     for key, journal in journals.items():
         target = blocks.targets[key]
         if journal.record is not None and not journal.is_finished:
@@ -143,7 +145,7 @@ def _prepare(
     logger.info(
         "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count
     )
-    return sizes, arrays
+    return sizes, budget.slab_bytes(sizes, memory), arrays
 
 
 def _run_missing(
@@ -151,6 +153,7 @@ def _run_missing(
     everything: Sequence[Owned],
     unfinished: Mapping[Key, Journal],
     drafts: Mapping[Key, Drafts],
+    slab_bytes: int,
     client: Any,
     pack: Callable[[Any], bytes] | None,
 ) -> None:
@@ -176,7 +179,7 @@ def _run_missing(
 
             run_on_cluster(client, pack(work), missing, on_done, blocks.function)
         else:
-            work.run_here(missing, on_done)
+            work.run_here(missing, slab_bytes, on_done)
 
 
 def _write_renumbered(

@@ -13,7 +13,7 @@ import numpy as np
 
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, require
-from fe_slicing.store._locations import address_of, is_from, is_zarr
+from fe_slicing.sources._locations import address_of, is_from, is_zarr
 
 cloudpickle = require("cloudpickle", "dask")
 

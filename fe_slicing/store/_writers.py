@@ -3,11 +3,8 @@
 import contextlib
 import math
 import zlib
-from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +15,11 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import Place, dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
+from fe_slicing.sources._chunks import in_whole_chunks
+from fe_slicing.sources._locations import is_zarr
 from fe_slicing.store._blocks import Blocks, Owned, Results, Target
 from fe_slicing.store._drafts import Draft
 from fe_slicing.store._formats import format_for
-from fe_slicing.store._locations import is_zarr
-from fe_slicing.store._sources import in_whole_chunks
 
 _MOST_ENCODED_BYTES = 1 << 22
 # To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
@@ -117,26 +114,16 @@ class Work:
     writers: Mapping[Key, Any]
     drafted: Sequence[Key]
 
-    def run_here(self, blocks: Sequence[tuple[int, Owned]], on_done: Callable[[int, Written], None]) -> None:
+    def run_here(
+        self, blocks: Sequence[tuple[int, Owned]], slab_bytes: int, on_done: Callable[[int, Written], None]
+    ) -> None:
         """One block after another."""
-        with contextlib.closing(self._read([owned for _, owned in blocks])) as slabs:
+        reads = self.blocks.read_in_turn([owned for _, owned in blocks], slab_bytes, self.blocks.sources)
+        with contextlib.closing(reads):
             for number, owned in blocks:
-                results = self.blocks.compute(owned, next(slabs))
+                results = self.blocks.compute(owned, next(reads))
                 with back_in(self.blocks.directory):
                     on_done(number, self.write(owned, results))
-
-    def _read(self, blocks: Sequence[Owned]) -> Generator[dict[Key, Any], None, None]:
-        """The next block's slab is read ahead, unless the model could change directory under the reader."""
-        if self.blocks.directory is not None:
-            yield from map(self.blocks.read, blocks)
-            return
-        with ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader") as reader:
-            reads = (reader.submit(self.blocks.read, owned) for owned in blocks)
-            ahead = deque(islice(reads, 1))
-            while ahead:
-                ahead[0].result()
-                ahead.extend(islice(reads, 1))
-                yield ahead.popleft().result()
 
     def write(self, owned: Owned, results: Results) -> Written:
         written = Written({}, {})

@@ -195,7 +195,7 @@ def test_a_scaled_nibabel_proxy_is_padded_as_the_floats_that_it_gives(tmp_path):
 
 @pytest.mark.parametrize("limit", [100, 5000, 15_000])
 def test_large_chunks_are_read_a_few_at_a_time(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr("fe_slicing.store._sources._MOST_DECODED_BYTES", limit)
+    monkeypatch.setattr("fe_slicing.sources._chunks._MOST_DECODED_BYTES", limit)
     x = noise(21, 27, 30)
     tiled = fs.sliced(identity, fs.HaloSlicer((11, 14, 30), 1))
     same(tiled.store(np.empty_like(x), on_disk("zarr", tmp_path, x), memory="210kB"), x)

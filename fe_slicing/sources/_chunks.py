@@ -1,0 +1,88 @@
+"""The units in which a lazy array is decoded, and reading one box of it."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend._places import as_tensor, shape_of
+from fe_slicing.sources._locations import is_from, is_zarr
+
+Box = Sequence[range]
+Edges = list[np.ndarray]  # For each axis, the cells at which its units begin, and then its length.
+_MOST_DECODED_BYTES = 1 << 25
+
+
+def chunk_edges(array: Any) -> Edges | None:
+    """None for an array of which any box can be read at its own cost."""
+    shape = shape_of(array)
+    if not isinstance(array.dtype, np.dtype) or not all(isinstance(n, Integral) and n for n in shape):
+        return None
+    chunks: Any = shape if compressed_file(array) else getattr(array, "chunks", None)
+    is_xarray = is_from(array, "xarray", "DataArray") or is_from(array, "xarray", "Variable")
+    if chunks is None and is_xarray and not array._in_memory and (stored := array.encoding.get("preferred_chunks")):
+        chunks = tuple(stored.get(name, length) for name, length in zip(array.dims, shape, strict=True))
+    if not isinstance(chunks, tuple) or len(chunks) != len(shape):
+        return None
+    edges = (
+        np.cumsum([0, *sizes]).clip(0, length) if np.ndim(sizes) else np.arange(0, length, sizes)
+        for sizes, length in zip(chunks, shape, strict=True)
+    )
+    return [np.union1d(own, length) for own, length in zip(edges, shape, strict=True)]
+
+
+def compressed_file(array: Any) -> str | None:
+    """The name of the file behind a nibabel proxy, if it can only be decoded from its start."""
+    if not is_from(array, "nibabel.arrayproxy", "ArrayProxy"):
+        return None
+    name = str(getattr(array.file_like, "name", array.file_like))
+    return name if name.lower().endswith((".gz", ".mgz", ".bz2", ".zst")) else None
+
+
+def slices_lazily(array: Any) -> bool:
+    return hasattr(array, "__dask_graph__")  # xarray's classes have that too, whatever they hold.
+
+
+def read_box(array: Any, box: Box) -> np.ndarray:
+    part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
+    # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
+    is_on_worker = hasattr(part, "__dask_graph__") and _is_on_worker()
+    return as_tensor(part.compute(scheduler="synchronous") if is_on_worker else part)
+
+
+def strips_of(array: Any, box: Box) -> list[Box]:
+    """The box in parts that can each be read in little more memory than they fill."""
+    if not is_zarr(array):
+        return [box]
+    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+    return [strip for _, strip in in_whole_chunks(box, array.chunks, chunk_bytes, _MOST_DECODED_BYTES)]
+
+
+def in_whole_chunks(
+    box: Sequence[range], chunks: Sequence[int], chunk_bytes: int, most_bytes: int
+) -> Iterator[tuple[tuple[slice, ...], tuple[range, ...]]]:
+    """The box in parts of a few chunks, each with its place in the box. Zarr would work on ten chunks at once."""
+    per_axis = [[cells] for cells in box]
+    if 10 * chunk_bytes > most_bytes:
+        room = max(1, most_bytes // chunk_bytes)
+        for axis in reversed(range(len(box))):
+            cells, chunk = box[axis], chunks[axis]
+            starts = range(cells.start - cells.start % chunk, cells.stop, chunk)
+            per_axis[axis] = [
+                range(max(start, cells.start), min(start + room * chunk, cells.stop)) for start in starts[::room]
+            ]
+            room = max(1, room // len(starts))
+    for strip in itertools.product(*per_axis):
+        pairs = zip(strip, box, strict=True)
+        yield tuple(slice(own.start - cells.start, own.stop - cells.start) for own, cells in pairs), strip
+
+
+def _is_on_worker() -> bool:
+    try:
+        return "distributed" in sys.modules and sys.modules["distributed"].get_worker() is not None
+    except ValueError:
+        return False

@@ -1,0 +1,107 @@
+"""Dividing the reads of a job among slabs, before any is made.
+
+A job takes *turns*, which are pieces or blocks, and each turn reads some boxes. A slab serves consecutive turns. It is
+made of *units*: the array's own chunks where those fit in memory, and otherwise parts that end where boxes do.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._base import Shape
+from fe_slicing.sources._chunks import Edges
+
+# Each page has a turn for each box, and the boxes' starts and stops by axis. Those lie outside an axis that wraps.
+# A page holds all the boxes of one turn, or one box for each of its turns.
+Pages = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+_WORTH_A_READ = 1 << 20
+_FEWEST_SLABS = 16  # So that a small array is not read whole either.
+
+
+class Schedule(NamedTuple):
+    """Which slabs to read.
+
+    Attributes:
+        edges: Those of the units.
+        firsts: For each slab, its first turn.
+        boxes: For each slab, the boxes that its turns read, in units.
+    """
+
+    edges: Edges
+    firsts: list[int]
+    boxes: list[np.ndarray]
+
+
+def schedule(pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, most_bytes: int) -> Schedule:
+    """A slab is larger than `most_bytes` only if the boxes of one turn are."""
+    enough = min(_WORTH_A_READ // itemsize, math.prod(shape) // _FEWEST_SLABS)
+    if chunks is not None:
+        is_one_chunk = all(len(own) == 2 for own in chunks)  # No second slab is then read ahead.
+        most = most_bytes * (1 + is_one_chunk) // itemsize
+        found, largest = _divided(pages, chunks, enough, most)
+        if largest <= most:
+            return found
+    edges = list(chunks or (np.array([0, length]) for length in shape))
+    for _, boxes in pages():
+        edges = [np.union1d(own, boxes[:, axis] % own[-1]) for axis, own in enumerate(edges)]
+    most = 0 if chunks is None else most_bytes // itemsize
+    return _divided(pages, edges, most, most)[0]
+
+
+def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
+    """Small pieces mostly need the units of the one before, and are then left out."""
+    units = np.empty_like(boxes)
+    for axis, own in enumerate(edges):
+        laps, cells = np.divmod(boxes[:, axis] - (0, 1), own[-1])
+        units[:, axis] = laps * (len(own) - 1) + np.searchsorted(own, cells, "right") - (1, 0)
+    is_new = np.r_[True, (units[1:] != units[:-1]).any((1, 2))]
+    return turns[is_new], units[is_new]
+
+
+def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, int]:
+    """And the cells of the largest slab. One that has `enough` ends where the sweep enters the next row of units."""
+    if not (tables := [_in_units(turns, boxes, edges) for turns, boxes in pages() if len(turns)]):
+        return Schedule(edges, [], []), 0
+    turns, boxes = map(np.concatenate, zip(*tables, strict=True))
+    starts = np.flatnonzero(np.diff(turns, prepend=-1))
+    lows, highs = np.minimum.reduceat(boxes[..., 0], starts), np.maximum.reduceat(boxes[..., 1], starts)
+    swept = np.flatnonzero((np.diff(lows, axis=0) >= 0).all(0) & (highs[-1] > highs[0]))[:1].tolist()
+    sizes = [np.diff(own).tolist() for own in edges]
+    slab, firsts, largest = _Extent(sizes), [0], 0
+    for start, stop in itertools.pairwise([*starts.tolist(), len(turns)]):
+        before, cells, own = list(slab.lengths), slab.cells, boxes[start:stop].tolist()
+        slab.add(own)
+        is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
+        if cells and slab.cells > cells and (slab.cells > most or is_next_row):
+            firsts.append(start)
+            (slab := _Extent(sizes)).add(own)
+        largest = max(largest, slab.cells)
+    return Schedule(edges, turns[firsts].tolist(), np.split(boxes, firsts[1:])), largest
+
+
+def units_in(span: Sequence[int], count: int) -> list[int]:
+    return [unit % count for unit in range(*span)]
+
+
+class _Extent:
+    """How long a slab is on each axis, if the units that no box touches there are left out."""
+
+    def __init__(self, sizes: list[list[int]]) -> None:
+        self._sizes, self.lengths = sizes, [0] * len(sizes)
+        self._spans, self._units = [set[tuple[int, int]]() for _ in sizes], [set[int]() for _ in sizes]
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.lengths)
+
+    def add(self, boxes: Iterable[list[list[int]]]) -> None:
+        for box in boxes:
+            for axis, (low, high) in enumerate(box):
+                if (low, high) not in self._spans[axis]:
+                    self._spans[axis].add((low, high))
+                    new = set(units_in((low, high), len(self._sizes[axis]))) - self._units[axis]
+                    self._units[axis] |= new
+                    self.lengths[axis] += sum(self._sizes[axis][unit] for unit in new)
