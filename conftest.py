@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import fe_slicing as fs
 from fe_slicing.backend import _registry
+from fe_slicing.wrappers import _registry as _wrappers
 
 # Seeded, so that a failure repeats. For a wider search: pytest --hypothesis-profile=wide
 settings.register_profile(
@@ -33,8 +34,9 @@ def _names_for_examples(doctest_namespace):
 
 
 @pytest.fixture(autouse=True)
-def _forget_added_backends():
+def _forget_added_backends_and_wrappers():
     yield
-    if _registry._registered:
-        _registry._registered.clear()
-        _registry._by_type.clear()
+    for registry in (_registry, _wrappers):
+        if registry._registered:
+            registry._registered.clear()
+            registry._by_type.clear()

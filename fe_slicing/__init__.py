@@ -45,6 +45,8 @@ from fe_slicing.slicer._unslicers import (
     StackUnslicer,
     SumUnslicer,
 )
+from fe_slicing.wrappers._base import ResultAxis, Wrapper
+from fe_slicing.wrappers._registry import register_wrapper
 
 if TYPE_CHECKING:
     from fe_slicing.batching._queue import BatchQueue
@@ -153,6 +155,7 @@ __all__ = [
     "QueueClosed",
     "RepeatScheduler",
     "RestoreWizard",
+    "ResultAxis",
     "Sliced",
     "Slicer",
     "SlicingError",
@@ -165,6 +168,7 @@ __all__ = [
     "Trace",
     "Traceability",
     "UpdateOp",
+    "Wrapper",
     "batch",
     "build",
     "check_slicer",
@@ -177,6 +181,7 @@ __all__ = [
     "plot_plan",
     "reduce_mean",
     "register_backend",
+    "register_wrapper",
     "reverse_slicers",
     "sanity_assert_slicers",
     "shuffle_batch",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._masks import stretch
@@ -110,6 +110,7 @@ def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
 
 def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
     """The shown axes first, thinned to what a screen can hold, and then any colours."""
+    image = image if is_array(image) else to_number(image)
     shape, axes, plane = shape_of(image), layout.axes, layout.plane
     if shape[: len(layout.shape)] != layout.shape:
         axes, plane = list(range(len(axes))), {}

@@ -14,7 +14,7 @@ import fe_slicing as fs
 PACKAGE = Path(fs.__file__).parent
 FLOORS = [  # Within a floor, a room may import those before it.
     ["errors", "_containers", "nest", "_files"],
-    ["kernels", "config", "backend", "sources", "geometry"],
+    ["kernels", "config", "backend", "wrappers", "sources", "geometry"],
     ["merge", "batching", "plot", "probing"],
     ["slicer"],
     ["engine"],

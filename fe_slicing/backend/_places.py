@@ -66,10 +66,22 @@ def as_tensor(x: Any) -> Tensor:
         return x
     if is_lazy(x) and not hasattr(x, "__array__"):
         x = x[(slice(None),) * len(x.shape)]
-        return native(np.asarray(x)) if is_lazy(x) else as_tensor(x)
+        return native(_on_host(x)) if is_lazy(x) else as_tensor(x)
     if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or (hasattr(x, "__array__") and not kind_of(x)):
-        return native(np.asarray(x))
+        return native(_on_host(x))
     return backend_of(x)  # Raises.
+
+
+def _on_host(x: Any) -> np.ndarray:
+    try:
+        return np.asarray(x)
+    except TypeError as error:
+        if not hasattr(x, "__cuda_array_interface__") and not hasattr(x, "__dlpack__"):
+            raise
+        raise TypeError(
+            f"a {type(x).__module__.partition('.')[0]} array lies on a GPU, in a framework that has no backend here. "
+            "Convert it with torch.from_dlpack(x), which copies nothing, and back with cupy.from_dlpack(result)."
+        ) from error
 
 
 def in_memory(x: Any) -> Any:
@@ -80,7 +92,7 @@ def read(array: Any, index: tuple[Any, ...]) -> Tensor:
     if hasattr(array, "iloc") and find(array) is None:  # A pandas Series, whose own indexing goes by label.
         array = array.to_numpy()
     part = array[index]
-    return part if find(part) is not None else np.asarray(part)
+    return part if find(part) is not None else _on_host(part)
 
 
 def detached(x: Any) -> Any:

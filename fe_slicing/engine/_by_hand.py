@@ -10,6 +10,7 @@ from fe_slicing import nest
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key, listed
 from fe_slicing.engine._group import BatchReader, Read
+from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._derived import SubsetPlan
 from fe_slicing.geometry._plan import Plan
@@ -119,7 +120,8 @@ def reverse_slicers(
                 context = replace(context, weight=_column(keyed, pieces, keyed.weight_key).__getitem__)
             if batch and (number := batch.number_of(keyed)) is not None:
                 cut = batch.readers[number].plan, [piece.indices[number] for piece in kept], kept[0].is_skipped
-                result[key] = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
+                merged = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
+                result[key] = wrapped(batch, keyed, key, merged)
             else:
                 given = _as_listed(plan, indices) if plan is not None and len(indices) == len(values) else None
                 result[key] = plain.merge_as_remembered(keyed, values, in_run(context, given))

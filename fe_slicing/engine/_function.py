@@ -195,7 +195,11 @@ class Call:
         if all(owner.drops for owner in owners.values()):
             raise SlicingError(f"DropUnslicer discards every output: {list(owners)}. Leave at least one.")
         self.owners.update({key: owners[key] for key in found})
-        self._row_scales = {key: owner.row_scale(key) for key, owner in self.owners.items()}
+        batch, rank = group.batch, len(group.shape(group.batch.first_key))
+        cutters = {
+            key: batch.cutters[n] for key, owner in self.owners.items() if (n := batch.number_of(owner)) is not None
+        }
+        self._row_scales = {key: cutters[key].row_scale(key, rank) if key in cutters else 1 for key in self.owners}
         self._records = [key for key, owner in self.owners.items() if owner.takes_records]
         others = {key: value for key, value in found.items() if key not in self._records}
         others = others if self._records or self.keys.dropped else output

@@ -21,6 +21,7 @@ from fe_slicing.geometry._plan import Plan, kept_of, with_kept
 from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import open_reader
+from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._slabs import Slabs
 
 
@@ -111,7 +112,8 @@ class BatchReader:
         plans: For each slicer that cuts, a plan that was made earlier for this batch.
 
     Attributes:
-        cutters: The slicers that cut, without any level that has nothing to cut.
+        given: The batch as it came; and `data`, with its cut arrays unwrapped.
+        cutters: The slicers that cut, by position, and without any level that has nothing to cut.
         readers: One for each of those.
         cut_by: The reader of each cut key.
         count: How many pieces are to be read: those that the masks keep.
@@ -127,9 +129,10 @@ class BatchReader:
         origin: str | None = None,
         plans: Sequence[Plan] | None = None,
     ) -> None:
-        self.data, self._join, self.origin, self.position = data, join, origin, 0
+        self.given, self._join, self.origin, self.position = data, join, origin, 0
         self._given = [slicer for slicer in slicers if slicer.cuts_any(data)]
-        self.cutters = [slicer.among(data) for slicer in self._given]
+        self.cutters, data = unwrapped([slicer.among(data) for slicer in self._given], data)
+        self.data = data
         self.skippers = skippers_among(self.cutters)
         is_masked = any(level.masks for level in self.skippers)
         if is_masked:  # What is sent ahead would hold the pieces that are left out.
@@ -148,7 +151,7 @@ class BatchReader:
         self._is_empty = self._kept is not None and not self._kept.any()
         if (wanted := self._wanted) is not None:
             self.count = int(self.readers[0].among(wanted).sum())
-        for slicer in () if plans else self.cutters:
+        for slicer in () if plans else self._given:
             slicer.slicer.minibatch_size = self.count
         self._knows_shapes = not self.skippers and all(reader.knows_shapes for reader in self.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()

@@ -1,16 +1,19 @@
 """Which slicer cuts which argument of a plain call, and merges which of its outputs."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fe_slicing import nest
-from fe_slicing.backend._places import is_tensor_like, shape_of
+from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, mask_keys, with_keys
 from fe_slicing.slicer._unslicers import SumUnslicer
+from fe_slicing.slicer._unwrapping import first_part
+from fe_slicing.wrappers._base import is_picture
+from fe_slicing.wrappers._registry import arrays_among, wrapper_of
 
 
 def for_plain_calls(slicers: Sequence[Slicer]) -> list[KeyedSlicer]:
@@ -37,7 +40,10 @@ def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlic
     """For one call. A slicer that names nothing to cut takes the positional arrays left over."""
     taken = {key for keyed in slicers for key in keyed.cuts}
     named = taken | mask_keys(slicers)
-    free = [key for key, value in data.items() if isinstance(key, int) and key not in named and _has_array(value)]
+    unnamed = {key: value for key, value in data.items() if isinstance(key, int) and key not in named}
+    free = arrays_among(unnamed)
+    if len(unnamed) > len(free) > 0:
+        _warn_of_pictures(slicers, unnamed, free)
     found = [keyed.cutting(free) if keyed.can_cut else keyed for keyed in slicers]
     for keyed in found:
         keyed.require(keyed.cuts, data)
@@ -52,8 +58,16 @@ def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlic
     return found
 
 
-def _has_array(value: Any) -> bool:
-    return any(is_tensor_like(leaf) and shape_of(leaf) for leaf in nest.leaves(value))
+def _warn_of_pictures(slicers: Sequence[KeyedSlicer], arguments: Mapping[int, Any], cut: Sequence[int]) -> None:
+    sides = list(itertools.pairwise(shape_of(first_part(arguments[cut[0]]))))
+    for keyed, (key, value) in itertools.product(slicers, arguments.items()):
+        if keyed.can_cut and not keyed.cuts and is_picture(wrapper_of(value)) and value.size[::-1] in sides:
+            warn(
+                keyed.slicer,
+                "picture",
+                f"{keyed.name} has no keys, so it cuts the arrays {list(cut)}, and the PIL image at {key} goes whole "
+                "into every call. To cut it too, name it in `slice`, or pass np.asarray(image).",
+            )
 
 
 def owners_of(

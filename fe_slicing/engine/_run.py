@@ -12,6 +12,7 @@ from fe_slicing.backend._registry import find, is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._group import BatchReader, Group, Outputs, rows_each
+from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._parts import Placement
 from fe_slicing.geometry._plan import Plan
@@ -153,7 +154,8 @@ class _Mergers:
         if self._options.opened is not None:
             for key, (merger, _) in mergers.items():
                 self._options.opened(key, merger)
-        return {key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in mergers.items()}
+        results = {key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in mergers.items()}
+        return {key: wrapped(self._batch, self._owners[key], key, result) for key, result in results.items()}
 
     def _at_home(self, leaf: Any) -> Any:
         backend, home = find(leaf), self._home

@@ -18,6 +18,7 @@ from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._unwrapping import unwrapped
 
 
 @registry.never_rewritten
@@ -74,11 +75,13 @@ class Sliced:
         call, results = self._run(as_data(args, kwargs))
         return call.keys.rebuilt(results)
 
-    def _run(self, data: Data, masks: bool = True) -> tuple[Call, dict[Key, Any]]:
+    def _run(self, data: Data, verifies: bool = False) -> tuple[Call, dict[Key, Any]]:
         gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
+        if verifies:  # Values are compared, so the results stay bare.
+            slicers, data = unwrapped(slicers, data)
         with differentiable(gradients):
             call, options = self._function.prepared(slicers, data, gradients)
-            if not masks:
+            if verifies:
                 options = replace(options, reading=replace(options.reading, masks=False))
             return call, run(slicers, data, call, call.owners, options)
 
@@ -101,7 +104,7 @@ class Sliced:
         differ. Masks are left off, and the whole is padded to any `multiple` too.
         Use a sample that fits in memory but spans several pieces.
         """
-        call, in_pieces = self._run(data := as_data(args, kwargs), masks=False)
+        call, in_pieces = self._run(data := as_data(args, kwargs), verifies=True)
         if (batch := self._planned(data, masks=False)).count == 1:
             warn(
                 self._function,
@@ -128,7 +131,8 @@ class Sliced:
         A path gets its name only once it is complete, and a job that was killed can be resumed.
 
         Args:
-            out: A path that ends in ".zarr" or ".npy", an array to assign to, or a dict of those by output key.
+            out: A path that ends in ".zarr" or ".npy" or lies in a Zarr group, an array to assign to, or a dict of
+                those by output key.
             *args: The function's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
             memory: The working memory for a block, beside what the model itself needs.
@@ -138,7 +142,7 @@ class Sliced:
                 model or other data is warned of.
 
         Returns:
-            `out`, with each path opened for reading.
+            `out`, with each path opened for reading. Under windows by name, Zarr opens as a DataArray.
 
         Example:
             >>> fs.sliced(np.square, fs.ConcatSlicer(2)).store(np.zeros(5), np.arange(5.0), memory="1MB")
@@ -173,7 +177,8 @@ def sliced(
 
     Strings name keyword arguments and the entries of a dict output; integers name positional arguments
     and the entries of a tuple output. A slicer with no keys cuts every positional array, and merges every
-    output that nobody names. Results come back in the framework and on the device of the first cut input.
+    output that nobody names. Results come back in the framework and on the device of the first cut input,
+    and with whatever of its metadata still holds, if that is a MetaTensor or a DataArray under windows by name.
 
     Args:
         fn: Any callable. A torch module or Keras model gets its pieces in its own framework, device and

@@ -79,8 +79,9 @@ def _start_inside(axis: Axis, position: int) -> int:
 
 def _gather_from(slabs: Slabs, pieces: np.ndarray, corners: np.ndarray, team: compiled.Team) -> None:
     """Pieces that do not lie in one slab are taken in halves."""
-    starts = corners.min(0)
-    box = list(map(range, starts.tolist(), (corners.max(0) + pieces.shape[1:]).tolist()))
+    columns = np.ascontiguousarray(corners.T)  # NumPy reduces a long first axis slowly.
+    starts, stops = columns.min(1), columns.max(1) + pieces.shape[1:]
+    box = list(map(range, starts.tolist(), stops.tolist()))
     if (memory := slabs.find(box)) is not None and compiled.can_copy(pieces, memory):
         compiled.gather(pieces, memory, corners - starts, team)
     elif half := len(corners) // 2:

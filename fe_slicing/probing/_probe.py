@@ -17,6 +17,7 @@ from fe_slicing.backend._agreement import snapshot, unequal
 from fe_slicing.backend._places import Place, dtype_of, is_array, read, shape_of
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.errors import SlicingError
+from fe_slicing.wrappers._registry import arrays_among
 
 Sizes = Mapping[int, int]  # A length for each cut axis.
 Outputs = dict[KeyPath, np.ndarray]
@@ -68,10 +69,10 @@ class Probe:
 
     Args:
         model: Any callable.
-        example: One argument, a tuple of them, or a dict of keywords if `cuts` names those.
+        data: Its arguments.
+        cuts: Those that are cut.
         axes: The cut axes.
-        cuts: The keys to cut, if any are named.
-        merges: Likewise, the keys to merge.
+        merges: The keys to merge, if any are named.
 
     Attributes:
         tolerances: For each output, what rounding explains, as a share of its largest value.
@@ -79,13 +80,19 @@ class Probe:
     """
 
     def __init__(
-        self, model: Callable[..., Any], example: Any, axes: Sequence[int], cuts: Sequence[Key], merges: Sequence[Key]
+        self,
+        model: Callable[..., Any],
+        data: Mapping[Key, Any],
+        cuts: Sequence[Key],
+        axes: Sequence[int],
+        merges: Sequence[Key],
     ) -> None:
         self._model, self.axes, self._merges, self._place = model, list(axes), merges, Place.for_model(model)
-        self._data, self._cuts = _arguments(example, cuts)
+        self._data, self._cuts = data, cuts
         leaves = nest.leaves([self._data[key] for key in self._cuts])
         if not leaves or not all(map(is_array, leaves)):
-            raise TypeError(f"example must be an array like the model's input, but got a {type(example).__name__}.")
+            came = next((leaf for leaf in leaves if not is_array(leaf)), next(iter(data.values()), ()))
+            raise TypeError(f"example must be an array like the model's input, but got a {type(came).__name__}.")
         for shape in map(shape_of, leaves):
             if 0 in shape or any(not -len(shape) <= at < len(shape) for at in axes):
                 raise SlicingError(f"example has shape {shape}. Give it cells on every axis that tile_size has.")
@@ -208,13 +215,12 @@ def _briefly(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:300]}"
 
 
-def _arguments(example: Any, cuts: Sequence[Key]) -> tuple[dict[Key, Any], list[Key]]:
+def arguments_in(example: Any, cuts: Sequence[Key]) -> tuple[dict[Key, Any], list[Key]]:
     """The model's arguments, and those of them that are cut."""
     if isinstance(example, Mapping) and cuts and all(key in example for key in cuts):
         return dict(example), [key for key in example if key in cuts]
     data: dict[Key, Any] = dict(enumerate(example if type(example) is tuple else [example]))
-    arrays = [key for key, value in data.items() if any(is_array(x) and shape_of(x) for x in nest.leaves(value))]
-    return data, [key for key in arrays if key in cuts] or arrays
+    return data, arrays_among({key: value for key, value in data.items() if key in cuts}) or arrays_among(data)
 
 
 def gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:

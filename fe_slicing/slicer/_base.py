@@ -14,12 +14,13 @@ from fe_slicing.config._traceable import traceable, with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import is_known_to_overlap
 from fe_slicing.geometry._grid_reader import reader_for
-from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._keyed import key_merger
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.wrappers._base import ResultAxis
 
 Keys = Key | Iterable[Key] | None
 _NOT_COMPARED = ("minibatch_size", "_fe_call", "_fe_is_chosen")
@@ -68,6 +69,10 @@ class Slicer:
     _fe_needs_plan = True  # Whether merging needs to know what was cut.
     _fe_count_differences: Callable[[Any, Any], int] | None = None  # For `verify`, if values cannot be subtracted.
     _fe_tiles = False  # Whether its pieces are windows or tiles in space.
+    _fe_names: Sequence[
+        str
+    ] = ()  # The dimensions that it has windows for, until a copy of it is made for their places.
+    _fe_layout: Sequence[Any] = ()  # Where it takes those to lie.
 
     def __init__(self, slice: Keys = None, unslice: Keys = (), mode: Filter = None, ds_id: Filter = None) -> None:
         self.slice_inputs = keys(slice, "slice")
@@ -170,9 +175,24 @@ class Slicer:
     def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
         """Some cells of this output may get the fill, as pieces may be skipped."""
 
-    def _fe_row_scale(self, key: Key) -> Fraction:
-        """The declared rows of an output for each row of a piece, on axis 0."""
+    def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
+        """The declared rows of an output for each row of a piece, on axis 0. `rank` is the piece's, if known."""
         return Fraction(1)
+
+    def _fe_dropped_axes(self) -> Sequence[int]:
+        """The input's axes that its pieces lack."""
+        return ()
+
+    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+        """Where it has put the cut axes in a result of this shape; or None if that lies nowhere in the input.
+
+        The axes that it does not speak of are told by their lengths.
+        """
+        return {} if self._fe_needs_plan or self._fe_can_cut() else None
+
+    def _fe_makes_grid(self, path: KeyPath) -> bool:
+        """Whether the result has a cell for each piece."""
+        return False
 
     def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         """Refuse any argument that is given by key and names none of these."""

@@ -12,11 +12,14 @@ from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._windows import ceil_div
 from fe_slicing.probing._lengths import Lengths, lengths_on, thin_sizes
-from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, named
+from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, arguments_in, named
 from fe_slicing.probing._reach import Reach, reach_on
 from fe_slicing.probing._stride import stride_on
 from fe_slicing.slicer._checking import Check, Fault, Fit
+from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._names import with_names
 from fe_slicing.slicer._options import as_written, numbered, written_out
+from fe_slicing.slicer._unwrapping import unwrapped
 
 MEASURED = ("halo", "valid", "scale", "out_axes")
 _ENOUGH_WITNESSES = 3
@@ -34,7 +37,10 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
             f"{type(model).__name__} is in train mode and has dropout or batch norm, so its tiles would not agree. "
             "Call model.eval() first."
         )
-    probe = Probe(model, example, list(given._fe_tile), given.slice_inputs, given.unslice_inputs)
+    data, cuts = arguments_in(example, given.slice_inputs)
+    [keyed], bare = unwrapped([KeyedSlicer(given, tuple(cuts), ())], data)
+    given = keyed.slicer
+    probe = Probe(model, bare, cuts, list(given._fe_tile), given.unslice_inputs)
     if misfits := [own.shape for own in probe.inputs if not given._fe_fits(len(own.shape))]:
         raise SlicingError(
             f"example has shape {misfits[0]}, but tile_size has {len(numbered(given._fe_size))} entries. Give one for "
@@ -47,10 +53,18 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
     with trainer.keeping_state(model) if trainer else contextlib.nullcontext():
         for thin in itertools.islice(thin_sizes(probe), 4):  # Inputs may be too thin for the model.
             try:
-                return _Fitting(given, probe, thin).arguments()
+                return _as_given(_Fitting(given, probe, thin).arguments(), given)
             except ModelFailed as error:
                 failures.append(error)
     raise SlicingError(f"{failures[0]}.") from failures[0].__cause__
+
+
+def _as_given(found: dict[str, Any], given: Any) -> dict[str, Any]:
+    """By name, if the tile was."""
+    if not (layout := given._fe_layout):
+        return found
+    cut = [name for name, size in zip(layout, given._fe_size, strict=True) if size not in (..., -1)]
+    return {name: with_names(value, cut if name == "out_axes" else layout) for name, value in found.items()}
 
 
 class _Fitting:

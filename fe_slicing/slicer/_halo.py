@@ -15,8 +15,11 @@ from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._windows import PADDINGS, ceil_div
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._base import Keys
+from fe_slicing.slicer._names import with_names
 from fe_slicing.slicer._options import as_written, from_start, numbered, per_axis, sizes, written_out
 from fe_slicing.slicer._tiling import TilingSlicer
+
+PerAxis = int | Sequence[int] | Mapping[str, int]
 
 
 class HaloSlicer(TilingSlicer):
@@ -31,7 +34,7 @@ class HaloSlicer(TilingSlicer):
 
     Args:
         tile_size: The core: one entry for each input axis; -1 for an axis that is not cut, and `...` for any number
-            of those.
+            of those. Or a dict by the dimensions of a DataArray, and the result is then one too.
         halo: How far the model's receptive field reaches on each side, in input cells.
         slice: The keys to cut.
         unslice: The keys to merge.
@@ -63,33 +66,46 @@ class HaloSlicer(TilingSlicer):
 
     def __init__(
         self,
-        tile_size: Sequence[Any],
-        halo: int | Sequence[int],
+        tile_size: Sequence[Any] | Mapping[str, int],
+        halo: PerAxis,
         slice: Keys = None,
         unslice: Keys = (),
         mode: Filter = None,
         ds_id: Filter = None,
         *,
         valid: bool = False,
-        pad_mode: str | Sequence[Any] | None = None,
+        pad_mode: str | Sequence[Any] | Mapping[str, Any] | None = None,
         pad_val: float | Mapping[Any, float] = 0.0,
-        align: int | Sequence[int] = 1,
+        align: PerAxis = 1,
         scale: Any = 1,
-        out_axes: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
+        out_axes: Sequence[int] | Mapping[Any, Any] | None = None,
         skip: Callable[[Any], Any] | None = None,
         fill: float | Mapping[Any, float] | None = None,
         finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
-        multiple: int | Sequence[int] | None = None,
+        multiple: PerAxis | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        size = sizes(tile_size, "tile_size")
+        self._fe_valid = bool(valid)
+        shared = {
+            "pad_val": pad_val,
+            "scale": scale,
+            "out_axes": out_axes,
+            "skip": skip,
+            "fill": fill,
+            "finish": finish,
+        }
+        self._fe_take(tile_size, halo=halo, align=align, multiple=multiple, pad_mode=pad_mode, **shared)
+
+    def _fe_parse(self, size: Sequence[Any], **arguments: Any) -> None:
+        size = sizes(size, "tile_size")
+        halo, align, multiple, pad_mode = map(arguments.pop, ("halo", "align", "multiple", "pad_mode"))
         self._fe_tile = {axis: length for axis, length in numbered(size).items() if length != -1}
-        self._fe_configure(size, cut := list(self._fe_tile), (), pad_val, scale, out_axes, skip, fill, finish)
+        self._fe_configure(size, cut := list(self._fe_tile), (), **arguments)
 
         def whole(value: Any, name: str, least: int) -> dict[int, int]:
             return per_axis(value, name, size, cut, partial(integer, name=name, minimum=least), None)
 
-        self._fe_halo, self._fe_valid = whole(halo, "halo", 0), bool(valid)
+        self._fe_halo = whole(halo, "halo", 0)
         self._fe_multiple = whole(1 if multiple is None else multiple, "multiple", 1)
         self._fe_align = {at: math.lcm(n, self._fe_multiple[at]) for at, n in whole(align, "align", 1).items()}
         self._fe_pad_modes = _pad_modes(pad_mode, size, cut)
@@ -103,7 +119,9 @@ class HaloSlicer(TilingSlicer):
         self._fe_check_named_keys()
 
     @classmethod
-    def for_model(cls, model: Callable[..., Any], example: Any, tile_size: Sequence[Any], **options: Any) -> Self:
+    def for_model(
+        cls, model: Callable[..., Any], example: Any, tile_size: Sequence[Any] | Mapping[str, int], **options: Any
+    ) -> Self:
         """Measure a model by calling it on small inputs, and return a slicer that has been checked to be exact.
 
         Args:
@@ -136,15 +154,15 @@ class HaloSlicer(TilingSlicer):
 
     @derived
     def halo(self) -> Any:
-        return written_out(self._fe_halo, self._fe_size, 0)
+        return self._fe_written(self._fe_halo, 0)
 
     @derived
     def align(self) -> Any:
-        return written_out(self._fe_align, self._fe_size, 1)
+        return self._fe_written(self._fe_align, 1)
 
     @derived
     def multiple(self) -> Any:
-        return written_out(self._fe_multiple, self._fe_size, 1)
+        return self._fe_written(self._fe_multiple, 1)
 
     @derived
     def valid(self) -> bool:
@@ -153,10 +171,17 @@ class HaloSlicer(TilingSlicer):
     @derived
     def scale(self) -> Any:
         def plain(scales: Mapping[int, Any]) -> Any:
-            return written_out({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, self._fe_size, 1)
+            return self._fe_written({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, 1)
 
         named = {as_written(path): plain(scales) for path, scales in self._fe_scale.named.items()}
         return named or plain(self._fe_scale.default)
+
+    def _fe_written(self, by_axis: Mapping[int, Any], neutral: int) -> Any:
+        value = written_out(by_axis, self._fe_size, neutral)
+        return with_names(value, self._fe_layout) if self._fe_layout else value
+
+    def _fe_loss(self, axis: int) -> tuple[int, int]:
+        return self._fe_halo[axis] * (self._fe_valid and axis not in self._fe_pad_modes), self._fe_align[axis]
 
     def _plan(self, context: PlanContext) -> Plan:
         axes, lengths = {}, self._fe_lengths(context)

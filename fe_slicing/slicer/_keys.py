@@ -1,8 +1,8 @@
 """Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -13,17 +13,23 @@ from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import MissingKeyError, SlicingError, warn
-from fe_slicing.geometry._plan import Plan, input_shape, levels_of
+from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
+from fe_slicing.wrappers._base import ResultAxis
+from fe_slicing.wrappers._registry import wrapper_of
 
 
 @dataclass(frozen=True)
 class KeyedSlicer:
-    """A slicer with its keys resolved. `levels` holds the slicers within it that are on."""
+    """A slicer with its keys resolved. `levels` holds the slicers within it that are on.
+
+    `mask` stands in for its own, if that had to be matched to the input by name.
+    """
 
     slicer: Any
     cuts: tuple[Key, ...]
     merges: tuple[Key, ...]
     levels: tuple["KeyedSlicer", ...] = ()
+    mask: Any = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -81,6 +87,8 @@ class KeyedSlicer:
         return bool(verdict)
 
     def mask_in(self, data: Mapping[Key, Any]) -> Any:
+        if self.mask is not None:
+            return self.mask
         if self.mask_key is None:
             return self.slicer._fe_mask
         if self.mask_key not in data:
@@ -146,6 +154,28 @@ class KeyedSlicer:
     def count_differences(self) -> Callable[[Any, Any], int] | None:
         return self.slicer._fe_count_differences
 
+    @property
+    def axis_names(self) -> list[Hashable]:
+        """The names that its levels have windows for, until `by_position` has placed them."""
+        return list(dict.fromkeys(name for level in self.cutters() for name in level.slicer._fe_names))
+
+    @property
+    def was_named(self) -> bool:
+        return any(level.slicer._fe_layout for level in self.cutters())
+
+    @property
+    def dropped_axes(self) -> Sequence[int]:
+        return self.slicer._fe_dropped_axes()
+
+    def by_position(self, layout: Sequence[Any], rank: int) -> "KeyedSlicer":
+        return replace(self, slicer=self.slicer._fe_by_position(layout, rank))
+
+    def result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+        return self.slicer._fe_result_axes(plan, path, shape)
+
+    def makes_grid(self, path: KeyPath) -> bool:
+        return self.slicer._fe_makes_grid(path)
+
     def blends(self, plan: Plan) -> bool:
         return self.slicer._fe_blends(plan)
 
@@ -170,9 +200,9 @@ class KeyedSlicer:
         """In the order in which they are applied."""
         return [finish for level in reversed(self.cutters()) if (finish := level.slicer._fe_finish_of(path))]
 
-    def row_scale(self, key: Key) -> Fraction:
+    def row_scale(self, key: Key, rank: int | None = None) -> Fraction:
         """The model's own output is merged by the innermost level, so that level's scale applies."""
-        return self.cutters()[-1].slicer._fe_row_scale(key)
+        return self.cutters()[-1].slicer._fe_row_scale(key, rank)
 
     def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
         """What the cells of a block get in which every piece is skipped."""
@@ -182,6 +212,9 @@ class KeyedSlicer:
 
 def checked_mask(mask: Any) -> Any:
     mask = as_tensor(mask) if isinstance(mask, list | tuple) else mask
+    if not is_array(mask) and (wrapper := wrapper_of(mask)) is not None:
+        wrapper.axis_names(mask)  # It refuses what is no array.
+        mask = wrapper.unwrap(mask)
     refuse_mask(mask)
     if not is_array(mask) or dtypes.kind(dtype_of(mask)) not in "biuf":
         came = f"an array of {dtype_of(mask)}" if is_array(mask) else f"a {type(mask).__name__}"

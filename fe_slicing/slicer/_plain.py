@@ -132,7 +132,7 @@ class _Memory(threading.local):
             vars(self).update(saved)
 
 
-def _memory_of(slicer: Any) -> _Memory:
+def memory_of(slicer: Any) -> _Memory:
     return vars(slicer).get("_fe_memory") or vars(slicer).setdefault("_fe_memory", _Memory())
 
 
@@ -160,7 +160,7 @@ class _PlainReader(Reader):
     def __init__(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, style: str) -> None:
         self._keyed, self._style = keyed, style
         data = {key: nest.map_leaves(options.for_plugin, batch[key]) for key in keyed.cuts if key in batch}
-        memory = _memory_of(keyed.slicer)
+        memory = memory_of(keyed.slicer)
         with memory.holding(record=None, keyed=keyed, key=None, batch=batch, options=options, made=None):
             self._columns = _by_batches(keyed, data) if style == BATCHES else _by_leaves(keyed, data)
             record, made = memory.record, memory.made  # Left by the built-in hook, if the override called it.
@@ -194,7 +194,7 @@ class _PlainReader(Reader):
 def _by_leaves(keyed: KeyedSlicer, data: Data) -> dict[Key, list[Any]]:
     pieces: dict[str, list[Any]] = {}
     for key, label, leaf in labelled_leaves(data):
-        _memory_of(keyed.slicer).key = key
+        memory_of(keyed.slicer).key = key
         pieces[label] = _listed(keyed, "_slice_batch", label, keyed.slicer._slice_batch(leaf))
     counts = {label: len(found) for label, found in pieces.items()}
     if len(set(counts.values())) != 1:
@@ -273,7 +273,7 @@ class _Collector(Merger):
             )
         record = (self._record or _Record(self._keyed, None, count, range(count))).only(list(self._values), count)
         context = replace(self._context, weight=lambda index: weights.get(index, 1.0))
-        with _memory_of(slicer).holding(record=replace(record, context=context, all_skipped=self._all_skipped)):
+        with memory_of(slicer).holding(record=replace(record, context=context, all_skipped=self._all_skipped)):
             return slicer._unslice_batch(list(self._values.values()), self._context.key)
 
 
@@ -281,7 +281,7 @@ class _Collector(Merger):
 
 
 def _cut_all(slicer: Any, data: Data) -> list[dict[Key, Any]]:
-    memory = _memory_of(slicer)
+    memory = memory_of(slicer)
     keyed = _keyed_for(slicer, list(data))
     options = ReadOptions(skips=False)
     if memory.options is not None:
@@ -302,12 +302,12 @@ def _keyed_for(slicer: Any, keys: Sequence[Key]) -> KeyedSlicer:
             keyed, cuts=tuple(key for key in keyed.cuts if key in keys), levels=tuple(map(only, keyed.levels))
         )
 
-    keyed = only((_memory_of(slicer).keyed or with_keys([slicer])[0]).cutting(keys))
+    keyed = only((memory_of(slicer).keyed or with_keys([slicer])[0]).cutting(keys))
     return replace(keyed.among(keys), cuts=tuple(keys))
 
 
 def cut_one(slicer: Any, batch: Any) -> list[Any]:
-    key = _memory_of(slicer).key
+    key = memory_of(slicer).key
     key = next(iter(slicer.slice_inputs), 0) if key is None else key
     return [piece[key] for piece in _cut_all(slicer, {key: batch})]
 
@@ -316,7 +316,7 @@ def cut_several(slicer: Any, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
     if not isinstance(batches, tuple | list) or not batches:
         raise TypeError(f"slice_batches takes a tuple with one batch for each key, but got {type(batches).__name__}.")
     keys = slicer.slice_inputs if len(slicer.slice_inputs) == len(batches) else list(range(len(batches)))
-    data, memory = dict(zip(keys, batches, strict=True)), _memory_of(slicer)
+    data, memory = dict(zip(keys, batches, strict=True)), memory_of(slicer)
     pieces: Sequence[Data]
     if cut_style(slicer, batches=False) == PLAIN:
         options = (
@@ -331,7 +331,7 @@ def cut_several(slicer: Any, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 
 def merge_one(slicer: Any, slices: Sequence[Any], key: Key) -> Tensor:
-    record, count = _memory_of(slicer).record, len(slices)
+    record, count = memory_of(slicer).record, len(slices)
     if record is not None and count == record.count != len(record.indices):
         record = replace(record, indices=range(count), all_skipped=False)
     if record is None or (not slicer._fe_needs_plan and (record.context is None or count != len(record.indices))):
@@ -362,18 +362,18 @@ def _replayed(
 
 def remember(keyed: KeyedSlicer, plan: Any, kept: Sequence[int], all_skipped: bool, options: ReadOptions) -> None:
     """Note how a batch was cut, for a merge by hand in this thread."""
-    memory, count = _memory_of(keyed.slicer), len(plan)
+    memory, count = memory_of(keyed.slicer), len(plan)
     record = _Record(keyed, plan, count, range(count)) if cut_style(keyed.slicer) == STREAMING else plan.record
     memory.record, memory.seed = record and replace(record.only(kept, count), all_skipped=all_skipped), options.seed
 
 
 def remembered_seed(keyed: KeyedSlicer) -> Callable[[], tuple[int, ...]] | None:
-    return _memory_of(keyed.slicer).seed
+    return memory_of(keyed.slicer).seed
 
 
 def remembered_cut(keyed: KeyedSlicer) -> tuple[Plan | None, list[int]]:
     """The plan of the last cut by the streaming hooks, and the pieces of it that were not skipped."""
-    record = _memory_of(keyed.slicer).record
+    record = memory_of(keyed.slicer).record
     return (record.plan, list(record.indices)) if record and cut_style(keyed.slicer) == STREAMING else (None, [])
 
 
@@ -385,7 +385,7 @@ def merge_as_cut(
 
 
 def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
-    record, is_plain = _memory_of(keyed.slicer).record if keyed.cuts else None, merge_style(keyed.slicer) == PLAIN
+    record, is_plain = memory_of(keyed.slicer).record if keyed.cuts else None, merge_style(keyed.slicer) == PLAIN
     as_given = _Record(keyed, None, len(values), range(len(values)))
     if record is None or (is_plain and not can_plan(keyed.slicer)):
         return _replayed(as_given, partial(make_merger, keyed, None), values, context)
@@ -396,4 +396,4 @@ def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: Merg
 
 def cutting_from(slicer: Any, batch: Data, options: ReadOptions) -> contextlib.AbstractContextManager[None]:
     """Have the plans of cuts by hand read this batch, and draw from the seed of these options."""
-    return _memory_of(slicer).holding(batch=batch, options=options)
+    return memory_of(slicer).holding(batch=batch, options=options)

@@ -11,8 +11,8 @@ from fe_slicing.config._arguments import DefaultText, Key, KeyPath, choice, inte
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import may_overlap
-from fe_slicing.geometry._grid import GridPlan
-from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._grid import GridPlan, grid_of
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.geometry._reader import ReadOptions
 from fe_slicing.geometry._tapers import BLENDS, OWN_WEIGHTS, checked_weights
 from fe_slicing.geometry._windows import PAD_MODES, PADDINGS, WindowAxis, check_scale
@@ -22,6 +22,7 @@ from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.slicer._options import ByKey, fraction, numbered, per_axis, sizes
 from fe_slicing.slicer._tiling import TilingSlicer
+from fe_slicing.wrappers._base import ResultAxis, axis_through
 
 _AVG = DefaultText("avg")
 
@@ -31,10 +32,11 @@ class SlidingSlicer(TilingSlicer):
 
     `pad_val`, `unslice_mode`, `unslice_shape`, `scale`, `out_axes`, `fill` and `finish` also take a dict by
     key, and all but `pad_val` by a path into a nested output, such as `("cls", 0)`. `strides`, `overlap` and `scale`
-    take one number for all cut axes, or entries like the window's.
+    take one number for all cut axes, or entries like the window's: by name, if it is.
 
     Args:
         window_size: One entry for each input axis; -1 for an axis that is not cut, and `...` for any number of those.
+            Or a dict by the dimensions of a DataArray, and the result is then one too.
         strides: The distance between windows; by default the window's size. 0 leaves an axis uncut.
         pad_mode: What to do with a last window that would hang over the edge. "cover" ends it at the edge,
             and pads only an axis shorter than the window. "spread" does too, and spaces all the windows evenly.
@@ -69,8 +71,8 @@ class SlidingSlicer(TilingSlicer):
 
     def __init__(
         self,
-        window_size: Sequence[Any],
-        strides: int | Sequence[int] = (),
+        window_size: Sequence[Any] | Mapping[str, int],
+        strides: int | Sequence[int] | Mapping[str, int] = (),
         pad_mode: str = "cover",
         pad_val: float | Mapping[Any, float] = 0.0,
         slice: Keys = None,
@@ -81,25 +83,37 @@ class SlidingSlicer(TilingSlicer):
         mode: Filter = None,
         ds_id: Filter = None,
         *,
-        overlap: float | Sequence[float] | None = None,
+        overlap: float | Sequence[float] | Mapping[str, float] | None = None,
         scale: Any = 1,
-        out_axes: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
+        out_axes: Sequence[int] | Mapping[Any, Any] | None = None,
         skip: Callable[[Any], Any] | None = None,
         fill: float | Mapping[Any, float] | None = None,
         finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        size = sizes(window_size, "window_size")
-        self._fe_window, self._fe_strides = numbered(size), _strides(size, strides, overlap)
-        self._fe_pad_mode = choice(pad_mode, "pad_mode", PAD_MODES)
-        squeezed = [axis for axis, length in self._fe_window.items() if length == 1 and squeeze_window]
-        self._fe_configure(size, list(self._fe_strides), squeezed, pad_val, scale, out_axes, skip, fill, finish)
-        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, "avg")
-        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, "avg")
-        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda m: not isinstance(m, DefaultText), _AVG)
+        self._fe_pad_mode, self._fe_squeezes = choice(pad_mode, "pad_mode", PAD_MODES), bool(squeeze_window)
         self._fe_shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape", False), None
         )
+        shared = {
+            "pad_val": pad_val,
+            "scale": scale,
+            "out_axes": out_axes,
+            "skip": skip,
+            "fill": fill,
+            "finish": finish,
+        }
+        self._fe_take(window_size, strides=strides, overlap=overlap, unslice_mode=unslice_mode, **shared)
+
+    def _fe_parse(self, size: Sequence[Any], **arguments: Any) -> None:
+        size, unslice_mode = sizes(size, "window_size"), arguments.pop("unslice_mode")
+        self._fe_window = numbered(size)
+        self._fe_strides = _strides(size, arguments.pop("strides"), arguments.pop("overlap"))
+        squeezed = [axis for axis, length in self._fe_window.items() if length == 1 and self._fe_squeezes]
+        self._fe_configure(size, list(self._fe_strides), squeezed, **arguments)
+        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, "avg")
+        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, "avg")
+        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda m: not isinstance(m, DefaultText), _AVG)
         self._fe_by_output += [self._fe_rule, self._fe_shape]
         self._fe_check_options()
 
@@ -143,7 +157,7 @@ class SlidingSlicer(TilingSlicer):
 
     def _fe_plan_from_unslice_shape(self, path: KeyPath) -> Plan | None:
         key, shape, scales = path[0], self._fe_shape[path], self._fe_scale[path]
-        if shape is None or self._fe_rule[path] == "grid":
+        if shape is None or self._fe_names or self._fe_rule[path] == "grid":
             return None
         at = self._fe_out_axes[path] or self._fe_cut
         if any(not -len(shape) <= axis < len(shape) or shape[axis] == -1 for axis in at):
@@ -160,8 +174,24 @@ class SlidingSlicer(TilingSlicer):
     def _fe_averages(self, plan: Plan, key: Key) -> bool:
         return self._fe_blends(plan) and all(rule in BLENDS for rule in self._fe_rule.within(key))
 
-    def _fe_row_scale(self, key: Key) -> Fraction:
-        return Fraction(1) if self._fe_rule[key] == "grid" else super()._fe_row_scale(key)
+    def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
+        return Fraction(1) if self._fe_rule[key] == "grid" else super()._fe_row_scale(key, rank)
+
+    def _fe_makes_grid(self, path: KeyPath) -> bool:
+        return self._fe_rule[path] == "grid"
+
+    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+        """A cell of a grid lies at its window's centre."""
+        if not self._fe_makes_grid(path):
+            return super()._fe_result_axes(plan, path, shape)
+        if (grid := grid_of(plan)) is None or shape[-len(grid.axes) :] != grid.counts:
+            return None
+        return {
+            at: axis_through(
+                source, np.array([axis.start(n) + (axis.size(n) - 1) / 2 for n in range(axis.count)]), axis.step
+            )
+            for at, (source, axis) in enumerate(grid.axes.items(), len(shape) - len(grid.axes))
+        }
 
 
 def _rule(mode: Any) -> str:

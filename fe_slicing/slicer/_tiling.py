@@ -1,24 +1,47 @@
 """What SlidingSlicer and HaloSlicer share: their per-key arguments, and where the cut axes lie in an output."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from fe_slicing.config._arguments import Key, KeyPath, integer, listed
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.geometry._boxes import tiling_of
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape, cut_lengths
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, cut_lengths, input_shape
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.canvas._merger import CanvasMerger
 from fe_slicing.merge.canvas._options import CanvasOptions
 from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._names import Layout, by_position
 from fe_slicing.slicer._options import ByKey, fraction, from_start, function, number, numbered, per_axis
+from fe_slicing.slicer._plain import memory_of
+from fe_slicing.wrappers._base import ResultAxis
 
 
 class TilingSlicer(Slicer):
     _fe_size_name: str
     _fe_tiles = True
+    _fe_rank: int | None = None  # That of the arrays for which its names were placed.
+
+    def _fe_take(self, size: Any, **arguments: Any) -> None:
+        """Arguments by name are checked as if those were the last axes."""
+        if isinstance(size, Mapping):
+            self._fe_names, self._fe_layout, self._fe_named = list(size), (..., *size), (dict(size), arguments)
+            size, arguments = by_position(size, arguments, self._fe_layout)
+        self._fe_parse(size, **arguments)
+
+    def _fe_parse(self, size: Sequence[Any], **arguments: Any) -> None:
+        raise NotImplementedError
+
+    def _fe_by_position(self, layout: Layout, rank: int) -> Self:
+        """A copy for inputs whose names lie so. It shares what this one remembers."""
+        own = object.__new__(type(self))
+        remembered = {"_fe_settled": settled(self), "_fe_memory": memory_of(self)}
+        vars(own).update(vars(self), **remembered, _fe_names=(), _fe_layout=layout, _fe_rank=rank)
+        size, arguments = by_position(*self._fe_named, layout)
+        own._fe_parse(size, **arguments)
+        return own
 
     def _fe_configure(
         self,
@@ -80,6 +103,16 @@ class TilingSlicer(Slicer):
         return axes
 
     def _fe_lengths(self, context: PlanContext) -> dict[int, int]:
+        if self._fe_names:
+            raise SlicingError(
+                f"its windows go by the names {list(self._fe_names)}, which only a DataArray in `sliced`, a Network or "
+                "forward_slicers has. Use one of those, or give the windows by position."
+            )
+        if self._fe_rank not in (None, len(context.shape)):
+            raise SlicingError(
+                f"its windows go by name, but the level around it has changed the rank from {self._fe_rank} to "
+                f"{len(context.shape)}, so the names are lost. Give the windows by position."
+            )
         for label, shape in context.shapes.items():
             if not self._fe_fits(len(shape)):
                 raise SlicingError(
@@ -166,8 +199,31 @@ class TilingSlicer(Slicer):
         is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
         return skippers_fill if is_unset else self._fe_fill_for(key)
 
-    def _fe_row_scale(self, key: Key) -> Fraction:
-        return self._fe_scale[key].get(0, Fraction(1))
+    def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
+        first = 0 if rank is None or 0 in self._fe_cut else -rank - len(self._fe_squeezed)
+        return self._fe_scale[key].get(first, Fraction(1))
+
+    def _fe_dropped_axes(self) -> Sequence[int]:
+        return self._fe_squeezed
+
+    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+        """A result's cells divide the input's extent evenly, less what a valid model takes off."""
+        whole, found = input_shape(plan), {}
+        cut = [axis % len(whole) for axis in self._fe_cut]
+        try:
+            places, _ = self._fe_output_axes(path, len(whole), cut, shape[len(self._fe_squeezed) :])
+        except SlicingError:  # A subclass has merged them in a way of its own.
+            return {}
+        for axis, source, at in zip(self._fe_cut, cut, places, strict=True):
+            scale, (lost, slack) = self._fe_scale[path][axis], self._fe_loss(axis)
+            is_placed = abs(shape[at] - (whole[source] - 2 * lost) * scale) < max(1, slack * scale)
+            grid = (float(lost + (1 / scale - 1) / 2), float(1 / scale)) if is_placed else ()
+            found[at] = ResultAxis(shape[at], source, *grid)
+        return found
+
+    def _fe_loss(self, axis: int) -> tuple[int, int]:
+        """The input cells without an output at each end, and by how many a model may round the rest."""
+        return 0, 0
 
     def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         merged = list(merged)

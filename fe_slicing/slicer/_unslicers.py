@@ -1,13 +1,16 @@
 """Slicers that only merge. They run beside a slicer that cuts."""
 
 from fe_slicing.backend._base import Tensor
-from fe_slicing.config._arguments import Key, integer, key
+from fe_slicing.config._arguments import Key, KeyPath, integer, key
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._joins import JoinMerger
 from fe_slicing.merge._reductions import MeanMerger, ReduceMerger
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._chunking import joined_axis
+from fe_slicing.wrappers._base import ResultAxis
 
 
 class _Unslicer(Slicer):
@@ -121,6 +124,9 @@ class _JoinUnslicer(_Unslicer):
     def __init__(self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(unslice, mode, ds_id)
         self._fe_axis = integer(axis, "axis")
+
+    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+        return joined_axis(plan, self._fe_axis, shape)
 
 
 class ConcatUnslicer(_JoinUnslicer):

@@ -72,10 +72,12 @@ def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedu
     sizes = [np.diff(own).tolist() for own in edges]
     slab, firsts, largest = _Extent(sizes), [0], 0
     for start, stop in itertools.pairwise([*starts.tolist(), len(turns)]):
-        before, cells, own = list(slab.lengths), slab.cells, boxes[start:stop].tolist()
-        slab.add(own)
+        own, before = boxes[start:stop].tolist(), slab.lengths.copy()
+        if not slab.add(own):
+            continue
+        cells = math.prod(before)
         is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
-        if cells and slab.cells > cells and (slab.cells > most or is_next_row):
+        if cells and (slab.cells > most or is_next_row):
             firsts.append(start)
             (slab := _Extent(sizes)).add(own)
         largest = max(largest, slab.cells)
@@ -97,7 +99,9 @@ class _Extent:
     def cells(self) -> int:
         return math.prod(self.lengths)
 
-    def add(self, boxes: Iterable[list[list[int]]]) -> None:
+    def add(self, boxes: Iterable[list[list[int]]]) -> bool:
+        """Returns whether that made it larger."""
+        has_grown = False
         for box in boxes:
             for axis, (low, high) in enumerate(box):
                 if (low, high) not in self._spans[axis]:
@@ -105,3 +109,5 @@ class _Extent:
                     new = set(units_in((low, high), len(self._sizes[axis]))) - self._units[axis]
                     self._units[axis] |= new
                     self.lengths[axis] += sum(self._sizes[axis][unit] for unit in new)
+                    has_grown = has_grown or bool(new)
+        return has_grown

@@ -70,9 +70,11 @@ class Blocks:
 
     Attributes:
         levels: The first slicer's levels of nesting.
-        count: The pieces of its plan.
+        plans: One for each slicer that cuts.
+        count: The pieces of the first.
         kept: For each of those, whether the masks keep it; or None if there is no mask.
         targets: The outputs, once `probe` has run.
+        owners: The slicer that merges each, likewise.
         renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
         sources: The data, with Slabs for the lazy arrays that are cut. All reads of the calling process go through it.
@@ -91,9 +93,9 @@ class Blocks:
     ) -> None:
         self.function, self.slicers, self.data, self.directory = function, slicers, dict(data), directory
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
-        self._plans, self.cut_keys = batch.plans, list(batch.cut_by)
-        self.count, self.kept = len(self._plans[0]), kept_of(self._plans[0])
-        pairs = zip(batch.cutters, self._plans, strict=True)
+        self.plans, self.cut_keys = batch.plans, list(batch.cut_by)
+        self.count, self.kept = len(self.plans[0]), kept_of(self.plans[0])
+        pairs = zip(batch.cutters, self.plans, strict=True)
         unslicers = unslicers_needs(slicers, batch, outputs)
         levels = [levels_for(slicer, plan, bool(batch.skippers), outputs, unslicers) for slicer, plan in pairs]
         self.levels, self.splits = levels[0], splits_of(batch, levels)
@@ -102,6 +104,7 @@ class Blocks:
         if not all(map(is_array, self.cut_leaves)):
             raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
         self.targets: dict[Key, Target] = {}
+        self.owners: Mapping[Key, KeyedSlicer] = {}
         self.renumbered: dict[Key, KeyedSlicer] = {}
         self.piece_cells = (0, 1)
         self._fitted: dict[int, int] = {}
@@ -124,15 +127,15 @@ class Blocks:
 
     def _reader(self, owned: Owned | None, data: Data, skips: bool) -> BatchReader:
         options = self._reading(owned, ReadOptions(gradients=False, skips=skips))
-        return BatchReader(self.slicers, data, options, plans=self._plans)
+        return BatchReader(self.slicers, data, options, plans=self.plans)
 
     def cell_in(self, array: Any, place: float) -> list[int]:
         """A cell that far through a cut array, from 0 to 1; under a mask, in the kept piece that far through those."""
         shape = shape_of(array)
-        if self.kept is None or not self.kept.any() or len(shape) != len(whole := input_shape(self._plans[0])):
+        if self.kept is None or not self.kept.any() or len(shape) != len(whole := input_shape(self.plans[0])):
             return [int(place * length) for length in shape]
         indices = np.flatnonzero(self.kept)
-        window = self._plans[0].piece(int(indices[int(place * len(indices))])).window
+        window = self.plans[0].piece(int(indices[int(place * len(indices))])).window
         return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
 
     def read(self, owned: Owned) -> dict[Key, Any]:
@@ -178,8 +181,8 @@ class Blocks:
         """For each block's table, the final ids of its own."""
         owner, target = self.renumbered[key], self.targets[key]
         number = self._reader(None, self.data, skips=False).number_of(owner)
-        context = in_run(MergeContext(key=key, count=self.count), self._plans[0])
-        merger = leaf_merger(make_merger(owner, None if number is None else self._plans[number], context))
+        context = in_run(MergeContext(key=key, count=self.count), self.plans[0])
+        merger = leaf_merger(make_merger(owner, None if number is None else self.plans[number], context))
         found = iter(merger.renumber(filled) if (filled := list(filter(None, tables))) else ())
         lookups = [np.asarray(next(found) if table else [0]) for table in tables]
         if (largest := max(lookup.max() for lookup in lookups)) > np.iinfo(target.dtype).max:
@@ -218,7 +221,7 @@ class Blocks:
             reading, halving = self._reading(owned, options.reading), Halving(self._fitted)
             options = replace(options, reading=reading, progress=False, home=Place(NUMPY), halving=halving)
             options = replace(options, note=note, opened=mergers.__setitem__)
-            return call.owners, run(self.slicers, data, watched, call.owners, options, self._plans)
+            return call.owners, run(self.slicers, data, watched, call.owners, options, self.plans)
 
     def _note_size(self, group: Group, outputs: Outputs) -> None:
         arrays = list(filter(is_array, nest.leaves((dict(outputs.apart), dict(outputs.joined)))))
@@ -234,6 +237,7 @@ class Blocks:
         mergers: dict[Key, Merger] = {}
         [data] = self.read_in_turn([owned := self._first_live_block()], self.probing_bytes, self.sources)
         owners, results = self._run(owned, data, placements, mergers)
+        self.owners = owners
         for key, result in results.items():
             if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
                 raise SlicingError(
@@ -263,12 +267,12 @@ class Blocks:
 
     def _first_live_block(self) -> Owned:
         options = ReadOptions(gradients=False, directory=self.directory, slab_bytes=self.probing_bytes)
-        with contextlib.closing(BatchReader(self.slicers, self.data, options, plans=self._plans)) as batch:
+        with contextlib.closing(BatchReader(self.slicers, self.data, options, plans=self.plans)) as batch:
             first = 0 if self.kept is None else int(self.kept.argmax())
             if any(level.skips for level in batch.skippers):
                 batch.follow_sources()
                 first = next((indices[0] for _, indices, _, is_skipped in batch.pieces() if not is_skipped), first)
-        levels = levels_of(self._plans[0], first)
+        levels = levels_of(self.plans[0], first)
         return self.smallest_around(
             tiling_of(levels[s.level][0]).numbers_of(levels[s.level][1])[s.number] for s in self.splits
         )

@@ -20,6 +20,14 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import index_within
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.store._blocks import Target
+from fe_slicing.store._groups import (
+    add_missing_groups,
+    group_version,
+    groups_around,
+    refresh_listings,
+    without_format_warnings,
+)
+from fe_slicing.store._labelled import RECORD, VARIABLES, create_group, open_labelled
 
 _CHUNK_BYTES = 1 << 21
 CHUNK_LOCK = "chunks.lock"
@@ -32,7 +40,8 @@ class Format(ABC):
         """Whether `path` is such an array and nothing more, so that replacing it loses nothing else."""
 
     @abstractmethod
-    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None: ...
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
+        """`labels` is None, or a DataArray whose dimensions and coordinates are kept if the format can."""
 
     @abstractmethod
     def write(self, path: Path, index: tuple[slice, ...], values: np.ndarray) -> None: ...
@@ -44,6 +53,16 @@ class Format(ABC):
     @abstractmethod
     def open(self, path: Path) -> Any:
         """The array, for reading."""
+
+    def result(self, path: Path) -> Any:
+        """What the caller gets."""
+        return self.open(path)
+
+    def make_way(self, path: Path) -> None:  # noqa: B027 - only in a group is the work done elsewhere.
+        """The result is about to get its name."""
+
+    def announce(self, path: Path) -> None:  # noqa: B027 - only a group lists what is in it.
+        """The result is in place."""
 
     def has_all_of(self, path: Path, index: Index) -> bool:
         """Whether every cell of a region is really stored, and none is made up when it is read."""
@@ -58,50 +77,81 @@ class Format(ABC):
 
 
 class _Zarr(Format):
-    def __init__(self) -> None:
-        self._zarr = require("zarr", "zarr")
+    """An array, or for a result with labels a group that holds it. `version` is Zarr's format."""
+
+    def __init__(self, version: int) -> None:
+        require("zarr", "zarr")
+        self._version = version
+
+    @property
+    def _zarr(self) -> Any:
+        return require("zarr", "zarr")
+
+    def _labels(self, path: Path) -> Mapping[str, Any]:
+        """The attributes of a group, and none of an array."""
+        return self._zarr.open_group(str(path), mode="r", use_consolidated=False).attrs if group_version(path) else {}
+
+    def _array_in(self, path: Path) -> Path:
+        attrs = self._labels(path)
+        return path / json.loads(attrs[VARIABLES])[0] if VARIABLES in attrs else path
 
     def holds_array(self, path: Path) -> bool:
         try:
             self.open(path)
         except Exception:  # Zarr's errors for a group, a file and broken metadata share no other base.
             return False
-        return all(re.fullmatch(r"zarr\.json|\.zarray|\.zattrs|c|(c\.)?[\d.]+", entry.name) for entry in path.iterdir())
+        variables = map(re.escape, json.loads(self._labels(path).get(VARIABLES, "[]")))
+        expected = "|".join([r"zarr\.json|\.z(array|attrs|group|metadata)", *(list(variables) or [r"c|(c\.)?[\d.]+"])])
+        return all(re.fullmatch(expected, entry.name) for entry in path.iterdir())
 
-    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None:
-        fill = None
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
+        options: dict[str, Any] = {"attributes": {RECORD: record}, "fill_value": 0, "zarr_format": self._version}
         with contextlib.suppress(SlicingError):  # A fill that no cell gets need not fit.
-            fill = dtypes.representable(target.fill, target.dtype, "fill")
+            options["fill_value"] = dtypes.representable(target.fill, target.dtype, "fill")
+        if self._version == 2:  # As in format 3, and as OME-Zarr asks.
+            options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
+        if labels is not None:
+            options.update(create_group(path, labels, record, self._version))
+        chunks = _chunks(target.shape, block, np.dtype(target.dtype).itemsize)
         self._zarr.create_array(
-            str(path),
-            shape=target.shape,
-            dtype=target.dtype,
-            chunks=_chunks(target.shape, block, np.dtype(target.dtype).itemsize),
-            fill_value=fill,
-            attributes={"fe_slicing": record},
+            str(self._array_in(path)), shape=target.shape, dtype=target.dtype, chunks=chunks, **options
         )
+        if labels is not None:
+            with without_format_warnings():
+                self._zarr.consolidate_metadata(str(path))
 
     def write(self, path: Path, index: Index, values: np.ndarray) -> None:
+        lock, path = path.with_name(CHUNK_LOCK), self._array_in(path)
         array = self._zarr.open_array(str(path), mode="r+")
         shares_chunks = any(
             part.start % chunk or (part.stop % chunk and part.stop < length)
             for part, chunk, length in zip(index, array.chunks, array.shape, strict=True)
         )
-        with filelock.FileLock(path.with_name(CHUNK_LOCK)) if shares_chunks else contextlib.nullcontext():
+        with filelock.FileLock(lock) if shares_chunks else contextlib.nullcontext():
             for part in _worth_writing(array, path, index, values):
                 array[part] = values[index_within(part, array.shape, [own.start for own in index])]
 
     def record(self, path: Path) -> Any:
-        return self.open(path).attrs.get("fe_slicing")
+        attrs = self._labels(path)
+        return json.loads(attrs[RECORD]) if RECORD in attrs else self.open(path).attrs.get(RECORD)
 
     def open(self, path: Path) -> Any:
-        return self._zarr.open_array(str(path), mode="r")
+        return self._zarr.open_array(str(self._array_in(path)), mode="r")
+
+    def result(self, path: Path) -> Any:
+        return self.open(path) if (array := self._array_in(path)) == path else open_labelled(path, array.name)
+
+    def make_way(self, path: Path) -> None:
+        add_missing_groups(path)
+
+    def announce(self, path: Path) -> None:
+        refresh_listings(path)
 
     def has_all_of(self, path: Path, index: Index) -> bool:
-        return all(file.exists() for _, file in _chunk_files(self.open(path), path, index))
+        return all(file.exists() for _, file in _chunk_files(self.open(path), self._array_in(path), index))
 
     def remove_unreadable(self, path: Path, regions: Sequence[Index]) -> None:
-        array = self.open(path)
+        array, path = self.open(path), self._array_in(path)
         for position, file in {found for index in regions for found in _chunk_files(array, path, index)}:
             try:
                 if file.exists():
@@ -123,7 +173,10 @@ def _worth_writing(array: Any, path: Path, index: Index, values: np.ndarray) -> 
     """Zarr stores no chunk that holds only its fill, but is slow to find that out. A mask leaves many."""
     if not values.ndim or values.itemsize > 8:
         return [index]
-    bits, fill = (np.asarray(x, values.dtype).view(f"u{values.itemsize}") for x in (values, array.fill_value))
+    bits, fill = (
+        np.asarray(x, values.dtype).view(f"u{values.itemsize}")
+        for x in (values, 0 if array.fill_value is None else array.fill_value)
+    )
     chunks, parts = list(_chunk_files(array, path, index)), []
     for position, file in chunks:
         spans = zip(position, array.chunks, index, strict=True)
@@ -161,7 +214,7 @@ class _Npy(Format):
         except (OSError, ValueError, EOFError):
             return False
 
-    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any]) -> None:
+    def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
         np.lib.format.open_memmap(path, "w+", target.dtype, target.shape).flush()
         with path.open("r+b") as file:  # Where glibc stands in for fallocate, it must read, and cannot append.
             file.seek(0, os.SEEK_END)
@@ -201,6 +254,13 @@ def _reserve(file: int, size: int) -> None:
 
 
 def format_for(path: Path) -> Format:
-    if path.suffix not in (".zarr", ".npy"):
-        raise SlicingError(f"Cannot tell which format to write to {path}. End the name in .zarr or .npy.")
-    return _Zarr() if path.suffix == ".zarr" else _Npy()
+    if path.suffix == ".npy":
+        return _Npy()
+    if (groups := groups_around(path)) and not re.match(r"zarr\.json$|\.|__", path.name):
+        return _Zarr(group_version(groups[-1]) or 3)
+    if path.suffix != ".zarr":
+        raise SlicingError(
+            f"Cannot tell which format to write to {path}. End the name in .zarr or .npy, or name an array inside a "
+            "Zarr group that exists."
+        )
+    return _Zarr(3)

@@ -20,15 +20,12 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.store._blocks import Target
 from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._formats import CHUNK_LOCK, format_for
+from fe_slicing.store._groups import folder_for
 
 FORMAT, VERSION = "fe_slicing store", 2
 _DATA = r"data(\.[0-9a-f]{32})?"
 _OURS = rf"{_DATA}|old|drafts|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
 _WHOLE = b"whole"
-
-
-def folder_for(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
 
 
 def _is_ours(folder: Path) -> bool:
@@ -121,8 +118,8 @@ class Journal:
     def _refuse_other_contents(self) -> None:
         if self.path.exists() and not self.format.holds_array(self.path):
             raise SlicingError(
-                f"{self.path} exists, and is not just a {self.path.suffix} array, so it is never replaced. Choose "
-                "another path."
+                f"{self.path} exists, and is not just a {self.path.suffix or 'Zarr'} array, so it is never "
+                "replaced. Choose another path."
             )
 
     def _arrays(self) -> list[Path]:
@@ -183,7 +180,7 @@ class Journal:
             with replacing(self._intent) as partial:
                 partial.touch()
 
-    def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int]) -> None:
+    def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int], labels: Any) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
         self.record, self.done, self.drafts.done = None, {}, set()
         self.declare()
@@ -191,10 +188,10 @@ class Journal:
         # A task of an earlier job may still be running, and knows only that job's name.
         self.data = self._folder / f"data.{uuid.uuid4().hex}"
         try:
-            self.format.create(self.data, target, block, record)
+            self.format.create(self.data, target, block, record, labels)
             with replacing(self._file) as partial:
                 partial.write_text(json.dumps({**record, "data": self.data.name}) + "\n")
-        except OSError:
+        except Exception:
             self._clear()
             raise
         self._intent.unlink(missing_ok=True)
@@ -219,5 +216,7 @@ class Journal:
             self._append(_WHOLE)
             if self.path.is_dir():  # One rename cannot replace a directory.
                 self.path.rename(self._old)
+            self.format.make_way(self.path)
             self.data.replace(self.path)
+        self.format.announce(self.path)
         self._clear()

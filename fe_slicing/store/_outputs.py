@@ -15,7 +15,7 @@ from fe_slicing.backend._places import is_array
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.sources._locations import Location, Storage, is_from, is_zarr, on_disk, storage_of
-from fe_slicing.store._journal import folder_for
+from fe_slicing.store._groups import folder_for
 
 
 class _Mapped(NamedTuple):

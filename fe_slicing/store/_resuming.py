@@ -33,7 +33,7 @@ def _cut_leaves(blocks: Blocks, data: Mapping[Key, Any]) -> Iterator[tuple[str, 
         yield from zip(nest.Structure(value).paths(f"input {key!r}"), nest.leaves(value), strict=True)
 
 
-def plan_record(blocks: Blocks) -> dict[str, str]:
+def plan_record(blocks: Blocks, labels: Mapping[Key, Any]) -> dict[str, str]:
     """All that decides which values go where, apart from the model and the data, as readable text."""
     record = {}
     for number, own in enumerate(level for top in blocks.slicers for level in top.cutters()):
@@ -49,6 +49,7 @@ def plan_record(blocks: Blocks) -> dict[str, str]:
     record.update(
         {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
     )
+    record.update({f"the dimensions of output {key!r}": str(own.dims) for key, own in labels.items()})
     return record
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from fe_slicing.engine._auto import logger
 from fe_slicing.engine._function import Function
 from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
+from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._locations import pinned
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
 from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
+from fe_slicing.store._labelled import labels_of
 from fe_slicing.store._outputs import check_outputs
 from fe_slicing.store._resuming import (
     forget_damaged,
@@ -48,6 +51,8 @@ def store(
         for key, place in given.items()
     }
     budget, slicers = parse_memory(memory), function.slicers_for(data)
+    labelling = partial(labels_of, slicers=slicers, data=data)
+    slicers, data = unwrapped(slicers, data)
     check_streaming(slicers)
     cut = {key for slicer in slicers for key in slicer.cuts}
     data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
@@ -64,9 +69,9 @@ def store(
         }
         for journal in journals.values():
             journal.declare()
-        sizes, slab_bytes, arrays = _prepare(blocks, outs, journals, budget, client is not None)
+        sizes, slab_bytes, arrays = _prepare(blocks, outs, journals, budget, client is not None, labelling)
         everything, unfinished = blocks.divided(sizes), {key: j for key, j in journals.items() if not j.is_finished}
-        writers = {**arrays, **{key: FileWriter(j.path, j.data) for key, j in unfinished.items()}}
+        writers = {**arrays, **{key: FileWriter(j.format, j.data) for key, j in unfinished.items()}}
         drafts = {
             key: unfinished[key].drafts
             if key in unfinished
@@ -80,7 +85,8 @@ def store(
         for journal in journals.values():
             journal.publish()
     opened = {
-        key: journals[key].format.open(journals[key].path) if key in journals else place for key, place in given.items()
+        key: journals[key].format.result(journals[key].path) if key in journals else place
+        for key, place in given.items()
     }
     return nest.rebuilder(out)(opened) if is_several else opened[0]
 
@@ -108,7 +114,12 @@ def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[A
 
 
 def _prepare(
-    blocks: Blocks, outs: Mapping[Key, Any], journals: Mapping[Key, Journal], memory: int, is_on_cluster: bool
+    blocks: Blocks,
+    outs: Mapping[Key, Any],
+    journals: Mapping[Key, Journal],
+    memory: int,
+    is_on_cluster: bool,
+    labelling: Callable[[Blocks], dict[Key, Any]],
 ) -> tuple[Sizes, int, dict[Key, ArrayWriter]]:
     """Learn the outputs, choose the blocks and the size of slabs, and have every journal ready for them."""
     samples = input_samples(blocks) if journals else {}
@@ -118,8 +129,13 @@ def _prepare(
             f"The outputs are {list(blocks.targets)} (a bare output is 0), but store was given a place for "
             f"{list(outs)}. Give a dict with a path or an array for each."
         )
-    arrays = {key: ArrayWriter(key, out, blocks.targets[key]) for key, out in outs.items() if key not in journals}
-    plan = plan_record(blocks)
+    labels = labelling(blocks)
+    arrays = {
+        key: ArrayWriter(key, out, blocks.targets[key], labels.get(key))
+        for key, out in outs.items()
+        if key not in journals
+    }
+    plan = plan_record(blocks, labels)
     budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0))
     if (sizes := resumed_sizes(plan, journals, budget, memory)) is None:
         columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if is_on_cluster]
@@ -140,7 +156,7 @@ def _prepare(
         for (axis, _, step, _), size in zip(target.tracks, sizes, strict=True):
             block[axis] = size * step
         record = {"format": FORMAT, "version": VERSION, "plan": {**plan, "this output": repr(key)}}
-        journal.start({**record, "block": list(sizes), "samples": samples}, target, block)
+        journal.start({**record, "block": list(sizes), "samples": samples}, target, block, labels.get(key))
     extra = 100 * (budget.repeated(sizes) - 1)
     logger.info(
         "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count

@@ -19,7 +19,7 @@ from fe_slicing.sources._chunks import in_whole_chunks
 from fe_slicing.sources._locations import is_zarr
 from fe_slicing.store._blocks import Blocks, Owned, Results, Target
 from fe_slicing.store._drafts import Draft
-from fe_slicing.store._formats import format_for
+from fe_slicing.store._formats import Format
 
 _MOST_ENCODED_BYTES = 1 << 22
 # To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
@@ -39,17 +39,22 @@ def checksum(values: np.ndarray) -> int:
 
 @dataclass(frozen=True)
 class FileWriter:
-    final: Path
+    format: Format
     data: Path
 
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
-        format_for(self.final).write(self.data, index, values)
+        self.format.write(self.data, index, values)
 
 
 class ArrayWriter:
-    def __init__(self, key: Key, array: Any, target: Target) -> None:
+    def __init__(self, key: Key, array: Any, target: Target, labels: Any) -> None:
         self._key, self._array = key, array
         self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
+        dims = getattr(array, "dims", None)
+        if labels is not None and isinstance(dims, tuple) and dims != labels.dims and set(dims) == set(labels.dims):
+            raise SlicingError(
+                f"The output {key!r} has the dimensions {labels.dims}, but its array has {dims}. Transpose that."
+            )
         if hasattr(array, "shape") and shape_of(array) != target.shape:
             raise SlicingError(
                 f"The output {key!r} has shape {target.shape}, but its array has {shape_of(array)}. Give one that "

@@ -1,0 +1,108 @@
+"""The interface for a kind of wrapped array."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.errors import SlicingError
+
+
+@dataclass(frozen=True)
+class ResultAxis:
+    """Where one axis of a result lies in the input. Positions count input cells, whose centres are at 0, 1, 2...
+
+    Attributes:
+        length: Its cells.
+        source: The axis of the input that it stands for, or None.
+        start: The centre of its first cell. It is None, as `step` is, if the cells are uneven or their places unknown.
+        step: The distance from one cell's centre to the next.
+        is_unchanged: Whether its cells are just those of the input.
+        centres: The centre of each cell, or None if that is unknown, as where the model has changed the channels.
+
+    Example:
+        >>> fs.ResultAxis(3, source=1, start=0.5, step=2).centres
+        array([0.5, 2.5, 4.5])
+    """
+
+    length: int
+    source: int | None = None
+    start: float | None = None
+    step: float | None = None
+    is_unchanged: bool = False
+    _centres: np.ndarray | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def centres(self) -> np.ndarray | None:
+        return (
+            self._centres
+            if self.start is None or self.step is None
+            else self.start + self.step * np.arange(self.length)
+        )
+
+
+def axis_through(source: int, centres: np.ndarray, step: float) -> ResultAxis:
+    """The axis with these centres. They may be `step` apart."""
+    if (np.diff(centres) == step).all():
+        return ResultAxis(len(centres), source, float(centres[0]), step)
+    if len(gaps := np.unique(np.diff(centres))) == 1:
+        return ResultAxis(len(centres), source, float(centres[0]), float(gaps[0]))
+    return ResultAxis(len(centres), source, _centres=centres)
+
+
+class Wrapper(ABC):
+    """Takes the metadata off one kind of array before it is cut, and puts it on the results.
+
+    Implement `owns` and `unwrap`, and `wrap` if results are to be of the same kind. The model gets bare pieces.
+
+    Example:
+        >>> class Recording:
+        ...     def __init__(self, samples, rate): self.samples, self.rate = samples, rate
+        >>> class RecordingWrapper(fs.Wrapper):
+        ...     def owns(self, x): return isinstance(x, Recording)
+        ...     def unwrap(self, x): return x.samples
+        ...     def wrap(self, result, like, axes):
+        ...         return Recording(result, like.rate / axes[-1].step) if axes[-1].step else result
+        >>> fs.register_wrapper(RecordingWrapper())
+        >>> fs.sliced(lambda x: x[::2], fs.SlidingSlicer((4,), scale=0.5))(Recording(np.ones(8), 16_000)).rate
+        8000.0
+    """
+
+    _fe_needs_names = False  # Whether it is left alone under windows that go by position.
+    _fe_is_picture = False  # Whether it is cut beside other arguments only if a key names it.
+
+    @abstractmethod
+    def owns(self, x: Any) -> bool:
+        """Whether `x` is of this kind. The answer must depend on its type alone."""
+
+    @abstractmethod
+    def unwrap(self, x: Any) -> Any:
+        """The array in `x`, of any framework or lazy. It is never written to."""
+
+    def wrap(self, result: Any, like: Any, axes: Sequence[ResultAxis]) -> Any:
+        """One merged array with whatever metadata of the input `like` still holds; or bare, if too little does.
+
+        It is not asked about records, nor about the sums and means of pieces.
+        """
+        return result
+
+    def axis_names(self, x: Any) -> Sequence[Hashable] | None:
+        """The names by which windows may be given."""
+        return None
+
+    def transpose(self, x: Any, names: Sequence[Hashable]) -> Any:
+        """`x` with its axes in that order, to match another key."""
+        raise SlicingError(
+            f"its axes are {self.axis_names(x)}, and the first key needs them as {tuple(names)}. Transpose it, or give "
+            f"{type(self).__name__} a transpose method."
+        )
+
+
+def is_picture(wrapper: Wrapper | None) -> bool:
+    return wrapper is not None and wrapper._fe_is_picture
+
+
+def applies(wrapper: Wrapper, by_name: bool) -> bool:
+    return by_name or not wrapper._fe_needs_names

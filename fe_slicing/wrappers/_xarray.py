@@ -1,0 +1,152 @@
+"""xarray's DataArray, with the georeferencing that rioxarray and the CF conventions put on it."""
+
+import copy
+import itertools
+import re
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._registry import backend_of
+from fe_slicing.wrappers._base import ResultAxis, Wrapper
+
+Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
+# These describe the input's values, which the model has replaced: a result's 0 is no longer "no data".
+_OF_VALUES = re.compile(
+    r"_FillValue|missing_value|fill_value|nodata(vals)?|_Unsigned|scales|offsets|valid_(range|min|max)|actual_range|flag_\w+|STATISTICS_\w+"
+)
+_OF_CELLS = {"transform", "res", "resolution", "step", "spacing", "bounds", "actual_range", "gcps", "rpcs"}
+_NEUTRAL = {"scale_factor": 1, "add_offset": 0}
+_MAP_AXES = {
+    "X": ("x", "longitude", "lon", "projection_x_coordinate"),
+    "Y": ("y", "latitude", "lat", "projection_y_coordinate"),
+}
+
+
+class XarrayWrapper(Wrapper):
+    _fe_needs_names = True
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, sys.modules["xarray"].DataArray | sys.modules["xarray"].Dataset)
+
+    def unwrap(self, x: Any) -> Any:
+        """`data` would read a file whole."""
+        return x.data if x._in_memory or x.chunks else x.variable
+
+    def axis_names(self, x: Any) -> Sequence[Hashable]:
+        if isinstance(x, Mapping):
+            raise TypeError(
+                "a Dataset is several arrays. Pass one, as in ds['name']; or ds.to_dataarray(), or dict(ds)."
+            )
+        return x.dims
+
+    def transpose(self, x: Any, names: Sequence[Hashable]) -> Any:
+        return x.transpose(*names)
+
+    def wrap(self, result: Any, like: Any, axes: Sequence[ResultAxis]) -> Any:
+        if backend_of(result).is_live(result, gradients=True):
+            return result
+        spare = (name for number in itertools.count() if (name := f"dim_{number}") not in {*like.dims, *like.coords})
+        dims = [next(spare) if axis.source is None else like.dims[axis.source] for axis in axes]
+        own = {name: axis for name, axis in zip(dims, axes, strict=True) if axis.source is not None}
+        wrapped = sys.modules["xarray"].DataArray(to_number(result), _coordinates(like, own), dims)
+        wrapped.name, wrapped.attrs = like.name, _attributes(like, own)
+        if "grid_mapping" in like.encoding:  # The rest of the encoding says how the input's values were stored.
+            wrapped.encoding["grid_mapping"] = like.encoding["grid_mapping"]
+        return wrapped
+
+
+def _is_resampled(axes: Axes) -> bool:
+    return any(not axis.is_unchanged and axis.centres is not None for axis in axes.values())
+
+
+def _attributes(like: Any, axes: Axes) -> dict[Any, Any]:
+    changed = [length for name, length in like.sizes.items() if name not in axes or not axes[name].is_unchanged]
+    is_moved = _is_resampled(axes) or any(name not in axes or not axes[name].is_unchanged for name in _map_dims(like))
+
+    def holds(name: Any, value: Any) -> bool:
+        if name in _NEUTRAL:
+            return np.array_equal(value, _NEUTRAL[name])
+        if name in _OF_CELLS - {"actual_range"}:
+            return not is_moved
+        is_by_band = isinstance(value, tuple | list) and len(value) in changed
+        return not is_by_band and not _OF_VALUES.fullmatch(str(name))
+
+    return {name: copy.deepcopy(value) for name, value in like.attrs.items() if holds(name, value)}
+
+
+def _coordinates(like: Any, axes: Axes) -> Any:
+    unchanged = {name for name, axis in axes.items() if axis.is_unchanged}
+    changed = {name: own.variable for name, own in like.coords.items() if not unchanged.issuperset(own.dims)}
+    kept = like.coords.to_dataset().drop_vars(list(changed)).copy()
+    for variable in kept.variables.values():
+        if "GeoTransform" in variable.attrs or "gcps" in variable.attrs:
+            variable.attrs = _georeferenced(variable.attrs, like, axes)
+    moved = {name: _moved(variable.to_base_variable(), axes) for name, variable in changed.items()}
+    return kept.assign_coords({name: variable for name, variable in moved.items() if variable is not None}).coords
+
+
+def _moved(variable: Any, axes: Axes) -> Any:
+    """A coordinate at the centres of the result's cells, or None if it has no value there."""
+    if any(name not in axes or axes[name].centres is None for name in variable.dims):
+        return None
+    values = variable.values
+    for at, name in enumerate(variable.dims):
+        if values is not None and not axes[name].is_unchanged:
+            values = _interpolated(values, axes[name].centres, at)
+    attrs = {name: value for name, value in variable.attrs.items() if name not in _OF_CELLS}
+    return None if values is None else type(variable)(variable.dims, values, attrs)
+
+
+def _interpolated(values: np.ndarray, centres: Any, axis: int) -> np.ndarray | None:
+    length, whole = values.shape[axis], centres.astype(int)
+    if (whole == centres).all() and centres.min() >= 0 and centres.max() < length:
+        return values.take(whole, axis)
+    if values.dtype.kind not in "iufMm" or length < 2:
+        return None
+    values = values.astype(np.result_type(values, "m8[us]" if values.dtype.kind in "Mm" else float))
+    steps = np.diff(values, axis=axis)
+    if not _is_smooth(steps.astype(float), axis):
+        return None
+    below = whole.clip(0, length - 2)
+    shares = (centres - below).reshape(-1, *[1] * (values.ndim - axis - 1))
+    return values.take(below, axis) + steps.take(below, axis) * shares
+
+
+def _is_smooth(steps: np.ndarray, axis: int) -> bool:
+    """Nothing lies between two labels, and 0 does not lie between the longitudes 179 and -179."""
+    if ((steps >= 0).all(axis) | (steps <= 0).all(axis)).all():
+        return True
+    return bool(np.abs(np.diff(steps, axis=axis)).max(initial=0) <= np.abs(steps).max() / 2)
+
+
+def _map_dims(like: Any) -> list[Hashable]:
+    """The dimensions of x and y, or none."""
+
+    def is_axis(name: Hashable, letter: str) -> bool:
+        attrs = like.coords[name].attrs if name in like.coords else {}
+        return attrs.get("axis") == letter or bool({name, attrs.get("standard_name")} & {*_MAP_AXES[letter]})
+
+    found = [[name for name in like.dims if is_axis(name, letter)] for letter in _MAP_AXES]
+    return [names[0] for names in found] if all(len(names) == 1 for names in found) else []
+
+
+def _georeferenced(attrs: Mapping[Any, Any], like: Any, axes: Axes) -> dict[Any, Any]:
+    """The attributes of a grid mapping. Its CRS always holds, and GDAL's transform goes by the corners of cells."""
+    own = [axes.get(name, ResultAxis(0)) for name in _map_dims(like) or like.dims]
+    if all(axis.is_unchanged for axis in own):
+        return dict(attrs)
+    kept = {name: value for name, value in attrs.items() if name not in {"GeoTransform", *_OF_CELLS}}
+    if "GeoTransform" in attrs and _map_dims(like) and all(axis.step is not None for axis in own):
+        to_input = np.eye(3)
+        for number, axis in enumerate(own, 1):
+            to_input[number, [0, number]] = axis.start + 0.5 - axis.step / 2, axis.step  # type: ignore[operator]
+        transform = np.array(attrs["GeoTransform"].split(), float).reshape(2, 3) @ to_input
+        kept["GeoTransform"] = " ".join(map(str, transform.ravel().tolist()))
+    return kept
+
+
+WRAPPER = XarrayWrapper()
