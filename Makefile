@@ -11,7 +11,7 @@ demo: $(VENV)/demo.installed
 test: lint
 	$(BIN)/pytest -q -n 2
 
-test-models: $(VENV)/models.installed
+test-models: $(VENV)/test.installed
 	$(BIN)/pytest -q -m models
 
 bench: $(VENV)/bench.installed

@@ -110,7 +110,7 @@ def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
 
 def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
     """The shown axes first, thinned to what a screen can hold, and then any colours."""
-    image = image if is_array(image) else to_number(image)
+    image = image if is_array(image) else np.asarray(image)
     shape, axes, plane = shape_of(image), layout.axes, layout.plane
     if shape[: len(layout.shape)] != layout.shape:
         axes, plane = list(range(len(axes))), {}

@@ -136,3 +136,18 @@ def naive_sliding(fn, x, window, strides, pad_mode="cover", rule="avg", pad_val=
                 rule, lambda v, w=weights: np.average(v, weights=w)
             )(values)
     return merged
+
+
+def onnx_model(kernel, shape):
+    """A convolution on NHWC pictures, whose batch, height and width are fixed."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    nodes = [
+        helper.make_node("Transpose", ["image"], ["first"], perm=[0, 3, 1, 2]),
+        helper.make_node("Conv", ["first", "kernel"], ["mixed"], pads=[1] * 4),
+        helper.make_node("Transpose", ["mixed"], ["scores"], perm=[0, 2, 3, 1]),
+    ]
+    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [*shape, kernel.shape[1]])
+    scores = helper.make_tensor_value_info("scores", TensorProto.FLOAT, [*shape, len(kernel)])
+    graph = helper.make_graph(nodes, "convolution", [image], [scores], [numpy_helper.from_array(kernel, "kernel")])
+    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])

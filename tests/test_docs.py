@@ -21,8 +21,11 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+RUN_AS_ONE = [page for page in PAGES if code_of(page) and page.name != "recipes.md"]  # That has tests of its own.
+
+
 @pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUN_AS_ONE, ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     code = "\n".join(code_of(page))
     assert "assert " in code, "a page's examples should show what holds"

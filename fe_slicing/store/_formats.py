@@ -81,7 +81,7 @@ class _Zarr(Format):
 
     def __init__(self, version: int) -> None:
         require("zarr", "zarr")
-        self._version = version
+        self._zarr_format = version
 
     @property
     def _zarr(self) -> Any:
@@ -105,13 +105,13 @@ class _Zarr(Format):
         return all(re.fullmatch(expected, entry.name) for entry in path.iterdir())
 
     def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
-        options: dict[str, Any] = {"attributes": {RECORD: record}, "fill_value": 0, "zarr_format": self._version}
+        options: dict[str, Any] = {"attributes": {RECORD: record}, "fill_value": 0, "zarr_format": self._zarr_format}
         with contextlib.suppress(SlicingError):  # A fill that no cell gets need not fit.
             options["fill_value"] = dtypes.representable(target.fill, target.dtype, "fill")
-        if self._version == 2:  # As in format 3, and as OME-Zarr asks.
+        if self._zarr_format == 2:  # As in format 3, and as OME-Zarr asks.
             options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
         if labels is not None:
-            options.update(create_group(path, labels, record, self._version))
+            options.update(create_group(path, labels, record, self._zarr_format))
         chunks = _chunks(target.shape, block, np.dtype(target.dtype).itemsize)
         self._zarr.create_array(
             str(self._array_in(path)), shape=target.shape, dtype=target.dtype, chunks=chunks, **options

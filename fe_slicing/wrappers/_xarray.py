@@ -52,7 +52,7 @@ class XarrayWrapper(Wrapper):
         spare = (name for number in itertools.count() if (name := f"dim_{number}") not in {*like.dims, *like.coords})
         dims = [next(spare) if axis.source is None else like.dims[axis.source] for axis in axes]
         own = {name: axis for name, axis in zip(dims, axes, strict=True) if axis.source is not None}
-        wrapped = sys.modules["xarray"].DataArray(to_number(result), _coordinates(like, own), dims)
+        wrapped = sys.modules["xarray"].DataArray(to_number(result), _coordinates(like, own), dims).transpose(*dims)
         wrapped.name, wrapped.attrs = like.name, _attributes(like, own)
         if "grid_mapping" in like.encoding:  # The rest of the encoding says how the input's values were stored.
             wrapped.encoding["grid_mapping"] = like.encoding["grid_mapping"]
