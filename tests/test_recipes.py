@@ -94,7 +94,7 @@ def test_onnx(cook):
 def test_hugging_face(cook, is_pretrained):
     import transformers
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "liver", "is", "normal", "small", "no", "lesion", "seen"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "liver", "is", "normal", "small", "no", "mass", "seen"]
     if not is_pretrained:  # A folder of that name is taken before the hub.
         folder = "sentence-transformers/all-MiniLM-L6-v2"
         transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)

@@ -295,7 +295,7 @@ def dark(x):
 HALVING = fs.SlidingSlicer({"y": 32, "x": 32}, overlap=0.5, scale=0.5, unslice_mode="crop")
 
 
-@pytest.mark.parametrize("chunks", [None, True])
+@pytest.mark.parametrize("chunks", [None, {"y": 16, "x": 16}])
 @pytest.mark.parametrize("stores", [False, True])
 def test_a_geotiff_comes_back_at_half_resolution_with_its_bounds_and_crs(tmp_path, chunks, stores):
     with rioxarray.open_rasterio(geotiff(tmp_path / "in.tif"), chunks=chunks) as x:
