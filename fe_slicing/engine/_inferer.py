@@ -1,5 +1,6 @@
 """Inferer: `sliced` in MONAI's calling convention."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,12 @@ class Inferer:
     """
 
     def __init__(self, slicers: Slicer | Sequence[Slicer], **options: Any) -> None:
+        known = list(inspect.signature(Sliced).parameters)[2:]
+        if strangers := [name for name in options if name not in known]:
+            raise TypeError(
+                f"it has no option {strangers[0]!r}, and takes {known}. MONAI's sw_batch_size is slices_per_call, and "
+                "its roi_size, overlap and mode are SlidingSlicer's window_size, overlap and unslice_mode."
+            )
         self._fe_slicers, self._fe_options = slicers, options
         self._fe_last = self._fe_sliced(abs)  # A wrong option is refused now, and not after an epoch of training.
 

@@ -51,7 +51,10 @@ class Sliced:
         pad_calls: bool = False,
     ) -> None:
         if not callable(fn):
-            raise TypeError(f"sliced takes the model first and the slicers second, but got {fn!r} first.")
+            raise TypeError(
+                f"sliced takes the model first and the slicers second, but got {fn!r} first, which cannot be called. "
+                "If that is the model, pass a function that runs it."
+            )
         self._slicers, self._gradients = listed(slicers), bool(gradients or recompute)
         self._function = Function(
             fn,
@@ -112,7 +115,11 @@ class Sliced:
                 "verify proves nothing here: this sample is a single piece, which any model gives the same result "
                 "for. Pass a larger sample, or use smaller pieces.",
             )
-        whole = run_whole(self._function, batch, call, in_pieces)
+        try:
+            whole = run_whole(self._function, batch, call, in_pieces)
+        except Exception as error:
+            error.add_note("fe_slicing: raised on the whole sample, which verify needs the model to take too.")
+            raise
         kept = [key for key in in_pieces if key not in call.keys.dropped]
         return max(difference(call.owners[key], key, whole[key], in_pieces[key]) for key in kept)
 

@@ -36,7 +36,8 @@ class UnflipMerger(MeanMerger):
         if len(shape) != len(whole) or any(shape[axis] != whole[axis] for axis in piece.axes):
             raise SlicingError(
                 f"a result of shape {shape} cannot be flipped back on axes {piece.axes} of an input of shape "
-                f"{whole}. If it does not move with the input, as class logits do not, merge it with MeanUnslicer."
+                f"{whole}. If it does not move with the input, as class logits do not, merge it with MeanUnslicer. "
+                "If it is a resized map, average the flips in the model."
             )
         value = as_tensor(value)
         if axes := flipped_axes(piece):

@@ -37,6 +37,10 @@ def by_position(
 
     def converted(argument: str, value: Any, may_have_keys: bool = True) -> Any:
         is_by_key = argument in _BY_KEY and isinstance(value, Mapping) and may_have_keys
+        if is_by_key and argument != "unslice_mode" and 0 < len(value.keys() & sizes.keys()) < len(value):
+            raise SlicingError(
+                f"{argument} has the entries {list(value)}. Give it dimensions of {list(sizes)}, or keys."
+            )
         if is_by_key and (argument == "unslice_mode" or not value or not sizes.keys() >= value.keys()):
             return {key: converted(argument, own, False) for key, own in value.items()}
         if argument == "unslice_mode":

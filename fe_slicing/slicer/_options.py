@@ -92,6 +92,7 @@ def sizes(value: Any, name: str, may_be_open: bool = True) -> tuple[Any, ...]:
     """A window or tile size: one entry for each input axis, where `...` stands for any number of uncut axes."""
     if not is_many(value):
         raise TypeError(f"{name} needs one entry per input axis, such as (-1, -1, 64, 64), but got {value!r}.")
+    value = [... if isinstance(e, str) and e == "..." else e for e in value]  # As JSON and YAML must write it.
     entries = tuple(e if e is ... and may_be_open else integer(e, f"Each entry of {name}") for e in value)
     if any(entry < 1 and entry != -1 for entry in numbered(entries, name).values()) or not entries:
         raise SlicingError(

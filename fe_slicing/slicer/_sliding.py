@@ -90,6 +90,8 @@ class SlidingSlicer(TilingSlicer):
         fill: float | Mapping[Any, float] | None = None,
         finish: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
     ) -> None:
+        if isinstance(mode, str) and mode in (*MODES, "constant"):
+            raise SlicingError(f"mode is 'train', 'eval', 'test' or 'infer'. For {mode!r} blending, give unslice_mode.")
         super().__init__(slice, unslice, mode, ds_id)
         self._fe_pad_mode, self._fe_squeezes = choice(pad_mode, "pad_mode", PAD_MODES), bool(squeeze_window)
         self._fe_shape = ByKey.parse(

@@ -92,7 +92,10 @@ def _required_dims(key: Key, part: Any, names: Sequence[Hashable]) -> Dims:
             "none. Pass an xarray DataArray, or give the windows by position."
         )
     if missing := [name for name in names if name not in dims]:
-        raise SlicingError(f"key {key!r} has the dimensions {dims}, and lacks {missing[0]!r}. Correct the name.")
+        raise SlicingError(
+            f"key {key!r} has an array with the dimensions {dims}, which lacks {missing[0]!r}. Correct the name, or leave "
+            "that array out of what is cut."
+        )
     return dims
 
 
@@ -143,7 +146,25 @@ def _matched_mask(masked: KeyedSlicer, data: Data, first: Any) -> Any:
     for name, ours, theirs in _shared_labels(mask, first):
         if len(ours) > 1 and len(theirs) > 1 and (ours[0] < ours[-1]) != (theirs[0] < theirs[-1]):
             raise SlicingError(f"the mask runs along {name!r} in the other direction than the input. Reverse it there.")
+        if _span_apart(ours, theirs):
+            warn(
+                masked.slicer,
+                ("extent", name),
+                f"{masked.name}: the mask's labels along {name!r} run from {ours[0]} to {ours[-1]}, and the input's from "
+                f"{theirs[0]} to {theirs[-1]}, but it is stretched over all of the input. Reindex it to that extent, or "
+                "drop its labels if that is meant.",
+            )
     return wrapper.unwrap(mask if (order := _ordered(own, dims)) == own else wrapper.transpose(mask, order))
+
+
+def _span_apart(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """By more than the larger of their cells, at either end."""
+    kinds = {ours.dtype.kind, theirs.dtype.kind}
+    if not (kinds <= set("iuf") or kinds in ({"M"}, {"m"})) or min(len(ours), len(theirs)) < 2:
+        return False
+    ours, theirs = (own.astype(float) if own.dtype.kind in "iuf" else own for own in (ours, theirs))
+    cell = max(np.abs(np.diff(own)).max() for own in (ours, theirs))
+    return bool(np.abs(ours[[0, -1]] - theirs[[0, -1]]).max() > cell)
 
 
 def _shared_labels(one: Any, other: Any) -> list[tuple[Hashable, np.ndarray, np.ndarray]]:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,25 @@ def labels_of(blocks: Blocks, slicers: Sequence[KeyedSlicer], data: Data) -> dic
     return found
 
 
+def labels_in_words(labels: Any) -> str:
+    """For the record of a job."""
+    total = 0
+    for name, own in sorted(labels.coords.items(), key=lambda pair: str(pair[0])):
+        values = repr(own.values.tolist()).encode() if own.dtype.hasobject else own.values.tobytes()
+        attrs = sorted((str(key), str(value)) for key, value in own.attrs.items())
+        total = zlib.crc32(repr((name, own.dims, attrs)).encode() + values, total)
+    return f"dimensions {labels.dims} and coordinates with checksum {total:08x}"
+
+
 def create_group(path: Path, labels: Any, record: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Write the coordinates, and return the arguments with which Zarr is to create the result beside them."""
     coordinates = labels.coords.to_dataset().drop_encoding()
     coordinates = coordinates.reset_index(
         [name for name in coordinates.dims if coordinates.get_index(name).nlevels > 1]
     )
+    for variable in coordinates.variables.values():
+        if variable.attrs.get("bounds") not in coordinates.variables:  # That variable was not the DataArray's to hold.
+            variable.attrs.pop("bounds", None)
     # As text, since a dict could not be written on to netCDF.
     coordinates.attrs = {RECORD: json.dumps(record), VARIABLES: json.dumps([labels.name, *coordinates.variables])}
     with without_format_warnings():

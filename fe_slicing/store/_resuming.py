@@ -20,6 +20,7 @@ from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes, in_words
 from fe_slicing.store._journal import Journal
+from fe_slicing.store._labelled import labels_in_words
 from fe_slicing.store._writers import checksum
 
 _SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
@@ -49,7 +50,7 @@ def plan_record(blocks: Blocks, labels: Mapping[Key, Any]) -> dict[str, str]:
     record.update(
         {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
     )
-    record.update({f"the dimensions of output {key!r}": str(own.dims) for key, own in labels.items()})
+    record.update({f"the labels of output {key!r}": labels_in_words(own) for key, own in labels.items()})
     return record
 
 

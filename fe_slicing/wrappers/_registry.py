@@ -25,7 +25,8 @@ def register_wrapper(wrapper: Wrapper) -> None:
         TypeError: register_wrapper takes an instance of a Wrapper subclass, but got module.
     """
     if not isinstance(wrapper, Wrapper):
-        raise TypeError(f"register_wrapper takes an instance of a Wrapper subclass, but got {type(wrapper).__name__}.")
+        came = f"the class. Call it: {wrapper.__name__}()" if isinstance(wrapper, type) else type(wrapper).__name__
+        raise TypeError(f"register_wrapper takes an instance of a Wrapper subclass, but got {came}.")
     _registered[type(wrapper)] = wrapper
     _by_type.clear()
 

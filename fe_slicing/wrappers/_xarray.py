@@ -11,6 +11,7 @@ import numpy as np
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._registry import backend_of
+from fe_slicing.errors import warn
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
 
 Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
@@ -139,6 +140,13 @@ def _georeferenced(attrs: Mapping[Any, Any], like: Any, axes: Axes) -> dict[Any,
     own = [axes.get(name, ResultAxis(0)) for name in _map_dims(like) or like.dims]
     if all(axis.is_unchanged for axis in own):
         return dict(attrs)
+    if any(axis.step is None and axis.centres is not None for axis in own):
+        warn(
+            None,
+            None,
+            "the last windows are out of step with the others, so no transform describes this grid, and one that is "
+            "made up for a GeoTIFF will misplace its cells. Use pad_mode='drop' or 'constant'.",
+        )
     kept = {name: value for name, value in attrs.items() if name not in {"GeoTransform", *_OF_CELLS}}
     if "GeoTransform" in attrs and _map_dims(like) and all(axis.step is not None for axis in own):
         to_input = np.eye(3)

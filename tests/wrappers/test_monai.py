@@ -270,10 +270,12 @@ def test_a_half_resolution_result_is_saved_over_its_source(tmp_path):
     close(*(nibabel.affines.apply_affine(own.affine, [[-0.5] * 3, np.subtract(own.shape, 0.5)]) for own in images))
     close(y.meta["pixdim"][1:4], [1.6, 3, 5])
     close(x.meta["pixdim"][1:4], [0.8, 1.5, 2.5])
+    both = fs.sliced(halved, fs.SlidingSlicer((..., 8, 8, 8), scale=0.5))(list_data_collate([x, x]))
+    close(both.meta["pixdim"][1, 1:4], [1.6, 3, 5])
 
 
 def test_a_bundle_config_builds_an_inferer():
-    windows = {"_target_": "fe_slicing.SlidingSlicer", "window_size": [-1, -1, 8, 8, 8], "overlap": 0.5}
+    windows = {"_target_": "fe_slicing.SlidingSlicer", "window_size": ["...", 8, 8, 8], "overlap": 0.5}
     parser = ConfigParser({"inferer": {"_target_": "fe_slicing.Inferer", "slicers": windows, "slices_per_call": 4}})
     inferer = parser.get_parsed_content("inferer")
     close(inferer(x := batch(), Threshold()), Threshold()(x))
@@ -312,7 +314,7 @@ def test_an_inferer_checks_and_warns_once_for_each_network():
 
 
 def test_an_inferer_refuses_bad_options_at_once():
-    with pytest.raises(TypeError, match="Inferer: .*sw_batch_size"):
+    with pytest.raises(TypeError, match="Inferer: .*sw_batch_size is slices_per_call"):
         fs.Inferer(WINDOWS, sw_batch_size=4)
     with pytest.raises(TypeError, match="inputs first"):
         fs.Inferer(WINDOWS)(Threshold(), batch())

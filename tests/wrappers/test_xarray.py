@@ -122,6 +122,10 @@ def test_a_mask_is_matched_by_name(is_key):
         return fs.sliced(identity, windows)(x, **({"mask": mask} if is_key else {}))
 
     same(masked(mask).values, x.values * np.kron(mask.values.T, np.ones((8, 6), bool)) + 0)
+    masked(x[0, ::8, ::6] > 0)
+    for other in (mask[2:], mask.assign_coords(x=mask.x - 60)):
+        with pytest.warns(fs.SlicingWarning, match="mask's labels along 'x' run from"):
+            masked(other)
     with pytest.raises(fs.SlicingError, match="along 'y' in the other direction"):
         masked(mask.sortby("y"))
     with pytest.raises(fs.SlicingError, match=r"mask has the dimensions \('lon2', 'y'\)"):
@@ -268,6 +272,8 @@ def test_for_model_answers_by_name():
         (lambda: fs.SlidingSlicer(NAMED, overlap={"lat": 0.5}), fs.SlicingError, r"overlap has the names \['lat'\]"),
         (lambda: fs.HaloSlicer(NAMED, {"x": 1}), fs.SlicingError, r"Give it \['y', 'x'\]"),
         (lambda: fs.HaloSlicer(NAMED, (0, 1, 1)), fs.SlicingError, "an entry for each of"),
+        (lambda: fs.SlidingSlicer(NAMED, scale={"y": 0.5, "lng": 0.5}), fs.SlicingError, "Give it dimensions of"),
+        (lambda: fs.SlidingSlicer(NAMED, mode="gaussian"), fs.SlicingError, "give unslice_mode"),
         (lambda: fs.SlidingSlicer({0: 4}), TypeError, "names of dimensions"),
         (lambda: fs.SlidingSlicer({"y": 0}), fs.SlicingError, "at least 1"),
     ],
@@ -321,7 +327,8 @@ def test_a_rotated_raster_keeps_its_corners_under_valid(tmp_path):
 
 def test_a_transform_that_cannot_follow_is_left_out(tmp_path):
     with rioxarray.open_rasterio(geotiff(tmp_path / "in.tif")) as x:
-        y = fs.sliced(np.mean, fs.SlidingSlicer({"y": 24, "x": 32}, unslice_mode="grid"))(x)
+        with pytest.warns(fs.SlicingWarning, match="no transform describes this grid"):
+            y = fs.sliced(np.mean, fs.SlidingSlicer({"y": 24, "x": 32}, unslice_mode="grid"))(x)
         resized = fs.sliced(halved, fs.SlidingSlicer({"band": 1}))(x)
     for result in (y, resized):
         assert result.rio.crs == x.rio.crs
@@ -333,6 +340,7 @@ def test_xarray_opens_what_store_wrote(tmp_path):
         return {"half": halved(x), "is_lit": x[0] > 0, "plain": x}
 
     x = scene().assign_attrs(gain=np.float32(2), made=np.datetime64("2020-01-01"))
+    x.x.attrs["bounds"] = "x_bnds"
     tiled = fs.sliced(model, fs.SlidingSlicer(NAMED, scale={"half": 0.5}))
     paths = {"half": tmp_path / "half.zarr", "is_lit": tmp_path / "lit.zarr", "plain": tmp_path / "plain.npy"}
     stored, expected = tiled.store(paths, x.chunk(5), memory="12kB"), tiled(x)
@@ -362,8 +370,9 @@ def test_a_labelled_result_resumes_and_is_replaced(tmp_path):
     xarray.testing.assert_identical(tiled.store(path, x, resume=True).load(), x)
     assert len(model.calls) < 7 + 12
     xarray.testing.assert_identical(tiled.store(path, x, resume=True).load(), x)
-    with pytest.raises(fs.SlicingError, match="dimensions of output 0"):
-        tiled.store(path, x.rename(band="depth"), resume=True)
+    for other in (x.rename(band="depth"), x.assign_coords(x=x.x + 1), x.rio.write_crs(32634)):
+        with pytest.raises(fs.SlicingError, match="labels of output 0"):
+            tiled.store(path, other, resume=True)
     xarray.testing.assert_allclose(tiled.store(path, -x, overwrite=True), -x)
     zarr.create_array(path / "mine", data=np.ones(2))
     with pytest.raises(fs.SlicingError, match="never replaced"):
