@@ -70,10 +70,18 @@ def _alike(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(np.argsort(choice.ravel(), kind="stable"), counts.cumsum()[:-1])
 
 
+def _distinct(numbers: np.ndarray) -> tuple[Sequence[int], np.ndarray]:
+    """A table with all of them, and the place of each in it. Those that lie close together need no sorting."""
+    if len(span := range(numbers.min(), numbers.max() + 1)) <= len(numbers):
+        return span, numbers - span.start
+    distinct, choice = np.unique(numbers, return_inverse=True)
+    return distinct.tolist(), choice
+
+
 def _place_grid(grid: GridPlan, indices: np.ndarray, boxes: np.ndarray, inner: _Inner | None) -> None:
     for (at, axis), numbers in zip(grid.axes.items(), np.unravel_index(indices, grid.counts), strict=True):
-        distinct, choice = np.unique(numbers, return_inverse=True)
-        boxes[:, at] = np.array([(start := axis.start(n), start + axis.size(n)) for n in distinct.tolist()])[choice]
+        distinct, choice = _distinct(numbers)
+        boxes[:, at] = np.array([(start := axis.start(n), start + axis.size(n)) for n in distinct]).take(choice, 0)
     if inner is not None:
         kept = [at for at in range(len(grid.shape)) if at not in grid.dropped]
         sizes = (boxes[..., 1] - boxes[..., 0])[:, kept]

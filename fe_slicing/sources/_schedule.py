@@ -17,6 +17,7 @@ from fe_slicing.sources._chunks import Edges
 # Each page has a turn for each box, and the boxes' starts and stops by axis. Those lie outside an axis that wraps.
 # A page holds all the boxes of one turn, or one box for each of its turns.
 Pages = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+_Flat = tuple[int, ...]  # A box, as a start and a stop for each axis.
 _WORTH_A_READ = 1 << 20
 _FEWEST_SLABS = 16  # So that a small array is not read whole either.
 
@@ -27,7 +28,7 @@ class Schedule(NamedTuple):
     Attributes:
         edges: Those of the units.
         firsts: For each slab, its first turn.
-        boxes: For each slab, the boxes that its turns read, in units.
+        boxes: For each slab, the distinct boxes that its turns read, in units.
     """
 
     edges: Edges
@@ -53,12 +54,13 @@ def schedule(pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, mo
 
 def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
     """Small pieces mostly need the units of the one before, and are then left out."""
-    units = np.empty_like(boxes)
+    ends = np.ascontiguousarray(boxes.transpose(1, 2, 0))  # NumPy is slow along a short last axis.
+    units = np.empty_like(ends)
     for axis, own in enumerate(edges):
-        laps, cells = np.divmod(boxes[:, axis] - (0, 1), own[-1])
-        units[:, axis] = laps * (len(own) - 1) + np.searchsorted(own, cells, "right") - (1, 0)
-    is_new = np.r_[True, (units[1:] != units[:-1]).any((1, 2))]
-    return turns[is_new], units[is_new]
+        laps, cells = np.divmod(ends[axis] - [[0], [1]], own[-1])
+        units[axis] = laps * (len(own) - 1) + np.searchsorted(own, cells, "right") - [[1], [0]]
+    is_new = np.r_[True, (units[..., 1:] != units[..., :-1]).any((0, 1))]
+    return turns[is_new], units[..., is_new].transpose(2, 0, 1)
 
 
 def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, int]:
@@ -70,18 +72,22 @@ def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedu
     lows, highs = np.minimum.reduceat(boxes[..., 0], starts), np.maximum.reduceat(boxes[..., 1], starts)
     swept = np.flatnonzero((np.diff(lows, axis=0) >= 0).all(0) & (highs[-1] > highs[0]))[:1].tolist()
     sizes = [np.diff(own).tolist() for own in edges]
-    slab, firsts, largest = _Extent(sizes), [0], 0
+    slab, firsts, largest, held = _Extent(sizes), [0], 0, [set[_Flat]()]
+    flat = list(zip(*boxes.reshape(len(boxes), -1).T.tolist(), strict=True))
     for start, stop in itertools.pairwise([*starts.tolist(), len(turns)]):
-        own, before = boxes[start:stop].tolist(), slab.lengths.copy()
-        if not slab.add(own):
+        if held[-1].issuperset(own := flat[start:stop]):
             continue
-        cells = math.prod(before)
-        is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
-        if cells and (slab.cells > most or is_next_row):
-            firsts.append(start)
-            (slab := _Extent(sizes)).add(own)
+        before = slab.lengths.copy()
+        if slab.add(own) and (cells := math.prod(before)):
+            is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
+            if slab.cells > most or is_next_row:
+                firsts.append(start)
+                held.append(set())
+                (slab := _Extent(sizes)).add(own)
+        held[-1].update(own)
         largest = max(largest, slab.cells)
-    return Schedule(edges, turns[firsts].tolist(), np.split(boxes, firsts[1:])), largest
+    by_slab = [np.array(list(own)).reshape(len(own), -1, 2) for own in held]
+    return Schedule(edges, turns[firsts].tolist(), by_slab), largest
 
 
 def units_in(span: Sequence[int], count: int) -> list[int]:
@@ -99,11 +105,11 @@ class _Extent:
     def cells(self) -> int:
         return math.prod(self.lengths)
 
-    def add(self, boxes: Iterable[list[list[int]]]) -> bool:
+    def add(self, boxes: Iterable[_Flat]) -> bool:
         """Returns whether that made it larger."""
         has_grown = False
         for box in boxes:
-            for axis, (low, high) in enumerate(box):
+            for axis, (low, high) in enumerate(zip(box[::2], box[1::2], strict=True)):
                 if (low, high) not in self._spans[axis]:
                     self._spans[axis].add((low, high))
                     new = set(units_in((low, high), len(self._sizes[axis]))) - self._units[axis]

@@ -37,7 +37,7 @@ class Slab:
             [0, *np.subtract(*pair).cumsum().tolist()] for pair in zip(self._stops, self._starts, strict=True)
         ]
         self._has = np.zeros(list(map(len, self._units)), bool)
-        for box in np.unique(boxes, axis=0).tolist():
+        for box in boxes.tolist():
             self._has[np.ix_(*(own[tuple(span)] for own, span in zip(places, box, strict=True)))] = True
         for axis, own in enumerate(chunks if chunks is not None and chunks is not edges else ()):
             numbers = np.searchsorted(own, self._starts[axis], "right")
