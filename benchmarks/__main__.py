@@ -10,6 +10,7 @@ SUITES = (
     "scaling",
     "batching",
     "training",
+    "ranks",
     "reading",
     "storing",
     "objects",

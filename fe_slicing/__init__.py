@@ -58,8 +58,11 @@ if TYPE_CHECKING:
     from fe_slicing.estimator._estimator import Estimator
     from fe_slicing.estimator._metrics import Accuracy, Dice
     from fe_slicing.estimator._pipeline import Pipeline
+    from fe_slicing.estimator._rates import LRScheduler, cosine_decay
     from fe_slicing.estimator._restore import RestoreWizard
+    from fe_slicing.estimator._saving import ModelSaver, load_model, save_model
     from fe_slicing.estimator._steering import BestModelSaver, EarlyStopping
+    from fe_slicing.estimator._tensorboard import TensorBoard
     from fe_slicing.estimator._trace import Trace
     from fe_slicing.estimator._traceability import Traceability
     from fe_slicing.network._build import build
@@ -71,6 +74,7 @@ if TYPE_CHECKING:
     from fe_slicing.network._update_op import UpdateOp
     from fe_slicing.plot import plot_plan
     from fe_slicing.slicer._objects import BoxUnslicer, InstanceUnslicer, PointUnslicer
+    from fe_slicing.slicer._patch import PatchSlicer
     from fe_slicing.testing import check_slicer
 
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
@@ -84,8 +88,11 @@ _ON_FIRST_USE = {
     "estimator._estimator": ("Estimator",),
     "estimator._metrics": ("Accuracy", "Dice"),
     "estimator._pipeline": ("Pipeline",),
+    "estimator._rates": ("LRScheduler", "cosine_decay"),
     "estimator._restore": ("RestoreWizard",),
+    "estimator._saving": ("ModelSaver", "load_model", "save_model"),
     "estimator._steering": ("BestModelSaver", "EarlyStopping"),
+    "estimator._tensorboard": ("TensorBoard",),
     "estimator._trace": ("Trace",),
     "estimator._traceability": ("Traceability",),
     "network._build": ("build",),
@@ -97,6 +104,7 @@ _ON_FIRST_USE = {
     "network._update_op": ("UpdateOp",),
     "plot": ("plot_plan",),
     "slicer._objects": ("BoxUnslicer", "InstanceUnslicer", "PointUnslicer"),
+    "slicer._patch": ("PatchSlicer",),
     "testing": ("check_slicer",),
 }
 
@@ -134,6 +142,7 @@ __all__ = [
     "HaloSlicer",
     "Inferer",
     "InstanceUnslicer",
+    "LRScheduler",
     "LambdaOp",
     "MaskedSlicer",
     "MaxUnslicer",
@@ -143,10 +152,12 @@ __all__ = [
     "Merger",
     "MinUnslicer",
     "ModelOp",
+    "ModelSaver",
     "NestedSlicer",
     "Network",
     "NumpyDataset",
     "NumpyOp",
+    "PatchSlicer",
     "Piece",
     "Pipeline",
     "Plan",
@@ -164,6 +175,7 @@ __all__ = [
     "Spec",
     "StackUnslicer",
     "SumUnslicer",
+    "TensorBoard",
     "TensorOp",
     "Trace",
     "Traceability",
@@ -173,10 +185,12 @@ __all__ = [
     "build",
     "check_slicer",
     "concat",
+    "cosine_decay",
     "expand_dims",
     "forward_slicers",
     "from_config",
     "get_shape",
+    "load_model",
     "mean",
     "plot_plan",
     "reduce_mean",
@@ -184,6 +198,7 @@ __all__ = [
     "register_wrapper",
     "reverse_slicers",
     "sanity_assert_slicers",
+    "save_model",
     "shuffle_batch",
     "sliced",
     "spec_of",

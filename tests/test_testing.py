@@ -26,6 +26,7 @@ WINDOW = {"window_size": (3, 4), "overlap": 0.5}
         fs.ConcatUnslicer("y"),
         fs.StackUnslicer("y", axis=1),
         fs.MaskedSlicer(fs.SlidingSlicer(**WINDOW), np.eye(2)),
+        fs.PatchSlicer((2, 3), 4),
         Halves(),
     ],
     ids=lambda slicer: type(slicer).__name__,

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 TUTORIALS = Path(__file__).parents[1] / "tutorial"
 STRICT = "import warnings, fe_slicing; warnings.simplefilter('error', fe_slicing.SlicingWarning)"
@@ -135,3 +136,15 @@ def test_counting_instances(run, tmp_path):
     assert numbers("together: # ids", printed) < 24
     assert "Equal to labelling it whole: True" in printed
     assert is_drawn(tmp_path / "out/10_instances.png")
+
+
+def test_training_on_patches(run, tmp_path):
+    printed = run(11)
+    assert numbers("fills at most #%", printed) < 1
+    assert numbers("Held-out Dice of the object: #", printed) > 0.8
+    assert (tmp_path / "out/net_best_Dice_object.pt").is_file()
+    train, held_out = (EventAccumulator(str(tmp_path / "out/11_logs" / mode)).Reload() for mode in ("train", "eval"))
+    scores = [event.value for event in held_out.Scalars("Dice_object")]
+    assert scores == pytest.approx(numbers("eval: .*; Dice_object: #", printed), abs=1e-5)
+    rates = [event.value for event in train.Scalars("net_lr")]
+    assert rates[0] < rates[1] > rates[len(rates) // 2] > rates[-1] == pytest.approx(1e-6)

@@ -120,6 +120,13 @@ class Datasets(ABC):
         """Whether it can only be iterated, though its class may have indexing."""
         return True
 
+    def set_epoch(self, x: Any, epoch: int) -> None:  # noqa: B027 - only torch's samplers ask to be told.
+        """Before each pass."""
+
+    def own_samples(self, x: Any) -> int | None:
+        """For a loader that is one rank's share, how many of its samples no other rank has, if the rest are repeats."""
+        return None
+
     def declared_spec(self, x: Any, make: Callable[..., Any]) -> Any:
         """A nest of `make(kind, framework, shape, dtype, element_spec)`, if it is known without reading."""
         return None

@@ -21,6 +21,11 @@ def set_random_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -
             module.restore(states[name], datasets)
 
 
+def process_rank() -> int | None:
+    """This process's place among several that a framework has joined, or None if it is alone."""
+    return next((module.process_rank() for module in _modules().values()), None)
+
+
 def start_task_in_worker(seed: int) -> None:
     """Get ready for one task in a forked process."""
     for module in _modules().values():

@@ -3,11 +3,39 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fe_slicing.backend._base import Tensor
 
 Gradients = Sequence[Tensor | None]
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes that train one model together. This class stands for one that is alone.
+
+    Every rank must call the same methods in the same order.
+    """
+
+    rank, size, is_shared = 0, 1, False
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return [value]
+
+    def from_first(self, fn: Callable[[], T]) -> T:
+        """Rank 0 calls `fn`, and every rank gets its result or its exception."""
+        return fn()
+
+    def apart(self) -> contextlib.AbstractContextManager[Any]:
+        """In here, no call of a model and no backward pass waits for another rank."""
+        return contextlib.nullcontext()
+
+    def share_weights(self, model: Any) -> None:
+        """Give every rank's model the weights of rank 0's."""
+
+    def share_buffers(self) -> None:
+        """Likewise for the running statistics of all the models."""
 
 
 class Accumulator(ABC):
@@ -34,6 +62,7 @@ class Trainer(ABC):
 
     optimizer_names = ("adadelta", "adagrad", "adam", "adamax", "rmsprop", "sgd")
     weights_suffix: str
+    optimizer_suffix: str
 
     @abstractmethod
     def owns(self, model: Any) -> bool: ...
@@ -74,6 +103,30 @@ class Trainer(ABC):
     def load_weights(self, model: Any, path: str) -> None: ...
 
     @abstractmethod
+    def save_optimizer(self, model: Any, optimizer: Any, path: str) -> None: ...
+
+    @abstractmethod
+    def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None: ...
+
+    @abstractmethod
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        """One for each group of weights."""
+
+    @abstractmethod
+    def set_learning_rate(self, optimizer: Any, rate: float) -> None: ...
+
+    def ranks(self, models: Sequence[Any]) -> Ranks:
+        return Ranks()
+
+    @abstractmethod
+    def refuse_unsupported(self, model: Any) -> None:
+        """Raise if the model is spread over devices or processes in a way that would be trained wrongly."""
+
+    def trained_weights(self, model: Any, optimizer: Any) -> list[Tensor]:
+        """Those that all ranks must have alike."""
+        return []
+
+    @abstractmethod
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
         """Runs the model on a list of inputs. `frozen` keeps gradients from its weights; no `gradients`, from all."""
 
@@ -92,13 +145,15 @@ class Trainer(ABC):
         """
 
     @abstractmethod
-    def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None: ...
+    def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
+        """Gradients are first scaled down together, if their norm is above `clip_norm`."""
 
     def prepare(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch needs nothing.
         """Make the optimizer's state ahead of the first step."""
 
     @abstractmethod
-    def accumulator(self, model: Any, optimizer: Any) -> Accumulator: ...
+    def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
+        """For a model that has several ranks, its mean is over them all."""
 
     def recipe(self, optimizer: Any) -> Callable[[], Any] | None:
         """A way to make the optimizer anew, if a copy of its model does not bring it along."""

@@ -81,11 +81,16 @@ def _recording(new: Callable[..., Any], init: Callable[..., None]) -> Any:
         if (args or kwargs) and new is object.__new__ and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments")
         self = new(cls) if new is object.__new__ else new(cls, *args, **kwargs)
-        vars(self)["_fe_call"] = (_snapshot(args), _snapshot(kwargs))
+        record_call(self, *args, **kwargs)
         return self
 
     vars(__new__).update(_fe_records=True, __wrapped__=init)  # inspect.signature(cls) reads __new__ first.
     return staticmethod(__new__)
+
+
+def record_call(item: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Note the arguments that make an object like this one."""
+    vars(item)["_fe_call"] = (_snapshot(args), _snapshot(kwargs))
 
 
 def _signing(init: Callable[..., None]) -> Callable[..., None]:

@@ -50,7 +50,7 @@ class CSVLogger(Trace):
 
     def on_begin(self, data: Data) -> None:
         self._rows = []
-        if self._path.exists():
+        if not self.system.rank and self._path.exists():
             with self._path.open(newline="", encoding="utf-8", errors="replace") as file:
                 reader = csv.DictReader(file, restval="")
                 if reader.fieldnames and tuple(reader.fieldnames[:3]) != _FIXED:
@@ -64,6 +64,8 @@ class CSVLogger(Trace):
                     csv.field_size_limit(limit)
 
     def on_epoch_end(self, data: Data) -> None:
+        if self.system.rank:
+            return
         chosen = {key: data[key] for key in data if key in self.inputs or without_ds_id(key) in self.inputs}
         values = {key: loggable(value) for key, value in (chosen if self.inputs else data.read_logs()).items()}
         fixed = dict(zip(_FIXED, (self.system.mode, self.system.global_step, self.system.epoch_idx), strict=True))

@@ -1,11 +1,19 @@
 """NumpyDataset."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self
 
+import numpy as np
+
+from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
-from fe_slicing.config._traceable import traceable
-from fe_slicing.errors import SlicingError
+from fe_slicing.config._arguments import integer, is_many
+from fe_slicing.config._traceable import record_call, traceable
+from fe_slicing.errors import MissingKeyError, SlicingError, blame
+from fe_slicing.slicer._options import fraction
 
 
 @traceable()
@@ -35,3 +43,102 @@ class NumpyDataset:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: value[index] for key, value in self._data.items()}
+
+    def split(
+        self, *fractions: float | int | Iterable[int], seed: int | None = None, stratify: str | None = None
+    ) -> Self | list[Self]:
+        """Move some samples out of this dataset into new ones. All keep their order, and no array is copied.
+
+        Args:
+            *fractions: For each new dataset, a share of this one, which is rounded up; a count; or the indices.
+            seed: Of the draw. By default it follows `np.random.seed`.
+            stratify: A key whose values each new dataset is to have in the same proportions.
+
+        Returns:
+            The new dataset, or a list if there are several.
+
+        Example:
+            >>> train = fs.NumpyDataset({"x": np.arange(10)})
+            >>> held_out, test = train.split(0.25, 2, seed=0)
+            >>> len(train), len(held_out), len(test)
+            (5, 3, 2)
+        """
+        try:
+            parts = self._drawn(fractions, seed, stratify)
+        except (SlicingError, TypeError) as error:
+            blame(error, f"{type(self).__name__}.split")
+            raise
+        made = [copy.copy(self)._keep(rows) for rows in parts]
+        self._keep(np.setdiff1d(np.arange(len(self)), np.concatenate(parts)))
+        return made if len(made) > 1 else made[0]
+
+    def _keep(self, rows: np.ndarray) -> Self:
+        self._data, self._length = {key: _Rows(value, rows) for key, value in self._data.items()}, len(rows)
+        if type(self) is NumpyDataset:
+            record_call(self, self._data)
+        return self
+
+    def _drawn(self, fractions: Sequence[Any], seed: int | None, stratify: str | None) -> list[np.ndarray]:
+        if not fractions:
+            raise SlicingError("it needs a share, a count or some indices, as in split(0.2).")
+        given = {at: _indices(own, len(self)) for at, own in enumerate(fractions) if is_many(own)}
+        counts = {at: _count(own, len(self)) for at, own in enumerate(fractions) if at not in given}
+        taken = np.concatenate([np.zeros(0, int), *given.values()])
+        if len(np.unique(taken)) < len(taken):
+            raise SlicingError("an index is given twice. Give each sample to one dataset.")
+        if len(taken) + sum(counts.values()) > len(self):
+            raise SlicingError(
+                f"that would take {len(taken) + sum(counts.values())} of {len(self)} samples. Take fewer."
+            )
+        if not counts:
+            if seed is not None or stratify is not None:
+                raise SlicingError("indices leave nothing to draw. Leave seed and stratify out.")
+            return list(given.values())
+        rng = np.random.default_rng(np.random.randint(2**31) if seed is None else integer(seed, "seed", 0))
+        free = rng.permutation(np.setdiff1d(np.arange(len(self)), taken))
+        strata = [free] if stratify is None else self._strata(free, stratify)
+        for at, count in counts.items():
+            shares = count * np.array([len(own) for own in strata]) / sum(map(len, strata))
+            sizes = shares.astype(int)
+            sizes[np.argsort(sizes - shares, kind="stable")[: count - sizes.sum()]] += 1  # The largest remainders.
+            given[at] = np.sort(np.concatenate([own[:size] for own, size in zip(strata, sizes, strict=True)]))
+            strata = [own[size:] for own, size in zip(strata, sizes, strict=True)]
+        return [given[at] for at in range(len(fractions))]
+
+    def _strata(self, rows: np.ndarray, key: str) -> list[np.ndarray]:
+        if key not in self._data:
+            raise MissingKeyError(f"stratify={key!r}, but the keys are {list(self._data)}. Name one of those.")
+        found: dict[Any, list[int]] = {}
+        for row in rows.tolist():
+            found.setdefault(str(np.asarray(to_number(self._data[key][row])).tolist()), []).append(row)
+        return [np.array(own) for own in found.values()]
+
+
+def _count(value: Any, length: int) -> int:
+    if isinstance(value, Integral):
+        return integer(value, "A count", 1)
+    if not 0 < (share := fraction(value, "A share")) < 1:
+        raise SlicingError(f"a share must lie between 0 and 1, but got {value!r}. For a count, give an integer.")
+    return math.ceil(share * length)
+
+
+def _indices(values: Iterable[Any], length: int) -> np.ndarray:
+    indices = np.array([integer(value, "An index") for value in values], int)
+    if not len(indices) or not -length <= indices.min() <= indices.max() < length:
+        raise SlicingError(f"give at least one index, and only of the {length} samples.")
+    return indices % length
+
+
+class _Rows:
+    """Some rows of an array or a list, which may be too large to copy."""
+
+    _whole: Any
+    _rows: np.ndarray
+
+    def __init__(self, whole: Any, rows: np.ndarray) -> None:
+        self._whole, self._rows = (whole._whole, whole._rows[rows]) if isinstance(whole, _Rows) else (whole, rows)
+        self.shape, self.dtype = (len(rows), *shape_of(whole)[1:]), getattr(whole, "dtype", object)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return self._whole[rows if rows.ndim else int(rows)]

@@ -1,13 +1,11 @@
 """Estimator."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fe_slicing import nest
-from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.config._arguments import integer, listed
 from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
 from fe_slicing.config._traceable import traceable
@@ -16,11 +14,24 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._divergence import Divergence
 from fe_slicing.estimator._metrics import Means
 from fe_slicing.estimator._pipeline import Pipeline
-from fe_slicing.estimator._survey import stage_for, survey
+from fe_slicing.estimator._sharing import (
+    Share,
+    agree_on_run,
+    first_rows,
+    in_step,
+    means_over,
+    refuse_differences,
+    refuse_drift,
+    take_first_outputs,
+)
+from fe_slicing.estimator._survey import build_models, stage_for, survey
 from fe_slicing.estimator._system import Summary, System, loggable
 from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
+from fe_slicing.network._flow import Results
 from fe_slicing.network._network import Network, checked_items, loss_keys
 from fe_slicing.network._ops import Names, names
+from fe_slicing.network._ranks import rows_in
+from fe_slicing.network._step import runs_eagerly
 
 
 def _optional(value: Any, name: str, minimum: int) -> int | None:
@@ -32,6 +43,7 @@ class Estimator:
     """Runs a Network over a Pipeline, epoch after epoch, and evaluates after each.
 
     Before the first step, it checks the keys and the slicing of every mode, dataset and scheduled epoch.
+    If a model is in DistributedDataParallel, the ranks share out the data, and only rank 0 logs and saves.
 
     Args:
         pipeline: The data.
@@ -81,10 +93,15 @@ class Estimator:
         self._log_steps = _optional(log_steps, "log_steps", 0)
         self._eval_log_steps = {integer(step, "Each of eval_log_steps", -1) for step in listed(eval_log_steps)}
         self._monitor_names = names(monitor_names, "monitor_names")
-        self._logged = list(dict.fromkeys([*loss_keys(network), *self._monitor_names]))
+        self._logged = self.system._logged = list(dict.fromkeys([*loss_keys(network), *self._monitor_names]))
 
-    def fit(self, summary: str | None = None) -> Summary | None:
+    def fit(self, summary: str | None = None, warmup: bool = True, eager: bool = False) -> Summary | None:
         """Train from the first epoch, or from where `system.load_state` or a RestoreWizard left off.
+
+        Args:
+            summary: A name for the run.
+            warmup: Check every mode, dataset and scheduled epoch before the first step.
+            eager: Run TensorFlow's steps without `tf.function`, so that ops can be debugged. torch always does.
 
         Returns:
             If `summary` names the run, an object with `history[mode][key][step]`. Otherwise None.
@@ -97,21 +114,30 @@ class Estimator:
         if system._loaded is None:
             system._reset()
         system.summary.name = summary
-        self._prepare(("train", "eval", "test"), range(1, system.total_epochs + 1))
-        traces = self._begin(("train", "eval"))
+        token = runs_eagerly.set(bool(eager))
+        try:
+            self._prepare(("train", "eval", "test"), range(1, system.total_epochs + 1), bool(warmup))
+            traces = self._begin(("train", "eval"))
+            self._run_epochs()
+        finally:
+            runs_eagerly.reset(token)
+        self._end(traces, "train")
+        return system.summary if summary else None
+
+    def _run_epochs(self) -> None:
+        system = self.system
         self._divergence = Divergence(system)
-        while system._epochs_done < system.total_epochs and not system.stop_training:
+        while not system._stops() and system._epochs_done < system.total_epochs:
             system.epoch_idx = system._epochs_done + 1
             self._run_mode("train")
             if not self._divergence.is_sound_after_epoch():
                 break
+            refuse_drift(system)
             if not system.stop_training:
                 self._run_mode("eval")
             system._epochs_done = system.epoch_idx
-            for trace in scheduled(self.traces, system.epoch_idx):
+            for trace in sorted(scheduled(self.traces, system.epoch_idx), key=lambda trace: trace._runs_last):
                 trace._after_epoch()
-        self._end(traces, "train")
-        return system.summary if summary else None
 
     def test(self, summary: str | None = None) -> Summary | None:
         """Run once over the test data. The summary, if this run or `fit` named one, includes that of `fit`."""
@@ -126,9 +152,13 @@ class Estimator:
         self._end(traces, "test")
         return system.summary if system.summary.name else None
 
-    def _prepare(self, modes: Sequence[str], epochs: Sequence[int]) -> None:
+    def _prepare(self, modes: Sequence[str], epochs: Sequence[int], checks: bool = True) -> None:
         for trace in ever_scheduled(self.traces):
             trace._attach(self.system)
+        agree_on_run(self.system, {f"{mode}_steps_per_epoch": steps for mode, steps in self._steps.items()})
+        if not checks:
+            build_models(self.system)
+            return
         monitored = self._monitor_names if "train" in modes else ()
         found = survey(self.system, modes, epochs, self._logged, monitored)
         self.system._survey = found if "train" in modes else self.system._survey or found
@@ -165,48 +195,84 @@ class Estimator:
             trace.on_epoch_begin(data)
         self._log(data.read_logs(), mode)
         for system.ds_id in ds_ids:
-            if not (mode == "train" and system.stop_training):
+            if not (mode == "train" and system._stops()):
                 self._run_dataset(mode, [trace for trace in traces if is_on(trace, mode, system.ds_id)], means)
+        means = means.pooled(system._ranks)
         system.ds_id, data = "", Data(means.results())
         for key in (key for key in list(data) if without_ds_id(key) in map(without_ds_id, self._logged)):
             data.write_with_log(key, data[key])
         for trace in traces:
             trace.on_epoch_end(data)
+            take_first_outputs(system, trace, data)
+        system._stops()
         # In training, the losses at this step are those of one batch. The epoch's means are only printed.
         kept_apart = set(means.results()) if mode == "train" and self._log_steps else set()
         self._log({"epoch": system.epoch_idx, **data.read_logs()}, mode, kept_apart, time.perf_counter() - started)
 
     def _run_dataset(self, mode: str, traces: Sequence[Trace], means: Means) -> None:
         system, steps = self.system, self._steps.get(mode)
+        system._is_idle = False
         where = (mode, system.epoch_idx, system.ds_id)
         stage = stage_for(system, *where, self._logged)
         read_at_end = [key for trace in traces if not trace._reads_every_batch for key in trace.inputs]
         averaged = set(map(without_ds_id, [*self._logged, *read_at_end]))
-        total = steps or self.pipeline._length(*where)
+        share = Share(system.rank, system.world_size, bool(stage.updates) or mode == "train")
+        total, is_sample = self.pipeline._length(*where, steps, share), self.pipeline._gives_samples(*where)
         # disable=None shows the bar on a terminal only.
-        with progress_bar(
-            total, "batch", self._log_steps is not None, desc=f"{mode} {where[1]}", leave=False, disable=None
-        ) as show:
-            for system.batch_idx, batch in enumerate(self.pipeline._batches(*where, mode == "train", steps), 1):
+        with progress_bar(total, "batch", self._prints, desc=f"{mode} {where[1]}", leave=False, disable=None) as show:
+            for system.batch_idx, batch in enumerate(self._batches(where, steps, share), 1):
                 system.global_step += mode == "train"
-                data, unmeasured = self._run_batch(stage, batch, traces)
+                rows = 0 if system._is_idle else 1 if is_sample else rows_in(batch)
+                data, unmeasured = self._run_batch(stage, batch, traces, rows, share.is_joint)
                 if mode == "train":
+                    system._stops()
                     self._divergence.check(stage.updates, data)
-                _add_means(means, system.ds_id, data, averaged - unmeasured, _rows(batch))
+                _add_means(means, system.ds_id, data, averaged - unmeasured, rows)
                 self._log_batch(data, total)
                 show(system.batch_idx)
                 if mode == "train" and system.stop_training:
                     break
         stage.flush()
 
-    def _run_batch(self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace]) -> tuple[Data, set[str]]:
+    def _batches(self, where: tuple[str, int, str], steps: int | None, share: Share) -> Iterator[dict[str, Any]]:
+        """This rank's. For a step in which only others have rows, that is a batch of none."""
+        system, mode = self.system, where[0]
+        batches = self.pipeline._batches(*where, mode == "train", steps, share=share)
+        if share.size > 1:
+            facts = self.pipeline._facts(*where)
+            remedy = "Give every rank the whole dataset, split with one seed; or a DataLoader of its own."
+            refuse_differences(
+                system._ranks, {f"whether the {mode} data is indexed": bool(facts), **(facts or {})}, remedy
+            )
+            batches = batches if facts else in_step(batches, system._ranks, share.is_joint, system, f"The {mode} data")
+        if share.size == 1 or not share.is_joint:
+            yield from batches
+            return
+        last: dict[str, Any] | None = None
+        for batch in batches:
+            system._is_idle, last = batch is None, batch or last
+            if last is None:
+                last = next(self.pipeline._batches(*where, ahead=False, share=Share(0, share.size, False)), {})
+            yield first_rows(last, 0) if batch is None else batch
+
+    def _run_batch(
+        self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace], rows: int, is_joint: bool
+    ) -> tuple[Data, set[str]]:
         """Its data, and the keys that have no value to average."""
-        data = Data(batch)
+        system, data = self.system, Data(batch)
         for trace in traces:
             trace.on_batch_begin(data)
-        data.maps[-1] = dict(results := stage.run(batch))
+        results = (
+            Results(batch) if system._is_idle and not stage.updates else stage.run({} if system._is_idle else batch)
+        )
+        data.maps[-1] = dict(batch if system._is_idle else results)
+        if is_joint and system.world_size > 1:
+            values = ((key, loggable(results[key])) for key in self._logged if key in results and rows)
+            own = {key: (n, results.masses.get(key, rows)) for key, n in values if isinstance(n, float)}
+            data.maps[-1].update(means_over(system._ranks, own))
         for trace in traces:
-            trace.on_batch_end(data)
+            if not system._is_idle or all(key == "*" or key in data for key in trace.inputs):
+                trace.on_batch_end(data)
         return data, set(results.means_of_nothing)
 
     def _log_batch(self, data: Data, total: int | None) -> None:
@@ -229,20 +295,19 @@ class Estimator:
             )
             self._print(f"{label}: step {system.global_step}; {shown}" + (f" ({seconds:.1f} s)" if seconds else ""))
 
+    @property
+    def _prints(self) -> bool:
+        return self._log_steps is not None and not self.system.rank
+
     def _print(self, line: str) -> None:
-        if self._log_steps is not None:
+        if self._prints:
             from tqdm import tqdm
 
             tqdm.write(line)
 
 
-def _rows(batch: Mapping[str, Any]) -> int:
-    shapes = (shape_of(leaf) for leaf in nest.leaves(batch) if is_tensor_like(leaf))
-    return next((shape[0] for shape in shapes if shape), 1)
-
-
 def _add_means(means: Means, ds_id: str, data: Data, keys: Iterable[str], rows: int) -> None:
-    for key in sorted(key for key in keys if key in data):
+    for key in sorted(key for key in keys if key in data and rows):
         value = np.asarray(loggable(data[key]))
         if value.dtype.kind in "biufV":
             means.add(key, ds_id, value.astype("float64").mean() * rows, rows)

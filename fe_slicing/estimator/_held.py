@@ -1,32 +1,17 @@
 """Other libraries' objects whose state a run depends on: random generators, and whatever has a `state_dict`."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from fe_slicing.estimator._checkpoint import is_plain_data
-
-_WAYS_TO_DATA = ("dataset", "sampler", "batch_sampler", "collate_fn")
-
-
-def _generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    if isinstance(item, np.random.Generator):
-        return lambda: item.bit_generator.state, lambda state: setattr(item.bit_generator, "state", state)
-    if isinstance(item, np.random.RandomState):
-        return lambda: item.get_state(legacy=False), item.set_state
-    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-        return item.getstate, item.setstate
-    is_torch = type(item).__name__ == "Generator" and type(item).__module__.startswith("torch")
-    return (item.get_state, item.set_state) if is_torch else None
+from fe_slicing.estimator._generators import generator_access
 
 
 def _access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
     """How to get its state and how to set it."""
     if not all(hasattr(type(item), name) for name in ("state_dict", "load_state_dict")):
-        return _generator_access(item)
+        return generator_access(item)
 
     groups = item.optimizer.param_groups if hasattr(item, "get_last_lr") else []
 
@@ -56,19 +41,6 @@ def find(values: Mapping[Any, Any], root: str = "", depth: int = 4) -> Iterator[
             yield f"{root}{name}", value
         elif depth and isinstance(value, dict | list | tuple):
             yield from find(value if isinstance(value, dict) else dict(enumerate(value)), f"{root}{name}.", depth - 1)
-
-
-def generators_of(sources: Sequence[Any]) -> dict[str, Any]:
-    """The generators of datasets and loaders, and of their samplers at any depth."""
-    found, waiting, seen = {}, [(str(number), source) for number, source in enumerate(sources)], set()
-    for path, owner in waiting:
-        for name, value in getattr(owner, "__dict__", {}).items():
-            if _generator_access(value) is not None:
-                found[f"{path}.{name}"] = value
-            elif (name in _WAYS_TO_DATA or "sampler" in name) and id(value) not in seen:
-                seen.add(id(value))
-                waiting.append((f"{path}.{name}", value))
-    return found
 
 
 def states(items: Mapping[str, Any]) -> dict[str, Any]:

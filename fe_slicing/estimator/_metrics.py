@@ -9,18 +9,21 @@ import numpy as np
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import DefaultNumber, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import (
+    along_channels,
+    as_masks,
     channel_axis_of,
-    check_shares,
     dice,
     is_no_probability,
     is_share,
     matched,
+    probabilities,
     warn_of_layout,
 )
 from fe_slicing.network._network import place_of
@@ -40,11 +43,20 @@ class Means:
             self._sums[key][0] += float(total)
             self._sums[key][1] += float(weight)
 
+    def pooled(self, ranks: Ranks) -> "Means":
+        """Over all ranks."""
+        pooled = Means()
+        for name, sums in (item for own in ranks.gather(dict(self._sums)) for item in own.items()):
+            pooled.add(name, "", *sums)
+        return pooled
+
     def results(self) -> dict[str, float]:
         return {key: total / weight if weight else float("nan") for key, (total, weight) in self._sums.items()}
 
 
 class _Metric(Trace):
+    _pools_itself = True
+
     def __init__(
         self, true_key: str, pred_key: str, outputs: list[str], mode: Filter, ds_id: Filter, channel_axis: int | None
     ) -> None:
@@ -57,6 +69,8 @@ class _Metric(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         truth, prediction = (data[key] for key in self.inputs)
+        if self.system._is_idle:
+            return
         backend = place_of(self.system.network).backend
         fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
         try:
@@ -78,7 +92,7 @@ class _Metric(Trace):
         raise NotImplementedError
 
     def on_epoch_end(self, data: Data) -> None:
-        for key, value in self._means.results().items():
+        for key, value in self._means.pooled(self.system._ranks).results().items():
             data.write_with_log(key, value)
 
 
@@ -149,7 +163,7 @@ class Accuracy(_Metric):
         self._lines += is_empty.sum(), is_one.sum(), (~is_empty & ~is_one).sum()
 
     def on_epoch_end(self, data: Data) -> None:
-        empty, one_hot, other = self._lines
+        empty, one_hot, other = np.sum(self.system._ranks.gather(self._lines), 0)
         if one_hot > empty and not other:
             raise SlicingError(
                 f"Accuracy of {self.inputs}: the prediction is of integers, and the truth looks one-hot, so both could "
@@ -188,14 +202,17 @@ class Dice(_Metric):
     A NaN in the prediction makes it NaN.
 
     Args:
-        true_key: The true masks, with a channel axis.
-        pred_key: The predicted scores, in the same shape.
-        threshold: A score above this counts as inside. For logits, give 0.
+        true_key: A mask for each channel; or class numbers, with one channel or none. Class 0 counts like any other.
+        pred_key: The predicted scores, with a channel axis.
+        threshold: A score above this counts as inside. By default, a truth of class numbers is compared with the
+            class that scores highest instead.
         channel_mapping: Names by channel index. Each named channel is also reported, as `Dice_name`.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
         output_name: The key that it writes.
         channel_axis: By default 1 with torch, and -1 otherwise.
+        from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
+            `threshold` is then a probability.
 
     Example:
         >>> data = fs.NumpyDataset({"y": np.array([[[1], [1], [0]]]), "p": np.array([[[0.9], [0.2], [0.7]]])})
@@ -216,21 +233,30 @@ class Dice(_Metric):
         ds_id: Filter = None,
         output_name: str = "Dice",
         channel_axis: int | None = None,
+        from_logits: bool = False,
     ) -> None:
         channels = {integer(n, "A channel", 0): f"{output_name}_{name}" for n, name in (channel_mapping or {}).items()}
         super().__init__(true_key, pred_key, [output_name, *channels.values()], mode, ds_id, channel_axis)
         self._threshold, self._channels = float(threshold), channels
         self._is_chosen = not isinstance(threshold, DefaultNumber)
+        self._from_logits = bool(from_logits)
+        if from_logits and not 0 < threshold < 1:
+            raise SlicingError(f"with from_logits, threshold is a probability, but got {threshold}. Leave it out.")
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
-        truth = matched(truth, prediction)
-        check_shares(truth)
-        if not self._is_chosen and prediction.dtype.kind not in "bu" and is_no_probability(prediction).any():
+        truth, has_numbers = as_masks(truth, prediction, axis)
+        if has_numbers and not self._is_chosen:
+            prediction = np.expand_dims(prediction.argmax(axis), axis) == along_channels(
+                np.arange(truth.shape[axis]), truth, axis, "int64"
+            )
+        elif self._from_logits:
+            prediction = probabilities(prediction.astype("float32"), axis if has_numbers else None)
+        elif not self._is_chosen and prediction.dtype.kind not in "bu" and is_no_probability(prediction).any():
             warn(
                 self,
                 "logits",
                 f"Dice of {self.inputs}: the prediction lies outside 0 to 1, so the default threshold of 0.5 may not "
-                "suit it. Give threshold: 0 for logits of a sigmoid.",
+                "suit it. Give threshold, or for logits from_logits=True.",
             )
         with np.errstate(invalid="ignore"):
             scores = dice((prediction > self._threshold) * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)

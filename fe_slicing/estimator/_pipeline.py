@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,9 @@ from fe_slicing.config._filters import MODES, current, parse_ds_ids
 from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError, warn
+from fe_slicing.estimator._dataset import NumpyDataset
+from fe_slicing.estimator._generators import generators_in
+from fe_slicing.estimator._sharing import ALONE, Share, checksum, without_repeats
 from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items, pass_over
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
@@ -48,7 +51,8 @@ class Pipeline:
             `tf.data.Dataset` whose batches are dicts; a dict of those by `ds_id`; or a scheduler.
         eval_data: Likewise, for evaluating after each epoch.
         test_data: Likewise, for `Estimator.test`.
-        batch_size: For datasets of samples: a number, a dict by mode, or a scheduler.
+        batch_size: For datasets of samples: a number, a dict by mode, or a scheduler. With several ranks, it counts
+            the rows of them all. Without it, samples come one at a time, as they are, with no batch axis.
         ops: NumpyOps, which run on each sample.
         num_process: How many workers make batches ahead of time from indexed datasets. By default, none.
 
@@ -78,8 +82,6 @@ class Pipeline:
         for sizes in ever(batch_size):
             for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:
                 integer(size, "batch_size", 1)
-        if batch_size is None and not all(map(_is_batched, sources)):
-            raise SlicingError("a dataset of samples needs a batch_size. Give one.")
         if sources and batch_size is not None and all(map(_is_batched, sources)):
             warn(self, "batch_size", "batch_size has no effect: a DataLoader or tf.data.Dataset does its own batching.")
         if sources and self.num_process and not any(map(_is_indexed, sources)):
@@ -119,44 +121,91 @@ class Pipeline:
             )
         return ds_id, sources[ds_id]
 
-    def _size(self, mode: str, epoch: int) -> int:
+    def _size(self, mode: str, epoch: int, share: Share = ALONE) -> int:
+        if self.batch_size is None:
+            return share.size if share.is_joint else 1
         size = _now(self.batch_size, epoch)
         size = size.get(mode) if isinstance(size, Mapping) else size
         if size is None:
             raise SlicingError(f"The Pipeline has no batch_size for mode {mode!r} in epoch {epoch}. Give one.")
         return int(size)
 
-    def _length(self, mode: str, epoch: int, ds_id: str) -> int | None:
-        """The batches in one pass, if that is known."""
+    def _gives_samples(self, mode: str, epoch: int, ds_id: str) -> bool:
+        return self.batch_size is None and not _is_batched(self._source(mode, epoch, ds_id)[1])
+
+    def _length(self, mode: str, epoch: int, ds_id: str, steps: int | None = None, share: Share = ALONE) -> int | None:
+        """The batches that `_batches` gives, if that is known."""
         source = self._source(mode, epoch, ds_id)[1]
         try:
-            return len(source) if _is_batched(source) else -(-len(source) // self._size(mode, epoch))
+            total = steps or (len(source) if _is_batched(source) else -(-len(source) // self._size(mode, epoch, share)))
         except TypeError:
             return None
+        return len(range(share.rank, total, share.size)) if _is_indexed(source) and not share.is_joint else total
+
+    def _preparer(self, mode: str, epoch: int, ds_id: str) -> tuple[list[Op], Callable[[Any], dict[str, Any]]]:
+        ops = current(self.ops, mode, epoch, ds_id)
+        return ops, partial(_prepared, ops, {"mode": mode, "epoch": epoch, "ds_id": ds_id})
 
     def _batches(
-        self, mode: str, epoch: int, ds_id: str, shuffle: bool = False, steps: int | None = None, ahead: bool = True
-    ) -> Iterator[dict[str, Any]]:
-        """One pass; or exactly `steps` batches, starting over as often as that takes."""
+        self,
+        mode: str,
+        epoch: int,
+        ds_id: str,
+        shuffle: bool = False,
+        steps: int | None = None,
+        ahead: bool = True,
+        share: Share = ALONE,
+    ) -> Iterator[Any]:
+        """One pass; or exactly `steps` batches, starting over as often as that takes.
+
+        Of indexed data it gives one rank's `share`, with None for a joint batch of which that rank has no row.
+        """
         ds_id, source = self._source(mode, epoch, ds_id)
-        ops = current(self.ops, mode, epoch, ds_id)
-        prepare = partial(_prepared, ops, {"mode": mode, "epoch": epoch, "ds_id": ds_id})
+        ops, prepare = self._preparer(mode, epoch, ds_id)
         name = f"The {mode} data" + (f" {ds_id!r}" if ds_id else "")
         if not _is_indexed(source):
-            size = None if _is_batched(source) else self._size(mode, epoch)
-            return _passes(name, lambda: _streamed(source, size, prepare if ops or size else None), steps)
-        seed, size = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode())), self._size(mode, epoch)
+            size = None if _is_batched(source) or self.batch_size is None else self._size(mode, epoch)
+            return _passes(
+                name, partial(_streamed, source, size, prepare, bool(ops), epoch, share), steps, share.size > 1
+            )
+        seed, size = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode())), self._size(mode, epoch, share)
         shuffler = np.random.default_rng(seed)
 
         def one_pass() -> Iterator[list[int]]:
             order = shuffler.permutation(len(source)) if shuffle else np.arange(len(source))
             return (order[start : start + size].tolist() for start in range(0, len(order), size))
 
-        def make(indices: Sequence[int]) -> dict[str, Any]:
-            return next(batch((prepare(source[index]) for index in indices), len(indices)))
+        def make(indices: Sequence[int]) -> dict[str, Any] | None:
+            samples = (prepare(source[index]) for index in indices)
+            if self.batch_size is None or not indices:
+                return next(samples, None)
+            return next(batch(samples, len(indices)))
 
-        tasks = _passes(name, one_pass, steps)
-        return prefetched(make, tasks, self.num_process, (*seed, 1)) if ahead and self.num_process else map(make, tasks)
+        tasks = share.of(_passes(name, one_pass, steps))
+        if not ahead or not self.num_process:
+            return map(make, tasks)
+        generators = list(generators_in({"data": source, "ops": ops}).values())
+        return prefetched(make, tasks, self.num_process, (*seed, 1 + share.rank), generators)
+
+    def _facts(self, mode: str, epoch: int, ds_id: str) -> dict[str, Any] | None:
+        """For indexed data, what must be alike on ranks that share it out."""
+        if not _is_indexed(source := self._source(mode, epoch, ds_id)[1]):
+            return None
+        facts: dict[str, Any] = {f"the length of the {mode} data": len(source), "batch_size": self._size(mode, epoch)}
+        if type(source) is NumpyDataset and len(source):  # Any other may be random, or slow.
+            samples = [source[index] for index in np.linspace(0, len(source) - 1, 5).astype(int).tolist()]
+            facts[f"the checksum of some {mode} samples"] = checksum(samples)
+        return facts
+
+    def transform(self, data: Mapping[str, Any], mode: str, epoch: int = 1, ds_id: str = "") -> dict[str, Any]:
+        """Run the ops on one sample, and return it as a batch of one. The sample is not changed.
+
+        Example:
+            >>> fs.Pipeline(ops=[fs.LambdaOp(np.square, "x", "y")]).transform({"x": np.arange(3)}, "infer")["y"]
+            array([[0, 1, 4]])
+        """
+        _, prepare = self._preparer(choice(mode, "mode", MODES), integer(epoch, "epoch", 1), ds_id)
+        return next(batch([prepare(data)], 1))
 
     def get_results(
         self, mode: str = "train", epoch: int = 1, ds_id: str = "", num_steps: int = 1, shuffle: bool = False
@@ -188,17 +237,24 @@ def _prepared(ops: Sequence[Op], state: Mapping[str, Any], sample: Any) -> dict[
     return sample
 
 
-def _streamed(source: Any, size: int | None, prepare: Any) -> Iterator[dict[str, Any]]:
-    if size is not None:
-        return batch(map(prepare, iterate(source, "data")), size)
-    batches = map(_as_dict, iterate(source, "data"))
-    if prepare is None:
+def _streamed(
+    source: Any, size: int | None, prepare: Any, has_ops: bool, epoch: int, share: Share
+) -> Iterator[dict[str, Any]]:
+    datasets: Any = registry.datasets_of(source)
+    datasets.set_epoch(source, epoch)
+    if not _is_batched(source):
+        singles = map(prepare, iterate(source, "data"))
+        return singles if size is None else batch(singles, size)
+    batches: Iterator[dict[str, Any]] = map(_as_dict, iterate(source, "data"))
+    if share.size > 1 and (own := datasets.own_samples(source)) is not None:
+        batches = without_repeats(batches, own)
+    if not has_ops:
         return batches
     samples = ([nest.map_leaves(private, prepare(sample)) for sample in unbatch([one])] for one in batches)
     return (next(batch(rows, len(rows))) for rows in samples if rows)
 
 
-def _passes(name: str, one_pass: Any, steps: int | None) -> Iterator[Any]:
+def _passes(name: str, one_pass: Any, steps: int | None, may_be_empty: bool = False) -> Iterator[Any]:
     done = 0
     while True:
         before = done
@@ -206,6 +262,8 @@ def _passes(name: str, one_pass: Any, steps: int | None) -> Iterator[Any]:
         for item in itertools.islice(items, None if steps is None else steps - done):
             done += 1
             yield item
+        if done == before and may_be_empty:  # Other ranks may have all there is.
+            return
         if done == before:
             raise SlicingError(f"{name} is empty. Give it at least one sample, or leave it out.")
         if steps is None or done == steps:

@@ -33,23 +33,29 @@ class RestoreWizard(Trace):
     """
 
     _runs_last = 2
+    _pools_itself = True
 
     def __init__(self, directory: str | os.PathLike[str], frequency: int = 1) -> None:
         super().__init__(mode="train")
         self._directory, self._frequency = local_path(directory), integer(frequency, "frequency", 1)
 
     def on_begin(self, data: Data) -> None:
-        if (self._directory / FILE_NAME).exists():
+        if self.system._ranks.from_first(self._has_checkpoint):
             self.system.load_state(self._directory)
             data.write_with_log("resumed_after_epoch", self.system._epochs_done)
-            return
+        else:  # A run that is killed in its first epoch keeps its starting weights.
+            self.system.save_state(self._directory)
+
+    def _has_checkpoint(self) -> bool:
+        if (self._directory / FILE_NAME).exists():
+            return True
         others = [path.name for pattern in _OTHER_CHECKPOINTS for path in self._directory.glob(pattern)]
         if others := [name for name in others if not name.startswith(".partial.")]:
             raise SlicingError(
                 f"RestoreWizard: {self._directory} holds {others}, which may be another program's checkpoint, and "
                 "none of ours. Training would start from scratch. Choose another directory."
             )
-        self.system.save_state(self._directory)  # A run that is killed in its first epoch keeps its starting weights.
+        return False
 
     def _after_epoch(self) -> None:
         system = self.system

@@ -2,18 +2,19 @@
 
 import math
 import os
-import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fe_slicing._files import local_path, replacing
+from fe_slicing._files import local_path
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._registry import trainer_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter, ever_scheduled
 from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._saving import file_stem, save_model
 from fe_slicing.estimator._trace import Data, Trace
+from fe_slicing.network._build import required_trainer
 from fe_slicing.network._network import loss_keys, writes
 
 
@@ -118,6 +119,8 @@ class BestModelSaver(_Watcher):
         ['accuracy']
     """
 
+    _pools_itself = True
+
     def __init__(
         self,
         model: Any,
@@ -128,9 +131,8 @@ class BestModelSaver(_Watcher):
         load_best_final: bool = False,
     ) -> None:
         super().__init__(metric, choice(save_best_mode, "save_best_mode", ("min", "max")), "eval")
-        if (trainer := trainer_of(model)) is None:
-            raise TypeError(f"model must be a torch module or a Keras model, but got a {type(model).__name__}.")
-        self._model, self._trainer, self._directory, self._name = model, trainer, local_path(save_dir), weights_name
+        self._model, self._trainer = model, required_trainer(model)
+        self._directory, self._name = local_path(save_dir), weights_name
         self._direction, self._loads_best = save_best_mode, bool(load_best_final)
         self.model_path: str | None = None
 
@@ -141,7 +143,7 @@ class BestModelSaver(_Watcher):
         self.outputs = [f"{self._direction}_{self.inputs[0]}", f"since_best_{self.inputs[0]}"]
 
     def _path(self) -> Path:
-        default = re.sub(r"[^\w.-]", "_", f"{getattr(self._model, 'model_name', 'model')}_best_{self.inputs[0]}")
+        default = file_stem(self._model, f"_best_{self.inputs[0]}")
         return self._directory / f"{self._name or default}{self._trainer.weights_suffix}"
 
     def on_begin(self, data: Data) -> None:
@@ -160,12 +162,14 @@ class BestModelSaver(_Watcher):
     def on_epoch_end(self, data: Data) -> None:
         if self._improved(data):
             path = self._path()
-            with replacing(path) as partial:
-                self._trainer.save_weights(self._model, str(partial))
+            self.system._ranks.from_first(
+                partial(save_model, self._model, self._directory, path.name.removesuffix(self._trainer.weights_suffix))
+            )
             self.model_path = str(path)
         data.write_with_log(self.outputs[0], self.best)
         data.write_with_log(self.outputs[1], self.wait)
 
     def on_end(self, data: Data) -> None:
         if self._loads_best and self.model_path is not None:
-            self._trainer.load_weights(self._model, self.model_path)
+            self.system._ranks.from_first(partial(self._trainer.load_weights, self._model, self.model_path))
+            self.system._ranks.share_weights(self._model)

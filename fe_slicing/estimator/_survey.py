@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fe_slicing.config._filters import current, ever_scheduled, scheduled
-from fe_slicing.errors import MissingKeyError
+from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.estimator._sharing import Share
 from fe_slicing.estimator._system import System
 from fe_slicing.estimator._trace import Trace, in_running_order, without_ds_id
 from fe_slicing.network._flow import Flow
@@ -58,9 +59,33 @@ def survey(
     return settings
 
 
+def build_models(system: System) -> None:
+    """All of a survey that cannot be left out."""
+    pipeline = system.pipeline
+    for epoch in range(1, system.total_epochs + 1):
+        for mode in ("train", "eval"):
+            for ds_id in pipeline._sources(mode, epoch):
+                if not (stage := stage_for(system, mode, epoch, ds_id, system._logged)).is_built:
+                    with system._unobserved():
+                        stage.rehearse(_first_batch(system, mode, epoch, ds_id))
+
+
+def _first_batch(system: System, mode: str, epoch: int, ds_id: str) -> dict[str, Any]:
+    """A rank whose own loader is empty borrows another's."""
+    batch = next(
+        system.pipeline._batches(mode, epoch, ds_id, ahead=False, share=Share(0, system.world_size, False)), None
+    )
+    if all(has_one := system.gather(batch is not None)):
+        return batch or {}
+    if not any(has_one):
+        raise SlicingError(f"The {mode} data is empty on every rank. Give it at least one sample, or leave it out.")
+    lender = has_one.index(True)
+    return dict(system.gather(batch if system.rank == lender else None)[lender])
+
+
 def _checked(system: System, mode: str, epoch: int, ds_id: str, monitored: Collection[str]) -> Setting:
     try:
-        batch = next(system.pipeline._batches(mode, epoch, ds_id, ahead=False))
+        batch = _first_batch(system, mode, epoch, ds_id)
         stage = stage_for(system, mode, epoch, ds_id, monitored)
         setting = Setting(mode, epoch, ds_id, tuple(batch), stage, stage.flow(batch), stage.rehearse(batch))
         traces = in_running_order(current(system.traces, mode, epoch, ds_id))

@@ -17,12 +17,16 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.backend._registry import trainer_of
+from fe_slicing.backend._training import Ranks
+from fe_slicing.config._arguments import derived
 from fe_slicing.config._filters import ever_scheduled
 from fe_slicing.config._traceable import configuration_of
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
+from fe_slicing.estimator._generators import generators_in
 from fe_slicing.network._build import optimizers_of
+from fe_slicing.network._network import ranks_of
 from fe_slicing.slicer._keys import levels_in
 
 
@@ -69,12 +73,39 @@ class System:
         network: The Network.
         pipeline: The Pipeline.
         summary: What has been logged.
+        rank: This process's number among those that train together, from 0.
+        world_size: How many those are.
     """
+
+    stop_training: bool
 
     def __init__(self, pipeline: Any, network: Any, traces: list[Any], total_epochs: int) -> None:
         self.pipeline, self.network, self.traces, self.total_epochs = pipeline, network, traces, total_epochs
         self._survey: list[Any] = []
+        self._logged: list[str] = []  # The losses and the monitored keys.
+        self._is_idle = False  # Whether only other ranks have rows of this batch.
         self._reset()
+
+    @property
+    def _ranks(self) -> Ranks:
+        return ranks_of(self.network)
+
+    @derived
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @derived
+    def world_size(self) -> int:
+        return self._ranks.size
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in order. All ranks must call it at the same point, such as in `on_epoch_end`."""
+        return self._ranks.gather(value)
+
+    def _stops(self) -> bool:
+        """A trace may have stopped any one rank."""
+        self.stop_training = any(self.gather(bool(self.stop_training)))
+        return self.stop_training
 
     def _reset(self) -> None:
         self.global_step = self.epoch_idx = self.batch_idx = 0
@@ -106,20 +137,25 @@ class System:
         attributes = {name: _own_attributes(item) for name, item in self._stateful().items()}
         return {path: item for path, item in held.find(attributes) if id(item) not in saved}
 
+    def _generators(self) -> dict[str, Any]:
+        return generators_in(
+            {**dict(enumerate(self.pipeline._all_sources())), "ops": ever_scheduled(self.pipeline.ops)}
+        )
+
     def _random_state(self) -> dict[str, Any]:
         sources = list(self.pipeline._all_sources())
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(),
             "frameworks": random_states(sources),
-            "data": held.states(held.generators_of(sources)),
+            "data": held.states(self._generators()),
         }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         set_random_states(state["frameworks"], list(self.pipeline._all_sources()))
-        held.restore(held.generators_of(list(self.pipeline._all_sources())), state.get("data", {}))
+        held.restore(self._generators(), state.get("data", {}))
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -136,7 +172,19 @@ class System:
                     _put_back(item, name, value, before[name])
 
     def save_state(self, save_dir: str | os.PathLike[str]) -> None:
-        """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces."""
+        """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces.
+
+        With several ranks, all must call it, and rank 0 writes.
+        """
+        own = {
+            "random": self._random_state(),
+            "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
+            "held": held.states(self._held()),
+        }
+        others = self.gather(own if self.rank else None)[1:]
+        self._ranks.from_first(partial(self._write, save_dir, {**own, **({"ranks": others} if others else {})}))
+
+    def _write(self, save_dir: str | os.PathLike[str], by_rank: dict[str, Any]) -> None:
         history = {
             mode: {
                 key: {step: v for step, v in steps.items() if checkpoint.is_plain_data(v)}
@@ -148,13 +196,10 @@ class System:
             "progress": [self.global_step, self.epoch_idx, self._epochs_done, self.stop_training],
             "history": history,
             "shuffle_seed": self.pipeline._seed,
-            "random": self._random_state(),
             "layout": self._layout(),
             "models": [trainer.state(model, optimizers) for trainer, model, optimizers in self._trained()],
-            "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
-            "held": held.states(self._held()),
         }
-        checkpoint.write(local_path(save_dir), state)
+        checkpoint.write(local_path(save_dir), {**state, **by_rank})
 
     def _layout(self) -> list[list[str]]:
         return [
@@ -163,8 +208,13 @@ class System:
         ]
 
     def load_state(self, load_dir: str | os.PathLike[str]) -> None:
-        """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed."""
-        state = checkpoint.read(local_path(load_dir))
+        """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed.
+
+        With several ranks, all must call it, and rank 0 reads. One that the saved run lacked takes up the state of 0.
+        """
+        state = self._ranks.from_first(partial(checkpoint.read, local_path(load_dir)))
+        if 0 < self.rank <= len(state.get("ranks", ())):
+            state.update(state["ranks"][self.rank - 1])
         theirs, ours = (
             [line for model in layout for line in (*model, "its end")] for layout in (state["layout"], self._layout())
         )

@@ -61,6 +61,7 @@ class Trace:
     _runs_last = 0  # Higher values go behind lower ones, whatever their keys.
     _reads_every_batch = True  # Otherwise it reads its inputs' means, at the end of an epoch.
     _needs_its_mode = False
+    _pools_itself = False  # Whether it talks to the other ranks, so that all must have it, and its outputs agree.
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Filter = None, ds_id: Filter = None) -> None:
         self.inputs, self.outputs = names(inputs, "inputs"), names(outputs, "outputs")

@@ -40,6 +40,8 @@ class Traceability(Trace):
         self._directory = local_path(save_path)
 
     def on_begin(self, data: Data) -> None:
+        if self.system.rank:
+            return
         record = self._record()
         texts = {"json": json.dumps(record, indent=1, allow_nan=False), "html": page(record)}
         for suffix, text in texts.items():

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import islice
 from typing import Any
@@ -17,13 +17,15 @@ import numpy as np
 
 from fe_slicing.backend._random import start_task_in_worker
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._generators import reseeder
 
 _work: Any = None
+_reseed: Any = None
 
 
-def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
-    global _work
-    _work = work
+def _start_worker(work: Callable[[Any], Any], generators: Sequence[Any], parent: int) -> None:
+    global _work, _reseed
+    _work, _reseed = work, reseeder(generators)
 
     def end_with_parent() -> None:
         while os.getppid() == parent:
@@ -38,11 +40,14 @@ def _run(task: Any, seed: int) -> Any:
     random.seed(seed)
     np.random.seed(seed)
     start_task_in_worker(seed)
+    _reseed(seed)
     return _work(task)
 
 
-def prefetched(work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, seed: Iterable[int]) -> Iterator[Any]:
-    """`map(work, tasks)`, with two tasks for each worker under way.
+def prefetched(
+    work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, seed: Iterable[int], generators: Sequence[Any]
+) -> Iterator[Any]:
+    """`map(work, tasks)`, with two tasks for each worker under way. `generators` are those that `work` draws from.
 
     Workers are forked, so that datasets and lambdas need not be pickled. Where forking is unsafe, which is
     everywhere but Linux, they are threads.
@@ -50,7 +55,9 @@ def prefetched(work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, s
     forks, seeds, tasks = sys.platform == "linux", np.random.default_rng(list(seed)), iter(tasks)
     pool: Executor
     if forks:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
+        pool = ProcessPoolExecutor(
+            workers, multiprocessing.get_context("fork"), _start_worker, (work, generators, os.getpid())
+        )
     else:
         pool = ThreadPoolExecutor(workers)
 

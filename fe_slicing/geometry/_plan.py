@@ -52,6 +52,7 @@ class PlanContext:
     keys: Sequence[Key] = ()
     _read: Callable[[Key], Any] | None = field(default=None, repr=False, compare=False)
     _seed: Callable[[], tuple[int, ...]] = field(default=draw_seed, repr=False, compare=False)
+    _on_draw: Callable[[], Any] = field(default=lambda: None, repr=False, compare=False)
 
     @property
     def shape(self) -> Shape:
@@ -66,6 +67,11 @@ class PlanContext:
         if self._read is None:
             raise SlicingError(f"the key {key!r} cannot be read, since there is no batch here. Cut one first.")
         return self._read(key)
+
+
+def note_own_draws(context: PlanContext) -> None:
+    """For a plan that is random without `rng`, so that it is neither traced nor shared by equal pieces."""
+    context._on_draw()
 
 
 class Plan(ABC):
@@ -276,6 +282,10 @@ def input_shape(plan: Plan) -> Shape:
     if plan._fe_shape is None:
         raise SlicingError(f"{type(plan).__name__} has cut nothing, so its input's shape is not known. Cut first.")
     return plan._fe_shape
+
+
+def whole_weight(plan: Plan) -> float:
+    return plan._fe_whole_weight
 
 
 def padded_shape(plan: Plan, index: int) -> Shape:

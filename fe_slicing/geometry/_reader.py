@@ -86,11 +86,15 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
         refuse_under_tracing("a random plan", dict(data))  # Its draws would be compiled in.
         return options.seed()
 
+    def on_draw() -> None:
+        refuse_under_tracing("a random plan", dict(data))
+        options.on_read()
+
     try:
         shapes = {label: _cuttable_shape(label, leaf) for _, label, leaf in labelled_leaves(data)}
         if not shapes:
             raise SlicingError(f"the keys {list(data)} hold no array to cut. Slice a key that does.")
-        plan = hook(context := PlanContext(shapes, tuple(data), read, seed))
+        plan = hook(context := PlanContext(shapes, tuple(data), read, seed, on_draw))
         if not isinstance(plan, Plan):
             raise TypeError(f"_plan must return a Plan, but returned {type(plan).__name__}.")
         if len(plan) == 0:

@@ -21,6 +21,12 @@ def has_foreign_layout(models: Iterable[Any]) -> bool:
     return any(trainer.has_foreign_layout(model) for model in models if (trainer := trainer_of(model)))
 
 
+def required_trainer(model: Any) -> Trainer:
+    if (trainer := trainer_of(model)) is None:
+        raise TypeError(f"model must be a torch module or a Keras model, but got a {type(model).__name__}.")
+    return trainer
+
+
 def build(
     model_fn: Callable[[], Any],
     optimizer_fn: Any,
@@ -30,7 +36,8 @@ def build(
 ) -> Any:
     """Make a model and its optimizer, and return the model.
 
-    The model gains the attributes `optimizer`, `current_optimizer`, `model_name` and `mixed_precision`.
+    The model gains the attributes `optimizer`, `current_optimizer`, `model_name` and `mixed_precision`. A
+    DistributedDataParallel keeps its own attribute of that last name.
 
     Args:
         model_fn: Returns a torch module, a Keras model, or any callable if it is not to be trained. If it
@@ -76,6 +83,8 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
             "module or a Keras model on TensorFlow. Pass optimizer_fn=None."
         )
     if trainer is not None:
+        if recipe is not None:
+            trainer.refuse_unsupported(model)
         if mixed_precision:
             trainer.mix_precision(model)
         if weights_path is not None:
@@ -84,7 +93,9 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
     name = name or f"model{next(_unnamed) or ''}"
     with contextlib.suppress(TypeError):  # A built-in function takes no attributes, and needs none.
         # Written past __setattr__, where Keras would start to track the optimizer as part of the model.
-        vars(model).update(optimizer=optimizer, model_name=name, mixed_precision=bool(mixed_precision))
+        vars(model).update(optimizer=optimizer, model_name=name)
+        if isinstance(vars(model).get("mixed_precision", False), bool):
+            vars(model)["mixed_precision"] = bool(mixed_precision)
         select_optimizer(model, 1)
     return model
 

@@ -8,8 +8,10 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.engine._group import Group, Outputs
 from fe_slicing.engine._joining import warn_of_records
+from fe_slicing.geometry._plan import whole_weight
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
+from fe_slicing.network._ranks import Lockstep
 from fe_slicing.network._step import Grouping, Inputs, Step
 from fe_slicing.network._update_op import UpdateOp
 
@@ -22,6 +24,7 @@ class StepCall:
         whole: For each uncut key that the ops read, a source of its value.
         joins: Whether models see the pieces of a group together.
         owner: Warnings are issued once for it.
+        lockstep: For a batch that several ranks train on.
     """
 
     def __init__(
@@ -33,12 +36,16 @@ class StepCall:
         joins: bool,
         epoch: int,
         owner: object,
+        lockstep: Lockstep | None,
     ) -> None:
+        self._lockstep = lockstep
         self._owner, self._is_first = owner, True
         self.is_empty = False  # Whether every piece of the batch was skipped.
         self._steps, self._flow, self._whole, self._place, self._joins = steps, flow, whole, place, joins
         self._step, self._epoch = steps(False), epoch
         self._state = self._step.batch_state(epoch)
+        if lockstep is not None:
+            self._state["masses"] = lockstep.begin_again()
         ops = self._step.ops
         # A key that only models read can be cut ready-joined.
         self._is_joined = {
@@ -46,7 +53,7 @@ class StepCall:
             for key in flow.reads
             if key not in whole
         }
-        self._needs_sizes = any(isinstance(op, UpdateOp) and op.merge_grad != 1 for op in ops)
+        self._needs_sizes = any(isinstance(op, UpdateOp) and op._merges for op in ops)
         self._unwritten = [key for key in flow.owners if key not in flow.outputs]
         self._is_one_model = joins and not whole and self._step.is_one_eager_model
 
@@ -57,7 +64,11 @@ class StepCall:
         grouping = self._grouping(group, self._joins)
         self.is_empty = group.is_skipped
         is_direct = self._is_one_model and not group.is_skipped
+        if self._lockstep is not None:
+            self._lockstep.announce(group.batch.count, True)
         outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
+        if self._lockstep is not None and not group.is_skipped:
+            self._lockstep.done += len(group)
         if self._is_first:
             self._is_first = False
             for key in (
@@ -98,6 +109,9 @@ class StepCall:
             step = self._steps(True)
             state = step.batch_state(self._epoch)
         sizes = [float(group.weight(position)) for position in range(grouping.pieces)] if self._needs_sizes else None
+        if sizes is not None and self._lockstep is not None:  # A size leaves out the axes that are not cut.
+            share = self._lockstep.rows / (whole_weight(group.batch.readers[0].plan) or 1)
+            sizes = [size * share for size in sizes]
         return step(inputs, sizes, grouping, state)
 
 

@@ -16,7 +16,6 @@ from fe_slicing.errors import SlicingError, settled, warn
 from fe_slicing.network._losses import (
     Loss,
     along_channels,
-    channel_axis_of,
     check_probabilities,
     check_shares,
     is_share,
@@ -74,9 +73,10 @@ class CrossEntropy(Loss):
         self.class_weights = weight_table(class_weights, "class_weights")
         self.ignore_index = None if ignore_index is None else integer(ignore_index, "ignore_index")
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
+    def _compute(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+    ) -> tuple[Tensor, Any]:
         shape = shape_of(prediction)
-        axis = channel_axis_of(self.channel_axis, prediction)
         form = self.form or (
             "binary" if len(shape) < 2 or shape[axis] == 1 else "categorical" if shape_of(truth) == shape else "sparse"
         )

@@ -1,7 +1,8 @@
 """The flow of keys through ops and slicers, worked out before anything runs."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from fe_slicing.errors import MissingKeyError, SlicingError
@@ -131,6 +132,7 @@ class Results(dict[str, Any]):
 
     intermediates: frozenset[str] = frozenset()
     means_of_nothing: frozenset[str] = frozenset()  # Every piece was skipped, so these hold only the fill.
+    masses: Mapping[str, float] = MappingProxyType({})  # With several ranks, what this one's losses weighed.
 
     def __missing__(self, key: str) -> Any:
         if key in self.intermediates:

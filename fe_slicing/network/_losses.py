@@ -15,13 +15,14 @@ from fe_slicing.backend._registry import backend_of, common_backend, never_rewri
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame, warn
-from fe_slicing.network._ops import Names, State, TensorOp
+from fe_slicing.network._ops import Names, NumpyOp, State, TensorOp
 
 
-def channel_axis_of(declared: int | None, x: Tensor) -> int:
+def channel_axis_of(declared: int | None, x: Tensor, layout: Backend | None = None) -> int:
+    """By default where the models of `layout` have it, or else those of the framework of `x`."""
     rank = len(shape_of(x))
     if declared is None:
-        return min(1, rank - 1) if loss_maths(backend_of(x)).channels_first else rank - 1
+        return min(1, rank - 1) if loss_maths(layout or backend_of(x)).channels_first else rank - 1
     return resolve_axis(declared, rank)
 
 
@@ -90,7 +91,7 @@ def weight_vector(table: Mapping[int, float], length: int, name: str) -> np.ndar
     return np.array([table.get(index, 1.0) for index in range(length)])
 
 
-class Loss(TensorOp):
+class Loss(TensorOp, NumpyOp):
     _needs_channels = True
 
     def __init__(
@@ -123,16 +124,19 @@ class Loss(TensorOp):
                 warn_of_layout(self, prediction)
             is_trained = state.get("mode", "train") == "train"
             prediction = backend.cast(prediction, dtype)
-            loss, denominator = self._compute(
-                backend, prediction, truth, is_trained and backend.is_live(prediction, True)
-            )
+            needs_axis = self._needs_channels or self.channel_axis is not None
+            axis = channel_axis_of(self.channel_axis, prediction, state.get("layout")) if needs_axis else 0
+            is_trained = is_trained and backend.is_live(prediction, True)
+            loss, denominator = self._compute(backend, prediction, truth, axis, is_trained)
         except (SlicingError, TypeError) as error:
             blame(error, f"{type(self).__name__} of {self.inputs}")
             raise
         state["denominator"] = denominator
         return loss
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
+    def _compute(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+    ) -> tuple[Tensor, Any]:
         """The loss, and the number of targets that it is a mean over."""
         raise NotImplementedError
 
@@ -180,9 +184,11 @@ class MeanSquaredError(Loss):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss, channel_axis)
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
+    def _compute(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+    ) -> tuple[Tensor, Any]:
         if self.channel_axis is not None and len(shape_of(truth)) == len(shape_of(prediction)) - 1:
-            truth = expand_dims(truth, channel_axis_of(self.channel_axis, prediction))
+            truth = expand_dims(truth, axis)
         difference = prediction - backend.cast(matched(truth, prediction), backend.dtype(prediction))
         return self._mean(backend, difference * difference)
 
@@ -190,10 +196,11 @@ class MeanSquaredError(Loss):
 class DiceLoss(Loss):
     """Minus the Dice score, which is worked out for each sample and channel.
 
-    It is not a mean over cells, so the mean of its pieces is not the whole array's Dice.
+    It is not a mean over cells, so the mean of its pieces is not the whole array's Dice. For that, put it in `pops`.
 
     Args:
-        inputs: The keys of the prediction and of the truth, in that order.
+        inputs: The keys of the prediction and of the truth, in that order. The truth has a mask for each channel; or
+            class numbers, with one channel or none.
         outputs: The key of the loss.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
@@ -203,6 +210,7 @@ class DiceLoss(Loss):
         channel_weights: Scales each channel's score.
         epsilon: Added to the denominator.
         channel_axis: By default 1 with torch, and -1 otherwise.
+        from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
 
     Example:
         >>> masks = [np.array([[[1.0], [1.0], [0.0]]]), np.array([[[1.0], [0.0], [1.0]]])]
@@ -223,8 +231,10 @@ class DiceLoss(Loss):
         epsilon: float = 1e-6,
         *,
         channel_axis: int | None = None,
+        from_logits: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss, channel_axis)
+        self._from_logits = bool(from_logits)
         self.soft_dice, self.channel_average, self.epsilon = (
             bool(soft_dice),
             bool(channel_average),
@@ -232,17 +242,54 @@ class DiceLoss(Loss):
         )
         self.channel_weights = weight_table(channel_weights, "channel_weights")
 
-    def _compute(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
-        truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
-        check_shares(truth)
-        check_probabilities(prediction, "Apply a sigmoid or a softmax to logits, or clamp an overshoot.")
-        score = dice(prediction, truth, channel_axis_of(self.channel_axis, prediction), self.soft_dice, self.epsilon)
+    def _compute(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+    ) -> tuple[Tensor, Any]:
+        truth, has_numbers = as_masks(truth, prediction, axis)
+        if self._from_logits:
+            prediction = probabilities(prediction, axis if has_numbers else None)
+        else:
+            check_probabilities(
+                prediction, "For logits, pass from_logits=True. Or apply a sigmoid or a softmax, or clamp an overshoot."
+            )
+        score = dice(prediction, backend.cast(truth, backend.dtype(prediction)), axis, self.soft_dice, self.epsilon)
         samples, channels = shape_of(score)
         if self.channel_weights:
             score = score * along_channels(
                 weight_vector(self.channel_weights, channels, "channel_weights"), score, 1, backend.dtype(score)
             )
         return -reduce_mean(score, [0] * self.average_loss + [1] * self.channel_average), float(samples)
+
+
+def as_masks(truth: Tensor, prediction: Tensor, axis: int) -> tuple[Tensor, bool]:
+    """The truth with a mask for each channel, and whether it had class numbers. Shapes alone decide that."""
+    backend, shape = backend_of(truth), shape_of(prediction)
+    one_channel = prediction[(slice(None),) * axis + (slice(0, 1),)]
+    if (
+        len(shape) < 3
+        or shape[axis] == 1
+        or [n for n in shape_of(truth) if n != 1] != [n for n in shape_of(one_channel) if n != 1]
+    ):
+        check_shares(
+            truth := backend.cast(
+                matched(truth, prediction), dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
+            )
+        )
+        return truth, False
+    masks = backend.cast(matched(truth, one_channel), "float32") == along_channels(
+        np.arange(shape[axis]), prediction, axis, "float32"
+    )
+    backend.require_all(
+        backend.sum(backend.cast(masks, "int32"), [axis]) > 0,
+        f"the truth has one value for each cell, but not all are among the classes 0 to {shape[axis] - 1}. Correct it.",
+    )
+    return masks, True
+
+
+def probabilities(logits: Tensor, axis: int | None) -> Tensor:
+    """The softmax along an axis, or for None the sigmoid."""
+    maths = loss_maths(backend_of(logits))
+    return maths.xp.exp(-maths.softplus(-logits) if axis is None else maths.log_softmax(logits, axis))
 
 
 def dice(prediction: Tensor, truth: Tensor, channel_axis: int, soft: bool, epsilon: float) -> Tensor:

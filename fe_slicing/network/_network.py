@@ -7,8 +7,10 @@ from functools import singledispatch
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import trainer_of
+from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import choice, integer, listed
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
@@ -19,8 +21,9 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.network._flow import needed_inputs, unread_outputs
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._ops import Delete, NumpyOp, TensorOp, names
+from fe_slicing.network._ops import Delete, NumpyOp, TensorOp, build_op, names
 from fe_slicing.network._predict import as_batch, as_numpy
+from fe_slicing.network._ranks import ranks_for
 from fe_slicing.network._stage import Learned, Stage
 from fe_slicing.network._update_op import UpdateOp
 from fe_slicing.slicer._base import Slicer
@@ -47,7 +50,7 @@ class Network:
 
     Args:
         ops: TensorOps, or schedulers of them.
-        pops: NumpyOps that run afterwards, on the merged batch.
+        pops: NumpyOps and built-in losses that run afterwards, on the merged batch.
         slicers: Slicers that run side by side, or schedulers of them.
         slices_per_call: How many pieces each ModelOp sees at once, or "auto". Other ops see one at a time.
         device: Where the torch models and the pieces go. By default, pieces go where the first model is.
@@ -97,9 +100,13 @@ class Network:
             if trainer := trainer_of(model):
                 trainer.move(model, device)
         self._start_afresh()
+        place = place_of(self)
+        for op in {id(op): op for op in ever_scheduled(self.ops)}.values():
+            build_op(op, (place.backend or NUMPY).name, place.device)
 
     def _start_afresh(self) -> None:
-        self._learned = Learned([op for op in ever_scheduled(self.ops) if isinstance(op, UpdateOp)])
+        updates = [op for op in ever_scheduled(self.ops) if isinstance(op, UpdateOp)]
+        self._learned = Learned(updates, ranks_for(self.models, updates))
         self._entered = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -182,9 +189,13 @@ def place_of(network: Network) -> Place:
     return Place(device=network._device)
 
 
+def ranks_of(network: Network) -> Ranks:
+    return network._learned.ranks
+
+
 def loss_keys(network: Network, model: Any = None) -> list[str]:
     """The losses that are trained on; or, if nothing is trained, the outputs of the built-in losses."""
-    ops = ever_scheduled(network.ops)
+    ops = ever_scheduled([*network.ops, *network.pops])
     trained = [op.loss_name for op in ops if isinstance(op, UpdateOp) and (model is None or op.model is model)]
     return list(dict.fromkeys(trained or [op.outputs[0] for op in ops if isinstance(op, Loss)]))
 

@@ -1,5 +1,6 @@
 """Ops: steps that read some keys of a batch and write others."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -80,6 +81,21 @@ class TensorOp(Op):
         >>> fs.Network([Double("x", "y")]).transform({"x": np.arange(3)}, "infer")["y"]
         array([0, 2, 4])
     """
+
+    def build(self, framework: str, device: Any = None) -> None:
+        """Make whatever the op needs in the models' framework. A Network calls it once, when it is made.
+
+        Args:
+            framework: "torch" or "tf"; or "np" if the Network has no model of either.
+            device: Where the pieces will be, if that is known.
+        """
+
+
+def build_op(op: TensorOp, framework: str, device: Any) -> None:
+    """An op may have a `build` that means something else, as one that is also a Keras layer does."""
+    names = list(inspect.signature(op.build).parameters) if inspect.ismethod(op.build) else []
+    if names[:1] == ["framework"]:
+        op.build(framework, device) if names[1:] else op.build(framework)
 
 
 class NumpyOp(Op):

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fe_slicing import nest
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory, shape_of
 from fe_slicing.backend._registry import trainer_for, trainer_of
+from fe_slicing.backend._training import Ranks
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import lender
 from fe_slicing.engine._group import BatchReader, cut_keys
@@ -20,11 +21,14 @@ from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._run import RunOptions, run
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import ReadOptions
+from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._calls import StepCall
-from fe_slicing.network._flow import Flow, Results, trace_flow
+from fe_slicing.network._flow import Flow, Results, needed_inputs, trace_flow
+from fe_slicing.network._losses import Loss
 from fe_slicing.network._micro_batches import redoing, shrinking, warn_of_batch_norm
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
+from fe_slicing.network._ranks import Lockstep, rows_in
 from fe_slicing.network._step import Grouping, Inputs, Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side
@@ -37,12 +41,14 @@ class Learned:
 
     Attributes:
         updates: Every UpdateOp of the Network, in any mode or epoch.
+        ranks: The processes that train its models together.
         steps: The steps, with whatever has been traced for them.
         sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
         fitted: By mode, what it has forced on `slices_per_call="auto"`.
     """
 
     updates: Sequence[UpdateOp] = ()
+    ranks: Ranks = field(default_factory=Ranks)
     steps: dict[Any, Step] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)
     fitted: dict[str, dict[int, int]] = field(default_factory=dict)
@@ -88,21 +94,54 @@ class Stage:
     def run(self, batch: Mapping[str, Any]) -> Results:
         if not isinstance(batch, Mapping):
             raise TypeError(f"A batch is a dict from keys to arrays, but got {type(batch).__name__}.")
+        lockstep = self._lockstep(batch)
+        if lockstep is not None and not (batch and lockstep.rows):
+            with self._stepping(lockstep, False):
+                for op in self.updates:
+                    op._prepare(self._state["epoch"])
+            return Results(batch)
         flow = self.flow(batch)
+        with self._stepping(lockstep, flow.is_sliced):
+            made = self._sliced(flow, batch, lockstep) if flow.is_sliced else self._at_once(flow, batch, lockstep)
+        results = Results({key: value for key, value in batch.items() if key not in flow.deleted})
+        results.update(made)
+        results.intermediates, results.means_of_nothing = flow.intermediates, made.means_of_nothing
+        if lockstep is not None:
+            results.masses = {op.loss_name: mass for op, mass in lockstep.masses.items()}
+        run_numpy_ops(self.pops, results, {**self._state, **self._layout}, _as_own_numpy)
+        return results
+
+    @cached_property
+    def _layout(self) -> dict[str, Any]:
+        """For a loss in `pops`, which gets NumPy, and must still look for the channels where the models have them."""
+        if not any(isinstance(op, Loss) for op in self.pops):
+            return {}
+        models = (op.model for op in self.ops if isinstance(op, ModelOp))
+        return {"layout": self._place.backend, "has_foreign_layout": has_foreign_layout(models)}
+
+    def _lockstep(self, batch: Mapping[str, Any]) -> Lockstep | None:
+        if not self.updates or not self._learned.ranks.is_shared:
+            return None
+        rows = rows_in(batch, [*cut_keys(self.slicers, dict[Any, Any](batch)), *needed_inputs(self.ops)])
+        return Lockstep(self._learned.ranks, self.updates, bool(self.slicers), rows)
+
+    @contextlib.contextmanager
+    def _stepping(self, lockstep: Lockstep | None, is_sliced: bool) -> Iterator[None]:
+        """Around the pieces of one batch. What they have merged is then stepped on, or after an error dropped."""
         try:
-            made = self._sliced(flow, batch) if flow.is_sliced else self._at_once(flow, batch)
+            with self._learned.ranks.apart():
+                yield
+            if lockstep is not None:
+                lockstep.catch_up()
             for op in self.updates:
-                if flow.is_sliced or op.merge_grad == BATCH:
+                if is_sliced or op.merge_grad == BATCH or (lockstep is not None and lockstep.is_sliced):
                     op._flush()
         except BaseException:
             for op in self.updates:
                 op._discard()
             raise
-        results = Results({key: value for key, value in batch.items() if key not in flow.deleted})
-        results.update(made)
-        results.intermediates, results.means_of_nothing = flow.intermediates, made.means_of_nothing
-        run_numpy_ops(self.pops, results, dict(self._state), _as_own_numpy)
-        return results
+        if lockstep is not None:
+            self._learned.ranks.share_buffers()
 
     def flush(self) -> None:
         """Step on any gradients that are still being merged."""
@@ -128,34 +167,42 @@ class Stage:
         value = nest.map_leaves(in_memory, value)
         return lender(self._place, nest.map_leaves(self._trainer.operand, value) if self._trainer else value)
 
-    def _at_once(self, flow: Flow, batch: Mapping[str, Any]) -> Results:
+    def _at_once(self, flow: Flow, batch: Mapping[str, Any], lockstep: Lockstep | None) -> Results:
         if flow.origin is not None and flow.origin in flow.reads:
             keys = [key for key in (*self._sliced_keys, *flow.reads) if key in batch]
             first = next((leaf for key in keys for leaf in nest.leaves(batch[key]) if shape_of(leaf)), None)
             batch = {**batch, flow.origin: Place.of(first).put(np.zeros((1, len(shape_of(first))), np.int64))}
         whole = {key: self._whole(batch[key])() for key in flow.reads}
         step = self._step(flow)
-        made = step(Inputs({}, {}, whole), None, Grouping(), step.batch_state(self._state["epoch"]))
+        state, sizes = step.batch_state(self._state["epoch"]), None
+        if lockstep is not None:
+            lockstep.announce(1, False)
+            state["masses"], sizes, lockstep.done = lockstep.masses, [float(lockstep.rows)], 1
+        made = step(Inputs({}, {}, whole), sizes, Grouping(), state)
         return Results({key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs})
+
+    @property
+    def is_built(self) -> bool:
+        """A model may get its weights on its first call, and a checkpoint cannot be loaded before that."""
+        models = [op.model for op in self.ops if isinstance(op, ModelOp)]
+        return all(trainer.is_built(model) for model in models if (trainer := trainer_of(model)))
 
     def rehearse(self, batch: Mapping[str, Any]) -> int:
         """Plan a batch without training on it, and return its number of pieces."""
         flow = self.flow(batch)
-        models = [op.model for op in self.ops if isinstance(op, ModelOp)]
-        if not all(trainer.is_built(model) for model in models if (trainer := trainer_of(model))):
-            # Such a model gets its weights on its first call, and a checkpoint cannot be loaded before that.
+        if not self.is_built:
             ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
             state, naming = {**self._state, "mode": "eval"}, (self._join, self._origin, self._sliced_keys)
             Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming).run(batch)
         return BatchReader(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
 
-    def _sliced(self, flow: Flow, batch: Mapping[str, Any]) -> Results:
+    def _sliced(self, flow: Flow, batch: Mapping[str, Any], lockstep: Lockstep | None) -> Results:
         if self._state["mode"] == "train":
             warn_of_batch_norm(self.ops, self._learned)
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
 
         def attempt(slicers: Sequence[KeyedSlicer]) -> Any:
-            return redoing(partial(self._in_pieces, flow, batch, slicers), self.updates, fitted)
+            return redoing(partial(self._in_pieces, flow, batch, lockstep, slicers), self.updates, fitted)
 
         return shrinking(attempt, self.slicers, self.updates, batch, self._learned.sizes)
 
@@ -163,7 +210,12 @@ class Stage:
         return ReadOptions(gradients=False, bound_for=self._place, framework=self._place.backend)
 
     def _in_pieces(
-        self, flow: Flow, batch: Mapping[str, Any], slicers: Sequence[KeyedSlicer], halving: Halving
+        self,
+        flow: Flow,
+        batch: Mapping[str, Any],
+        lockstep: Lockstep | None,
+        slicers: Sequence[KeyedSlicer],
+        halving: Halving,
     ) -> Results:
         """`slicers` stand in for the stage's own, one for one."""
         data, place = dict[Any, Any](batch), self._place
@@ -172,7 +224,7 @@ class Stage:
         by_piece = [*cut_keys(slicers, data), flow.origin]
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in by_piece}
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
-        call = StepCall(steps, flow, whole, place, joins, self._state["epoch"], self._learned)
+        call = StepCall(steps, flow, whole, place, joins, self._state["epoch"], self._learned, lockstep)
         has_model = any(isinstance(op, ModelOp) for op in self.ops)
         options = RunOptions(
             self._reading(),

@@ -23,6 +23,7 @@ from fe_slicing.network._update_op import UpdateOp
 
 # The state of the batch in hand. As an argument, every change to it would have the step traced again.
 _shared: ContextVar[Mapping[str, Any]] = ContextVar("shared")
+runs_eagerly: ContextVar[bool] = ContextVar("runs_eagerly", default=False)
 
 
 class Inputs(NamedTuple):
@@ -105,7 +106,7 @@ class Step:
         self._compiled: Callable[..., Outputs] | None = None
 
     def batch_state(self, epoch: int) -> dict[str, Any]:
-        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}, **self._shared}
+        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}, "masses": {}, **self._shared}
 
     def up_to_its_models(self) -> "Step":
         """An eager step that gives the models' outputs, in inference mode, and updates nothing."""
@@ -125,14 +126,19 @@ class Step:
     def __call__(
         self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]
     ) -> Outputs:
-        if self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
+        compiled: Callable[..., Outputs]
+        if runs_eagerly.get():
+            compiled = self._run
+        elif self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
             self._baked_epoch = None
-            self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
+            compiled = self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
+        else:
+            compiled = self._compiled
         if sizes is not None and self._trainer is not None:
             sizes = list(map(self._trainer.operand, sizes))
         token = _shared.set(state)
         try:
-            return self._compiled(inputs, sizes, grouping)
+            return compiled(inputs, sizes, grouping)
         finally:
             _shared.reset(token)
 

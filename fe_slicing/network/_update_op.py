@@ -1,5 +1,6 @@
 """UpdateOp."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import packed_build, select_optimizer, unpack_build
 from fe_slicing.network._ops import State, TensorOp, names
+from fe_slicing.slicer._options import number
 
 BATCH = "batch"
 
@@ -32,6 +34,8 @@ class UpdateOp(TensorOp):
             left at the end of a sliced batch. "batch" steps once, on the mean of all the batch's pieces.
         defer: Step only after the piece's other ops have run.
         weight: A key with each piece's weight in the merged gradient.
+        clip_norm: Scale the gradient down to this norm, over all weights, if it is larger. That is done once for each
+            step: after pieces and ranks are merged, and without any loss scale.
 
     Example:
         >>> import torch
@@ -49,6 +53,9 @@ class UpdateOp(TensorOp):
         True
     """
 
+    _clip_norm: float | None = None
+    _is_shared = False
+
     def __init__(
         self,
         model: Any,
@@ -60,6 +67,7 @@ class UpdateOp(TensorOp):
         defer: bool = False,
         *,
         weight: str | None = None,
+        clip_norm: float | None = None,
     ) -> None:
         if not isinstance(loss_name, str):
             raise TypeError(f"loss_name must be one key, but got {loss_name!r}. Add several losses up with a LambdaOp.")
@@ -78,7 +86,11 @@ class UpdateOp(TensorOp):
             bool(defer),
             weight,
         )
+        if clip_norm is not None and not 0 < number(clip_norm, "clip_norm") < math.inf:
+            raise SlicingError(f"clip_norm must be above 0, but got {clip_norm!r}. For no clipping, leave it out.")
+        self._clip_norm = None if clip_norm is None else float(clip_norm)
         self._accumulators: dict[int, Accumulator] = {}
+        self._is_shared = self._trainer.ranks([model]).is_shared  # Every step then goes through an accumulator.
 
     @property
     def _trainer(self) -> Trainer:
@@ -113,10 +125,13 @@ class UpdateOp(TensorOp):
 
     def _stage(self, optimizer: Any, gradients: Gradients, state: State) -> Callable[[], None]:
         """Take the gradients in, and return what is left to do for this piece."""
-        if self.merge_grad == 1:
-            return lambda: self._trainer.step(self.model, optimizer, gradients)
+        if not self._merges:
+            return lambda: self._trainer.step(self.model, optimizer, gradients, self._clip_norm)
         accumulator, after = self._accumulators[id(optimizer)], self.merge_grad
         accumulator.add(gradients, state["weight"], state["pieces"])
+        if self._is_shared:
+            masses = state["masses"]
+            masses[self] = masses.get(self, 0.0) + float(state["weight"])
         return (lambda: None) if isinstance(after, str) else (lambda: accumulator.step(after))
 
     def _prepare(self, epoch: int) -> Any:
@@ -124,9 +139,18 @@ class UpdateOp(TensorOp):
         optimizer = select_optimizer(self.model, epoch)
         if optimizer is not None and id(optimizer) not in self._accumulators:
             self._trainer.prepare(self.model, optimizer)
-            if self.merge_grad != 1:
-                self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer)
+            if self._merges:
+                self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer, self._clip_norm)
         return optimizer
+
+    @property
+    def _merges(self) -> bool:
+        return self.merge_grad != 1 or self._is_shared
+
+    def _add_nothing(self) -> None:
+        """Count a piece that only other ranks have."""
+        if (optimizer := self.model.current_optimizer) is not None:
+            self._stage(optimizer, [], {"weight": 0.0, "pieces": 1, "masses": {}})()
 
     def _flush(self) -> None:
         for accumulator in self._accumulators.values():

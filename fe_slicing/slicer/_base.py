@@ -23,7 +23,7 @@ from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.wrappers._base import ResultAxis
 
 Keys = Key | Iterable[Key] | None
-_NOT_COMPARED = ("minibatch_size", "_fe_call", "_fe_is_chosen")
+_NOT_COMPARED = ("minibatch_size", "_plans_drawn", "_fe_call", "_fe_is_chosen")
 
 
 @traceable()

@@ -93,8 +93,8 @@ def _required_dims(key: Key, part: Any, names: Sequence[Hashable]) -> Dims:
         )
     if missing := [name for name in names if name not in dims]:
         raise SlicingError(
-            f"key {key!r} has an array with the dimensions {dims}, which lacks {missing[0]!r}. Correct the name, or leave "
-            "that array out of what is cut."
+            f"key {key!r} has an array with the dimensions {dims}, which lacks {missing[0]!r}. Correct the name, or "
+            "leave that array out of what is cut."
         )
     return dims
 
@@ -150,9 +150,9 @@ def _matched_mask(masked: KeyedSlicer, data: Data, first: Any) -> Any:
             warn(
                 masked.slicer,
                 ("extent", name),
-                f"{masked.name}: the mask's labels along {name!r} run from {ours[0]} to {ours[-1]}, and the input's from "
-                f"{theirs[0]} to {theirs[-1]}, but it is stretched over all of the input. Reindex it to that extent, or "
-                "drop its labels if that is meant.",
+                f"{masked.name}: the mask's labels along {name!r} run from {ours[0]} to {ours[-1]}, and the input's "
+                f"from {theirs[0]} to {theirs[-1]}, but it is stretched over all of the input. Reindex it to that "
+                "extent, or drop its labels if that is meant.",
             )
     return wrapper.unwrap(mask if (order := _ordered(own, dims)) == own else wrapper.transpose(mask, order))
 

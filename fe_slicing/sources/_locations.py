@@ -121,7 +121,7 @@ def _note(storage: Storage, item: Any) -> bool:
     return True
 
 
-def _is_users(item: Any) -> bool:
+def is_users(item: Any) -> bool:
     return isinstance(item, FunctionType) and not item.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
@@ -129,7 +129,7 @@ def _is_foreign(item: Any) -> bool:
     """Whether it may come by data in a way of its own."""
     kind = type(item)
     is_indexed = hasattr(kind, "__getitem__") and kind.__module__.partition(".")[0] not in ("dask", "xarray", "numpy")
-    return _is_users(item) or (is_indexed and not isinstance(item, dict) and is_lazy(item))
+    return is_users(item) or (is_indexed and not isinstance(item, dict) and is_lazy(item))
 
 
 def _parts(item: Any) -> list[Any]:
@@ -143,9 +143,9 @@ def _parts(item: Any) -> list[Any]:
     if isinstance(item, FunctionType):
         held = [item.__closure__, item.__defaults__, item.__kwdefaults__]
         named = (item.__globals__.get(name) for name in item.__code__.co_names)
-        return [*held, item.__code__, *named] if _is_users(item) else held
+        return [*held, item.__code__, *named] if is_users(item) else held
     methods = (getattr(kind, name, None) for name in ("__getitem__", "__setitem__"))
-    return [*gc.get_referents(item), *filter(_is_users, methods)]
+    return [*gc.get_referents(item), *filter(is_users, methods)]
 
 
 def unwrapped(store: Any) -> Any:

@@ -77,8 +77,8 @@ def test_a_workers_error_comes_through():
 def test_bad_input():
     with pytest.raises(TypeError, match="NumpyDataset"):
         fs.Pipeline({"x": X}, batch_size=2)
-    with pytest.raises(fs.SlicingError, match="needs a batch_size"):
-        fs.Pipeline(SAMPLES)
+    with pytest.raises(fs.SlicingError, match="no batch_size for mode 'train'"):
+        fs.Pipeline(SAMPLES, batch_size={"eval": 2}).get_results()
     with pytest.raises(fs.SlicingError, match="one row for each sample"):
         fs.NumpyDataset({"x": X, "y": X[1:]})
     with pytest.raises(TypeError, match="must yield dicts"):

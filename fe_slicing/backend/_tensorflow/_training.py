@@ -70,6 +70,7 @@ def _without_optimizers(model: Any) -> Iterator[None]:
 
 class KerasTrainer(Trainer):
     weights_suffix = ".weights.h5"
+    optimizer_suffix = ".npz"
 
     def owns(self, model: Any) -> bool:
         return isinstance(model, keras.Layer) and keras.backend.backend() == "tensorflow"
@@ -121,6 +122,36 @@ class KerasTrainer(Trainer):
         with _without_optimizers(model):
             model.load_weights(path)
 
+    def save_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
+        self.prepare(model, optimizer)
+        np.savez(path, *(variable.numpy() for variable in optimizer.variables))
+
+    def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
+        self.prepare(model, optimizer)
+        with np.load(path) as file:
+            saved = [file[f"arr_{number}"] for number in range(len(file))]
+        if [own.shape for own in saved] != [tuple(variable.shape) for variable in optimizer.variables]:
+            raise SlicingError(f"{path} is from another model or another kind of optimizer. Load the weights alone.")
+        for variable, value in zip(optimizer.variables, saved, strict=True):
+            variable.assign(value)
+
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        return [float(np.asarray(optimizer.learning_rate))]
+
+    def set_learning_rate(self, optimizer: Any, rate: float) -> None:
+        if not isinstance(variable := optimizer.learning_rate, keras.Variable):
+            raise SlicingError("the optimizer has a schedule of its own, so its rate cannot be set. Give it a number.")
+        variable.assign(rate)
+
+    def refuse_unsupported(self, model: Any) -> None:
+        if tf.distribute.has_strategy() or any(
+            isinstance(weight.value, tf.distribute.DistributedValues) for weight in model.weights
+        ):
+            raise SlicingError(
+                f"{model.name} is under a tf.distribute strategy, whose replicas would not be trained together. Make "
+                "and train it outside the strategy's scope, or use torch's DistributedDataParallel."
+            )
+
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
         return partial(self._call, model, training, frozen, gradients)
 
@@ -158,10 +189,14 @@ class KerasTrainer(Trainer):
             found = tape.gradient(loss, model.trainable_variables, output_gradients=seed)
             return found if scale is None else _scaled(found, 1 / scale)
 
-    def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None:
+    def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         weights = model.trainable_variables
         if len(weights) != len(gradients):
             raise SlicingError(f"Got {len(gradients)} gradients for {len(weights)} trainable weights.")
+        if clip_norm is not None:
+            dense = [None if g is None else _widened(tf.convert_to_tensor(g)) for g in gradients]
+            norm = tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(g * g), tf.float64) for g in dense if g is not None]))
+            gradients = _scaled(gradients, clip_norm / tf.maximum(norm, clip_norm))
         if (scale := _loss_scale(_built(model, optimizer))) is not None:
             gradients = _scaled(gradients, scale)  # The optimizer takes the scale off again.
         optimizer.apply_gradients([(g, w) for g, w in zip(gradients, weights, strict=True) if g is not None])
@@ -199,8 +234,8 @@ class KerasTrainer(Trainer):
             self.prepare(model, optimizer)
         return [variable for owner in (model, *optimizers) for variable in owner.variables]
 
-    def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
-        return _KerasAccumulator(self, model, optimizer)
+    def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
+        return _KerasAccumulator(self, model, optimizer, clip_norm)
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         compiled, due = tf.function(step, autograph=False), list[Callable[[], None]]()
@@ -225,8 +260,8 @@ class KerasTrainer(Trainer):
 class _KerasAccumulator(Accumulator):
     """Kept in variables, so that a traced step can add to it."""
 
-    def __init__(self, trainer: KerasTrainer, model: Any, optimizer: Any) -> None:
-        self._trainer, self._model, self._optimizer = trainer, model, optimizer
+    def __init__(self, trainer: KerasTrainer, model: Any, optimizer: Any, clip_norm: float | None) -> None:
+        self._trainer, self._model, self._optimizer, self._clip_norm = trainer, model, optimizer, clip_norm
         self._totals: dict[int, Any] = {}
         with tf.init_scope():
             self._weight = tf.Variable(0.0, trainable=False, dtype=tf.float64)
@@ -283,7 +318,7 @@ class _KerasAccumulator(Accumulator):
         means: list[Tensor | None] = [None] * len(weights)
         for position, total in self._totals.items():
             means[position] = tf.cast(total / tf.cast(self._weight, total.dtype), weights[position].dtype)
-        self._trainer.step(self._model, self._optimizer, means)
+        self._trainer.step(self._model, self._optimizer, means, self._clip_norm)
 
     def clear(self) -> None:
         for variable in (self._weight, self._pieces, *self._totals.values()):

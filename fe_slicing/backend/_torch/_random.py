@@ -22,6 +22,11 @@ def restore(saved: Any, datasets: Sequence[Any]) -> None:
     torch.cuda.set_rng_state_all(saved[1][: torch.cuda.device_count()])
 
 
+def process_rank() -> int | None:
+    group = torch.distributed
+    return group.get_rank() if group.is_available() and group.is_initialized() and group.get_world_size() > 1 else None
+
+
 def start_task_in_worker(seed: int) -> None:
     torch.set_num_threads(1)  # The parent's thread pool did not survive the fork.
     torch.default_generator.manual_seed(seed)

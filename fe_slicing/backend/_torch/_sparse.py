@@ -76,12 +76,29 @@ class _TorchDatasets(Datasets):
     def is_stream(self, x: Any) -> bool:
         return isinstance(x, torch.utils.data.IterableDataset | torch.utils.data.DataLoader)
 
+    def set_epoch(self, x: Any, epoch: int) -> None:
+        for sampler in _samplers(x):
+            if callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+
+    def own_samples(self, x: Any) -> int | None:
+        for sampler in _samplers(x) if self.is_batched(x) and x.batch_sampler is not None else ():
+            if type(sampler).__iter__ is torch.utils.data.DistributedSampler.__iter__:
+                return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+        return None
+
     def iterate(self, x: Any) -> Iterator[Any]:
         if self.is_batched(x) and x.batch_sampler is not None:
             return map(_with_string_lists, x)
         if hasattr(x, "__iter__"):
             return iter(x)
         return (x[index] for index in range(len(x)))
+
+
+def _samplers(loader: Any) -> list[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    found = (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
+    return list({id(sampler): sampler for sampler in found if hasattr(sampler, "__iter__")}.values())
 
 
 def _with_string_lists(batch: Any) -> Any:

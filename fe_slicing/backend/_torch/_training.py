@@ -14,7 +14,8 @@ from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._torch import _modules as modules
 from fe_slicing.backend._torch._backward import gradients_of, graph_of, watching_checkpoints
-from fe_slicing.backend._training import Accumulator, Gradients, Trainer
+from fe_slicing.backend._torch._distributed import TorchRanks, bare, refuse_unsupported, wrapper_of
+from fe_slicing.backend._training import Accumulator, Gradients, Ranks, Trainer
 from fe_slicing.errors import SlicingError
 
 
@@ -53,6 +54,15 @@ def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     return torch.empty_like(weight).copy_(gradient.detach())
 
 
+def _clip(gradients: Sequence[Tensor], most: float) -> None:
+    """As `clip_grad_norm_` does, which takes no sparse gradient."""
+    values = (_widened(own.coalesce().values() if own.is_sparse else own) for own in gradients)
+    norms = torch.stack([torch.linalg.vector_norm(own).to(gradients[0].device) for own in values])
+    factor = (most / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1)
+    for gradient in gradients:
+        gradient.mul_(factor.to(gradient.device))
+
+
 def _scaler(model: Any) -> Any:
     return vars(model).get("_fe_scaler")
 
@@ -74,7 +84,7 @@ def _widened(x: Any) -> Any:
 
 
 class TorchTrainer(Trainer):
-    weights_suffix = ".pt"
+    weights_suffix = optimizer_suffix = ".pt"
 
     def owns(self, model: Any) -> bool:
         return isinstance(model, torch.nn.Module)
@@ -131,10 +141,35 @@ class TorchTrainer(Trainer):
         return optimizer
 
     def save_weights(self, model: Any, path: str) -> None:
-        torch.save(model.state_dict(), path)
+        torch.save(bare(model).state_dict(), path)
 
     def load_weights(self, model: Any, path: str) -> None:
-        model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+        is_wrapped = (wrapper := wrapper_of(model)) is not None and weights.keys() == wrapper.state_dict().keys()
+        (wrapper if is_wrapped else bare(model)).load_state_dict(weights)
+
+    def save_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
+        torch.save(optimizer.state_dict(), path)
+
+    def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
+        optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        return [float(group["lr"]) for group in optimizer.param_groups]
+
+    def set_learning_rate(self, optimizer: Any, rate: float) -> None:
+        for group in optimizer.param_groups:  # A compiled or captured step holds on to a tensor.
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate
+
+    def ranks(self, models: Sequence[Any]) -> Ranks:
+        wrappers = [wrapper for wrapper in map(wrapper_of, models) if wrapper is not None]
+        return TorchRanks(wrappers) if wrappers else Ranks()
+
+    def refuse_unsupported(self, model: Any) -> None:
+        refuse_unsupported(model)
+
+    def trained_weights(self, model: Any, optimizer: Any) -> list[Tensor]:
+        return _trained(model, optimizer)
 
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
         if not training:
@@ -191,7 +226,7 @@ class TorchTrainer(Trainer):
         by_weight = {id(w): g if scaler is None or g is None else g / scale for w, g in zip(own, found, strict=True)}
         return [by_weight.get(id(weight)) for weight in weights]
 
-    def step(self, model: Any, optimizer: Any, gradients: Gradients) -> None:
+    def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         weights, scaler = _trained(model, optimizer), _scaler(model)
         if len(gradients) not in (len(weights), own := len(_weights(model))):
             raise SlicingError(f"Got {len(gradients)} gradients for {own} trainable weights.")
@@ -203,10 +238,11 @@ class TorchTrainer(Trainer):
             )
         optimizer.zero_grad()
         try:
-            for weight, gradient in zip(weights, gradients, strict=False):
-                if gradient is not None:
-                    gradient = _laid_out_like(weight, gradient)
-                    weight.grad = gradient if scaler is None else scaler.scale(gradient)
+            pairs = [(w, _laid_out_like(w, g)) for w, g in zip(weights, gradients, strict=False) if g is not None]
+            if clip_norm is not None and pairs:
+                _clip([gradient for _, gradient in pairs], clip_norm)
+            for weight, gradient in pairs:
+                weight.grad = gradient if scaler is None else scaler.scale(gradient)
             if scaler is None:
                 optimizer.step()
             else:
@@ -237,6 +273,7 @@ class TorchTrainer(Trainer):
         return not any(map(torch.nn.parameter.is_lazy, model.parameters()))
 
     def layout(self, model: Any) -> list[str]:
+        model = bare(model)
         tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
         resized = modules.resized_on_loading(model)
         return [
@@ -246,14 +283,14 @@ class TorchTrainer(Trainer):
 
     def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
         scaler, states = _scaler(model), [optimizer.state_dict() for optimizer in optimizers]
-        return model.state_dict(), states, scaler and scaler.state_dict(), _outside(model, optimizers)
+        return bare(model).state_dict(), states, scaler and scaler.state_dict(), _outside(model, optimizers)
 
     def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
         weights, optimizer_states, scaler_state, *outside = state  # The first version has no weights outside.
         weights = OrderedDict(weights)
         # Without the versions of its modules, torch takes a state for one from its early releases.
-        vars(weights).update(getattr(model.state_dict(), "__dict__", {}))
-        model.load_state_dict(weights)
+        vars(weights).update(getattr(bare(model).state_dict(), "__dict__", {}))
+        bare(model).load_state_dict(weights)
         with torch.no_grad():
             for weight, saved in zip(_outside(model, optimizers), outside[0] if outside else (), strict=False):
                 weight.copy_(saved)
@@ -262,12 +299,22 @@ class TorchTrainer(Trainer):
         if scaler_state and _scaler(model):
             _scaler(model).load_state_dict(scaler_state)
 
-    def accumulator(self, model: Any, optimizer: Any) -> Accumulator:
-        return _TorchAccumulator(lambda gradients: self.step(model, optimizer, gradients))
+    def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
+        def apply(totals: Sequence[Tensor | None], weight: float) -> None:
+            means: Gradients | None = None
+            if wrapper is not None:
+                means = TorchRanks([wrapper]).mean(totals, weight, _trained(model, optimizer))
+            elif weight:
+                means = [None if total is None else total.div_(weight) for total in totals]
+            if means is not None:
+                self.step(model, optimizer, means, clip_norm)
+
+        wrapper = wrapper_of(model)
+        return _TorchAccumulator(apply)
 
 
 class _TorchAccumulator(Accumulator):
-    def __init__(self, apply: Callable[[Gradients], None]) -> None:
+    def __init__(self, apply: Callable[[Sequence[Tensor | None], float], None]) -> None:
         self._apply, self._additions = apply, 0
         self.clear()
 
@@ -300,8 +347,7 @@ class _TorchAccumulator(Accumulator):
             return
         totals, weight = self._totals, self._weight
         self.clear()
-        if weight:
-            self._apply([None if total is None else total.div_(weight) for total in totals])
+        self._apply(totals, weight)
 
 
 TRAINER = TorchTrainer()

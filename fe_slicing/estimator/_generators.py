@@ -1,0 +1,96 @@
+"""The random generators that datasets and ops hold, as MONAI's transforms do: finding them, and seeding them anew."""
+
+import contextlib
+import copy
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Number
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend._registry import find, of_model
+from fe_slicing.sources._locations import is_users
+
+_MOST_OBJECTS = 20_000
+_MOST_ITEMS = 256  # A longer list or dict holds samples.
+_METHODS = ("__getitem__", "__iter__", "__call__", "forward")
+
+
+def _is_torchs(item: Any) -> bool:
+    return isinstance(item, getattr(sys.modules.get("torch"), "Generator", ()))
+
+
+def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to get a generator's state and how to set it, or None for anything else."""
+    if isinstance(item, np.random.Generator):
+        return lambda: item.bit_generator.state, lambda state: setattr(item.bit_generator, "state", state)
+    if isinstance(item, np.random.RandomState):
+        return lambda: item.get_state(legacy=False), item.set_state
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return item.getstate, item.setstate
+    return (item.get_state, item.set_state) if _is_torchs(item) else None
+
+
+def generators_in(roots: Mapping[Any, Any]) -> dict[str, Any]:
+    """Those that can be reached from the values, nearest first, each under its path."""
+    found, seen, waiting = {}, dict[int, Any](), deque((str(name), root) for name, root in roots.items())
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, item = waiting.popleft()
+        if item is None or isinstance(item, str | bytes | Number | np.ndarray | ModuleType | type) or id(item) in seen:
+            continue
+        seen[id(item)] = item  # Held, or its id could pass to another object.
+        if generator_access(item) is not None:
+            found[path] = item
+        elif find(item) is None:
+            waiting.extend((f"{path}.{name}", part) for name, part in _parts(item))
+    return found
+
+
+def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(item, list | tuple | dict) and len(item) <= _MOST_ITEMS:
+        entries = item.items() if isinstance(item, dict) else enumerate(item)
+        yield from ((name, part) for name, part in entries if isinstance(name, str | int))
+    if isinstance(item, partial):
+        yield from {"func": item.func, "args": item.args, "keywords": item.keywords}.items()
+    elif isinstance(item, MethodType) or generator_access(getattr(item, "__self__", None) if callable(item) else None):
+        yield "__self__", item.__self__
+    elif isinstance(item, FunctionType):
+        for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is empty.
+                yield name, cell.cell_contents
+        yield "__defaults__", item.__defaults__
+        yield from ((name, item.__globals__.get(name)) for name in item.__code__.co_names if is_users(item))
+    elif not (of_model(item) and hasattr(item, "model_name")):
+        own = getattr(item, "__dict__", {})
+        yield from ((name, part) for name, part in own.items() if name != "_fe_call")
+        for kind in type(item).__mro__[:-1]:  # MONAI's transforms share one generator until they are given their own.
+            for name, part in vars(kind).items():
+                if name not in own and ((name in _METHODS and is_users(part)) or generator_access(part)):
+                    yield f"{kind.__name__}.{name}", part
+
+
+def reseeder(generators: Sequence[Any]) -> Callable[[int], None]:
+    """A function that seeds them for one task. Those that are alike now stay alike, as for an image and its label."""
+    marks = [zlib.crc32(repr(_first_draw(own)).encode()) for own in generators]
+
+    def reseed(seed: int) -> None:
+        for own, mark in zip(generators, marks, strict=True):
+            mixed = int(np.random.SeedSequence([seed, mark]).generate_state(1)[0])
+            if isinstance(own, np.random.Generator):
+                own.bit_generator.state = type(own.bit_generator)(mixed).state
+            elif isinstance(own, np.random.RandomState):
+                own.set_state(np.random.RandomState(type(own._bit_generator)(mixed)).get_state(legacy=False))
+            else:
+                (own.manual_seed if _is_torchs(own) else own.seed)(mixed)
+
+    return reseed
+
+
+def _first_draw(generator: Any) -> Any:
+    return generator.get_state().tolist() if _is_torchs(generator) else copy.deepcopy(generator).random()

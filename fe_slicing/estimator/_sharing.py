@@ -1,0 +1,156 @@
+"""What an Estimator adds for data-parallel training: what the ranks must agree on, and which samples each one takes."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend._agreement import snapshot
+from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.backend._random import process_rank
+from fe_slicing.backend._registry import find
+from fe_slicing.backend._rows import reader
+from fe_slicing.backend._training import Ranks
+from fe_slicing.config._filters import ever_scheduled
+from fe_slicing.errors import SlicingError, warn
+from fe_slicing.estimator._system import System, loggable
+from fe_slicing.estimator._trace import Data, Trace, without_ds_id
+from fe_slicing.network._ranks import rows_in
+
+Batch = dict[str, Any]
+
+
+class Share(NamedTuple):
+    """Which samples one rank takes: its rows of every batch if the ranks step jointly, and else every n-th batch."""
+
+    rank: int
+    size: int
+    is_joint: bool
+
+    def of(self, batches: Iterable[list[int]]) -> Iterator[list[int]]:
+        if not self.is_joint:
+            return itertools.islice(batches, self.rank, None, self.size)
+        return (np.array_split(np.array(indices), self.size)[self.rank].tolist() for indices in batches)
+
+
+ALONE = Share(0, 1, False)
+
+
+def refuse_differences(ranks: Ranks, facts: Mapping[str, Any], remedy: str) -> None:
+    first, *others = ranks.gather(facts)
+    for rank, own in enumerate(others, 1):
+        if names := [name for name in {**first, **own} if first.get(name) != own.get(name)]:
+            raise SlicingError(
+                f"The ranks differ in {names[0]}: rank 0 has {first.get(names[0])}, and rank {rank} has "
+                f"{own.get(names[0])}. {remedy}"
+            )
+
+
+def checksum(value: Any) -> str:
+    total = 0
+    for leaf in nest.leaves(value):
+        if find(leaf) is not None and not (array := snapshot(leaf)).dtype.hasobject:
+            total = zlib.crc32(array.tobytes(), total)
+    return f"{total:08x}"
+
+
+def first_rows(batch: Mapping[str, Any], rows: int) -> Batch:
+    length = rows_in(batch)
+
+    def shortened(value: Any) -> Any:
+        if nest.is_nest(value):
+            return nest.rebuilder(value)({name: shortened(child) for name, child in nest.children(value).items()})
+        has_rows = (is_array(value) or isinstance(value, list)) and shape_of(value)[:1] == (length,)
+        return reader(value, 0)(slice(0, rows)) if has_rows else value
+
+    return {key: shortened(value) for key, value in batch.items()}
+
+
+def without_repeats(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
+    """For a sampler that fills this rank's share up, after `samples`, with those of other ranks."""
+    for batch in batches:
+        if samples > 0:
+            yield batch if rows_in(batch) <= samples else first_rows(batch, samples)
+        samples -= rows_in(batch)
+
+
+def in_step(batches: Iterator[Batch], ranks: Ranks, is_joint: bool, owner: object, name: str) -> Iterator[Batch | None]:
+    """A loader's batches. If `is_joint`, a rank whose loader has ended gives None until all have."""
+    batch = next(batches, None)
+    sums = ranks.gather(None if batch is None else checksum(batch))
+    if len(sums) > len(set(sums)) == 1 and sums[0] not in (None, checksum(None)):
+        warn(
+            owner,
+            ("same batch", name),
+            f"{name} begins with the same batch on every rank, so they all do the same work. Give the loader a "
+            "DistributedSampler, or pass the dataset itself.",
+        )
+    if all(own is None for own in sums):
+        raise SlicingError(f"{name} is empty on every rank. Give it at least one sample, or leave it out.")
+    while any(ranks.gather(batch is not None)) if is_joint else batch is not None:
+        yield batch
+        batch = next(batches, None)
+
+
+def agree_on_run(system: System, settings: Mapping[str, Any]) -> None:
+    """Before the first step. The ranks take rank 0's order of samples."""
+    ranks = system._ranks
+    if not ranks.is_shared:
+        if process_rank() is not None and any(optimizers for _, _, optimizers in system._trained()):
+            warn(
+                system,
+                "alone",
+                "This process is one of several, but no model is in DistributedDataParallel, so each process trains, "
+                "logs and saves on its own. To train together, wrap the model inside the function that `build` gets.",
+            )
+        return
+    traces = [type(own).__name__ for own in ever_scheduled(system.traces) if own._pools_itself or own.outputs]
+    facts = {**settings, "epochs": system.total_epochs, "their metrics, schedules and savers": traces}
+    refuse_differences(ranks, facts, "Give every rank the same Estimator: only rank 0 will log and save.")
+    system.pipeline._seed = ranks.gather(system.pipeline._seed)[0]
+
+
+def refuse_drift(system: System) -> None:
+    """After each epoch's training. Equal gradients keep weights equal only under equal optimizers."""
+    sums = {
+        f"the checksum of the weights of {model.model_name}": checksum(trainer.trained_weights(model, optimizer))
+        for trainer, model, optimizers in (system._trained() if system.world_size > 1 else ())
+        if optimizers and (optimizer := model.current_optimizer) is not None
+    }
+    remedy = "Give every rank the same optimizer and rates, and make any change to the weights on all of them."
+    refuse_differences(system._ranks, sums, remedy)
+
+
+def take_first_outputs(system: System, trace: Trace, data: Data) -> None:
+    """A trace of the user's has seen only this rank's samples, and what follows must decide alike on every rank."""
+    if system.world_size == 1 or trace._pools_itself or not trace.outputs:
+        return
+    keys = [key for key in data if without_ds_id(key) in trace.outputs]
+    first, *others = system.gather(
+        {key: own for key in keys if isinstance(own := loggable(data[key]), Real | np.ndarray)}
+    )
+    for key, value in first.items():
+        if any(key not in own or not np.array_equal(value, own[key], equal_nan=True) for own in others):
+            (data.write_with_log if key in data.read_logs() else data.write_without_log)(key, value)
+            if trace.inputs:
+                warn(
+                    trace,
+                    ("ranks", key),
+                    f"{type(trace).__name__} gives {key!r} another value on each rank, and rank 0's is used, which "
+                    "stands for its samples alone. Pool the trace's totals with self.system.gather first.",
+                )
+
+
+def means_over(ranks: Ranks, values: Mapping[str, tuple[float, float]]) -> dict[str, float]:
+    """From each rank's values, with their weights."""
+    found: dict[str, list[Sequence[float]]] = {}
+    for own in ranks.gather(values):
+        for key, pair in own.items():
+            found.setdefault(key, []).append(pair)
+    counted = {key: np.array([pair for pair in pairs if pair[1]] or [(pairs[0][0], 1)]) for key, pairs in found.items()}
+    with np.errstate(invalid="ignore"):
+        return {key: pairs.prod(1).sum() / pairs[:, 1].sum() for key, pairs in counted.items()}

@@ -1,0 +1,70 @@
+"""Windows at random places."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.geometry._padding import Padding, read_box
+from fe_slicing.geometry._piece import Piece, Window
+from fe_slicing.geometry._plan import Plan, Shape
+
+
+def random_starts(
+    rng: np.random.Generator, lengths: Shape, sizes: Shape, count: int, foreground: np.ndarray | None, share: float
+) -> np.ndarray:
+    """A row for each window. `share` of them are drawn from those that hold a random cell of the `foreground`."""
+    lows, highs = np.zeros((count, len(sizes)), np.int64), np.tile(np.subtract(lengths, sizes).clip(0), (count, 1))
+    if foreground is not None and len(cells := np.flatnonzero(foreground)):
+        # Rounded at random, so that the share holds over many batches, even with one window in each.
+        chosen = rng.permutation(count)[: math.floor(round(count * share, 9) + rng.random())]
+        held = np.stack(np.unravel_index(rng.choice(cells, len(chosen)), lengths), 1)
+        lows[chosen], highs[chosen] = (held - sizes + 1).clip(0), np.minimum(held, highs[chosen])
+    return rng.integers(lows, highs, endpoint=True)
+
+
+class PatchPlan(Plan):
+    """Windows of one size, padded with zeros where an axis is shorter. A negative axis counts from each array's end."""
+
+    _fe_cuts_any_framework = True
+
+    def __init__(self, shape: Shape, sizes: Mapping[int, int], starts: np.ndarray) -> None:
+        self._fe_shape, self._shape, self._sizes, self._starts = shape, shape, sizes, starts.tolist()
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def _extents(self, index: int, rank: int) -> dict[int, tuple[int, int]]:
+        pairs = zip(self._sizes.items(), self._starts[index], strict=True)
+        return {at % rank: (start, start + size) for (at, size), start in pairs}
+
+    def window(self, index: int) -> Window:
+        extents = self._extents(index, len(self._shape))
+        return tuple(
+            slice(*slice(*extents.get(at, (0, n))).indices(n)[:2]) if n else slice(0, n)
+            for at, n in enumerate(self._shape)
+        )
+
+    def cut(self, array: Any, index: int) -> Tensor:
+        if not is_array(array):
+            raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
+        extents = self._extents(index, len(shape := shape_of(array)))
+        return read_box(array, shape, extents, Padding(dict.fromkeys(extents, "constant")))
+
+    def piece(self, index: int) -> Piece:
+        index, window = range(len(self))[index], self.window(index)
+        axes = tuple(self._extents(index, len(window)))
+        return Piece(index, axes, window, tuple(part.start for part in window), window)
+
+    def weight(self, index: int) -> float:
+        return 1.0
+
+    def _fe_padded_shape(self, index: int) -> Shape:
+        sizes = {at % len(self._shape): size for at, size in self._sizes.items()}
+        return tuple(sizes.get(at, length) for at, length in enumerate(self._shape))
+
+    def _fe_summary(self) -> str:
+        return f"{super()._fe_summary()} of shape {self._fe_padded_shape(0)} at random in {self._shape}"
