@@ -26,7 +26,12 @@ def process_rank() -> int | None:
     return next((module.process_rank() for module in _modules().values()), None)
 
 
-def start_task_in_worker(seed: int) -> None:
+def seed_frameworks(seed: int) -> None:
+    for module in _modules().values():
+        module.seed(seed)
+
+
+def start_task_in_worker() -> None:
     """Get ready for one task in a forked process."""
     for module in _modules().values():
-        module.start_task_in_worker(seed)
+        module.start_task_in_worker()

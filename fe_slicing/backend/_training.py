@@ -19,8 +19,8 @@ class Ranks:
 
     rank, size, is_shared = 0, 1, False
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+    def gather(self, value: T, is_users: bool = False) -> list[T]:
+        """Every rank's value. If only some `is_users`, the ranks are out of step, which is an error on all."""
         return [value]
 
     def from_first(self, fn: Callable[[], T]) -> T:

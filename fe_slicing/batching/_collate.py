@@ -28,6 +28,9 @@ def private(leaf: Any) -> Any:
     return _HERE.put(in_memory(leaf), private=True)
 
 
+PAD_THEM = "Give pad_value to pad them to the largest."
+
+
 class Collator:
     """The first element fixes the structure, and the first batch each leaf's kind and dtype."""
 
@@ -115,7 +118,7 @@ class Collator:
             if spec.kind not in ("ragged", "none") and spec.shape[leading:] != specs[0].shape[leading:]:
                 raise SlicingError(
                     f"Cannot batch {self._paths[position]}: it has shape {specs[0].shape[leading:]} in one element "
-                    f"and {spec.shape[leading:]} in another. Give pad_value to pad them to the largest."
+                    f"and {spec.shape[leading:]} in another. {PAD_THEM}"
                 )
 
     def _padded(self, position: int, column: Sequence[Any]) -> Sequence[Any]:

@@ -42,6 +42,8 @@ class NumpyDataset:
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if isinstance(index, str):
+            raise TypeError(f"A NumpyDataset is indexed by sample, not by key. Write dataset[0][{index!r}].")
         return {key: value[index] for key, value in self._data.items()}
 
     def split(
@@ -111,6 +113,11 @@ class NumpyDataset:
         found: dict[Any, list[int]] = {}
         for row in rows.tolist():
             found.setdefault(str(np.asarray(to_number(self._data[key][row])).tolist()), []).append(row)
+        if len(found) == len(rows) > 1:
+            raise SlicingError(
+                f"stratify={key!r} has another value in every sample, so there are no proportions to keep. Name a key "
+                "with one class for each sample, such as whether it holds the object."
+            )
         return [np.array(own) for own in found.values()]
 
 

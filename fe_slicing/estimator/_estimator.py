@@ -24,7 +24,7 @@ from fe_slicing.estimator._sharing import (
     refuse_drift,
     take_first_outputs,
 )
-from fe_slicing.estimator._survey import build_models, stage_for, survey
+from fe_slicing.estimator._survey import build_models, stage_for, survey, warn_of_single_samples
 from fe_slicing.estimator._system import Summary, System, loggable
 from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
 from fe_slicing.network._flow import Results
@@ -218,6 +218,8 @@ class Estimator:
         averaged = set(map(without_ds_id, [*self._logged, *read_at_end]))
         share = Share(system.rank, system.world_size, bool(stage.updates) or mode == "train")
         total, is_sample = self.pipeline._length(*where, steps, share), self.pipeline._gives_samples(*where)
+        if is_sample:
+            warn_of_single_samples(system, [*stage.ops, *stage.pops, *traces])
         # disable=None shows the bar on a terminal only.
         with progress_bar(total, "batch", self._prints, desc=f"{mode} {where[1]}", leave=False, disable=None) as show:
             for system.batch_idx, batch in enumerate(self._batches(where, steps, share), 1):

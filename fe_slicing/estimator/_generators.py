@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend._random import random_states, seed_frameworks, set_random_states
 from fe_slicing.backend._registry import find, of_model
 from fe_slicing.sources._locations import is_users
 
@@ -76,10 +77,16 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def reseeder(generators: Sequence[Any]) -> Callable[[int], None]:
-    """A function that seeds them for one task. Those that are alike now stay alike, as for an image and its label."""
+    """A function that seeds them, and the global ones, for one task.
+
+    Those that are alike now stay alike, as for an image and its label.
+    """
     marks = [zlib.crc32(repr(_first_draw(own)).encode()) for own in generators]
 
     def reseed(seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        seed_frameworks(seed)
         for own, mark in zip(generators, marks, strict=True):
             mixed = int(np.random.SeedSequence([seed, mark]).generate_state(1)[0])
             if isinstance(own, np.random.Generator):
@@ -90,6 +97,23 @@ def reseeder(generators: Sequence[Any]) -> Callable[[int], None]:
                 (own.manual_seed if _is_torchs(own) else own.seed)(mixed)
 
     return reseed
+
+
+def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: Sequence[Any]) -> Callable[[Any], Any]:
+    """`work`, seeded for each task as in a worker. The global generators are left as they were."""
+    reseed, seeds = reseeder(generators), np.random.default_rng(seed)
+
+    def seeded(task: Any) -> Any:
+        python, numpy, frameworks = random.getstate(), np.random.get_state(), random_states()
+        try:
+            reseed(int(seeds.integers(2**32)))
+            return work(task)
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            set_random_states(frameworks)
+
+    return seeded
 
 
 def _first_draw(generator: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.batching._collate import private
+from fe_slicing.batching._collate import PAD_THEM, private
 from fe_slicing.batching._streams import batch, iterate, unbatch
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import MODES, current, parse_ds_ids
@@ -18,7 +18,7 @@ from fe_slicing.config._schedules import Scheduler, ever
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._dataset import NumpyDataset
-from fe_slicing.estimator._generators import generators_in
+from fe_slicing.estimator._generators import generators_in, with_own_draws
 from fe_slicing.estimator._sharing import ALONE, Share, checksum, without_repeats
 from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items, pass_over
@@ -163,13 +163,24 @@ class Pipeline:
         ds_id, source = self._source(mode, epoch, ds_id)
         ops, prepare = self._preparer(mode, epoch, ds_id)
         name = f"The {mode} data" + (f" {ds_id!r}" if ds_id else "")
+        seed = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode()))
+        own_seed = (*seed, 1 + share.rank)  # Ranks that were all seeded alike must not all draw alike.
         if not _is_indexed(source):
+            if ops and share.size > 1:
+                prepare = with_own_draws(prepare, own_seed, list(generators_in({"ops": ops}).values()))
             size = None if _is_batched(source) or self.batch_size is None else self._size(mode, epoch)
             return _passes(
                 name, partial(_streamed, source, size, prepare, bool(ops), epoch, share), steps, share.size > 1
             )
-        seed, size = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode())), self._size(mode, epoch, share)
-        shuffler = np.random.default_rng(seed)
+        size, shuffler = self._size(mode, epoch, share), np.random.default_rng(seed)
+        if share.is_joint and size < share.size:
+            warn(
+                self,
+                "idle ranks",
+                f"batch_size counts the rows of all ranks, so with {size} of them and {share.size} ranks, some ranks "
+                f"never get a row. Give at least {share.size}: each rank batches only its own rows, so one each may "
+                "differ in shape.",
+            )
 
         def one_pass() -> Iterator[list[int]]:
             order = shuffler.permutation(len(source)) if shuffle else np.arange(len(source))
@@ -179,13 +190,16 @@ class Pipeline:
             samples = (prepare(source[index]) for index in indices)
             if self.batch_size is None or not indices:
                 return next(samples, None)
-            return next(batch(samples, len(indices)))
+            return next(_noting_shapes(batch(samples, len(indices))))
 
         tasks = share.of(_passes(name, one_pass, steps))
-        if not ahead or not self.num_process:
+        has_workers = ahead and self.num_process
+        if not has_workers and share.size == 1:
             return map(make, tasks)
         generators = list(generators_in({"data": source, "ops": ops}).values())
-        return prefetched(make, tasks, self.num_process, (*seed, 1 + share.rank), generators)
+        if has_workers:
+            return prefetched(make, tasks, self.num_process, own_seed, generators)
+        return map(with_own_draws(make, own_seed, generators), tasks)
 
     def _facts(self, mode: str, epoch: int, ds_id: str) -> dict[str, Any] | None:
         """For indexed data, what must be alike on ranks that share it out."""
@@ -198,7 +212,7 @@ class Pipeline:
         return facts
 
     def transform(self, data: Mapping[str, Any], mode: str, epoch: int = 1, ds_id: str = "") -> dict[str, Any]:
-        """Run the ops on one sample, and return it as a batch of one. The sample is not changed.
+        """Run the ops on one sample, and return it as a batch of one, even without `batch_size`. It is not changed.
 
         Example:
             >>> fs.Pipeline(ops=[fs.LambdaOp(np.square, "x", "y")]).transform({"x": np.arange(3)}, "infer")["y"]
@@ -225,10 +239,23 @@ def _pass_over(pipeline: Pipeline, mode: str, epoch: int, ds_id: str) -> tuple[s
 
 def _as_dict(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
+        is_several = isinstance(value, list) and value and isinstance(value[0], Mapping)
         raise TypeError(
             f"A Pipeline's data must yield dicts, such as {{'x': x, 'y': y}}, but gave a {type(value).__name__}."
+            + " For several crops of a sample, use a PatchSlicer, or a DataLoader that joins them." * bool(is_several)
         )
     return dict(value)
+
+
+def _noting_shapes(batches: Iterator[Any]) -> Iterator[Any]:
+    """The remedy of `batch` itself is an argument that a Pipeline lacks."""
+    try:
+        yield from batches
+    except SlicingError as error:
+        if (message := str(error)).endswith(PAD_THEM):
+            remedy = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
+            error.args = (message.removesuffix(PAD_THEM) + remedy,)
+        raise
 
 
 def _prepared(ops: Sequence[Op], state: Mapping[str, Any], sample: Any) -> dict[str, Any]:
@@ -244,7 +271,7 @@ def _streamed(
     datasets.set_epoch(source, epoch)
     if not _is_batched(source):
         singles = map(prepare, iterate(source, "data"))
-        return singles if size is None else batch(singles, size)
+        return singles if size is None else _noting_shapes(batch(singles, size))
     batches: Iterator[dict[str, Any]] = map(_as_dict, iterate(source, "data"))
     if share.size > 1 and (own := datasets.own_samples(source)) is not None:
         batches = without_repeats(batches, own)

@@ -31,7 +31,8 @@ def save_model(
 ) -> str:
     """Write a torch state dict (".pt") or Keras weights (".weights.h5"), and return the file's path.
 
-    Of a model in DistributedDataParallel, only rank 0 writes, and the file also loads without that wrapper.
+    Of a model in DistributedDataParallel, only rank 0 writes, and the others do not wait for it. The file also loads
+    without that wrapper.
 
     Args:
         model: A torch module or a Keras model.

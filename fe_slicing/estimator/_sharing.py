@@ -130,9 +130,8 @@ def take_first_outputs(system: System, trace: Trace, data: Data) -> None:
     if system.world_size == 1 or trace._pools_itself or not trace.outputs:
         return
     keys = [key for key in data if without_ds_id(key) in trace.outputs]
-    first, *others = system.gather(
-        {key: own for key in keys if isinstance(own := loggable(data[key]), Real | np.ndarray)}
-    )
+    numbers: Batch = {key: own for key in keys if isinstance(own := loggable(data[key]), Real | np.ndarray)}
+    first, *others = system._ranks.gather(numbers)
     for key, value in first.items():
         if any(key not in own or not np.array_equal(value, own[key], equal_nan=True) for own in others):
             (data.write_with_log if key in data.read_logs() else data.write_without_log)(key, value)

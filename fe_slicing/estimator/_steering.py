@@ -8,28 +8,45 @@ from typing import Any
 
 from fe_slicing._files import local_path
 from fe_slicing.backend._functions import to_number
-from fe_slicing.config._arguments import choice, integer
+from fe_slicing.config._arguments import DefaultText, choice, integer
 from fe_slicing.config._filters import Filter, ever_scheduled
 from fe_slicing.config._traceable import with_state
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, warn
+from fe_slicing.estimator._metrics import Accuracy, Dice
 from fe_slicing.estimator._saving import file_stem, save_model
-from fe_slicing.estimator._trace import Data, Trace
+from fe_slicing.estimator._trace import Data, Trace, without_ds_id
 from fe_slicing.network._build import required_trainer
 from fe_slicing.network._network import loss_keys, writes
+
+_MIN = DefaultText("min")
 
 
 @with_state("best", "wait")
 class _Watcher(Trace):
     _reads_every_batch = False
     _needs_its_mode = True
+    _direction_name: str
 
     def __init__(
         self, key: str | None, direction: str, mode: Filter, min_delta: float = 0.0, baseline: float | None = None
     ) -> None:
         super().__init__(key, None, mode)
+        self._is_chosen = not isinstance(direction, DefaultText)
+        direction = choice(direction, self._direction_name, ("min", "max"))
         self._sign, self._min_delta = 1 if direction == "min" else -1, abs(float(min_delta))
         self._baseline = self._sign * math.inf if baseline is None else float(baseline)
         self.best, self.wait = self._baseline, 0
+
+    def _attach(self, system: Any) -> None:
+        super()._attach(system)
+        scores = [own for own in ever_scheduled(system.traces) if isinstance(own, Accuracy | Dice)]
+        if not self._is_chosen and any(without_ds_id(key) in own.outputs for key in self.inputs for own in scores):
+            warn(
+                self,
+                "direction",
+                f"{type(self).__name__} takes the lowest {self.inputs[0]!r} for the best, but that is a score. Give "
+                f"{self._direction_name}='max', or 'min' if you mean it.",
+            )
 
     def _watch_sole(self, losses: list[str], argument: str) -> None:
         if len(losses) != 1:
@@ -68,16 +85,18 @@ class EarlyStopping(_Watcher):
         3
     """
 
+    _direction_name = "compare"
+
     def __init__(
         self,
         monitor: str = "loss",
         min_delta: float = 0.0,
         patience: int = 0,
-        compare: str = "min",
+        compare: str = _MIN,
         baseline: float | None = None,
         mode: Filter = "eval",
     ) -> None:
-        super().__init__(monitor, choice(compare, "compare", ("min", "max")), mode, min_delta, baseline)
+        super().__init__(monitor, compare, mode, min_delta, baseline)
         self._patience = integer(patience, "patience", 0)
 
     def _attach(self, system: Any) -> None:
@@ -120,20 +139,21 @@ class BestModelSaver(_Watcher):
     """
 
     _pools_itself = True
+    _direction_name = "save_best_mode"
 
     def __init__(
         self,
         model: Any,
         save_dir: str | os.PathLike[str],
         metric: str | None = None,
-        save_best_mode: str = "min",
+        save_best_mode: str = _MIN,
         weights_name: str | None = None,
         load_best_final: bool = False,
     ) -> None:
-        super().__init__(metric, choice(save_best_mode, "save_best_mode", ("min", "max")), "eval")
+        super().__init__(metric, save_best_mode, "eval")
         self._model, self._trainer = model, required_trainer(model)
         self._directory, self._name = local_path(save_dir), weights_name
-        self._direction, self._loads_best = save_best_mode, bool(load_best_final)
+        self._direction, self._loads_best = str(save_best_mode), bool(load_best_final)
         self.model_path: str | None = None
 
     def _attach(self, system: Any) -> None:

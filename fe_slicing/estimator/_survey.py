@@ -1,16 +1,20 @@
 """Checking every mode, dataset and scheduled epoch before the first step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.config._filters import current, ever_scheduled, scheduled
-from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.errors import MissingKeyError, SlicingError, warn
+from fe_slicing.estimator._metrics import Accuracy, Dice
 from fe_slicing.estimator._sharing import Share
 from fe_slicing.estimator._system import System
 from fe_slicing.estimator._trace import Trace, in_running_order, without_ds_id
+from fe_slicing.network._cross_entropy import CrossEntropy
 from fe_slicing.network._flow import Flow
-from fe_slicing.network._network import stage_of
+from fe_slicing.network._losses import DiceLoss, Loss
+from fe_slicing.network._network import place_of, stage_of
 from fe_slicing.network._stage import Stage
 
 
@@ -75,12 +79,12 @@ def _first_batch(system: System, mode: str, epoch: int, ds_id: str) -> dict[str,
     batch = next(
         system.pipeline._batches(mode, epoch, ds_id, ahead=False, share=Share(0, system.world_size, False)), None
     )
-    if all(has_one := system.gather(batch is not None)):
+    if all(has_one := system._ranks.gather(batch is not None)):
         return batch or {}
     if not any(has_one):
         raise SlicingError(f"The {mode} data is empty on every rank. Give it at least one sample, or leave it out.")
     lender = has_one.index(True)
-    return dict(system.gather(batch if system.rank == lender else None)[lender])
+    return dict(system._ranks.gather(batch if system.rank == lender else None)[lender] or {})
 
 
 def _checked(system: System, mode: str, epoch: int, ds_id: str, monitored: Collection[str]) -> Setting:
@@ -94,8 +98,27 @@ def _checked(system: System, mode: str, epoch: int, ds_id: str, monitored: Colle
                 _require(f"{type(trace).__name__} reads", trace.inputs, _known(setting, traces))
     except Exception as error:
         error.add_note(f"fe_slicing: found before the first step, in mode {mode!r}, epoch {epoch}, ds_id {ds_id!r}.")
+        if system.pipeline._gives_samples(mode, epoch, ds_id) and isinstance(error, SlicingError):
+            error.add_note("fe_slicing: the Pipeline has no batch_size, so there is no batch axis. 1 would add one.")
         raise
     return setting
+
+
+def warn_of_single_samples(system: System, parts: Iterable[Any]) -> None:
+    """Losses and metrics count the axes from a batch axis, unless they have been told where the channels are."""
+    backend = place_of(system.network).backend
+    for part in parts:
+        if isinstance(part, CrossEntropy | Accuracy):
+            is_doubtful = backend is not None and loss_maths(backend).channels_first
+        else:
+            is_doubtful = isinstance(part, DiceLoss | Dice)
+        if is_doubtful and (part.channel_axis if isinstance(part, Loss) else part._channel_axis) is None:
+            warn(
+                part,
+                "no batch axis",
+                f"{type(part).__name__} of {part.inputs} takes axis 0 for the batch, but a Pipeline without batch_size "
+                "adds no such axis. Give it batch_size=1. If each sample is a batch already, give channel_axis.",
+            )
 
 
 def _known(setting: Setting, traces: Sequence[Trace]) -> list[str]:

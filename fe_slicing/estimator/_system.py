@@ -100,11 +100,11 @@ class System:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in order. All ranks must call it at the same point, such as in `on_epoch_end`."""
-        return self._ranks.gather(value)
+        return self._ranks.gather(value, is_users=True)
 
     def _stops(self) -> bool:
         """A trace may have stopped any one rank."""
-        self.stop_training = any(self.gather(bool(self.stop_training)))
+        self.stop_training = any(self._ranks.gather(bool(self.stop_training)))
         return self.stop_training
 
     def _reset(self) -> None:
@@ -181,7 +181,7 @@ class System:
             "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
             "held": held.states(self._held()),
         }
-        others = self.gather(own if self.rank else None)[1:]
+        others = self._ranks.gather(own if self.rank else None)[1:]
         self._ranks.from_first(partial(self._write, save_dir, {**own, **({"ranks": others} if others else {})}))
 
     def _write(self, save_dir: str | os.PathLike[str], by_rank: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import random
 import sys
 import threading
 import time
@@ -37,9 +36,7 @@ def _start_worker(work: Callable[[Any], Any], generators: Sequence[Any], parent:
 
 def _run(task: Any, seed: int) -> Any:
     # Forked workers all inherit one random state. A seed for each task also makes a run repeatable.
-    random.seed(seed)
-    np.random.seed(seed)
-    start_task_in_worker(seed)
+    start_task_in_worker()
     _reseed(seed)
     return _work(task)
 

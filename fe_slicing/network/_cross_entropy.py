@@ -144,9 +144,8 @@ class CrossEntropy(Loss):
         return self._mean(backend, terms), truth > 0.5
 
     def _sparse(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[tuple[Tensor, Any], Tensor]:
-        one_class = logs[(slice(None),) * axis + (slice(0, 1),)]
         dtype = backend.supported_dtype("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(logs))
-        labels = backend.cast(matched(truth, one_class), dtype)
+        labels = backend.cast(matched(truth, logs, axis), dtype)
         classes = shape_of(logs)[axis]
         chosen = labels == along_channels(np.arange(classes), logs, axis, dtype)
         is_known = backend.sum(backend.cast(chosen, "int32"), [axis]) > 0

@@ -37,13 +37,20 @@ def warn_of_layout(owner: Any, x: Tensor) -> None:
         )
 
 
-def matched(truth: Tensor, prediction: Tensor) -> Tensor:
-    """`truth` in the prediction's shape. Only axes of length 1 may differ: nothing is ever broadcast."""
-    have, want = shape_of(truth), shape_of(prediction)
+def matched(truth: Tensor, prediction: Tensor, class_axis: int | None = None) -> Tensor:
+    """`truth` in the prediction's shape, with length 1 on `class_axis`.
+
+    Only axes of length 1 may differ: nothing is ever broadcast.
+    """
+    have, shape = shape_of(truth), shape_of(prediction)
+    want = tuple(1 if axis == class_axis else n for axis, n in enumerate(shape))
     if have != want and [n for n in have if n != 1] != [n for n in want if n != 1]:
+        remedy = (
+            "Give them the same shape" if class_axis is None else f"For classes on axis {class_axis}, give it {want}"
+        )
         raise SlicingError(
-            f"the prediction has shape {want}, but the truth has {have}. Give them the same shape; with "
-            "slicers, slice the truth along with the input."
+            f"the prediction has shape {shape}, but the truth has {have}. {remedy}; with slicers, slice the truth "
+            "along with the input."
         )
     return truth if have == want else backend_of(truth).reshape(truth, want)
 

@@ -80,7 +80,7 @@ class PatchSlicer(SizedSlicer):
         lengths = tuple(self._fe_lengths(context).values())
         foreground = None if self._fe_foreground is None else self._fe_marked(context, self._fe_foreground)
         if self._fe_seed is None:
-            rng = context.rng
+            rng = context.rng.spawn(rank)[-1] if (rank := process_rank()) else context.rng
         else:
             note_own_draws(context)
             rng = np.random.default_rng([self._fe_seed, process_rank() or 0, self._plans_drawn[0]])

@@ -8,6 +8,7 @@ import datetime
 import io
 import os
 import pickle
+import random
 import signal
 import sys
 import warnings
@@ -253,7 +254,15 @@ def split_apart():
     return fitted(network_for(built()), data, data.split(0.3, seed=rank()))
 
 
+class AsksAlone(fs.Trace):
+    def on_epoch_end(self, data):
+        if self.system.rank == 0:
+            self.system.gather(1)
+
+
 DOUBTFUL = {
+    "gathered alone": lambda: fitted(network_for(built()), traces=[AsksAlone()]),
+    "idle ranks": lambda: fitted(network_for(built()), batch_size=1),
     "pooled": lambda: fitted(network_for(built()), traces=[Count(True)], epochs=1),
     "not pooled": lambda: fitted(network_for(built()), traces=[Count(False)]),
     "not wrapped": lambda: fitted(network_for(fs.build(net, "sgd"))),
@@ -307,13 +316,42 @@ def long_run():
     )
 
 
+def seeded_alike():
+    """What each source of chance gives, when every rank has the same seeds."""
+    found = {}
+    for kind in ("indexed", "loader"):
+        random.seed(0), np.random.seed(0), (model := built()), torch.manual_seed(0)
+        draws = {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(()).item()}
+        draws["held"] = np.random.default_rng(0).random
+
+        def drawing(kind=kind, draws=draws):
+            for name, draw in draws.items():
+                found.setdefault(f"{kind} {name}", []).append(draw())
+            return np.arange(1000, dtype="float32") * np.ones((2, 1), "float32")
+
+        def placed(x, kind=kind):
+            found.setdefault(f"{kind} patches", []).append(x[0, 0, 0].item())
+            return x / 1000
+
+        data = fs.NumpyDataset({"id": np.arange(4) + rank() * (kind == "loader")})
+        ops = [fs.LambdaOp(placed, "x", "x"), fs.ModelOp(model, "x", "p"), fs.LambdaOp(torch.mean, "p", "loss")]
+        slicers = [fs.PatchSlicer((..., 4), 1, "x"), fs.MeanUnslicer("loss")]
+        source = {"train_data": data, "batch_size": 2} if kind == "indexed" else {"train_data": DataLoader(data)}
+        pipeline = fs.Pipeline(**source, ops=fs.LambdaOp(drawing, outputs="x"))
+        fs.Estimator(pipeline, fs.Network([*ops, fs.UpdateOp(model, "loss")], slicers=slicers), 2).fit(warmup=False)
+        found[f"{kind} afterwards"] = random.random()
+    return found
+
+
 def outcome(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error", fs.SlicingWarning)
         if name == "batch norm":
             warnings.filterwarnings("ignore", ".*has batch norm")
+        if name == "batches of one":
+            warnings.filterwarnings("ignore", ".*never get a row")
         try:
-            return {**EQUAL, **ALIKE, **DOUBTFUL, "long": long_run}[name]()
+            return {**EQUAL, **ALIKE, **DOUBTFUL, "long": long_run, "seeded alike": seeded_alike}[name]()
         except (fs.SlicingError, fs.SlicingWarning) as error:
             return f"{type(error).__name__}: {error}"
 

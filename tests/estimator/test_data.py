@@ -67,6 +67,7 @@ def test_a_split_reads_nothing_and_keeps_the_class():
         (([1, 2], [2]), {}, "given twice"),
         (([100],), {}, "only of the 100"),
         (([1],), {"stratify": "kind"}, "nothing to draw"),
+        ((0.5,), {"stratify": "name"}, "no proportions to keep"),
         ((0.5,), {"stratify": "label"}, "the keys are"),
     ],
 )
@@ -104,6 +105,51 @@ def test_without_batch_size_samples_come_as_they_are_and_count_once(data, worker
     assert [sample["x"].shape for sample in pipeline.get_results(num_steps=9)] == [(1,), (2,), (6,)]
     history = fs.Estimator(pipeline, fs.Network([]), 1, monitor_names="x", log_steps=None).fit("run").history
     assert history["eval"]["x"] == {3: -3}
+
+
+def scoring(part, batch_size=None, slicers=None, shape=(1, 4, 4, 4)):
+    data = [{"x": np.ones(shape, "float32"), "y": np.ones(shape, "float32")}]
+    ops = [
+        fs.ModelOp(fs.build(lambda: torch.nn.Conv3d(1, 1, 1), "sgd"), "x", "p"),
+        fs.LambdaOp(torch.sigmoid, "p", "p"),
+    ]
+    traces, losses = ([part], []) if isinstance(part, fs.Trace) else ([], [part])
+    pipeline, network = fs.Pipeline(data, data, batch_size=batch_size), fs.Network([*ops, *losses], slicers=slicers)
+    return fs.Estimator(pipeline, network, 1, traces=traces, log_steps=None, monitor_names=part.outputs).fit("run")
+
+
+@pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
+@pytest.mark.parametrize("kind", [fs.CrossEntropy, fs.DiceLoss, fs.Dice, fs.Accuracy])
+def test_scoring_a_sample_as_if_it_were_a_batch_is_warned_of(kind):
+    def part(**options):
+        if issubclass(kind, fs.Trace):
+            return kind("y", "p", output_name="score", **options)
+        return kind(("p", "y"), "score", **options)
+
+    with pytest.raises(fs.SlicingWarning, match="Give it batch_size=1"):
+        scoring(part())
+    assert "score" in scoring(part(), 1).history["eval"]
+    assert "score" in scoring(part(channel_axis=1), shape=(2, 1, 4, 4, 4)).history["eval"]
+
+
+def test_a_window_that_counts_on_a_batch_axis_is_told_of_batch_size():
+    slicers = [fs.PatchSlicer((1, -1, 2, 2, 2), 1, ("x", "y")), fs.MeanUnslicer("mse")]
+    with pytest.raises(fs.SlicingError, match="the Pipeline has no batch_size"):
+        scoring(fs.MeanSquaredError(("p", "y"), "mse"), slicers=slicers)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fs.Pipeline(list(Stream()), batch_size=2).get_results(), "another. Give the Pipeline batch_size=1"),
+        (lambda: fs.Pipeline(Stream(), batch_size=2).get_results(), "another. Give the Pipeline batch_size=1"),
+        (lambda: fs.Pipeline([[{"x": 1}]], batch_size=2).get_results(), "use a PatchSlicer"),
+        (lambda: numbered()["id"], "indexed by sample"),
+    ],
+)
+def test_errors_name_a_remedy_that_a_pipeline_has(call, message):
+    with pytest.raises((fs.SlicingError, TypeError), match=message):
+        call()
 
 
 class Draws(fs.Trace):

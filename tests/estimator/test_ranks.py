@@ -3,6 +3,7 @@
 import csv
 import os
 import pickle
+import random
 import shutil
 import socket
 import subprocess
@@ -47,7 +48,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(folder):
-    return launch(folder, *ranks_run.EQUAL, *ranks_run.DOUBTFUL, *ranks_run.ALIKE, "long")
+    return launch(folder, *ranks_run.EQUAL, *ranks_run.DOUBTFUL, *ranks_run.ALIKE, "seeded alike", "long")
 
 
 @pytest.mark.parametrize("job", ranks_run.EQUAL)
@@ -87,6 +88,15 @@ def test_one_rank_stops_them_all_and_the_longest_loader_counts(results):
     assert [len(own["ids"]["train"]) for own in results["loaders of other lengths"]] == [6, 18]
 
 
+@pytest.mark.parametrize("kind", ["indexed", "loader"])
+def test_ranks_that_are_seeded_alike_draw_apart(results, kind):
+    first, second = results["seeded alike"]
+    for name in ("python", "numpy", "torch", "held", "patches"):
+        draws = first[f"{kind} {name}"] + second[f"{kind} {name}"]
+        assert len(set(draws)) == len(draws) >= 8, name
+    assert first[f"{kind} afterwards"] == second[f"{kind} afterwards"] == random.Random(0).random()
+
+
 def test_a_trace_can_pool_its_totals(results):
     assert [own["history"]["eval count"] for own in results["pooled"]] == [[7], [7]]
 
@@ -94,6 +104,8 @@ def test_a_trace_can_pool_its_totals(results):
 @pytest.mark.parametrize(
     ("job", "message"),
     {
+        "gathered alone": "SlicingError: system.gather was called only on the ranks [0]",
+        "idle ranks": "SlicingWarning: batch_size counts the rows of all ranks",
         "not pooled": "SlicingWarning: Count gives 'count' another value on each rank",
         "not wrapped": "SlicingWarning: This process is one of several",
         "one loader for all": "SlicingWarning: The train data begins with the same batch on every rank",

@@ -1,7 +1,9 @@
 """Learning rates, saved weights, TensorBoard, and the switches of `fit`."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -123,6 +125,41 @@ def test_a_saved_model_and_optimizer_train_on_alike(backend, tmp_path):
         fs.load_model(model, fs.save_model(model, tmp_path, "bare"), load_optimizer=True)
     with pytest.raises(FileNotFoundError, match="no file"):
         fs.load_model(model, tmp_path)
+
+
+@pytest.mark.parametrize(("optimizer", "mixed"), [("adamax", False), ("adam", True)])
+def test_the_state_of_another_keras_optimizer_is_refused(optimizer, mixed, tmp_path):
+    path = fs.save_model(line("tf", "adam"), tmp_path, save_optimizer=True)
+    with pytest.raises(fs.SlicingError, match=r"is from Adam, but the model has (Adamax|Adam with a loss scale)\."):
+        fs.load_model(line("tf", optimizer, mixed_precision=mixed), path, load_optimizer=True)
+
+
+def test_version_1_of_a_keras_optimizers_file_still_opens_and_a_later_one_is_refused(tmp_path):
+    path = fs.save_model(model := line("tf", "adam"), tmp_path)
+    shutil.copy(Path(__file__).parents[1] / "data/optimizer_v1.npz", beside := tmp_path / "line_opt.npz")
+    fs.load_model(model, path, load_optimizer=True)
+    assert int(model.current_optimizer.iterations) == 6
+    np.savez(beside, version=2)
+    with pytest.raises(fs.SlicingError, match="format version 2"):
+        fs.load_model(model, path, load_optimizer=True)
+
+
+@pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
+@pytest.mark.parametrize("key", ["accuracy", "Dice_spot"])
+@pytest.mark.parametrize("is_saver", [False, True])
+def test_watching_a_score_for_its_minimum_is_warned_of_unless_it_was_chosen(key, is_saver, tmp_path):
+    def fit(*direction):
+        model, data = line("torch"), fs.NumpyDataset({"y": np.ones((2, 3, 1))})
+        watcher = (
+            fs.BestModelSaver(model, tmp_path, key, *direction) if is_saver else fs.EarlyStopping(key, 0, 0, *direction)
+        )
+        traces = [watcher, fs.Accuracy("y", "y"), fs.Dice("y", "y", channel_mapping={0: "spot"})]
+        fs.Estimator(fs.Pipeline(data, data, batch_size=2), fs.Network([]), 1, traces=traces, log_steps=None).fit()
+        return watcher.best
+
+    with pytest.raises(fs.SlicingWarning, match="but that is a score"):
+        fit()
+    assert fit("min") == fit("max") == 1
 
 
 @every_trainer

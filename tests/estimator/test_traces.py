@@ -92,3 +92,8 @@ def test_early_stopping_watches_one_mode_of_training(mode):
 
 def test_dice_takes_a_mask_that_rounding_has_pushed_past_1():
     assert measured(fs.Dice, ONE_HOT[None] * (1 + 2e-7), ONE_HOT[None]) == pytest.approx(1)
+
+
+def test_dice_of_two_maps_of_class_numbers_asks_for_scores():
+    with pytest.raises(fs.SlicingError, match="Give the prediction as scores"):
+        measured(fs.Dice, MAP[..., None], MAP[..., None])

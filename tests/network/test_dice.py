@@ -90,3 +90,9 @@ def test_losses_in_pops_score_the_merged_batch_with_the_models_layout(backend):
     history = fs.Estimator(pipeline, network, 1, log_steps=None).test("run").history["test"]
     for key in ("dice", "ce", "mse"):
         close(history[key][0], whole[key])
+
+
+def test_cross_entropy_names_the_predictions_own_shape():
+    loss = fs.CrossEntropy(("p", "y"), "ce", from_logits=True, channel_axis=1)
+    with pytest.raises(fs.SlicingError, match=r"shape \(2, 3, 4\), but the truth has \(2, 5\).*give it \(2, 1, 4\)"):
+        loss.forward([np.zeros((2, 3, 4)), np.zeros((2, 5), int)], {})

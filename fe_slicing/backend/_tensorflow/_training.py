@@ -24,6 +24,11 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, tf.Tensor) and x.dtype.is_floating
 
 
+def _kind(optimizer: Any) -> str:
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return type(optimizer).__name__ if inner is None else f"{_kind(inner)} with a loss scale"
+
+
 def _widened(x: Any) -> Any:
     return tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x
 
@@ -124,14 +129,23 @@ class KerasTrainer(Trainer):
 
     def save_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
         self.prepare(model, optimizer)
-        np.savez(path, *(variable.numpy() for variable in optimizer.variables))
+        np.savez(path, *(variable.numpy() for variable in optimizer.variables), version=1, kind=_kind(optimizer))
 
     def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
         self.prepare(model, optimizer)
         with np.load(path) as file:
-            saved = [file[f"arr_{number}"] for number in range(len(file))]
+            if (version := file.get("version")) != 1:
+                raise SlicingError(f"{path} has format version {version}, and this fe_slicing reads 1. Upgrade it.")
+            if (kind := str(file["kind"])) != _kind(optimizer):
+                raise SlicingError(
+                    f"{path} is from {kind}, but the model has {_kind(optimizer)}. Build it with the same optimizer "
+                    "and mixed_precision, or load the weights alone."
+                )
+            saved = [file[f"arr_{number}"] for number in range(len(file) - 2)]
         if [own.shape for own in saved] != [tuple(variable.shape) for variable in optimizer.variables]:
-            raise SlicingError(f"{path} is from another model or another kind of optimizer. Load the weights alone.")
+            raise SlicingError(
+                f"{path} is from another model, or other options of the optimizer. Load the weights alone."
+            )
         for variable, value in zip(optimizer.variables, saved, strict=True):
             variable.assign(value)
 

@@ -72,11 +72,16 @@ class TorchRanks(Ranks):
         device = self._wrappers[0].device
         return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, is_users: bool = False) -> list[T]:
         values: list[Any] = [None] * self.size
         with self._on_device():
-            distributed.all_gather_object(values, value, self._group)
-        return values
+            distributed.all_gather_object(values, (is_users, value), self._group)
+        if 0 < len(asking := [rank for rank, (asks, _) in enumerate(values) if asks]) < self.size:
+            raise SlicingError(
+                f"system.gather was called only on the ranks {asking}. Call it on all {self.size}, at a point that "
+                "they all reach, such as on_epoch_end."
+            )
+        return [own for _, own in values]
 
     def from_first(self, fn: Callable[[], T]) -> T:
         outcome: list[Any] = [None, None]

@@ -27,6 +27,9 @@ def process_rank() -> int | None:
     return group.get_rank() if group.is_available() and group.is_initialized() and group.get_world_size() > 1 else None
 
 
-def start_task_in_worker(seed: int) -> None:
+def seed(value: int) -> None:
+    torch.default_generator.manual_seed(value)
+
+
+def start_task_in_worker() -> None:
     torch.set_num_threads(1)  # The parent's thread pool did not survive the fork.
-    torch.default_generator.manual_seed(seed)
