@@ -245,7 +245,7 @@ class Dice(_Metric):
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
         is_labels = prediction.dtype.kind in "iu" and truth.size == prediction.size and not self._from_logits
-        if is_labels and truth.max(initial=0) > 1 and prediction.max(initial=0) > 1:
+        if is_labels and not is_share(truth.max(initial=0)) and prediction.max(initial=0) > 1:
             raise SlicingError(
                 "the prediction and the truth both seem to hold class numbers. Give the prediction as scores, or as a "
                 "mask, with a channel for each class. If they are masks, scale the truth to 0 and 1."

@@ -97,3 +97,8 @@ def test_dice_takes_a_mask_that_rounding_has_pushed_past_1():
 def test_dice_of_two_maps_of_class_numbers_asks_for_scores():
     with pytest.raises(fs.SlicingError, match="Give the prediction as scores"):
         measured(fs.Dice, MAP[..., None], MAP[..., None])
+
+
+def test_dice_takes_byte_scores_beside_a_mask_that_rounding_has_lifted_above_1():
+    truth, scores = (MAP[..., None] > 0) * 1.0001, (MAP[..., None] * 100).astype("uint8")
+    assert measured(fs.Dice, truth, scores, threshold=50) == pytest.approx(1, abs=1e-3)
