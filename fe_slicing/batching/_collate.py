@@ -32,10 +32,13 @@ PAD_THEM = "Give pad_value to pad them to the largest."
 
 
 class Collator:
-    """The first element fixes the structure, and the first batch each leaf's kind and dtype."""
+    """The first element fixes the structure, and the first batch each leaf's kind and dtype.
 
-    def __init__(self, first: Any, pad_value: Any = None) -> None:
-        self.structure = nest.Structure(first)
+    `remedy` is what the user is told to do about elements of different shapes.
+    """
+
+    def __init__(self, first: Any, pad_value: Any = None, remedy: str = PAD_THEM) -> None:
+        self.structure, self._remedy = nest.Structure(first), remedy
         self._paths = [path or "the element" for path in self.structure.paths()]
         self._pads = self.structure.leaves(pad_value) if nest.is_nest(pad_value) else [pad_value] * len(self._paths)
         self._sorts: list[str | None] = [None] * len(self._paths)
@@ -118,7 +121,7 @@ class Collator:
             if spec.kind not in ("ragged", "none") and spec.shape[leading:] != specs[0].shape[leading:]:
                 raise SlicingError(
                     f"Cannot batch {self._paths[position]}: it has shape {specs[0].shape[leading:]} in one element "
-                    f"and {spec.shape[leading:]} in another. {PAD_THEM}"
+                    f"and {spec.shape[leading:]} in another. {self._remedy}"
                 )
 
     def _padded(self, position: int, column: Sequence[Any]) -> Sequence[Any]:

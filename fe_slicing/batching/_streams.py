@@ -11,7 +11,7 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._kinds import object_array
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import reader
-from fe_slicing.batching._collate import Collator, Row, private
+from fe_slicing.batching._collate import PAD_THEM, Collator, Row, private
 from fe_slicing.batching._spec import declared_spec, leading_length
 from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
@@ -152,13 +152,15 @@ def batch(elements: Iterable[Any], size: int, *, drop_remainder: bool = False, p
     source = iterate(elements, "elements")
     if isinstance(source, Unbatched) and pad_value is None:
         return _rebatched(source, size, drop_remainder)
-    return _batched(source, size, drop_remainder, pad_value)
+    return batched(source, size, drop_remainder, pad_value)
 
 
-def _batched(source: Iterator[Any], size: int, drop_remainder: bool, pad_value: Any) -> Iterator[Any]:
+def batched(
+    source: Iterator[Any], size: int, drop_remainder: bool = False, pad_value: Any = None, remedy: str = PAD_THEM
+) -> Iterator[Any]:
     if (first := next(source, _END)) is _END:
         return
-    collator = Collator(first, pad_value)
+    collator = Collator(first, pad_value, remedy)
     rows = map(collator.row, chain([first], source))
     del first
     while (taken := list(islice(rows, size))) and not (drop_remainder and len(taken) < size):
@@ -167,7 +169,7 @@ def _batched(source: Iterator[Any], size: int, drop_remainder: bool, pad_value: 
 
 def _rebatched(source: Unbatched, size: int, drop_remainder: bool) -> Iterator[Any]:
     if (rows := source.current()) is None or not rows.is_dense:
-        yield from _batched(source, size, drop_remainder, None)
+        yield from batched(source, size, drop_remainder)
         return
     collator = Collator(rows.structure.build(rows.leaves))
     while True:

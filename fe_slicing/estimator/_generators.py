@@ -76,6 +76,16 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
                     yield f"{kind.__name__}.{name}", part
 
 
+def global_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "frameworks": random_states(datasets)}
+
+
+def set_global_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    set_random_states(states["frameworks"], datasets)
+
+
 def reseeder(generators: Sequence[Any]) -> Callable[[int], None]:
     """A function that seeds them, and the global ones, for one task.
 
@@ -104,14 +114,12 @@ def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: 
     reseed, seeds = reseeder(generators), np.random.default_rng(seed)
 
     def seeded(task: Any) -> Any:
-        python, numpy, frameworks = random.getstate(), np.random.get_state(), random_states()
+        before = global_states()
         try:
             reseed(int(seeds.integers(2**32)))
             return work(task)
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            set_random_states(frameworks)
+            set_global_states(before)
 
     return seeded
 

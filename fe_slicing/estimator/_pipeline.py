@@ -10,8 +10,8 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.batching._collate import PAD_THEM, private
-from fe_slicing.batching._streams import batch, iterate, unbatch
+from fe_slicing.batching._collate import private
+from fe_slicing.batching._streams import batch, batched, iterate, unbatch
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import MODES, current, parse_ds_ids
 from fe_slicing.config._schedules import Scheduler, ever
@@ -24,6 +24,8 @@ from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items, pass_over
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
 from fe_slicing.network._predict import as_numpy
+
+_ONE_SHAPE = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
 
 
 def _now(value: Any, epoch: int) -> Any:
@@ -190,7 +192,7 @@ class Pipeline:
             samples = (prepare(source[index]) for index in indices)
             if self.batch_size is None or not indices:
                 return next(samples, None)
-            return next(_noting_shapes(batch(samples, len(indices))))
+            return next(batched(samples, len(indices), remedy=_ONE_SHAPE))
 
         tasks = share.of(_passes(name, one_pass, steps))
         has_workers = ahead and self.num_process
@@ -247,17 +249,6 @@ def _as_dict(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _noting_shapes(batches: Iterator[Any]) -> Iterator[Any]:
-    """The remedy of `batch` itself is an argument that a Pipeline lacks."""
-    try:
-        yield from batches
-    except SlicingError as error:
-        if (message := str(error)).endswith(PAD_THEM):
-            remedy = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
-            error.args = (message.removesuffix(PAD_THEM) + remedy,)
-        raise
-
-
 def _prepared(ops: Sequence[Op], state: Mapping[str, Any], sample: Any) -> dict[str, Any]:
     sample = _as_dict(sample)
     run_numpy_ops(ops, sample, dict(state), as_numpy)
@@ -271,7 +262,7 @@ def _streamed(
     datasets.set_epoch(source, epoch)
     if not _is_batched(source):
         singles = map(prepare, iterate(source, "data"))
-        return singles if size is None else _noting_shapes(batch(singles, size))
+        return singles if size is None else batched(singles, size, remedy=_ONE_SHAPE)
     batches: Iterator[dict[str, Any]] = map(_as_dict, iterate(source, "data"))
     if share.size > 1 and (own := datasets.own_samples(source)) is not None:
         batches = without_repeats(batches, own)

@@ -4,18 +4,14 @@ import contextlib
 import copy
 import itertools
 import os
-import random
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fe_slicing._files import local_path
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import derived
@@ -24,7 +20,7 @@ from fe_slicing.config._traceable import configuration_of
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
-from fe_slicing.estimator._generators import generators_in
+from fe_slicing.estimator._generators import generators_in, global_states, set_global_states
 from fe_slicing.network._build import optimizers_of
 from fe_slicing.network._network import ranks_of
 from fe_slicing.slicer._keys import levels_in
@@ -143,18 +139,10 @@ class System:
         )
 
     def _random_state(self) -> dict[str, Any]:
-        sources = list(self.pipeline._all_sources())
-        return {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(),
-            "frameworks": random_states(sources),
-            "data": held.states(self._generators()),
-        }
+        return {**global_states(list(self.pipeline._all_sources())), "data": held.states(self._generators())}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        set_random_states(state["frameworks"], list(self.pipeline._all_sources()))
+        set_global_states(state, list(self.pipeline._all_sources()))
         held.restore(self._generators(), state.get("data", {}))
 
     @contextlib.contextmanager

@@ -271,21 +271,13 @@ class DiceLoss(Loss):
 def as_masks(truth: Tensor, prediction: Tensor, axis: int) -> tuple[Tensor, bool]:
     """The truth with a mask for each channel, and whether it had class numbers. Shapes alone decide that."""
     backend, shape = backend_of(truth), shape_of(prediction)
-    one_channel = prediction[(slice(None),) * axis + (slice(0, 1),)]
-    if (
-        len(shape) < 3
-        or shape[axis] == 1
-        or [n for n in shape_of(truth) if n != 1] != [n for n in shape_of(one_channel) if n != 1]
-    ):
-        check_shares(
-            truth := backend.cast(
-                matched(truth, prediction), dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
-            )
-        )
+    cells = [n for at, n in enumerate(shape) if n != 1 and at != axis]
+    if len(shape) < 3 or shape[axis] == 1 or [n for n in shape_of(truth) if n != 1] != cells:
+        truth = backend.cast(matched(truth, prediction), dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction))))
+        check_shares(truth)
         return truth, False
-    masks = backend.cast(matched(truth, one_channel), "float32") == along_channels(
-        np.arange(shape[axis]), prediction, axis, "float32"
-    )
+    classes = along_channels(np.arange(shape[axis]), prediction, axis, "float32")
+    masks = backend.cast(matched(truth, prediction, axis), "float32") == classes
     backend.require_all(
         backend.sum(backend.cast(masks, "int32"), [axis]) > 0,
         f"the truth has one value for each cell, but not all are among the classes 0 to {shape[axis] - 1}. Correct it.",

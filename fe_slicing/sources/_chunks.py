@@ -50,7 +50,7 @@ def slices_lazily(array: Any) -> bool:
 def read_box(array: Any, box: Box) -> np.ndarray:
     part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
     # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
-    is_on_worker = hasattr(part, "__dask_graph__") and _is_on_worker()
+    is_on_worker = slices_lazily(part) and _is_on_worker()
     return as_tensor(part.compute(scheduler="synchronous") if is_on_worker else part)
 
 
