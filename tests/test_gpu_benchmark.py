@@ -1,6 +1,7 @@
 """The GPU benchmark, on the CPU, so that no device time goes on a typo."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -46,7 +47,8 @@ def table(text):
 
 def command(*arguments):
     line = [sys.executable, "-m", "benchmarks.gpu", *arguments]
-    return subprocess.run(line, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    alone = os.environ | {"OMP_NUM_THREADS": "1"}  # On busy cores, threads wait for each other at every tiny call.
+    return subprocess.run(line, cwd=Path(__file__).parents[1], env=alone, capture_output=True, text=True)
 
 
 def test_every_job_runs_and_agrees_at_toy_sizes():
