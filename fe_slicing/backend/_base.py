@@ -142,6 +142,10 @@ class Backend(ABC):
     def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Note the modes that belong to this thread, such as autocast. Each of `workers` enters them by the result."""
+        return contextlib.nullcontext
+
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         """`fn(leaves)`, keeping no activations: the backward pass calls it again."""
         raise SlicingError(
@@ -166,7 +170,12 @@ class Backend(ABC):
     # The rest serves `Place` and `Workspace`, which move values between frameworks and devices.
 
     _has_layouts = False  # Whether its array type also serves for sparse or ragged data.
+    _graph_spans_threads = False  # Whether a gradient reaches what another thread has computed.
     _host: Any = None
+
+    def _address(self, x: Tensor) -> int:
+        """Where the memory of `x` begins, or 0 if that is unknown or cannot be written to."""
+        return 0
 
     def _is_dense(self, x: Tensor) -> bool:
         return True
@@ -214,6 +223,6 @@ class InPlaceBackend(Backend):
     def window_view(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         """A view of the windows along `axis`, numbered by a new first axis."""
 
-    def channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
-        """The same values, laid out in memory as suits a reduction over the other axes."""
-        return x
+    def channels_innermost(self, cut_axes: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        """A function that lays values out as suits a reduction over the other axes. It may reuse its memory."""
+        return lambda x: x

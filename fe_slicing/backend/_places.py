@@ -54,6 +54,11 @@ def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
     return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
 
 
+def address_of(x: Any) -> int:
+    """Where the memory of a writable array begins; 0 for anything else."""
+    return 0 if (backend := find(x)) is None else backend._address(x)
+
+
 def refuse_mask(x: Any) -> None:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Pass x.filled(value) and the mask separately.")

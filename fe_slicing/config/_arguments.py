@@ -1,7 +1,9 @@
 """Checks that constructors share."""
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from fe_slicing.errors import SlicingError
@@ -79,3 +81,13 @@ def key(value: Any, name: str) -> Key:
             f"{name} has the key {value!r}. A key must be non-empty, with no ':' or ';' and at most one '|'."
         )
     return value
+
+
+def parse_memory(memory: Any) -> int:
+    if isinstance(memory, bool) or not isinstance(memory, str | Real):
+        raise TypeError(f"memory must be a number of bytes, or a size such as '2GB', but got {memory!r}.")
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(memory), re.IGNORECASE)
+    if match is None:
+        raise SlicingError(f"memory={memory!r} is not a size. Give one such as '256MB', '2GiB' or a number of bytes.")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -65,7 +65,7 @@ class Halving:
         except Exception as error:
             if pieces == 1 or not is_out_of_memory(error):
                 raise
-            self._fitted[self._cells] = pieces // 2
+            self._fitted[self._cells] = min(pieces // 2, self._fitted.get(self._cells, pieces))
             logger.warning("Out of memory with %d pieces in a call. Going on with %d.", pieces, pieces // 2)
             self.has_trained_partly = self._changes() != before
             if self.has_trained_partly:
@@ -75,8 +75,7 @@ class Halving:
 
 def _awaited(outputs: Outputs) -> Outputs:
     """A framework that computes in the background would only raise once the pieces were being merged."""
-    for value in (*outputs.joined.values(), *(value for values in outputs.apart.values() for value in values)):
-        for leaf in nest.leaves(value):
-            if (backend := find(leaf)) is not None:
-                backend.raise_pending_errors(leaf)
+    for leaf in outputs.leaves:
+        if (backend := find(leaf)) is not None:
+            backend.raise_pending_errors(leaf)
     return outputs

@@ -1,5 +1,6 @@
 """A user's function under its slicers: arguments in, pieces to the function, outputs back in their own structure."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from fe_slicing.engine._joining import JoinCheck, warn_of_records
 from fe_slicing.engine._keys import owners_of, with_arguments
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
 from fe_slicing.engine._run import RunOptions
+from fe_slicing.engine._workers import Output, Workers
 from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
@@ -55,6 +57,8 @@ class Function:
     join: str | None = None
     origin: str | None = None
     pad_calls: bool = False
+    workers: int = 1
+    memory: int | None = None
 
     def slicers_for(self, data: Data) -> list[KeyedSlicer]:
         if self.origin is not None and self.origin in data:
@@ -68,17 +72,29 @@ class Function:
         """Where the pieces go."""
         return Place.for_model(self.fn, self.device)
 
-    def prepared(self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool) -> tuple["Call", RunOptions]:
+    def threads(self, data: Data) -> contextlib.AbstractContextManager[Workers | None]:
+        """Its workers, in the modes that are on now; or None if the calling thread is the only one."""
+        if self.workers == 1:
+            return contextlib.nullcontext()
+        registry.refuse_under_tracing("workers", dict(data))
+        return Workers(self.workers, self)
+
+    def prepared(
+        self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool, workers: Workers | None
+    ) -> tuple["Call", RunOptions]:
         """What `run` needs for one batch."""
         place, trainer = self.place(), registry.trainer_of(self.fn)
-        checks_train_mode = self.slices_per_call != 1 or not (gradients or "training" in settled(self))
+        may_train = gradients and self.workers == 1
+        checks_train_mode = self.slices_per_call != 1 or not (may_train or "training" in settled(self))
         is_training = checks_train_mode and trainer is not None and trainer.is_left_in_training(self.fn)
-        if is_training and not gradients:
+        if is_training and not may_train:
             warn(
                 self,
                 "training",
                 f"{type(self.fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
-                "agree, and running statistics will change. Call model.eval() first.",
+                "agree, and running statistics will change. Call model.eval() first."
+                + " To train it, use workers=1."
+                * gradients,
             )
 
         def trial(group: Group, joins: bool) -> Outputs:
@@ -88,7 +104,9 @@ class Function:
         # In training, further calls would change running statistics.
         check = None if self.slices_per_call == 1 or is_training else JoinCheck(self, trial, self.pad_calls)
         reading, joins = ReadOptions(gradients, bound_for=place), self.slices_per_call != 1 or self.join == "stack"
-        options = RunOptions(reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check)
+        options = RunOptions(
+            reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check, workers=workers
+        )
         return Call(self, slicers, data, place, joins, gradients), options
 
 
@@ -121,7 +139,8 @@ class Call:
                 raise SlicingError(
                     f"per_sample names {key!r}, but the uncut arguments are {list(self._uncut)}. Name only those."
                 )
-        self._keys = [*data, *([] if function.origin is None else [function.origin])]
+        self._gaps: dict[Key, Any] = dict.fromkeys([*data, *([] if function.origin is None else [function.origin])])
+        self._cut = [key for key in self._gaps if key not in self._uncut]
         fn = function.fn
         for backend in registry.loaded():
             fn = backend.user_code(fn)
@@ -132,16 +151,41 @@ class Call:
         self._records: list[Key] = []
 
     def __call__(self, group: Group) -> Outputs:
+        if self._function.pad_calls:
+            call, outputs_of = self.in_steps(group)
+            return outputs_of(call)
+        return self._outputs(group, partial(self._called, group, self._pieces(group)))
+
+    def in_steps(self, group: Group) -> tuple[Output, Callable[[Output], Outputs]]:
+        """Read a group. Returns its call, which any thread may make, and what turns that into its outputs."""
         size: Any = self._function.slices_per_call
         if not self._function.pad_calls or (pieces := len(group)) == size:
-            return self._outputs(group)
+            return partial(self._called, group, self._pieces(group)), partial(self._outputs, group)
         # Zeros could give NaN, or fail a check in the model. A piece that it has taken already cannot.
-        outputs = self._outputs(group.picked([min(member, pieces - 1) for member in range(size)]))
-        return first_pieces(outputs, pieces, size)
+        call, outputs_of = self.in_steps(group.picked([min(member, pieces - 1) for member in range(size)]))
+        return call, lambda output: first_pieces(outputs_of(output), pieces, size)
 
-    def _outputs(self, group: Group) -> Outputs:
+    def _pieces(self, group: Group) -> dict[Key, Any]:
+        """The arguments in order, with a gap for each uncut one."""
+        arguments = self._gaps.copy()
+        for key in self._cut:
+            arguments[key] = (
+                group.joined(key, self._place) if self._joins else nest.map_leaves(self._copy, group.view(key, 0))
+            )
+        return arguments
+
+    def _called(self, group: Group, arguments: dict[Key, Any]) -> Any:
+        for key, lend in self._uncut.items():
+            is_repeated = self._joins and key in self._function.per_sample
+            arguments[key] = _repeated(key, lend(), group) if is_repeated else lend()
         try:
-            output = self._apply({key: self._argument(group, key) for key in self._keys})
+            return self._apply(arguments)
+        finally:
+            arguments.clear()  # This call is held until its result is merged.
+
+    def _outputs(self, group: Group, call: Output) -> Outputs:
+        try:
+            output = call()
         except Exception as error:
             if self.owners:
                 self._note_smaller_call(error, group)
@@ -176,12 +220,6 @@ class Call:
                 "fe_slicing: These pieces are shorter on axis 0 than the first. For a model with a fixed batch of n, "
                 "use ConcatSlicer(1) with slices_per_call=n and pad_calls=True."
             )
-
-    def _argument(self, group: Group, key: Key) -> Any:
-        if key not in self._uncut:
-            return group.joined(key, self._place) if self._joins else nest.map_leaves(self._copy, group.view(key, 0))
-        value = self._uncut[key]()
-        return _repeated(key, value, group) if self._joins and key in self._function.per_sample else value
 
     def _first(self, group: Group, output: Any) -> None:
         if output is None:

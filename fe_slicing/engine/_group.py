@@ -51,6 +51,11 @@ class Outputs(NamedTuple):
     def keys(self) -> list[Key]:
         return [*self.apart, *self.joined]
 
+    @property
+    def leaves(self) -> list[Any]:
+        values = itertools.chain(self.joined.values(), *self.apart.values())
+        return [leaf for value in values for leaf in nest.leaves(value)]
+
 
 def joined(values: Sequence[Any], stacks: bool) -> Any:
     """The values of several pieces along axis 0, which is a new one if `stacks`."""
@@ -265,6 +270,10 @@ class BatchReader:
     def _must_merge_after(self, piece: Read) -> bool:
         return any(reader.must_merge_after(index) for reader, index in zip(self.readers, piece.indices, strict=True))
 
+    def must_merge_after(self, group: "Group") -> bool:
+        """Whether the group, which is still to be advanced past, must be merged before another is read."""
+        return not self._knows_shapes and self._must_merge_after(self._waiting[len(group) - 1])
+
     def advance(self, group: "Group") -> None:
         self.position = self.count if group.is_skipped else group.positions[-1] + 1
         del self._waiting[: len(group.positions)]
@@ -355,6 +364,10 @@ class Group:
             data = {key: self.view(key, member) for key in batch.cut_by}
             read.append(Read(self.positions[member], indices, data, False))
         return Group(batch, [piece.position for piece in read], read, self._rows)
+
+    def halves(self) -> list["Group"]:
+        parts = slice(len(self) // 2), slice(len(self) // 2, None)
+        return [Group(self.batch, self.positions[own], self._read and self._read[own], self._rows) for own in parts]
 
     def view(self, key: Key, member: int) -> Any:
         """One piece of one key. It may be the caller's memory, and so must never reach the model."""

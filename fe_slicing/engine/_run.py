@@ -12,6 +12,7 @@ from fe_slicing.backend._registry import find, is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._group import BatchReader, Group, Outputs, rows_each
+from fe_slicing.engine._workers import Output, Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._parts import Placement
@@ -36,6 +37,9 @@ class RunOptions:
         check_join: Sees each group before its call, until it returns True.
         note: In a block of `store`, mergers call it to say how the whole output is laid out.
         opened: Is shown each output's merger.
+        watch: Is shown each group with its outputs, before they are merged.
+        needs_shapes: If every piece is skipped, one still runs to show what the outputs are. Else there are none.
+        workers: The threads that call the model, if not this one. The call must then have `Call.in_steps`.
     """
 
     reading: ReadOptions
@@ -49,6 +53,9 @@ class RunOptions:
     check_join: Callable[[Group], bool] | None = None
     note: Callable[[Key, Placement], Any] | None = None
     opened: Callable[[Key, Merger], Any] | None = None
+    watch: Callable[[Group, Outputs], Any] | None = None
+    needs_shapes: bool = True
+    workers: Workers | None = None
 
 
 def parse_origin(value: Any) -> str | None:
@@ -64,45 +71,100 @@ def run(
     owners: Mapping[Key, KeyedSlicer],
     options: RunOptions,
     plans: Sequence[Plan] | None = None,
-) -> dict[Key, Any]:
+    then: Callable[[dict[Key, Any]], Any] | None = None,
+) -> Any:
     """Run `call` on every group of a batch, and return the merged outputs.
 
     `owners` says which of `slicers` merges each output, by the time that the first call returns. `plans` are given
-    when the batch has been planned already.
+    when the batch has been planned already. With `then`, the outputs go to that instead. It may be called later, so
+    that the workers can go on to the next batch meanwhile.
     """
     batch = BatchReader(slicers, data, options.reading, options.join, options.origin, plans)
-    if not batch.count:  # No piece touches this block of `store`.
-        return {}
-    if options.slices_per_call != 1 and options.join != "stack":
-        for slicer, reader in zip(batch.cutters, batch.readers, strict=True):
-            slicer.check_joinable(reader.plan)
-    mergers, period, ran = _Mergers(batch, owners, options), options.period, 0
-    check_join = options.check_join if options.join is None else None
-    size: Any = options.slices_per_call
-    halving = (options.halving or Halving({})) if isinstance(size, str) else None
-    keep_freed_memory()
-    with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
+    mergers, workers = _Mergers(batch, owners, options), options.workers
+    if batch.count:  # Else no piece touches this block of `store`.
+        keep_freed_memory()
+        with contextlib.closing(batch), progress_bar(batch.count, "piece", options.progress) as show:
+            _Loop(batch, call, mergers, options, show).through_all()
+            if workers is not None and then is None:
+                workers.finish()
+            show(batch.count)
+    if then is None:
+        return mergers.results()
+    return then(mergers.results()) if workers is None else workers.after(lambda: then(mergers.results()))
+
+
+class _Loop:
+    """Takes a batch's groups from its reader, through the model, to its mergers."""
+
+    def __init__(
+        self,
+        batch: BatchReader,
+        call: Callable[[Group], Outputs],
+        mergers: "_Mergers",
+        options: RunOptions,
+        show: Callable[[int], Any],
+    ) -> None:
+        if options.slices_per_call != 1 and options.join != "stack":
+            for slicer, reader in zip(batch.cutters, batch.readers, strict=True):
+                slicer.check_joinable(reader.plan)
+        self._batch, self._call, self._mergers, self._options, self._show = batch, call, mergers, options, show
+        self._halving = (options.halving or Halving({})) if isinstance(options.slices_per_call, str) else None
         batch.follow_sources()
-        size = size if halving is None else halving.start(batch)
-        while (group := batch.peek(min(size, period - ran % period) if period else size)) is not None:
-            pieces = len(group.positions)
+        self._size: Any = options.slices_per_call if self._halving is None else self._halving.start(batch)
+
+    def through_all(self) -> None:
+        batch, options, ran = self._batch, self._options, 0
+        check_join, period = options.check_join if options.join is None else None, options.period
+        while (group := batch.peek(min(self._size, period - ran % period) if period else self._size)) is not None:
+            if group.is_skipped and not options.needs_shapes:
+                return
             if check_join is not None and check_join(group):
                 check_join = None
-            try:
-                outputs = call(group) if halving is None else halving.attempt(call, group)
-            except Exception as error:
-                _annotate(error, group, halving is not None and halving.has_trained_partly)
-                raise
-            if outputs is None:  # It ran out of memory.
-                size = pieces // 2
+            if options.workers is not None:
+                self._submit(options.workers, group)
+            elif not self._merged(self._call, group):
                 continue
-            mergers.add(group, outputs)
             batch.advance(group)
-            ran += pieces
-            del outputs  # Or it would stay in memory throughout the next call.
-            show(batch.position)
-        show(batch.count)
-    return mergers.results()
+            ran += len(group.positions)
+
+    def _merged(self, call: Callable[[Group], Outputs], group: Group) -> bool:
+        """False if the call ran out of memory, and its pieces are to be run in smaller groups."""
+        halving = self._halving
+        try:
+            outputs = call(group) if halving is None else halving.attempt(call, group)
+        except (Exception, KeyboardInterrupt) as error:
+            _annotate(error, group, halving is not None and halving.has_trained_partly)
+            raise
+        if outputs is None:
+            self._size = min(self._size, len(group) // 2)
+            return False
+        if self._options.watch is not None:
+            self._options.watch(group, outputs)
+        self._mergers.add(group, outputs)
+        self._show(group.positions[-1] + 1)
+        return True
+
+    def _submit(self, workers: Workers, group: Group) -> None:
+        call, outputs_of = self._in_steps(group)
+        workers.submit(call, partial(self._follow_up, workers, group, outputs_of))
+        if self._batch.must_merge_after(group):
+            workers.finish()
+
+    def _follow_up(
+        self, workers: Workers, group: Group, outputs_of: Callable[[Output], Outputs], output: Output
+    ) -> None:
+        """Later groups have been read by now, so one that ran out of memory is divided where it is."""
+        if not self._merged(lambda _: outputs_of(output), group):
+            for half in group.halves():
+                call, outputs_of_half = self._in_steps(half)
+                self._follow_up(workers, half, outputs_of_half, partial(workers.alone, call))
+
+    def _in_steps(self, group: Group) -> tuple[Output, Callable[[Output], Outputs]]:
+        try:
+            return self._call.in_steps(group)  # type: ignore[attr-defined]
+        except (Exception, KeyboardInterrupt) as error:
+            _annotate(error, group, False)
+            raise
 
 
 class _Mergers:
@@ -185,7 +247,7 @@ def _weight(in_hand: Sequence[Any], named: Key | None, key: Key, number: int, in
     return group.view(named, member) if named in group.batch.cut_by else group.batch.data[named]
 
 
-def _annotate(error: Exception, group: Group, has_trained_partly: bool) -> None:
+def _annotate(error: BaseException, group: Group, has_trained_partly: bool) -> None:
     first, last, reader = group.indices()[0], group.indices()[-1], group.batch.readers[0]
     which = f"piece {first}" if first == last else f"pieces {first} to {last}"
     where = ""

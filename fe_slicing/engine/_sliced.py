@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
-from fe_slicing.config._arguments import Key, keys, listed
+from fe_slicing.config._arguments import DefaultText, Key, integer, keys, listed, parse_memory
 from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
@@ -19,6 +19,18 @@ from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._unwrapping import unwrapped
+
+_STORE_MEMORY = DefaultText("2GB")
+_NO_BOUND_ON_GRADIENTS = (
+    "memory cannot bound a call with gradients, whose graph keeps every piece. Leave it out, and pass recompute=True."
+)
+
+
+def _store() -> Any:
+    """The one import that goes up a floor: blocks are built on the engine, and are also reached through Sliced."""
+    from fe_slicing import store
+
+    return store
 
 
 @registry.never_rewritten
@@ -49,6 +61,8 @@ class Sliced:
         join: str | None = None,
         origin: str | None = None,
         pad_calls: bool = False,
+        workers: int = 1,
+        memory: int | str | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(
@@ -67,23 +81,36 @@ class Sliced:
             parse_join(join),
             parse_origin(origin),
             bool(pad_calls),
+            integer(workers, "workers", 1),
+            None if memory is None else parse_memory(memory),
         )
         if pad_calls and slices_per_call == AUTO:
             raise SlicingError(
                 "pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number."
             )
+        if recompute and workers != 1:
+            raise SlicingError(
+                "recompute replays each call with the random numbers that it drew, which threads would mix up. "
+                "Use workers=1."
+            )
+        if self._gradients and memory is not None:
+            raise SlicingError(_NO_BOUND_ON_GRADIENTS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
-        call, results = self._run(as_data(args, kwargs))
-        return call.keys.rebuilt(results)
+        if (memory := self._function.memory) is None:
+            call, results = self._run(as_data(args, kwargs))
+            return call.keys.rebuilt(results)
+        if wants_gradients.get():
+            raise SlicingError(_NO_BOUND_ON_GRADIENTS)
+        return _store().in_blocks(self._function, as_data(args, kwargs), memory)
 
     def _run(self, data: Data, verifies: bool = False) -> tuple[Call, dict[Key, Any]]:
         gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
         if verifies:  # Values are compared, so the results stay bare.
             slicers, data = unwrapped(slicers, data)
-        with differentiable(gradients):
-            call, options = self._function.prepared(slicers, data, gradients)
+        with differentiable(gradients), self._function.threads(data) as workers:
+            call, options = self._function.prepared(slicers, data, gradients, workers)
             if verifies:
                 options = replace(options, reading=replace(options.reading, masks=False))
             return call, run(slicers, data, call, call.owners, options)
@@ -104,7 +131,7 @@ class Sliced:
 
         NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
         order, and another number of them counts as infinite. For instance ids, it is the number of objects whose cells
-        differ. Masks are left off, and the whole is padded to any `multiple` too.
+        differ. Masks and `memory` are left off, and the whole is padded to any `multiple` too.
         Use a sample that fits in memory but spans several pieces.
         """
         call, in_pieces = self._run(data := as_data(args, kwargs), verifies=True)
@@ -128,7 +155,7 @@ class Sliced:
         out: Any,
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
-        memory: int | str = "2GB",
+        memory: int | str = _STORE_MEMORY,
         client: Any = None,
         overwrite: bool = False,
         resume: bool = False,
@@ -142,7 +169,8 @@ class Sliced:
                 those by output key.
             *args: The function's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
-            memory: The working memory for a block, beside what the model itself needs.
+            memory: The working memory for a block, beside what the model itself needs. If it is not given here but
+                was to `sliced`, that holds.
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
             resume: Start the job, or do only what is missing. Another plan is refused, and a sign of another
@@ -155,10 +183,9 @@ class Sliced:
             >>> fs.sliced(np.square, fs.ConcatSlicer(2)).store(np.zeros(5), np.arange(5.0), memory="1MB")
             array([ 0.,  1.,  4.,  9., 16.])
         """
-        # The one import that goes up a floor: `store` is built on the engine, and is also a method of this class.
-        from fe_slicing.store._run import store
-
-        return store(self._function, out, as_data(args, kwargs or {}), memory, client, bool(overwrite), bool(resume))
+        own, data = self._function.memory, as_data(args, kwargs or {})
+        budget = own if memory is _STORE_MEMORY and own is not None else parse_memory(memory)
+        return _store().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
 
     def __repr__(self) -> str:
         fn = self._function.fn
@@ -179,6 +206,8 @@ def sliced(
     join: str | None = None,
     origin: str | None = None,
     pad_calls: bool = False,
+    workers: int = 1,
+    memory: int | str | None = None,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -206,6 +235,11 @@ def sliced(
             piece of the call and a column for each axis of the input: where the piece's first cell is.
         pad_calls: Fill a call that has fewer than `slices_per_call` pieces up with copies of its last, whose results
             are dropped. It is for a model with a fixed batch, or one that is compiled for each shape.
+        workers: How many threads call the model, in the caller's modes. It is for a model that is thread-safe and uses
+            one core. Results are merged in order, and so equal one worker's.
+        memory: A bound on the working memory, beside the input, the result and what the model itself needs, as bytes
+            or a size such as "500MB". The result is then made in the blocks of `store`, for the slicers that it takes.
+            Pieces run in another order, and some of them twice.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -224,4 +258,6 @@ def sliced(
         join=join,
         origin=origin,
         pad_calls=pad_calls,
+        workers=workers,
+        memory=memory,
     )

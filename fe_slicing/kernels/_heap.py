@@ -28,3 +28,23 @@ def keep_freed_memory() -> None:
         glibc = ctypes.CDLL(None)
         glibc.malloc.restype = ctypes.c_void_p
         glibc.free(ctypes.c_void_p(glibc.malloc(ctypes.c_size_t(_BLOCK))))
+
+
+class Trimmer:
+    """Gives the heap's free pages back to the kernel, once a model's results have lain in more than `most_bytes` of it.
+
+    glibc often cannot put an aligned block, as torch asks for, where the last one was freed. The results then wander
+    through the heap, and every page that they leave stays resident. A trim after each call would cost a page fault for
+    each page of the next.
+    """
+
+    def __init__(self, most_bytes: float) -> None:
+        self._most_bytes, self._bytes, self._places = most_bytes, 0, set[int]()
+
+    def saw(self, address: int, size: int) -> None:
+        if address not in self._places:
+            self._places.add(address)
+            self._bytes += size
+            if self._bytes > self._most_bytes and _is_glibc():
+                ctypes.CDLL(None).malloc_trim(0)
+                self._bytes, self._places = size, {address}

@@ -3,22 +3,26 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._places import Place, address_of, dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._registry import backend_of, find
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._function import Function
+from fe_slicing.engine._function import Call, Function
 from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import BatchReader, Group, Outputs
-from fe_slicing.engine._run import run
+from fe_slicing.engine._run import RunOptions, run
+from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._parts import Block, Placement
@@ -26,12 +30,12 @@ from fe_slicing.geometry._plan import input_shape, kept_of, levels_of
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.geometry._tracks import owned_cells
 from fe_slicing.merge._base import MergeContext, Merger, in_run
-from fe_slicing.merge._keyed import leaf_merger
+from fe_slicing.merge._keyed import block_needs, leaf_merger
 from fe_slicing.merge.objects._ids import Table
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import make_merger
 from fe_slicing.sources._slabs import Slabs
-from fe_slicing.store._splits import levels_for, splits_of, unslicers_needs
+from fe_slicing.store._splits import caller, levels_and_splits
 
 Owned = tuple[range, ...]
 
@@ -51,16 +55,15 @@ class Target:
             index[axis] = slice(*owned_cells(part, *track))
         return tuple(index)
 
+    def shape_in(self, owned: Owned) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.region(owned))
+
 
 class Results(NamedTuple):
     """One block of each output, and the tables of those that are still to be renumbered."""
 
-    values: dict[Key, np.ndarray]
-    tables: dict[Key, Table]
-
-
-class _AllSkipped(Exception):
-    pass
+    values: dict[Key, Any]
+    tables: dict[Key, Any]
 
 
 class Blocks:
@@ -68,15 +71,22 @@ class Blocks:
 
     It is planned once, so that all blocks go by one plan even if that is random.
 
+    Args:
+        outputs: The keys that are to be stored; or None for a plain call, whose probe finds them out.
+
     Attributes:
+        home: Where the blocks' values go.
         levels: The first slicer's levels of nesting.
         plans: One for each slicer that cuts.
         count: The pieces of the first.
         kept: For each of those, whether the masks keep it; or None if there is no mask.
         targets: The outputs, once `probe` has run.
         owners: The slicer that merges each, likewise.
+        keys: How they got their keys, likewise.
+        probed_copies: The most buffers that a merger held for each unfinished cell, likewise.
         renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
+        trimmer: Keeps the heap within the budget, once there is one.
         sources: The data, with Slabs for the lazy arrays that are cut. All reads of the calling process go through it.
         probing_bytes: How large their slabs may be before the blocks are chosen.
         directory: Where relative paths start from, if any array of the job was opened by one.
@@ -87,7 +97,7 @@ class Blocks:
         function: Function,
         slicers: Sequence[KeyedSlicer],
         data: Data,
-        outputs: Sequence[Key],
+        outputs: Sequence[Key] | None,
         directory: str | None,
         memory: int = 0,
     ) -> None:
@@ -95,22 +105,27 @@ class Blocks:
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
         self.plans, self.cut_keys = batch.plans, list(batch.cut_by)
         self.count, self.kept = len(self.plans[0]), kept_of(self.plans[0])
-        pairs = zip(batch.cutters, self.plans, strict=True)
-        unslicers = unslicers_needs(slicers, batch, outputs)
-        levels = [levels_for(slicer, plan, bool(batch.skippers), outputs, unslicers) for slicer, plan in pairs]
-        self.levels, self.splits = levels[0], splits_of(batch, levels)
+        self.is_stored = outputs is not None
+        self.home = Place(NUMPY) if self.is_stored else batch.place
+        named = [key for slicer in slicers if not slicer.drops for key in slicer.merges]
+        self.levels, self.splits = levels_and_splits(slicers, batch, outputs or named or [0], self.is_stored)
         self.sources, self.probing_bytes = self._with_slabs(), memory // 4
         self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.sources[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
-            raise TypeError("store cuts dense arrays only. Convert sparse, ragged and list inputs first.")
+            raise TypeError(
+                f"{caller(self.is_stored)} cuts dense arrays only. Convert sparse, ragged and list inputs first."
+            )
         self.targets: dict[Key, Target] = {}
         self.owners: Mapping[Key, KeyedSlicer] = {}
         self.renumbered: dict[Key, KeyedSlicer] = {}
+        self.keys: Any = None
+        self.probed_copies = 0
+        self.trimmer: Any = None
         self.piece_cells = (0, 1)
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cut_leaves": [], "directory": None, "sources": {}}
+        return {**vars(self), "cut_leaves": [], "directory": None, "sources": {}, "keys": None}
 
     def _with_slabs(self) -> dict[Key, Any]:
         def stand_in(leaf: Any) -> Any:
@@ -168,14 +183,58 @@ class Blocks:
                 yield data
 
     def compute(self, owned: Owned, data: Data) -> Results:
+        found: list[Results] = []
+        with differentiable(False), self.function.threads(self.data) as workers:
+            self._start(owned, data, workers, found.append)
+        return found[0]
+
+    def compute_each(
+        self, blocks: Sequence[tuple[int, Owned]], slab_bytes: int, then: Callable[[int, Results], None]
+    ) -> None:
+        """Hand on each numbered block's results, in order. Workers go on to the next block while one is finished."""
+        reads = self.read_in_turn([owned for _, owned in blocks], slab_bytes, self.sources)
+        with contextlib.closing(reads), differentiable(False), self.function.threads(self.data) as workers:
+            for number, owned in blocks:
+                self._start(owned, next(reads), workers, partial(then, number))
+
+    def _start(self, owned: Owned, data: Data, workers: Workers | None, then: Callable[[Results], None]) -> None:
         mergers: dict[Key, Merger] = {}
-        results = {}
-        with contextlib.suppress(_AllSkipped):
-            results = self._run(owned, data, None, mergers)[1]
-        if not results:
-            return Results({key: _filled(target, owned) for key, target in self.targets.items()}, {})
-        is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
-        return Results(results, {key: leaf_merger(mergers[key]).table() for key in self.renumbered if not is_whole})
+
+        def finish(values: dict[Key, Any]) -> None:
+            is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
+            tables = {key: leaf_merger(mergers[key]).table() for key in self.renumbered if values and not is_whole}
+            mergers.clear()
+            then(Results(values or {key: self._filled(target, owned) for key, target in self.targets.items()}, tables))
+
+        call, options = self._prepared(owned, data, workers, mergers)
+        options = replace(options, needs_shapes=False, watch=self._note_places)
+        run(self.slicers, data, call, call.owners, options, self.plans, finish)
+
+    def _prepared(
+        self, owned: Owned, data: Data, workers: Workers | None, mergers: dict[Key, Merger]
+    ) -> tuple[Call, RunOptions]:
+        """What `run` needs for one block. It will fill `mergers` in."""
+        call, options = self.function.prepared(self.slicers, data, False, workers)
+        options = replace(options, reading=self._reading(owned, options.reading), progress=False, home=self.home)
+        return call, replace(options, halving=Halving(self._fitted), opened=mergers.__setitem__)
+
+    def _filled(self, target: Target, owned: Owned) -> Any:
+        fill, backend = dtypes.representable(target.fill, target.dtype, "fill"), self.home.backend
+        if isinstance(backend, InPlaceBackend):
+            return backend.buffer(target.shape_in(owned), fill, target.dtype, self.home.device)
+        return self.home.put(NUMPY.buffer(target.shape_in(owned), fill, target.dtype), ours=True)
+
+    def taken(self, key: Key, owned: Owned, results: Results) -> Any:
+        """One output of a block, which `results` then no longer holds. It must be what the probe led to expect."""
+        target, values = self.targets[key], results.values.pop(key, None)
+        came = "nothing" if values is None else f"{shape_of(values)} and {dtype_of(values)}"
+        dtypes_allowed = (target.dtype, "bfloat16") if self.is_stored else (target.dtype,)
+        if values is None or shape_of(values) != target.shape_in(owned) or dtype_of(values) not in dtypes_allowed:
+            raise SlicingError(
+                f"The output {key!r} should have shape {target.shape_in(owned)} and dtype {target.dtype} in this "
+                f"block, going by the first, but has {came}. Return the same channels and dtype for every piece."
+            )
+        return values
 
     def lookups(self, key: Key, tables: Sequence[Table]) -> list[np.ndarray]:
         """For each block's table, the final ids of its own."""
@@ -192,39 +251,13 @@ class Blocks:
             )
         return [lookup.astype(target.dtype) for lookup in lookups]
 
-    def _run(
-        self,
-        owned: Owned,
-        data: Data,
-        placements: dict[tuple[Key, int], Placement] | None,
-        mergers: dict[Key, Merger],
-    ) -> tuple[Mapping[Key, KeyedSlicer], dict[Key, Any]]:
-        """The owners and the results, of which there are none if no piece touches the block.
-
-        `mergers` is filled in, and so are the `placements` that the probe passes.
-        """
-
-        def watched(group: Group) -> Outputs:
-            if group.is_skipped and placements is None:
-                raise _AllSkipped
-            outputs = call(group)
-            if placements is not None:
-                self._note_size(group, outputs)
-            return outputs
-
-        def note(key: Key, placement: Placement) -> None:
-            if placements is not None:
-                placements[key, placement.level] = placement
-
-        with differentiable(False):
-            call, options = self.function.prepared(self.slicers, data, gradients=False)
-            reading, halving = self._reading(owned, options.reading), Halving(self._fitted)
-            options = replace(options, reading=reading, progress=False, home=Place(NUMPY), halving=halving)
-            options = replace(options, note=note, opened=mergers.__setitem__)
-            return call.owners, run(self.slicers, data, watched, call.owners, options, self.plans)
+    def _note_places(self, group: Group, outputs: Outputs) -> None:
+        for leaf in outputs.leaves if self.trimmer is not None else ():
+            if (address := address_of(leaf)) and backend_of(leaf).is_on_host(leaf):
+                self.trimmer.saw(address, leaf.nbytes)
 
     def _note_size(self, group: Group, outputs: Outputs) -> None:
-        arrays = list(filter(is_array, nest.leaves((dict(outputs.apart), dict(outputs.joined)))))
+        arrays = list(filter(is_array, outputs.leaves))
         widths = (8 if dtypes.is_exact(dtype_of(x)) else max(4, dtypes.bits(dtype_of(x)) // 8) for x in arrays)
         cells = sum(math.prod(shape_of(x)) for x in arrays) // len(group)
         # This piece may be smaller than others.
@@ -235,23 +268,37 @@ class Blocks:
         """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
         placements: dict[tuple[Key, int], Placement] = {}
         mergers: dict[Key, Merger] = {}
+
+        def note(key: Key, placement: Placement) -> None:
+            placements[key, placement.level] = placement
+
         [data] = self.read_in_turn([owned := self._first_live_block()], self.probing_bytes, self.sources)
-        owners, results = self._run(owned, data, placements, mergers)
-        self.owners = owners
+        with differentiable(False):
+            call, options = self._prepared(owned, data, None, mergers)
+            options = replace(options, note=note, watch=self._note_size)
+            results = run(self.slicers, data, call, call.owners, options, self.plans)
+        self.owners = owners = call.owners
+        if not self.is_stored:
+            batch, splits = self._reader(None, self.data, skips=False), self.splits
+            self.levels, self.splits = levels_and_splits(self.slicers, batch, list(results), False)
+            if self.splits != splits:  # The keys were not known, and may be merged in other ways.
+                return self.probe()
+        self.keys = call.keys
+        self.probed_copies = max((own.copies for own in map(block_needs, mergers.values()) if own), default=0)
         for key, result in results.items():
-            if not isinstance(result, np.ndarray) or result.dtype.kind in "OSU":
+            if find(result) is None or dtype_of(result) in ("object", "str", "bytes", "string"):
                 raise SlicingError(
-                    f"store writes arrays of numbers, but the output {key!r} is not one. Return a flat dict or "
-                    "tuple of them."
+                    f"{caller(self.is_stored)} writes arrays of numbers, but the output {key!r} is not one. Return a "
+                    "flat dict or tuple of them."
                 )
             merger, fill = leaf_merger(mergers[key]), owners[key].fill(key, skippers_among(self.slicers))
             if merger.renumbers:
                 self.renumbered[key], fill = owners[key], 0
             self.targets[key] = target = self._target(key, result, placements, fill, merger.result_axes or {})
-            if result.shape != (expected := tuple(part.stop - part.start for part in target.region(owned))):
+            if shape_of(result) != (expected := target.shape_in(owned)):
                 raise SlicingError(
                     f"{owners[key].name}, key {key!r}: its merger sets fills_block, so its result should have shape "
-                    f"{expected} in this block, but has {result.shape}. Cover just context.block."
+                    f"{expected} in this block, but has {shape_of(result)}. Cover just context.block."
                 )
         return owned, results
 
@@ -280,12 +327,12 @@ class Blocks:
     def _target(
         self,
         key: Key,
-        result: np.ndarray,
+        result: Any,
         placements: Mapping[tuple[Key, int], Placement],
         fill: Any,
         result_axes: Mapping[int, int],
     ) -> Target:
-        shape, tracks = list(result.shape), []
+        shape, tracks = list(shape_of(result)), []
         for split in self.splits:
             if (key, split.level) in placements:
                 axis, count, step, length = placements[key, split.level].tracks[split.number]
@@ -300,15 +347,10 @@ class Blocks:
             axis = result_axes.get(axis, axis)
             if axis >= len(shape):
                 raise SlicingError(
-                    f"The output {key!r} has shape {result.shape}, which lacks the cut axis {axis}. A merger that sets "
-                    "fills_block must keep the input's axes, or set result_axes."
+                    f"The output {key!r} has shape {shape_of(result)}, which lacks the cut axis {axis}. A merger that "
+                    "sets fills_block must keep the input's axes, or set result_axes."
                 )
             shape[axis] = length
             tracks.append((axis, count, step, length))
-        dtype = NUMPY.dtype(result)
-        return Target(tuple(shape), "float32" if dtype == "bfloat16" else dtype, tuple(tracks), fill)
-
-
-def _filled(target: Target, owned: Owned) -> np.ndarray:
-    shape = [part.stop - part.start for part in target.region(owned)]
-    return NUMPY.buffer(tuple(shape), dtypes.representable(target.fill, target.dtype, "fill"), target.dtype)
+        dtype = dtype_of(result)
+        return Target(tuple(shape), "float32" if dtype == "bfloat16" and self.is_stored else dtype, tuple(tracks), fill)

@@ -1,35 +1,27 @@
 """Choosing blocks that fit a memory budget and repeat as little work as they can."""
 
 import math
-import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
-from numbers import Real
-from typing import Any
 
 from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._places import dtype_when_read, shape_of
-from fe_slicing.engine._auto import auto_size
+from fe_slicing.backend._places import dtype_when_read, is_lazy, shape_of
+from fe_slicing.engine._auto import auto_size, logger
+from fe_slicing.engine._workers import results_held
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import owned_cells
+from fe_slicing.kernels._heap import Trimmer
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._splits import Split
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
 _NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
+_WORTH_A_TRIM = 1 << 20  # Smaller results leave little of the heap behind.
+_FINISHED_CELLS = 3 << 20  # A region of the canvas as it is finished, and what `finish` makes of it.
 _HELD_BYTES = 2  # For each cell of a piece whose ids wait for its neighbours.
 _PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
-
-
-def parse_memory(memory: Any) -> int:
-    if isinstance(memory, bool) or not isinstance(memory, str | Real):
-        raise TypeError(f"memory must be a number of bytes, or a size such as '2GB', but got {memory!r}.")
-    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(memory), re.IGNORECASE)
-    if match is None:
-        raise SlicingError(f"memory={memory!r} is not a size. Give one such as '256MB', '2GiB' or a number of bytes.")
-    power = " kmgt".index((match[2] or " ").lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def in_words(size: float) -> str:
@@ -47,15 +39,20 @@ class Budget:
         self._cells = math.prod(shape_of(blocks.cut_leaves[0]))
         self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
         with back_in(blocks.directory):
-            self._input_bytes = sum(
-                math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8
+            inputs = [
+                (is_lazy(x), math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8)
                 for x in blocks.cut_leaves
-            )
+            ]
+        self._input_bytes = sum(size for _, size in inputs)
+        self._slab_bytes = sum(size for is_read, size in inputs if is_read or blocks.is_stored)
         self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
         per_call = blocks.function.slices_per_call
         self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
+        self._calls_held = 2 if blocks.function.workers == 1 else results_held(blocks.function.workers)
         needs = [own for level in blocks.levels for own in level.needs]
         self._copies, self._sweeps = max(own.copies for own in needs), all(own.sweeps for own in needs)
+        if not blocks.is_stored and len(blocks.levels) == 1:
+            self._copies = blocks.probed_copies  # 0 where windows are blended straight into the result.
         self._held = _HELD_BYTES * self._piece * len(blocks.renumbered)
         padded = [level.tiling for level in blocks.levels if level.tiling.overhangs]
         along_axes = _PADDING_BYTES * len(blocks.targets) * sum(axis.size(0) for t in padded for axis in t.whole_axes)
@@ -77,11 +74,18 @@ class Budget:
         cells, width = self._blocks.piece_cells
         piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
         scores = cells * width * self._cells / self._piece
-        # The next slab is read ahead, and encoding holds about as much again as the block itself.
+        # Encoding holds about as much again as the block itself. In memory, a lone block is the result.
+        outputs = 2 if self._blocks.is_stored else kept < 1
+        finishing = (
+            0 if self._blocks.is_stored or not self._copies else min(1.5 * rows * scores, _FINISHED_CELLS * width)
+        )
+        call_bytes = self._per_call * piece_bytes
         return (
-            2 * (read * self._input_bytes + kept * self._output_bytes)
+            2 * read * self._slab_bytes  # The next slab is read ahead.
+            + outputs * kept * self._output_bytes
             + rows * scores * self._copies
-            + 2 * self._per_call * piece_bytes
+            + (self._calls_held - 1) * call_bytes
+            + max(call_bytes, finishing)
             + needed * self._blocks.count * self._held
             + self._fixed
         )
@@ -91,7 +95,7 @@ class Budget:
         read = math.prod(
             self._survey(s, size).longest / s.axis.length for s, size in zip(self._splits, sizes, strict=True)
         )
-        return int((memory - self.need(sizes) + 2 * read * self._input_bytes) / 3)
+        return int((memory - self.need(sizes) + 2 * read * self._slab_bytes) / 3)
 
     def repeated(self, sizes: Sizes) -> float:
         """The pieces that the blocks run in all, for each piece of the plan."""
@@ -131,6 +135,22 @@ class Budget:
                 f"least memory={in_words(need)!r}, or use smaller pieces."
             )
         return sizes
+
+    def grown(self, sizes: Sizes, memory: int) -> Sizes:
+        """Halving may leave half of the budget unused. Larger blocks have fewer borders, where pieces run twice."""
+        for n, split in enumerate(self._splits if self.repeated(sizes) > 1 else ()):
+            options = [(*sizes[:n], size, *sizes[n + 1 :]) for size in range(sizes[n], 2 * sizes[n])]
+            options = options[: split.axis.count + 1 - sizes[n]]
+            sizes = options[bisect_right(options, float(memory), 1, key=self.need) - 1]
+        return sizes
+
+    def adopt(self, sizes: Sizes, memory: int) -> None:
+        """Say what was chosen, and keep the heap to it."""
+        call_bytes = self._per_call * math.prod(self._blocks.piece_cells)
+        if call_bytes >= _WORTH_A_TRIM:
+            self._blocks.trimmer = Trimmer(self._calls_held * call_bytes + memory / 8)
+        need, extra = in_words(self.need(sizes)), 100 * (self.repeated(sizes) - 1)
+        logger.info("Blocks of up to %s. Their borders add %.0f%% to %d pieces.", need, extra, self._blocks.count)
 
 
 class _Survey:

@@ -22,7 +22,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._locations import pinned
 from fe_slicing.store._blocks import Blocks, Owned
-from fe_slicing.store._budget import Budget, Sizes, in_words, parse_memory
+from fe_slicing.store._budget import Budget, Sizes
 from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
 from fe_slicing.store._labelled import labels_of
@@ -41,7 +41,7 @@ _FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or wri
 
 
 def store(
-    function: Function, out: Any, data: Mapping[Key, Any], memory: Any, client: Any, overwrite: bool, resume: bool
+    function: Function, out: Any, data: Mapping[Key, Any], budget: int, client: Any, overwrite: bool, resume: bool
 ) -> Any:
     registry.refuse_under_tracing("store", dict(data))
     is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
@@ -50,10 +50,10 @@ def store(
         key: local_path(place, _FOR_A_URL) if isinstance(place, str | os.PathLike) else pinned(place)
         for key, place in given.items()
     }
-    budget, slicers = parse_memory(memory), function.slicers_for(data)
+    slicers = function.slicers_for(data)
     labelling = partial(labels_of, slicers=slicers, data=data)
     slicers, data = unwrapped(slicers, data)
-    check_streaming(slicers)
+    check_streaming(slicers, is_stored=True)
     cut = {key for slicer in slicers for key in slicer.cuts}
     data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
     has_relative_path = check_outputs(function, outs, data, overwrite, resume)
@@ -157,10 +157,7 @@ def _prepare(
             block[axis] = size * step
         record = {"format": FORMAT, "version": VERSION, "plan": {**plan, "this output": repr(key)}}
         journal.start({**record, "block": list(sizes), "samples": samples}, target, block, labels.get(key))
-    extra = 100 * (budget.repeated(sizes) - 1)
-    logger.info(
-        "Blocks of up to %s. Their borders add %.0f%% to %d pieces.", in_words(budget.need(sizes)), extra, blocks.count
-    )
+    budget.adopt(sizes, memory)
     return sizes, budget.slab_bytes(sizes, memory), arrays
 
 

@@ -16,34 +16,40 @@ from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._plain import make_merger
 
 
-def _refusal(slicer: KeyedSlicer) -> SlicingError:
+def caller(is_stored: bool) -> str:
+    """Who needs the blocks, for errors."""
+    return "store" if is_stored else "A call with memory"
+
+
+def _refusal(slicer: KeyedSlicer, is_stored: bool) -> SlicingError:
+    otherwise = " Boxes and points need no store: a plain call takes a lazy input too." * slicer.takes_records
     return SlicingError(
-        f"store cannot use {slicer.name}: it computes each block of the output on its own, which works for "
-        "SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer, any slicer with a _plan whose merger sets fills_block, "
-        "and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. Put any other slicer "
-        "in an inner sliced(...), as the model."
-        + " Boxes and points need no store: a plain call takes a lazy input too."
-        * slicer.takes_records
+        f"{caller(is_stored)} cannot use {slicer.name}: it computes each block of the output on its own, which works "
+        "for SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer, any slicer with a _plan whose merger sets "
+        "fills_block, and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. Put any "
+        "other slicer in an inner sliced(...), as the model." + (otherwise if is_stored else " Or leave memory out.")
     )
 
 
-def check_streaming(slicers: Sequence[KeyedSlicer]) -> None:
+def check_streaming(slicers: Sequence[KeyedSlicer], is_stored: bool) -> None:
     """The plain hooks would need the whole input at once."""
     for level in (
         level for slicer in slicers if not (slicer.needs_places or slicer.drops) for level in slicer.flattened()
     ):
         if not level.cuts or not level.streams:
-            raise _refusal(level)
+            raise _refusal(level, is_stored)
 
 
-def unslicers_needs(slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key]) -> list[BlockNeeds]:
+def _unslicers_needs(
+    slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key], is_stored: bool
+) -> list[BlockNeeds]:
     """What the slicers that only merge need of a block."""
     found, plan = [], batch.readers[0].plan
     for slicer in (slicer for slicer in slicers if slicer.needs_places and not slicer.cuts):
         for key in slicer.merges or outputs:
             context = in_run(MergeContext(key=key, count=len(plan), may_skip=bool(batch.skippers)), plan)
             if slicer.takes_records or (needs := block_needs(make_merger(slicer, None, context))) is None:
-                raise _refusal(slicer)
+                raise _refusal(slicer, is_stored)
             found.append(needs)
     return found
 
@@ -70,20 +76,25 @@ class Level:
         return any(needs.overlaps for needs in self.needs)
 
 
-def levels_for(
-    slicer: KeyedSlicer, plan: Plan, may_skip: bool, outputs: Sequence[Key], unslicers: Sequence[BlockNeeds]
+def _levels_for(
+    slicer: KeyedSlicer,
+    plan: Plan,
+    may_skip: bool,
+    outputs: Sequence[Key],
+    unslicers: Sequence[BlockNeeds],
+    is_stored: bool,
 ) -> list[Level]:
     levels = []
     for own, plans in zip(slicer.cutters(), plans_by_level(plan), strict=True):
         contexts = (MergeContext(key=key, count=len(plans[0]), may_skip=may_skip) for key in outputs)
         found = [block_needs(make_merger(own, plans[0], context)) for context in contexts]
         if None in found or own.takes_records:
-            raise _refusal(own)
+            raise _refusal(own, is_stored)
         needs = list(filter(None, found))
         if len(slicer.cutters()) > 1 and any(one.renumbers for one in needs):
             raise SlicingError(
-                f"store cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an unslicer "
-                "beside the nesting."
+                f"{caller(is_stored)} cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an "
+                "unslicer beside the nesting."
             )
         are_chunks = tiling_of(plans[0]).chunks is not None
         needs += [one._replace(overlaps=not are_chunks) for one in unslicers]
@@ -115,7 +126,17 @@ class Split:
         return self.axis.start(needed[-1]) + self.axis.size(needed[-1]) - self.axis.start(needed[0])
 
 
-def splits_of(batch: BatchReader, levels: Sequence[Sequence[Level]]) -> list[Split]:
+def levels_and_splits(
+    slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key], is_stored: bool
+) -> tuple[list[Level], list[Split]]:
+    """The first slicer's levels, and the splits of the batch."""
+    unslicers, may_skip = _unslicers_needs(slicers, batch, outputs, is_stored), bool(batch.skippers)
+    pairs = zip(batch.cutters, batch.plans, strict=True)
+    levels = [_levels_for(slicer, plan, may_skip, outputs, unslicers, is_stored) for slicer, plan in pairs]
+    return levels[0], _splits_of(batch, levels, caller(is_stored))
+
+
+def _splits_of(batch: BatchReader, levels: Sequence[Sequence[Level]], name: str) -> list[Split]:
     """The splits that all the slicers of a batch share. `levels` has each slicer's."""
     found = [list(_own_splits(slicer, own)) for slicer, own in zip(batch.cutters, levels, strict=True)]
     if len(found) == 1:
@@ -128,10 +149,10 @@ def splits_of(batch: BatchReader, levels: Sequence[Sequence[Level]]) -> list[Spl
     }
     if len(counts) != 1:
         raise SlicingError(
-            "store needs slicers that run side by side to cut the same grid of pieces. Use one slicer for all keys."
+            f"{name} needs slicers that run side by side to cut the same grid of pieces. Use one slicer for all keys."
         )
     if len({tuple(split.needed(owned) for split in splits for owned in split.blocks(1)) for splits in found}) > 1:
-        raise SlicingError("store needs slicers that run side by side to overlap alike. Use one slicer for all keys.")
+        raise SlicingError(f"{name} needs slicers that run side by side to overlap alike. Use one slicer for all keys.")
     return found[0]
 
 

@@ -1,6 +1,5 @@
 """Where a block's values go: to a file that `store` manages, or to an array of the caller's."""
 
-import contextlib
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -123,24 +122,18 @@ class Work:
         self, blocks: Sequence[tuple[int, Owned]], slab_bytes: int, on_done: Callable[[int, Written], None]
     ) -> None:
         """One block after another."""
-        reads = self.blocks.read_in_turn([owned for _, owned in blocks], slab_bytes, self.blocks.sources)
-        with contextlib.closing(reads):
-            for number, owned in blocks:
-                results = self.blocks.compute(owned, next(reads))
-                with back_in(self.blocks.directory):
-                    on_done(number, self.write(owned, results))
+        owned = dict(blocks)
+
+        def write(number: int, results: Results) -> None:
+            with back_in(self.blocks.directory):
+                on_done(number, self.write(owned[number], results))
+
+        self.blocks.compute_each(blocks, slab_bytes, write)
 
     def write(self, owned: Owned, results: Results) -> Written:
         written = Written({}, {})
         for key, target in self.blocks.targets.items():
-            index, values = target.region(owned), results.values.pop(key, None)
-            shape = tuple(part.stop - part.start for part in index)
-            if values is None or values.shape != shape or values.dtype.name not in (target.dtype, "bfloat16"):
-                came = "nothing" if values is None else f"{values.shape} and {values.dtype}"
-                raise SlicingError(
-                    f"The output {key!r} should have shape {shape} and dtype {target.dtype} in this block, going by "
-                    f"the first, but has {came}. Return the same channels and dtype for every piece."
-                )
+            index, values = target.region(owned), self.blocks.taken(key, owned, results)
             values, writer = values.astype(target.dtype, copy=False), self.writers.get(key)
             if key in self.drafted:
                 written.drafts[key] = Draft.of(values, results.tables.pop(key, {}))

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import fe_slicing as fs
-from fe_slicing.store._budget import parse_memory
+from fe_slicing.config._arguments import parse_memory
 from fe_slicing.store._writers import FileWriter
 from tests.merge.scenes import blobs, label, label_each
 from tests.merge.test_boxes import tilings

@@ -1,6 +1,7 @@
 """JAX."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -83,6 +84,21 @@ class JaxBackend(Backend):
     def raise_pending_errors(self, x: Tensor) -> None:
         if not self.is_traced(x):
             x.block_until_ready()
+
+    def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Such as `enable_x64`, `default_device` and `default_matmul_precision`, which are all of one class."""
+        values = {mode: mode.value for mode in list(vars(jax).values()) if isinstance(mode, type(jax.default_device))}
+        is_eager = jax.config.jax_disable_jit
+
+        @contextlib.contextmanager
+        def entered() -> Iterator[None]:
+            with jax.disable_jit(is_eager), contextlib.ExitStack() as stack:
+                for mode, value in values.items():
+                    if mode.value != value:
+                        stack.enter_context(mode(value))
+                yield
+
+        return entered
 
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         return jax.checkpoint(lambda: fn(list(leaves)))()

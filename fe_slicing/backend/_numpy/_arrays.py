@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,13 @@ class NumpyBackend(InPlaceBackend):
 
     def copy(self, x: Tensor) -> Tensor:
         return copied(x, self)
+
+    def thread_modes(self) -> Callable[[], np.errstate]:
+        modes: dict[str, Any] = {"call": np.geterrcall(), **np.geterr()}  # Only NumPy 2 keeps them in the context.
+        return partial(np.errstate, **modes)
+
+    def _address(self, x: Tensor) -> int:
+        return x.ctypes.data if isinstance(x, np.ndarray) and not x.dtype.hasobject else 0
 
     def _holds(self, dtype: np.dtype[Any]) -> bool:
         return True

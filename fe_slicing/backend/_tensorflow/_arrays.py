@@ -135,6 +135,10 @@ class TensorFlowBackend(Backend):
     def user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_apply_with_autograph(), fn) if tf.inside_function() else fn
 
+    def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        device = tf.identity(0.0).device  # No public call names the scope that is on.
+        return lambda: _on(device if device != tf.identity(0.0).device else None)
+
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         from fe_slicing.backend._tensorflow._recompute import recomputed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import CHEAP_TO_COPY, NUMPY, aligned, native
 from fe_slicing.backend._torch._cuda import Downloader, SlabUploader, sent
 from fe_slicing.backend._torch._memory import is_watched, memory_of
+from fe_slicing.backend._torch._threads import thread_modes
 from fe_slicing.kernels import _compiled as compiled
 
 # NumPy asks the kernel for huge pages, which makes first touch several times cheaper. Smaller blocks than
@@ -36,7 +38,7 @@ def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
 class TorchBackend(InPlaceBackend):
     name = "torch"
     xp = torch
-    _has_layouts = True
+    _has_layouts = _graph_spans_threads = True
     _host = torch.device("cpu")
 
     def owns(self, x: Any) -> bool:
@@ -77,17 +79,12 @@ class TorchBackend(InPlaceBackend):
         return x if _name(x.dtype) == dtype else x.to(getattr(torch, dtype))
 
     def copy(self, x: Tensor) -> Tensor:
-        if x.numel() < _WORTH_A_VIEW or x.is_contiguous():
-            return x.clone()
-        return self._cloned(x, torch.preserve_format)
-
-    def _cloned(self, x: Tensor, layout: Any) -> Tensor:
-        if (source := self.host_view(x)) is not None:
-            result = torch.empty_like(x, memory_format=layout)
+        if x.numel() >= _WORTH_A_VIEW and not x.is_contiguous() and (source := self.host_view(x)) is not None:
+            result = torch.empty_like(x)
             if (target := self.host_view(result)) is not None:
                 compiled.copy_into(target, source, self._team())
                 return result
-        return x.clone(memory_format=layout)
+        return x.clone()
 
     def full(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
@@ -126,13 +123,12 @@ class TorchBackend(InPlaceBackend):
         # The version below misses a write through `.data` or `.numpy()`, so it serves only where a copy costs much.
         if x.requires_grad or x.nbytes <= CHEAP_TO_COPY or torch.is_inference_mode_enabled():
             return x.clone
-        lent = x.clone()
+        own = threading.local()  # One worker's change must not reach another's call.
 
         def lend() -> Tensor:
-            nonlocal lent
-            if lent._version:
-                lent = x.clone()
-            return lent
+            if not hasattr(own, "lent") or own.lent._version:
+                own.lent = x.clone()
+            return own.lent
 
         return lend
 
@@ -167,15 +163,24 @@ class TorchBackend(InPlaceBackend):
         counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
         return x.as_strided(counted, (strides[axis] * step, *strides))
 
-    def channels_innermost(self, x: Tensor, cut_axes: Sequence[int]) -> Tensor:
-        # On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy.
-        uncut = [axis for axis in range(x.ndim) if axis not in cut_axes]
-        if not x.is_cpu or not any(1 < x.shape[axis] <= 64 for axis in uncut):
-            return x
-        order = [*sorted(cut_axes), *uncut]
-        x = x.permute(order)
-        x = x if x.is_contiguous() else self._cloned(x, torch.contiguous_format)
-        return x.permute([order.index(axis) for axis in range(x.ndim)])
+    def channels_innermost(self, cut_axes: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        """On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy."""
+        scratch = np.empty(0, np.uint8)  # A new one for each region would leave holes all over the heap.
+
+        def laid_out(x: Tensor) -> Tensor:
+            nonlocal scratch
+            uncut = [axis for axis in range(x.ndim) if axis not in cut_axes]
+            if not x.is_cpu or not any(1 < x.shape[axis] <= 64 for axis in uncut):
+                return x
+            x = x.permute(order := [*sorted(cut_axes), *uncut])
+            if not x.is_contiguous() and (source := self.host_view(x)) is not None:
+                scratch = scratch if scratch.size >= x.nbytes else aligned((x.nbytes,), np.uint8)
+                target = scratch[: x.nbytes].view(source.dtype).reshape(source.shape)
+                compiled.copy_into(target, source, self._team())
+                x = torch.from_numpy(target)
+            return x.contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+        return laid_out
 
     def _uploader(self, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> Any:
         if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
@@ -196,6 +201,12 @@ class TorchBackend(InPlaceBackend):
 
     def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        return thread_modes()
+
+    def _address(self, x: Tensor) -> int:
+        return x.data_ptr() if type(x) is torch.Tensor else 0  # A subclass need not have memory.
 
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
         from fe_slicing.backend._torch._recompute import recomputed

@@ -8,13 +8,13 @@ from torch.autograd import forward_ad
 
 from fe_slicing.backend._base import Tensor
 
-_count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # It has no public name.
+count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # It has no public name.
 
 
 def is_watched(x: Tensor = None) -> bool:
     """Whether a tracer, a mode or a subclass expects to see every operation."""
     is_tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return is_tracing or torch.overrides.has_torch_function((x,)) or _count_dispatch_modes() > 0
+    return is_tracing or torch.overrides.has_torch_function((x,)) or count_dispatch_modes() > 0
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Finisher:
     ) -> None:
         self._finish, self._owner, self._workspace, self._axes, self._context = finish, owner, workspace, axes, context
         self._topic = ("cell by cell", context.key, *context.path)
+        self._laid_out: Any = workspace.backend.channels_innermost(axes) if workspace.in_place else None
         self._is_checked, self._tries = self._topic in settled(owner), 0
         self._blank: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -40,7 +42,7 @@ class Finisher:
         is_due = not (self._is_checked or is_whole or is_traced(slab) or 0 in before)
         parts, self._dtype = self._parts(slab) if is_due else {}, workspace.backend.dtype(slab)
         if workspace.in_place:
-            slab = workspace.backend.channels_innermost(slab, self._axes)
+            slab = self._laid_out(slab)
             # The ring is about to be reused, and a tracer or a tape may keep what `finish` is given.
             if not workspace.origin.mutable or self._context.gradients:
                 slab = workspace.backend.copy(slab)

@@ -76,6 +76,8 @@ class CanvasMerger(Merger):
         return isinstance(self._options.weights, np.ndarray)
 
     def _fe_copies(self) -> int:
+        if self._rule is not None and self._rule.whole is not None:
+            return 0
         copies = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode, 0)
         return copies * self._tiling.depth if copies else 1 if self._is_grid and not self._has_weight_map else 2
 

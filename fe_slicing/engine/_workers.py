@@ -1,0 +1,120 @@
+"""Threads that call the model, while the caller's own thread reads and merges."""
+
+import contextvars
+import itertools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, Self
+
+from fe_slicing import nest
+from fe_slicing.backend._agreement import snapshot, unequal
+from fe_slicing.backend._places import address_of
+from fe_slicing.backend._registry import is_out_of_memory
+from fe_slicing.backend._threads import handed_over, thread_modes
+from fe_slicing.engine._gradients import wants_gradients
+from fe_slicing.errors import SlicingError, settled
+
+Output = Callable[[], Any]  # Gives what the model returns, or raises what it raises.
+_CALLS_FOR_EACH = 2  # One runs and one waits, so that no thread is idle while a result is merged.
+
+
+def results_held(count: int) -> int:
+    """The most results of calls that exist at once: those in flight, each thread's own, and the first with its copy."""
+    return (_CALLS_FOR_EACH + 1) * count + 2
+
+
+class Workers:
+    """Calls go to the threads, and what follows each is done in the caller's thread, in order.
+
+    The threads get the modes that are on when this is made. Leaving it finishes the work; after an error, it waits only
+    for the calls that have begun.
+
+    Args:
+        count: How many threads there are.
+        owner: Its very first call runs alone, since a model may build or compile itself then.
+    """
+
+    def __init__(self, count: int, owner: object) -> None:
+        self._most, self._known, self._modes = _CALLS_FOR_EACH * count, settled(owner), thread_modes()
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="fe_slicing-worker")
+        self._steps: deque[Callable[[], Any]] = deque()
+        self._calls: deque[Future[Any]] = deque()
+        self._turns, self._failed = itertools.count(), math.inf
+        self._first: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *error: object) -> None:
+        try:
+            if kind is None:
+                self.finish()
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+            for held in (self._steps, self._calls, self._first):
+                held.clear()
+
+    def submit(self, call: Output, then: Callable[[Output], Any]) -> None:
+        """`then` must ask for the output that it is given."""
+        self._calls.append(self._started(call))
+        self._steps.append(partial(then, self._next_output))
+        if "called" not in self._known:
+            self.finish()
+            self._known.add("called")
+        while self._calls and (len(self._calls) >= self._most or self._calls[0].done()):
+            self._step()
+
+    def after(self, step: Callable[[], Any]) -> None:
+        """Do something in the caller's thread, once all that was submitted has been followed up."""
+        if self._steps:
+            self._steps.append(step)
+        else:
+            step()
+
+    def alone(self, call: Output) -> Any:
+        """Make a call out of turn, when the threads have nothing else to do."""
+        wait(self._calls)
+        return self._started(call, -1).result()
+
+    def finish(self) -> None:
+        while self._steps:
+            self._step()
+
+    def _step(self) -> None:
+        self._steps.popleft()()
+
+    def _next_output(self) -> Any:
+        return self._calls.popleft().result()
+
+    def _started(self, call: Output, turn: int | None = None) -> Future[Any]:
+        turn = next(self._turns) if turn is None else turn
+        return self._pool.submit(contextvars.copy_context().run, self._in_thread, call, turn)
+
+    def _in_thread(self, call: Output, turn: int) -> Any:
+        if turn > self._failed:  # The caller stops at that failure, and never asks for this.
+            return None
+        try:
+            with self._modes():
+                return self._copied(call())
+        except BaseException as error:
+            if not is_out_of_memory(error):  # "auto" goes on after that.
+                self._failed = min(self._failed, turn)
+            raise
+
+    def _copied(self, output: Any) -> Any:
+        """A model may reuse its output buffer, and this thread calls it again before the result is merged."""
+        copy = nest.map_leaves(partial(handed_over, gradients=wants_gradients.get()), output)
+        own = threading.get_ident(), nest.leaves(output), nest.leaves(copy)
+        thread, arrays, copies = self._first.setdefault("result", own)
+        for array, then, now in zip(arrays, copies, own[1], strict=False) if thread != own[0] else ():
+            if 0 != address_of(array) == address_of(now) and unequal(snapshot(array), snapshot(then)).any():
+                raise SlicingError(
+                    "The model writes its results into one buffer for all threads, so with workers its calls would "
+                    "overwrite each other. Have it return a new array, or keep a buffer for each thread, or use "
+                    "workers=1."
+                )
+        return copy
