@@ -8,6 +8,8 @@ SUITES = (
     "heap",
     "frameworks",
     "scaling",
+    "workers",
+    "bounding",
     "batching",
     "training",
     "ranks",

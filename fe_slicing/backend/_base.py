@@ -173,6 +173,10 @@ class Backend(ABC):
     _graph_spans_threads = False  # Whether a gradient reaches what another thread has computed.
     _host: Any = None
 
+    def _rows(self, x: Tensor, before: tuple[slice, ...]) -> Callable[[Any], Tensor]:
+        """A function that indexes the axis after `before`."""
+        return lambda index: x[(*before, index, ...)]
+
     def _address(self, x: Tensor) -> int:
         """Where the memory of `x` begins, or 0 if that is unknown or cannot be written to."""
         return 0

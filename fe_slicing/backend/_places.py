@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._kinds import mark_ragged_row, ragged_origin
@@ -174,6 +176,19 @@ class Place:
             placed = self._cast(source, source.move(x, self.device))
         placed = source.copy(x) if private and not ours and placed is x else placed
         return placed if source is NUMPY else mark_ragged_row(placed, ragged_origin(x))
+
+    def copier(self, whole: Any) -> Callable[[Any], Any]:
+        """A private `put`, for parts of `whole`. If that is in this place already, it only copies them."""
+        backend = find(whole)
+        if (
+            backend is not None
+            and self.backend in (None, backend)
+            and (self.device is None or self.device == backend.device(whole))
+            and self.floats in (None, backend.dtype(whole))
+            and dtypes.kind(backend.dtype(whole)) != "O"  # Its rows may be anything.
+        ):
+            return backend.copy
+        return partial(nest.map_leaves, partial(self.put, private=True))
 
     def _put_other(self, x: Any, private: bool) -> Any:
         kind = kind_of(x)

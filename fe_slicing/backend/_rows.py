@@ -1,7 +1,6 @@
 """Taking a leaf apart along an axis, and joining such parts, whatever kind of leaf it is."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
@@ -19,11 +18,10 @@ def reader(x: Any, axis: int) -> Reader:
         return kind.reader(kind.as_tensor(x))
     if axis == 0 and len(shape_of(x)) == 1 and dtype_of(x) == "object":
         return x.__getitem__
-    return partial(_dense_part, x, along(axis, None)[:-1])
-
-
-def _dense_part(x: Any, before: tuple[slice, ...], index: int | slice) -> Any:
-    return read(x, (*before, index, ...))
+    before = along(axis, None)[:-1]
+    if (backend := registry.find(x)) is None:
+        return lambda index: read(x, (*before, index, ...))
+    return backend._rows(x, before)
 
 
 def join(values: Sequence[Any], axis: int, stack: bool, may_be_ragged: bool = False) -> Any:

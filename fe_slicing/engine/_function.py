@@ -130,8 +130,7 @@ class Call:
         gradients: bool = False,
     ) -> None:
         self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
-        self._copy, cut = partial(place.put, private=True), cut_keys(slicers, data)
-        masks = mask_keys(slicers)
+        cut, masks = cut_keys(slicers, data), mask_keys(slicers)
         data = {key: value for key, value in data.items() if key not in masks}
         self._uncut = {key: lender(place, value) for key, value in data.items() if key not in cut}
         for key in function.per_sample:
@@ -149,12 +148,14 @@ class Call:
             self._apply = partial(recomputed, self._apply)
         self.owners: dict[Key, KeyedSlicer] = {}
         self._records: list[Key] = []
+        self._copiers: dict[Key, Callable[[Any], Any]] = {}
+        self._bare_type: type | None = None  # That of one piece's lone tensor. Others like it need no look.
 
     def __call__(self, group: Group) -> Outputs:
         if self._function.pad_calls:
             call, outputs_of = self.in_steps(group)
             return outputs_of(call)
-        return self._outputs(group, partial(self._called, group, self._pieces(group)))
+        return self._outputs(group, self._called, group, self._pieces(group))
 
     def in_steps(self, group: Group) -> tuple[Output, Callable[[Output], Outputs]]:
         """Read a group. Returns its call, which any thread may make, and what turns that into its outputs."""
@@ -169,9 +170,12 @@ class Call:
         """The arguments in order, with a gap for each uncut one."""
         arguments = self._gaps.copy()
         for key in self._cut:
-            arguments[key] = (
-                group.joined(key, self._place) if self._joins else nest.map_leaves(self._copy, group.view(key, 0))
-            )
+            if self._joins:
+                arguments[key] = group.joined(key, self._place)
+                continue
+            if key not in self._copiers:
+                self._copiers[key] = group.copier(key, self._place)
+            arguments[key] = self._copiers[key](group.view(key, 0))
         return arguments
 
     def _called(self, group: Group, arguments: dict[Key, Any]) -> Any:
@@ -183,13 +187,15 @@ class Call:
         finally:
             arguments.clear()  # This call is held until its result is merged.
 
-    def _outputs(self, group: Group, call: Output) -> Outputs:
+    def _outputs(self, group: Group, call: Callable[..., Any], *args: Any) -> Outputs:
         try:
-            output = call()
+            output = call(*args)
         except Exception as error:
             if self.owners:
                 self._note_smaller_call(error, group)
             raise
+        if type(output) is self._bare_type:
+            return Outputs({0: [output]}, {}, {})
         if not self.owners:
             self._first(group, output)
         if (found := self.keys.of(output)).keys() != self.owners.keys():
@@ -239,6 +245,7 @@ class Call:
         }
         self._row_scales = {key: cutters[key].row_scale(key, rank) if key in cutters else 1 for key in self.owners}
         self._records = [key for key, owner in self.owners.items() if owner.takes_records]
+        self._bare_type = None if self._joins or registry.find(output) is None else type(output)
         others = {key: value for key, value in found.items() if key not in self._records}
         others = others if self._records or self.keys.dropped else output
         warn_of_records(self._function, group, self._joins, "The function's output", others)

@@ -1,8 +1,8 @@
 """A batch as groups of pieces, one group for each call of the model."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -34,7 +34,8 @@ class Read(NamedTuple):
     is_skipped: bool
 
 
-class Outputs(NamedTuple):
+@dataclass(slots=True)
+class Outputs:
     """What one call gave.
 
     Attributes:
@@ -250,7 +251,7 @@ class BatchReader:
             return None
         if start >= self._alike_until:
             self._alike_until, self._rows = min(reader.alike_until(start) for reader in self.readers), {}
-        stop = min(start + size, self._alike_until)
+        stop = start + size if start + size < self._alike_until else self._alike_until
         for slabs in self._slabs:
             slabs.hold(start, stop - 1)
         return Group(self, range(start, stop), None, self._rows)
@@ -276,7 +277,8 @@ class BatchReader:
 
     def advance(self, group: "Group") -> None:
         self.position = self.count if group.is_skipped else group.positions[-1] + 1
-        del self._waiting[: len(group.positions)]
+        if self._waiting:
+            del self._waiting[: len(group.positions)]
 
     def close(self) -> None:
         """Let go of the pieces in hand now. The generator that holds them holds this reader too."""
@@ -374,14 +376,18 @@ class Group:
         if key == self.batch.origin:
             return self._origins([self.indices()[member]])
         if self._read is None:
-            return self.batch.cut_by[key].read(key, self.positions[member])
+            return self.batch.cut_by[key].cutters[key](self.positions[member])
         return self._read[member].data[key]
 
     def views(self, key: Key) -> list[Any]:
         return [self.view(key, member) for member in range(len(self.positions))]
 
+    def copier(self, key: Key, place: Place) -> Callable[[Any], Any]:
+        """A function that puts this batch's views of a key in `place`, in memory of their own."""
+        return place.copier(self.batch.data.get(key) if self._read is None else None)
+
     def copies(self, key: Key, place: Place) -> list[Any]:
-        return [nest.map_leaves(partial(place.put, private=True), view) for view in self.views(key)]
+        return list(map(self.copier(key, place), self.views(key)))
 
     def joined(self, key: Key, place: Place) -> Any:
         """One key's pieces along axis 0, in memory of their own."""

@@ -125,7 +125,8 @@ class _Loop:
             elif not self._merged(self._call, group):
                 continue
             batch.advance(group)
-            ran += len(group.positions)
+            if period:
+                ran += len(group)
 
     def _merged(self, call: Callable[[Group], Outputs], group: Group) -> bool:
         """False if the call ran out of memory, and its pieces are to be run in smaller groups."""
@@ -141,7 +142,8 @@ class _Loop:
         if self._options.watch is not None:
             self._options.watch(group, outputs)
         self._mergers.add(group, outputs)
-        self._show(group.positions[-1] + 1)
+        if self._options.progress:
+            self._show(group.positions[-1] + 1)
         return True
 
     def _submit(self, workers: Workers, group: Group) -> None:
@@ -204,6 +206,8 @@ class _Mergers:
             indices = group.indices(number)
             if group.is_skipped:
                 merger.all_skipped(indices[0], group.apart(outputs, key)[0])
+            elif len(indices) == 1 and key in outputs.apart:
+                merger.add(indices[0], outputs.apart[key][0])
             elif key in outputs.joined and all(map(find, nest.leaves(value := outputs.joined[key]))):
                 merger.add_group(indices, value, rows_each(value, len(indices), group.stacks))
             else:

@@ -294,7 +294,12 @@ class ChunkPlan(GridPlan):
         if self.dropped:
             return (lambda position: read(first + position)) if first else read
         size, length = self.chunks.window, self.chunks.length
-        return lambda position: read(slice((first + position) * size, min((first + position + 1) * size, length)))
+
+        def cut(position: int) -> Any:
+            start = (first + position) * size
+            return read(slice(start, start + size if start + size < length else length))
+
+        return cut
 
     def weight(self, index: int) -> float:
         return self.axes[self._at].size(index)

@@ -4,12 +4,12 @@ from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Place, Workspace, along, as_tensor, detached, is_tensor_like, shape_of
+from fe_slicing.backend._places import Place, Workspace, as_tensor, detached, is_tensor_like, shape_of
 from fe_slicing.backend._registry import datasets_of, find
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._parts import TrackPart
-from fe_slicing.geometry._tracks import Track
+from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output
 
@@ -44,7 +44,7 @@ class ChunkMerger(Merger):
     borrows = fills_block = True
     _fe_overlaps, _fe_sweeps = False, True
 
-    def __init__(self, chunks: Track, axis: int, stack: bool, context: MergeContext) -> None:
+    def __init__(self, chunks: WindowAxis, axis: int, stack: bool, context: MergeContext) -> None:
         self._chunks, self._axis, self._stack, self._context = chunks, axis, stack, context
         part = context._block and context._block.part(0, chunks)
         self._track = TrackPart(chunks, part) if part else chunks
@@ -62,7 +62,8 @@ class ChunkMerger(Merger):
         self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
         chunks = self._chunks
         self._context._placed([(axis, chunks.count, chunks.step, chunks.length)], [axis] * self._stack)
-        self._unsqueeze = along(axis, None)
+        usual, self._last_shape = (shape if self._stack else self._shape(n) for n in (chunks.window, chunks.last_size))
+        self._usual = chunks.window, usual
         self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
         return self._output
 
@@ -70,20 +71,19 @@ class ChunkMerger(Merger):
         return (*self._before, length, *self._after)
 
     def add(self, index: int, value: Tensor) -> None:
-        if self._output is None and (self._others is not None or find(value) is None):
-            return self._add_other(index, value)
-        output = self._output or self._start(value)
-        value = self._workspace.take(value)
-        start, stop, _ = self._track.span(index - self._track.first)
-        expected = self._before + self._after if self._stack else self._shape(stop - start)
-        if (shape := self._workspace.backend.shape(value)) != expected:
+        if (output := self._output) is None:
+            if self._others is not None or find(value) is None:
+                return self._add_other(index, value)
+            output = self._start(value)
+        value, chunks = self._workspace.take(value), self._chunks
+        size, expected = (chunks.last_size, self._last_shape) if index == chunks.count - 1 else self._usual
+        if value.shape != expected and (shape := self._workspace.backend.shape(value)) != expected:
             self._check_length(index, shape)
             raise shape_mismatch(expected, shape)
-        if start > self._done:
+        if (start := (index - self._track.first) * chunks.step) > self._done:
             self._fill_to(start)
-        output.write(start, stop, value[self._unsqueeze] if self._stack else value)
-        self._done = stop
-        return None
+        self._done = stop = start + size
+        return output.write(start if self._stack else slice(start, stop), value)
 
     def _add_other(self, index: int, value: Any) -> None:
         """Leaves that have no place in one dense array are collected, then joined in their own way."""
@@ -113,7 +113,7 @@ class ChunkMerger(Merger):
         fill = dtypes.representable(self._context.fill, workspace.dtype, "fill")
         if self._output is not None:
             block = workspace.backend.full(self._shape(stop - self._done), fill, workspace.dtype, workspace.device)
-            self._output.write(self._done, stop, block)
+            self._output.write(slice(self._done, stop), block)
 
     def result(self) -> Tensor:
         if self._output is None:

@@ -78,6 +78,7 @@ class KeyMerger(Merger):
         self._slicer, self._hook, self._context = slicer, hook, replace(context, _slicer=slicer)
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
+        self._bare_type: type | None = None  # That of a lone tensor that is lent. Others like it need no look.
         self._skipped: tuple[int, list[Any]] | None = None
 
     def _make(self, position: int = 0) -> Merger:
@@ -89,7 +90,13 @@ class KeyMerger(Merger):
         return merger
 
     def add(self, index: int, value: Any) -> None:
-        self._hand_on("add", index, value)
+        if type(value) is not self._bare_type:
+            return self._hand_on("add", index, value)
+        try:
+            return self._mergers[0].add(index, value)
+        except (SlicingError, TypeError) as error:
+            self._blame(error, 0)
+            raise
 
     def add_group(self, indices: Sequence[int], values: Any, rows: int | None) -> None:
         self._hand_on("add_group", indices, values, rows)
@@ -110,6 +117,8 @@ class KeyMerger(Merger):
                 if not self._context.path:  # Else a plain hook has handed on one tensor, and its key has been checked.
                     self._check_paths([(self._context.key, *steps) for steps in self._steps])
                 self._mergers = [_Nothing() if leaf is None else self._make(n) for n, leaf in enumerate(leaves)]
+                if find(value) is not None and self._mergers[0].borrows:
+                    self._bare_type = type(value)
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
                 if leaf is None and not isinstance(merger, _Nothing):

@@ -12,20 +12,21 @@ class Output:
 
     def __init__(self, workspace: Workspace, shape: Shape, axis: int, home: Place | None, blank: Any = None) -> None:
         """`blank` is what its cells hold before they are written, if it is written in place."""
-        self._workspace, self._axis = workspace, axis
+        self._workspace, self._axis, self._before = workspace, axis, along(axis, None)[:-1]
         self._parts: list[Tensor] = []
         self._array: Tensor = None
         self._downloader = None
         if workspace.in_place and dtypes.kind(workspace.dtype) != "O":
             self._array = workspace.backend.buffer(shape, blank, workspace.dtype, workspace.resting_device(home))
             self._downloader = workspace.downloader(self._array)
+        self._target = self._array if self._downloader is None else self._downloader
 
-    def write(self, start: int, stop: int, x: Tensor) -> None:
-        if self._array is None:
-            self._parts.append(self._workspace.backend.copy(x))
+    def write(self, rows: int | slice, x: Tensor) -> None:
+        """For one row by its number, `x` lacks the axis."""
+        if self._array is not None:
+            self._target[(*self._before, rows) if self._before else rows] = x
         else:
-            target = self._array if self._downloader is None else self._downloader
-            target[along(self._axis, slice(start, stop))] = x
+            self._parts.append(self._workspace.backend.copy(x if isinstance(rows, slice) else x[(*self._before, None)]))
 
     @property
     def cells(self) -> Tensor:

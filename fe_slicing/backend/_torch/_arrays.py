@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import operator
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -204,6 +205,9 @@ class TorchBackend(InPlaceBackend):
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return thread_modes()
+
+    def _rows(self, x: Tensor, before: tuple[slice, ...]) -> Callable[[Any], Tensor]:
+        return super()._rows(x, before) if before else partial(operator.getitem, x)
 
     def _address(self, x: Tensor) -> int:
         return x.data_ptr() if type(x) is torch.Tensor else 0  # A subclass need not have memory.

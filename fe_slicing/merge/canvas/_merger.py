@@ -204,7 +204,7 @@ class CanvasMerger(Merger):
             # The first rows show what the output is like.
             if self._reached is None or self._output is None or self._output.cells is None:
                 slab = self._finished(rule, start, end)
-                self._output.write(start, end, slab)  # type: ignore[union-attr]
+                self._output.write(slice(start, end), slab)  # type: ignore[union-attr]
                 rule.release(start, end)
                 del slab
             else:
