@@ -32,7 +32,7 @@ def compare(case):
         ours[framework] = partial(case.sliced(model), x)
         floors[f"{framework} floor"] = case.floor(model, lambda piece, to=framework: fs.to_tensor(piece, to), x)
         np.testing.assert_allclose(fs.to_number(ours[framework]()), data[:, :1] * case.gains(), rtol=1e-4, atol=1e-5)
-    time = seconds(ours | floors, rounds=21, megabytes=2 * case.classes * data[:, :1].nbytes // 10**6)
+    time = seconds(ours | floors, rounds=21)
     for name in FRAMEWORKS:
         row(case, name, time[f"{name} floor"], time[name], time.ratio(name, "torch"))
 

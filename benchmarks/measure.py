@@ -2,12 +2,10 @@
 
 import ctypes
 import gc
-import mmap
 import random
 import re
 import statistics
 import time
-from contextlib import suppress
 from pathlib import Path
 
 
@@ -25,25 +23,14 @@ class Times(dict):
         return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 
-def _touch_and_free(megabytes):
-    """A hypervisor may take back memory that has lain free for seconds, and is slow to supply it again."""
-    with mmap.mmap(-1, megabytes * 1_000_000, mmap.MAP_PRIVATE) as memory:
-        with suppress(OSError):  # A kernel without huge pages refuses the hint.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(-(-len(memory) // mmap.PAGESIZE))
-
-
-def seconds(contenders, rounds=5, warm_up=True, megabytes=0):
+def seconds(contenders, rounds=5, warm_up=True):
     """Time functions. They take turns, so that drift hits all alike, after one warm-up each.
 
     The order is shuffled, since a function is faster if the one before it has just freed the memory that it needs.
-    Before each call, `megabytes` of free memory are made ready.
     """
     times, shuffle = {name: [] for name in contenders}, random.Random(0).sample
     for _ in range(rounds + warm_up):
         for name, fn in shuffle(list(contenders.items()), len(contenders)):
-            if megabytes:
-                _touch_and_free(megabytes)
             start = time.perf_counter()
             result = fn()
             times[name].append(time.perf_counter() - start)

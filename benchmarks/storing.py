@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import dask.array
@@ -40,25 +41,32 @@ def volume(path):
 
 
 def beside_dask(folder):
-    source, tiled = volume(folder / "in.zarr"), fs.sliced(smooth, fs.HaloSlicer((CHUNK,) * 3, halo=1))
+    source = volume(folder / "in.zarr")
 
-    def ours(**options):
-        shutil.rmtree(folder / "ours.zarr", ignore_errors=True)
-        tiled.store(folder / "ours.zarr", source, **options)
+    def empty(name, level):
+        codec = zarr.codecs.ZstdCodec(level=level)
+        return zarr.create_array(folder / name, shape=SHAPE, chunks=source.chunks, dtype="float32", compressors=codec)
 
-    def theirs():
+    def ours(out, workers=2, **options):
+        fs.sliced(smooth, fs.HaloSlicer((CHUNK,) * 3, halo=1), workers=workers).store(out, source, **options)
+
+    def theirs(level):
         lazy = dask.array.from_zarr(source).map_overlap(smooth, depth=1, boundary="none", dtype="float32")
-        lazy.to_zarr(str(folder / "theirs.zarr"), mode="w")
+        lazy.to_zarr(empty("theirs.zarr", level))
 
-    header("4 GB of float32, halo 1", "s", "extra MB")
-    for name, fn in {
-        'store, memory="256MB"': lambda: ours(memory="256MB"),
-        "store": ours,
-        "map_overlap": theirs,
+    header("4 GB of float32, halo 1", "zstd level", "s", "extra MB")
+    for (name, level), fn in {
+        ("map_overlap", 3): partial(theirs, 3),
+        ("store to your own array, two workers", 3): lambda: ours(empty("ours.zarr", 3)),
+        ("map_overlap", 1): partial(theirs, 1),
+        ("store to a path, two workers", 1): partial(ours, folder / "ours.zarr"),
+        ("one worker", 1): partial(ours, folder / "ours.zarr", 1),
+        ('one worker, memory="256MB"', 1): partial(ours, folder / "ours.zarr", 1, memory="256MB"),
     }.items():
+        shutil.rmtree(folder / ("theirs.zarr" if name == "map_overlap" else "ours.zarr"), ignore_errors=True)
         memory = []
         time = seconds({name: lambda fn=fn, memory=memory: memory.append(extra_megabytes(fn))}, rounds=1, warm_up=False)
-        row(name, time[name], round(memory[0]))
+        row(name, level, time[name], round(memory[0]))
     for corner in (np.s_[:260, :260, :260], np.s_[-260:, -260:, -260:]):
         np.testing.assert_array_equal(
             *(zarr.open_array(folder / f"{name}.zarr")[corner] for name in ("ours", "theirs"))

@@ -31,7 +31,7 @@ def compare(model, x):
     whole = model(x)
     errors = {name: float((fn() - whole).abs().max()) for name, fn in contenders.items()}
     print(f"The whole result runs from {whole.min():.2f} to {whole.max():.2f}.\n")
-    times = seconds(contenders, rounds=9, warm_up=False, megabytes=600)
+    times = seconds(contenders, rounds=9, warm_up=False)
     header("3x2048x2048", "s", "largest error", *(f"of the time of {name}" for name in ours))
     for name in contenders:
         row(name, times[name], errors[name], *(times.ratio(name, own) for own in ours))

@@ -27,7 +27,7 @@ def compare(case):
         torch.testing.assert_close(contenders[name](), theirs, rtol=1e-4, atol=1e-5)
     del theirs
     memory = [round(extra_megabytes(contenders[name])) for name in ("monai", "ours")]
-    time = seconds(contenders, rounds=5 if case.labels else 21, megabytes=2 * max(memory))
+    time = seconds(contenders, rounds=5 if case.labels else 21)
     ratios = time.ratio("monai", "ours"), time.ratio("ours", "floor"), time.ratio("network", "ours")
     row(case, time["floor"], time["monai"], time["ours"], *ratios, *memory)
 

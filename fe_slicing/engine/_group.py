@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -34,8 +34,7 @@ class Read(NamedTuple):
     is_skipped: bool
 
 
-@dataclass(slots=True)
-class Outputs:
+class Outputs(NamedTuple):
     """What one call gave.
 
     Attributes:

@@ -26,7 +26,7 @@ _NO_BOUND_ON_GRADIENTS = (
 )
 
 
-def _store() -> Any:
+def _store_room() -> Any:
     """The one import that goes up a floor: blocks are built on the engine, and are also reached through Sliced."""
     from fe_slicing import store
 
@@ -103,7 +103,7 @@ class Sliced:
             return call.keys.rebuilt(results)
         if wants_gradients.get():
             raise SlicingError(_NO_BOUND_ON_GRADIENTS)
-        return _store().in_blocks(self._function, as_data(args, kwargs), memory)
+        return _store_room().in_blocks(self._function, as_data(args, kwargs), memory)
 
     def _run(self, data: Data, verifies: bool = False) -> tuple[Call, dict[Key, Any]]:
         gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
@@ -185,7 +185,7 @@ class Sliced:
         """
         own, data = self._function.memory, as_data(args, kwargs or {})
         budget = own if memory is _STORE_MEMORY and own is not None else parse_memory(memory)
-        return _store().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
+        return _store_room().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
 
     def __repr__(self) -> str:
         fn = self._function.fn

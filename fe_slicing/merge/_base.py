@@ -162,7 +162,7 @@ class Merger(ABC):
             valid only during the call, and must not be changed.
         fills_block: Set it if the result has the input's rank, and on the cut axes covers just `context.block`.
             `store` then adds only the pieces that may reach into the block. Place them by `context.plan.piece`.
-        result_axes: If such a result has another rank, set this before `result` returns. It maps each cut axis of the
+        out_axes: If such a result has another rank, set this before `result` returns. It maps each cut axis of the
             input to an axis of the result.
         renumbers: Set it, beside `fills_block`, if the result holds ids that count within the block only, with 0 for
             none. `store` then keeps each block aside with its `table`, and writes them all after `renumber`.
@@ -180,7 +180,7 @@ class Merger(ABC):
 
     borrows = False
     fills_block = False
-    result_axes: Mapping[int, int] | None = None
+    out_axes: Mapping[int, int] | None = None
     renumbers = False
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend._places import Place
@@ -79,7 +78,7 @@ class StepCall:
                 warn_of_records(self._owner, group, key in outputs.joined, f"The key {key!r}", value)
         if not self._unwritten:
             return outputs
-        return replace(outputs, apart={**outputs.apart, **{key: _as_read(group, key) for key in self._unwritten}})
+        return outputs._replace(apart={**outputs.apart, **{key: _as_read(group, key) for key in self._unwritten}})
 
     def models_only(self, group: Group, joins: bool) -> Outputs:
         """The models' outputs, from a run that changes nothing."""

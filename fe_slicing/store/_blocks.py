@@ -294,7 +294,7 @@ class Blocks:
             merger, fill = leaf_merger(mergers[key]), owners[key].fill(key, skippers_among(self.slicers))
             if merger.renumbers:
                 self.renumbered[key], fill = owners[key], 0
-            self.targets[key] = target = self._target(key, result, placements, fill, merger.result_axes or {})
+            self.targets[key] = target = self._target(key, result, placements, fill, merger.out_axes or {})
             if shape_of(result) != (expected := target.shape_in(owned)):
                 raise SlicingError(
                     f"{owners[key].name}, key {key!r}: its merger sets fills_block, so its result should have shape "
@@ -330,7 +330,7 @@ class Blocks:
         result: Any,
         placements: Mapping[tuple[Key, int], Placement],
         fill: Any,
-        result_axes: Mapping[int, int],
+        out_axes: Mapping[int, int],
     ) -> Target:
         shape, tracks = list(shape_of(result)), []
         for split in self.splits:
@@ -344,11 +344,11 @@ class Blocks:
                     placements[key, outer].inserted if (key, outer) in placements else self.levels[outer].tiling.dropped
                 )
                 axis += any(at <= axis for at in added)
-            axis = result_axes.get(axis, axis)
+            axis = out_axes.get(axis, axis)
             if axis >= len(shape):
                 raise SlicingError(
                     f"The output {key!r} has shape {shape_of(result)}, which lacks the cut axis {axis}. A merger that "
-                    "sets fills_block must keep the input's axes, or set result_axes."
+                    "sets fills_block must keep the input's axes, or set out_axes."
                 )
             shape[axis] = length
             tracks.append((axis, count, step, length))

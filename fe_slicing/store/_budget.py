@@ -35,7 +35,7 @@ class Budget:
 
     def __init__(self, blocks: Blocks, writing: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits
-        self._survey = cache(_Survey)
+        self._survey, self._whole = cache(_Survey), tuple(split.axis.count for split in self._splits)
         self._cells = math.prod(shape_of(blocks.cut_leaves[0]))
         self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
         with back_in(blocks.directory):
@@ -74,15 +74,15 @@ class Budget:
         cells, width = self._blocks.piece_cells
         piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
         scores = cells * width * self._cells / self._piece
-        # Encoding holds about as much again as the block itself. In memory, a lone block is the result.
-        outputs = 2 if self._blocks.is_stored else kept < 1
-        finishing = (
-            0 if self._blocks.is_stored or not self._copies else min(1.5 * rows * scores, _FINISHED_CELLS * width)
-        )
-        call_bytes = self._per_call * piece_bytes
+        call_bytes, finishing = self._per_call * piece_bytes, 0.0
+        if self._blocks.is_stored:
+            kept *= 2  # Encoding holds about as much again as the block itself.
+        else:
+            kept *= sizes != self._whole  # A lone block is the result.
+            finishing = min(1.5 * rows * scores * self._copies, _FINISHED_CELLS * width)
         return (
             2 * read * self._slab_bytes  # The next slab is read ahead.
-            + outputs * kept * self._output_bytes
+            + kept * self._output_bytes
             + rows * scores * self._copies
             + (self._calls_held - 1) * call_bytes
             + max(call_bytes, finishing)
@@ -120,7 +120,7 @@ class Budget:
             largest_share: How much of the whole job one block may be.
             units: For each split, what its size must be a multiple of.
         """
-        sizes = tuple(split.axis.count for split in self._splits)
+        sizes = self._whole
         while self.need(sizes) > memory or self._share(sizes) > largest_share:
             halves = (
                 (n, -(-size // (2 * unit)) * unit) for n, (size, unit) in enumerate(zip(sizes, units, strict=True))

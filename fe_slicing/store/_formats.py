@@ -30,6 +30,7 @@ from fe_slicing.store._groups import (
 from fe_slicing.store._labelled import RECORD, VARIABLES, create_group, open_labelled
 
 _CHUNK_BYTES = 1 << 21
+_FAST_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 CHUNK_LOCK = "chunks.lock"
 Index = tuple[slice, ...]
 
@@ -110,6 +111,8 @@ class _Zarr(Format):
             options["fill_value"] = dtypes.representable(target.fill, target.dtype, "fill")
         if self._zarr_format == 2:  # As in format 3, and as OME-Zarr asks.
             options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
+        if dtypes.kind(target.dtype) in "fc":  # Zarr's level 3 takes two to seven times as long, and saves little.
+            options["compressors"] = {"id": "zstd", "level": 1} if self._zarr_format == 2 else _FAST_ZSTD
         if labels is not None:
             options.update(create_group(path, labels, record, self._zarr_format))
         chunks = _chunks(target.shape, block, np.dtype(target.dtype).itemsize)

@@ -111,3 +111,12 @@ def test_micro_batches_train_as_the_whole_batch_does(mixed_precision, tolerance)
 
     pieces = [fs.ConcatSlicer(4, slice=("x", "y"), unslice="p"), fs.MeanUnslicer("loss")]
     torch.testing.assert_close(train(pieces, mixed_precision), train(None, False), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("options", [{"workers": 3}, {"memory": "100kB"}])
+@pytest.mark.parametrize("kind", [np.asarray, lambda x: torch.tensor(x).cuda()], ids=["np", "cuda"])
+def test_workers_and_memory_on_the_callers_own_stream(kind, options):
+    x, windows = np.random.default_rng(0).normal(size=(3, 2, 61, 45)), fs.SlidingSlicer(WINDOW, 7, finish=abs)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        result = fs.to_number(fs.sliced(model().cuda(), windows, **options)(kind(x)))
+    np.testing.assert_allclose(result, fs.sliced(model(), windows)(x), atol=1e-10)

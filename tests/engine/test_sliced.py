@@ -364,3 +364,19 @@ def test_float64_is_cast_before_it_moves_to_a_device_that_lacks_it(backend, slic
     with Moves():
         tiled(fs.to_tensor(np.ones((4, 3)), backend))
     assert set(moved) == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (lambda x: None, "expected a value"),
+        (lambda x: {"a": x}, "Expected the outputs"),
+        (lambda x: x.double(), "expected dtype float32"),
+        (lambda x: x[:1], "expected shape"),
+        (lambda x: x.to_sparse(), "dense"),
+        (lambda x: x.numpy(), "Cannot mix frameworks"),
+    ],
+)
+def test_a_late_piece_is_checked_like_the_first(later, message):
+    with pytest.raises((fs.SlicingError, TypeError), match=message):
+        fs.sliced(lambda x: later(x) if x[0] > 4 else x, fs.AxisSlicer(0))(torch.arange(10.0).reshape(5, 2))

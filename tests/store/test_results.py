@@ -199,3 +199,12 @@ def test_large_chunks_are_read_a_few_at_a_time(limit, tmp_path, monkeypatch):
     x = noise(21, 27, 30)
     tiled = fs.sliced(identity, fs.HaloSlicer((11, 14, 30), 1))
     same(tiled.store(np.empty_like(x), on_disk("zarr", tmp_path, x), memory="210kB"), x)
+
+
+@pytest.mark.parametrize(("dtype", "level"), [("float32", 1), ("uint8", 0)])
+@pytest.mark.parametrize("version", [2, 3])
+def test_floats_get_the_fast_level_of_compression(tmp_path, version, dtype, level):
+    zarr.create_group(tmp_path / "group.zarr", zarr_format=version)
+    result = fs.sliced(identity, fs.ConcatSlicer(4)).store(tmp_path / "group.zarr" / "a", x := noise(9, 5, dtype=dtype))
+    assert [codec.level for codec in result.compressors] == [level]
+    same(result[:], x)

@@ -85,7 +85,7 @@ class InstanceMerger(Merger):
             )
         axes, lengths = context.piece(index).axes, context.piece_shape(index)
         self._layout = layout = layout_of(ids.shape, lengths, axes, context.shape, self._batch_axes)
-        self.result_axes, self._like = layout.cut, value
+        self.out_axes, self._like = layout.cut, value
         windows = windows_of(context)
         spatial = [axis for axis, at in layout.cut.items() if at not in layout.batch]
         if (axis := axis_without_overlap(context, windows, spatial)) is not None:
