@@ -9,7 +9,8 @@ from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find, is_out_of_memory, refuse_under_tracing
 from fe_slicing.config._arguments import integer
-from fe_slicing.engine._group import BatchReader, Group, Outputs
+from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._outputs import Outputs
 from fe_slicing.errors import SlicingError
 
 logger = logging.getLogger("fe_slicing")
@@ -39,13 +40,16 @@ class Halving:
     Args:
         fitted: By the cells in a piece, the size that earlier batches were forced down to. It is kept up to date.
         changes: Its result differs after a call that has changed anything, as one that trains does.
+        most: The largest size that a memory budget allows.
 
     Attributes:
         has_trained_partly: A call failed after it had changed something, and so could not be made again.
     """
 
-    def __init__(self, fitted: dict[int, int], changes: Callable[[], Any] = lambda: None) -> None:
-        self._fitted, self._changes = fitted, changes
+    def __init__(
+        self, fitted: dict[int, int], changes: Callable[[], Any] = lambda: None, most: int | None = None
+    ) -> None:
+        self._fitted, self._changes, self._most = fitted, changes, most or _AUTO_MOST_PIECES
         self._cells = 0
         self.has_trained_partly = False
 
@@ -55,7 +59,7 @@ class Halving:
         group: Any = batch.peek(1)
         leaves = [leaf for key in batch.cut_by for leaf in nest.leaves(group.view(key, 0))]
         self._cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
-        return self._fitted.get(self._cells) or auto_size(self._cells)
+        return self._fitted.get(self._cells) or min(auto_size(self._cells), self._most)
 
     def attempt(self, call: Callable[[Group], Outputs], group: Group) -> Outputs | None:
         """The call's outputs, or None if its pieces are to be run again in groups of half the size."""

@@ -14,7 +14,8 @@ from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._function import Call, Function, apply
 from fe_slicing.engine._gradients import differentiable
-from fe_slicing.engine._group import BatchReader, joined, split
+from fe_slicing.engine._group import BatchReader
+from fe_slicing.engine._outputs import joined, split
 from fe_slicing.engine._records import split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import grid_of

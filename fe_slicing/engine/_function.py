@@ -11,9 +11,10 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._gradients import differentiable, recomputed
-from fe_slicing.engine._group import Group, Outputs, check_rows, cut_keys, first_pieces, joined
+from fe_slicing.engine._group import Group, cut_keys
 from fe_slicing.engine._joining import JoinCheck, warn_of_records
 from fe_slicing.engine._keys import owners_of, with_arguments
+from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
 from fe_slicing.engine._run import RunOptions
 from fe_slicing.engine._workers import Output, Workers

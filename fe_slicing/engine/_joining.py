@@ -11,7 +11,8 @@ from fe_slicing.backend._agreement import differing, disagree, snapshot
 from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.config._arguments import choice
-from fe_slicing.engine._group import Group, Outputs
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._outputs import Outputs
 from fe_slicing.errors import SlicingError, settled, warn
 
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.

@@ -11,7 +11,8 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import find, is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._group import BatchReader, Group, Outputs, rows_each
+from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._outputs import Outputs, rows_each
 from fe_slicing.engine._workers import Output, Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError

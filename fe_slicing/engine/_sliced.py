@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
-from fe_slicing.config._arguments import DefaultText, Key, integer, keys, listed, parse_memory
+from fe_slicing.config._arguments import DefaultText, Key, keys, listed, parse_memory
 from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
@@ -14,6 +14,7 @@ from fe_slicing.engine._group import BatchReader
 from fe_slicing.engine._joining import parse_join
 from fe_slicing.engine._keys import for_plain_calls
 from fe_slicing.engine._run import parse_origin, run
+from fe_slicing.engine._workers import parse_workers
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
@@ -81,7 +82,7 @@ class Sliced:
             parse_join(join),
             parse_origin(origin),
             bool(pad_calls),
-            integer(workers, "workers", 1),
+            parse_workers(workers),
             None if memory is None else parse_memory(memory),
         )
         if pad_calls and slices_per_call == AUTO:
@@ -218,7 +219,7 @@ def sliced(
 
     Args:
         fn: Any callable. A torch module or Keras model gets its pieces in its own framework, device and
-            float dtype; anything else gets the input's own kind.
+            dtype of floats (integers stay integers); anything else gets the input's own kind.
         slicers: One slicer, or several that run side by side.
         slices_per_call: How many pieces to join for each call. "auto" starts high, and halves
             whenever the framework runs out of memory.
@@ -239,7 +240,7 @@ def sliced(
             one core. Results are merged in order, and so equal one worker's.
         memory: A bound on the working memory, beside the input, the result and what the model itself needs, as bytes
             or a size such as "500MB". The result is then made in the blocks of `store`, for the slicers that it takes.
-            Pieces run in another order, and some of them twice.
+            Pieces run in another order, and some of them twice. InstanceUnslicer's table of objects comes on top.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)

@@ -15,11 +15,20 @@ from fe_slicing.backend._agreement import snapshot, unequal
 from fe_slicing.backend._places import address_of
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.backend._threads import handed_over, thread_modes
+from fe_slicing.config._arguments import integer
 from fe_slicing.engine._gradients import wants_gradients
 from fe_slicing.errors import SlicingError, settled
 
 Output = Callable[[], Any]  # Gives what the model returns, or raises what it raises.
 _CALLS_FOR_EACH = 2  # One runs and one waits, so that no thread is idle while a result is merged.
+
+
+def parse_workers(value: Any) -> int:
+    try:
+        return integer(value, "workers", 1)
+    except (SlicingError, TypeError) as error:
+        error.add_note("For one on each core, pass os.cpu_count().")
+        raise
 
 
 def results_held(count: int) -> int:

@@ -45,6 +45,11 @@ class Trimmer:
         if address not in self._places:
             self._places.add(address)
             self._bytes += size
-            if self._bytes > self._most_bytes and _is_glibc():
-                ctypes.CDLL(None).malloc_trim(0)
+            if self._bytes > self._most_bytes:
+                self.trim()
                 self._bytes, self._places = size, {address}
+
+    def trim(self) -> None:
+        self._bytes, self._places = 0, set()
+        if _is_glibc():
+            ctypes.CDLL(None).malloc_trim(0)

@@ -6,8 +6,9 @@ from typing import Any
 
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import trainer_of
-from fe_slicing.engine._group import Group, Outputs
+from fe_slicing.engine._group import Group
 from fe_slicing.engine._joining import warn_of_records
+from fe_slicing.engine._outputs import Outputs
 from fe_slicing.geometry._plan import whole_weight
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp

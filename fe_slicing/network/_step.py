@@ -12,7 +12,7 @@ from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for
-from fe_slicing.engine._group import Outputs, check_rows, joined, rows_each, split
+from fe_slicing.engine._outputs import Outputs, check_rows, joined, rows_each, split
 from fe_slicing.engine._records import refuse_listed_samples, split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import has_foreign_layout

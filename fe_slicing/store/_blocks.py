@@ -20,7 +20,8 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import Call, Function
 from fe_slicing.engine._gradients import differentiable
-from fe_slicing.engine._group import BatchReader, Group, Outputs
+from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._run import RunOptions, run
 from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError
@@ -87,6 +88,7 @@ class Blocks:
         renumbered: The slicer of each one whose ids count within a block, likewise.
         piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
         trimmer: Keeps the heap within the budget, once there is one.
+        most_per_call: How many pieces the budget lets "auto" begin with, likewise.
         sources: The data, with Slabs for the lazy arrays that are cut. All reads of the calling process go through it.
         probing_bytes: How large their slabs may be before the blocks are chosen.
         directory: Where relative paths start from, if any array of the job was opened by one.
@@ -121,6 +123,7 @@ class Blocks:
         self.keys: Any = None
         self.probed_copies = 0
         self.trimmer: Any = None
+        self.most_per_call: int | None = None
         self.piece_cells = (0, 1)
         self._fitted: dict[int, int] = {}
 
@@ -203,8 +206,11 @@ class Blocks:
         def finish(values: dict[Key, Any]) -> None:
             is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
             tables = {key: leaf_merger(mergers[key]).table() for key in self.renumbered if values and not is_whole}
+            has_run = bool(mergers)
             mergers.clear()
             then(Results(values or {key: self._filled(target, owned) for key, target in self.targets.items()}, tables))
+            if self.trimmer is not None and has_run:  # The next block's band need not fit where this one's lay.
+                self.trimmer.trim()
 
         call, options = self._prepared(owned, data, workers, mergers)
         options = replace(options, needs_shapes=False, watch=self._note_places)
@@ -216,7 +222,9 @@ class Blocks:
         """What `run` needs for one block. It will fill `mergers` in."""
         call, options = self.function.prepared(self.slicers, data, False, workers)
         options = replace(options, reading=self._reading(owned, options.reading), progress=False, home=self.home)
-        return call, replace(options, halving=Halving(self._fitted), opened=mergers.__setitem__)
+        return call, replace(
+            options, halving=Halving(self._fitted, most=self.most_per_call), opened=mergers.__setitem__
+        )
 
     def _filled(self, target: Target, owned: Owned) -> Any:
         fill, backend = dtypes.representable(target.fill, target.dtype, "fill"), self.home.backend
@@ -288,8 +296,8 @@ class Blocks:
         for key, result in results.items():
             if find(result) is None or dtype_of(result) in ("object", "str", "bytes", "string"):
                 raise SlicingError(
-                    f"{caller(self.is_stored)} writes arrays of numbers, but the output {key!r} is not one. Return a "
-                    "flat dict or tuple of them."
+                    f"{caller(self.is_stored)} needs arrays of numbers, but the output {key!r} is not one. Return a "
+                    "flat dict or tuple of them, or discard it with DropUnslicer."
                 )
             merger, fill = leaf_merger(mergers[key]), owners[key].fill(key, skippers_among(self.slicers))
             if merger.renumbers:

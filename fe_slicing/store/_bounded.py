@@ -28,7 +28,7 @@ def in_blocks(function: Function, given: Data, memory: int) -> Any:
     check_streaming(slicers, is_stored=False)
     blocks = Blocks(function, slicers, data, None, working_directory(), memory)
     blocks.probe()
-    budget = Budget(blocks, 0)
+    budget = Budget(blocks, 0, memory)
     sizes = budget.grown(budget.choose(memory, 1, [1] * len(blocks.splits)), memory)
     budget.adopt(sizes, memory)
     results = _joined(blocks, blocks.divided(sizes), budget.slab_bytes(sizes, memory))

@@ -4,11 +4,12 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import dtype_when_read, is_lazy, shape_of
-from fe_slicing.engine._auto import auto_size, logger
+from fe_slicing.engine._auto import AUTO, auto_size, logger
 from fe_slicing.engine._workers import results_held
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import owned_cells
@@ -33,7 +34,7 @@ def in_words(size: float) -> str:
 class Budget:
     """Estimates a block's memory, and chooses its size. `writing` is the bytes that any write to the outputs takes."""
 
-    def __init__(self, blocks: Blocks, writing: int) -> None:
+    def __init__(self, blocks: Blocks, writing: int, memory: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits
         self._survey, self._whole = cache(_Survey), tuple(split.axis.count for split in self._splits)
         self._cells = math.prod(shape_of(blocks.cut_leaves[0]))
@@ -46,9 +47,12 @@ class Budget:
         self._input_bytes = sum(size for _, size in inputs)
         self._slab_bytes = sum(size for is_read, size in inputs if is_read or blocks.is_stored)
         self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
-        per_call = blocks.function.slices_per_call
-        self._per_call = per_call if isinstance(per_call, int) else auto_size(self._piece)
+        self._piece_bytes = math.prod(blocks.piece_cells) + self._piece * self._input_bytes / self._cells
         self._calls_held = 2 if blocks.function.workers == 1 else results_held(blocks.function.workers)
+        self._per_call: Any = blocks.function.slices_per_call
+        if self._per_call == AUTO:  # The calls get up to half of the budget.
+            fitting = int(memory / 2 // max(1, self._calls_held * self._piece_bytes))
+            self._per_call = blocks.most_per_call = max(1, min(auto_size(self._piece), fitting))
         needs = [own for level in blocks.levels for own in level.needs]
         self._copies, self._sweeps = max(own.copies for own in needs), all(own.sweeps for own in needs)
         if not blocks.is_stored and len(blocks.levels) == 1:
@@ -72,9 +76,8 @@ class Budget:
             rows *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
             is_swept = is_swept or found.most_needed > 1
         cells, width = self._blocks.piece_cells
-        piece_bytes = cells * width + self._piece * self._input_bytes / self._cells
         scores = cells * width * self._cells / self._piece
-        call_bytes, finishing = self._per_call * piece_bytes, 0.0
+        call_bytes, finishing = self._per_call * self._piece_bytes, 0.0
         if self._blocks.is_stored:
             kept *= 2  # Encoding holds about as much again as the block itself.
         else:
@@ -132,9 +135,16 @@ class Budget:
         if (need := self.need(sizes)) > memory:
             raise SlicingError(
                 f"memory={in_words(memory)!r} is too small: the smallest block needs {in_words(need)}. Give at "
-                f"least memory={in_words(need)!r}, or use smaller pieces."
+                f"least memory={in_words(need)!r}, or use smaller pieces.{self.other_remedies}"
             )
         return sizes
+
+    @property
+    def other_remedies(self) -> str:
+        function = self._blocks.function
+        given = {"slices_per_call": function.slices_per_call, "workers": function.workers}
+        names = [f"{name}={value}" for name, value in given.items() if value not in (1, AUTO)]
+        return f" The calls in flight count too, so it also helps to lower {' or '.join(names)}." if names else ""
 
     def grown(self, sizes: Sizes, memory: int) -> Sizes:
         """Halving may leave half of the budget unused. Larger blocks have fewer borders, where pieces run twice."""

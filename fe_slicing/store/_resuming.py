@@ -135,8 +135,8 @@ def resumed_sizes(
         return None
     if (need := budget.need(sizes := found.pop())) > memory:
         raise SlicingError(
-            f"The job was begun with blocks that need {in_words(need)}. Resume it with at least "
-            f"memory={in_words(need)!r}."
+            f"The job keeps the blocks that it was begun with, which need {in_words(need)}. Resume it with at least "
+            f"memory={in_words(need)!r}, or start again with overwrite=True and no resume.{budget.other_remedies}"
         )
     return sizes
 

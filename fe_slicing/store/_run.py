@@ -136,7 +136,7 @@ def _prepare(
         if key not in journals
     }
     plan = plan_record(blocks, labels)
-    budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0))
+    budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0), memory)
     if (sizes := resumed_sizes(plan, journals, budget, memory)) is None:
         columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if is_on_cluster]
         units = [math.lcm(*(column[n] for column in columns)) for n in range(len(blocks.splits))]

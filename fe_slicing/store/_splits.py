@@ -22,12 +22,16 @@ def caller(is_stored: bool) -> str:
 
 
 def _refusal(slicer: KeyedSlicer, is_stored: bool) -> SlicingError:
-    otherwise = " Boxes and points need no store: a plain call takes a lazy input too." * slicer.takes_records
+    remedy = "Put any other slicer in an inner sliced(...), as the model."
+    if not is_stored:
+        remedy = f"{remedy} Or leave memory out." if slicer.cuts else "For any other unslicer, leave memory out."
+    elif slicer.takes_records:
+        remedy += " Boxes and points need no store: a plain call takes a lazy input too."
     return SlicingError(
         f"{caller(is_stored)} cannot use {slicer.name}: it computes each block of the output on its own, which works "
         "for SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer, any slicer with a _plan whose merger sets "
-        "fills_block, and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. Put any "
-        "other slicer in an inner sliced(...), as the model." + (otherwise if is_stored else " Or leave memory out.")
+        "fills_block, and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. "
+        f"{remedy}"
     )
 
 

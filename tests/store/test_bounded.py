@@ -78,6 +78,14 @@ def test_any_shape_keeps_to_the_budget(shape, workers):
     assert shape[0] == 400 or peak_bytes(lambda: labelling()(x)) > 2 * 6e6
 
 
+def test_auto_begins_with_calls_that_fit_the_budget():
+    x, tiled = noise(1, 1, 24, 24, 400), labelling(memory="6MB", slices_per_call="auto")
+    same(tiled(x), labelling()(x))
+    assert peak_bytes(lambda: tiled(x)) < 1.1 * 6e6
+    fs.sliced(model := Recorder(), fs.ConcatSlicer(1), slices_per_call="auto", memory="100kB")(noise(200, 250))
+    assert 4 < max(map(len, model.calls)) < 25
+
+
 def test_a_chunked_input_is_read_within_the_budget(tmp_path):
     x = zarr.create_array(tmp_path / "in.zarr", data=noise(64, 256, 512), chunks=(64, 32, 32))
     tiled = fs.sliced(lambda x: x > 0, fs.HaloSlicer((64, 32, 32), 1), memory="12MB")
@@ -160,10 +168,14 @@ def test_store_takes_the_budget_unless_it_is_given_its_own():
         (lambda x: fs.sliced(abs, fs.FlipSlicer(0), memory="1MB")(x), "with memory cannot use FlipSlicer.*inner"),
         (lambda x: fs.sliced(abs, Halves(), memory="1MB")(x), "with memory cannot use Halves"),
         (lambda x: fs.sliced(abs, [WINDOWS, fs.BoxUnslicer()], memory="1MB")(x), "leave memory out"),
-        (lambda x: fs.sliced(lambda x: {"a": [x]}, WINDOWS, memory="1MB")(x), "with memory writes arrays.*flat"),
+        (lambda x: fs.sliced(lambda x: {"a": [x]}, WINDOWS, memory="1MB")(x), "with memory needs arrays.*flat"),
         (lambda x: fs.sliced(abs, WINDOWS, memory="1MB", gradients=True), "recompute=True"),
         (lambda x: fs.sliced(fs.sliced(abs, WINDOWS, memory="1MB"), WINDOWS, gradients=True)(x), "recompute=True"),
         (lambda x: jax.jit(fs.sliced(abs, WINDOWS, memory="1MB"))(x), "memory cannot work under"),
+        (
+            lambda x: fs.sliced(abs, WINDOWS, memory="2kB", workers=3, slices_per_call=2)(x),
+            "too small.*lower slices_per_call=2 or workers=3",
+        ),
         (lambda x: fs.sliced(abs, WINDOWS, memory="much"), "not a size"),
     ],
 )
