@@ -31,6 +31,11 @@ def in_words(size: float) -> str:
     return f"{math.ceil(size / unit)}{name}"
 
 
+def _aim(memory: int) -> float:
+    """Where the blocks can be smaller, they leave room for Python's own objects, which a small budget notices."""
+    return memory - min(_NEGLIGIBLE, memory / 5)
+
+
 class Budget:
     """Estimates a block's memory, and chooses its size. `writing` is the bytes that any write to the outputs takes."""
 
@@ -124,7 +129,7 @@ class Budget:
             units: For each split, what its size must be a multiple of.
         """
         sizes = self._whole
-        while self.need(sizes) > memory or self._share(sizes) > largest_share:
+        while self.need(sizes) > _aim(memory) or self._share(sizes) > largest_share:
             halves = (
                 (n, -(-size // (2 * unit)) * unit) for n, (size, unit) in enumerate(zip(sizes, units, strict=True))
             )
@@ -151,7 +156,7 @@ class Budget:
         for n, split in enumerate(self._splits if self.repeated(sizes) > 1 else ()):
             options = [(*sizes[:n], size, *sizes[n + 1 :]) for size in range(sizes[n], 2 * sizes[n])]
             options = options[: split.axis.count + 1 - sizes[n]]
-            sizes = options[bisect_right(options, float(memory), 1, key=self.need) - 1]
+            sizes = options[bisect_right(options, _aim(memory), 1, key=self.need) - 1]
         return sizes
 
     def adopt(self, sizes: Sizes, memory: int) -> None:

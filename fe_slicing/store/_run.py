@@ -131,7 +131,7 @@ def _prepare(
         )
     labels = labelling(blocks)
     arrays = {
-        key: ArrayWriter(key, out, blocks.targets[key], labels.get(key))
+        key: ArrayWriter(key, out, blocks.targets[key], labels.get(key), blocks.function.workers)
         for key, out in outs.items()
         if key not in journals
     }

@@ -46,8 +46,8 @@ class FileWriter:
 
 
 class ArrayWriter:
-    def __init__(self, key: Key, array: Any, target: Target, labels: Any) -> None:
-        self._key, self._array = key, array
+    def __init__(self, key: Key, array: Any, target: Target, labels: Any, workers: int) -> None:
+        self._key, self._array, self._workers = key, array, workers
         self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
         dims = getattr(array, "dims", None)
         if labels is not None and isinstance(dims, tuple) and dims != labels.dims and set(dims) == set(labels.dims):
@@ -85,7 +85,7 @@ class ArrayWriter:
             self._array[index] = Place.of(self._array).put(values)
             return
         box = [range(part.start, part.stop) for part in index]
-        for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, _MOST_ENCODED_BYTES):
+        for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, self._encoded_bytes):
             self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
 
     @property
@@ -97,11 +97,16 @@ class ArrayWriter:
     def _chunk_bytes(self) -> int:
         return math.prod(self._chunks) * self._array.dtype.itemsize
 
+    @property
+    def _encoded_bytes(self) -> int:
+        """How much Zarr is given at a time. It encodes those chunks side by side."""
+        return max(_MOST_ENCODED_BYTES, self._workers * self._chunk_bytes)
+
     def working_bytes(self) -> int:
         """What writing takes, however small the block is."""
         if not is_zarr(self._array):
             return 0
-        at_once = min(10, max(1, _MOST_ENCODED_BYTES // self._chunk_bytes))
+        at_once = min(10, self._encoded_bytes // self._chunk_bytes)
         return _COPIES_OF_A_CHUNK * min(at_once * self._chunk_bytes, max(self._chunk_bytes, self._array.nbytes))
 
     def units(self, target: Target) -> list[int]:

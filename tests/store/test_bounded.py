@@ -155,6 +155,12 @@ def test_results_come_back_in_the_inputs_kind():
     same(in_smallest_blocks(torch.nn.Identity(), tiles, Lazy(scan.numpy())), scan.numpy())
 
 
+def test_workers_fill_your_own_array_of_large_chunks(tmp_path):
+    x = noise(5, 1100, 1000)
+    out = zarr.create_array(tmp_path / "out.zarr", shape=x.shape, chunks=(1, 1100, 1000), dtype="f4", compressors=None)
+    same(fs.sliced(np.negative, fs.AxisSlicer(0), workers=2).store(out, x)[:], -x)
+
+
 def test_store_takes_the_budget_unless_it_is_given_its_own():
     tiled, x = fs.sliced(identity, WINDOWS, memory=100), noise(1, 20, 20)
     with pytest.raises(fs.SlicingError, match="memory='100B' is too small"):
