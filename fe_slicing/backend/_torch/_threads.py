@@ -8,7 +8,7 @@ import torch
 from fe_slicing.backend._torch._memory import count_dispatch_modes
 from fe_slicing.errors import SlicingError
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_AUTOCAST_DEVICES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")))
 
 
 def thread_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
