@@ -86,13 +86,16 @@ class Case:
 
         return run
 
+    def weights(self):
+        """Our Gaussian, over one window."""
+        taper = np.exp(-0.5 * ((np.arange(self.window) - (self.window - 1) / 2) / (self.window / 8)) ** 2)
+        return torch.tensor(np.prod(np.meshgrid(*[taper] * len(self.size), indexing="ij"), axis=0), dtype=torch.float32)
+
     def monai(self, model, x, our_weights=False, **options):
         from monai.inferers import sliding_window_inference
 
         if our_weights:  # MONAI floors its own Gaussian at 1e-3.
-            taper = np.exp(-0.5 * ((np.arange(self.window) - (self.window - 1) / 2) / (self.window / 8)) ** 2)
-            weights = np.prod(np.meshgrid(*[taper] * len(self.size), indexing="ij"), axis=0)
-            options["roi_weight_map"] = torch.tensor(weights, dtype=torch.float32)
+            options["roi_weight_map"] = self.weights()
         roi = [self.window] * len(self.size)
         scores = sliding_window_inference(x, roi, self.per_call, model, 0.5, "gaussian", **options)
         return to_labels(scores) if self.labels else scores

@@ -3,7 +3,7 @@
 import gc
 import time
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -88,8 +88,7 @@ def monai_windows(on, case, model):
 
     It stitches on the device even for a host input. That is its faster way wherever the scores fit.
     """
-    taper = torch.exp(-0.5 * ((torch.arange(case.window) - (case.window - 1) / 2) / (case.window / 8)) ** 2)
-    weights = reduce(lambda so_far, own: so_far[..., None] * own, [taper] * len(case.size)).to(on.device)
+    weights = case.weights().to(on.device)
     return lambda x: case.monai(model, x, roi_weight_map=weights, sw_device=on.device, device=on.device).to(on.home)
 
 

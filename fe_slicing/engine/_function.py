@@ -17,7 +17,7 @@ from fe_slicing.engine._keys import owners_of, with_arguments
 from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
 from fe_slicing.engine._run import RunOptions
-from fe_slicing.engine._workers import Output, Workers
+from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
@@ -158,7 +158,7 @@ class Call:
             return outputs_of(call)
         return self._outputs(group, self._called, group, self._pieces(group))
 
-    def in_steps(self, group: Group) -> tuple[Output, Callable[[Output], Outputs]]:
+    def in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
         """Read a group. Returns its call, which any thread may make, and what turns that into its outputs."""
         size: Any = self._function.slices_per_call
         if not self._function.pad_calls or (pieces := len(group)) == size:

@@ -307,7 +307,7 @@ class Group:
         if key == self.batch.origin:
             return self._origins([self.indices()[member]])
         if self._read is None:
-            return self.batch.cut_by[key].cutters[key](self.positions[member])
+            return self.batch.cut_by[key].read(key, self.positions[member])
         return self._read[member].data[key]
 
     def views(self, key: Key) -> list[Any]:

@@ -13,7 +13,7 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._group import BatchReader, Group
 from fe_slicing.engine._outputs import Outputs, rows_each
-from fe_slicing.engine._workers import Output, Workers
+from fe_slicing.engine._workers import Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._parts import Placement
@@ -154,7 +154,11 @@ class _Loop:
             workers.finish()
 
     def _follow_up(
-        self, workers: Workers, group: Group, outputs_of: Callable[[Output], Outputs], output: Output
+        self,
+        workers: Workers,
+        group: Group,
+        outputs_of: Callable[[Callable[[], Any]], Outputs],
+        output: Callable[[], Any],
     ) -> None:
         """Later groups have been read by now, so one that ran out of memory is divided where it is."""
         if not self._merged(lambda _: outputs_of(output), group):
@@ -162,7 +166,7 @@ class _Loop:
                 call, outputs_of_half = self._in_steps(half)
                 self._follow_up(workers, half, outputs_of_half, partial(workers.alone, call))
 
-    def _in_steps(self, group: Group) -> tuple[Output, Callable[[Output], Outputs]]:
+    def _in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
         try:
             return self._call.in_steps(group)  # type: ignore[attr-defined]
         except (Exception, KeyboardInterrupt) as error:

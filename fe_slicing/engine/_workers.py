@@ -19,7 +19,6 @@ from fe_slicing.config._arguments import integer
 from fe_slicing.engine._gradients import wants_gradients
 from fe_slicing.errors import SlicingError, settled
 
-Output = Callable[[], Any]  # Gives what the model returns, or raises what it raises.
 _CALLS_FOR_EACH = 2  # One runs and one waits, so that no thread is idle while a result is merged.
 
 
@@ -67,8 +66,8 @@ class Workers:
             for held in (self._steps, self._calls, self._first):
                 held.clear()
 
-    def submit(self, call: Output, then: Callable[[Output], Any]) -> None:
-        """`then` must ask for the output that it is given."""
+    def submit(self, call: Callable[[], Any], then: Callable[[Callable[[], Any]], Any]) -> None:
+        """`then` gets a function that returns what the call returned, or raises what it raised. It must call that."""
         self._calls.append(self._started(call))
         self._steps.append(partial(then, self._next_output))
         if "called" not in self._known:
@@ -84,7 +83,7 @@ class Workers:
         else:
             step()
 
-    def alone(self, call: Output) -> Any:
+    def alone(self, call: Callable[[], Any]) -> Any:
         """Make a call out of turn, when the threads have nothing else to do."""
         wait(self._calls)
         return self._started(call, -1).result()
@@ -99,11 +98,11 @@ class Workers:
     def _next_output(self) -> Any:
         return self._calls.popleft().result()
 
-    def _started(self, call: Output, turn: int | None = None) -> Future[Any]:
+    def _started(self, call: Callable[[], Any], turn: int | None = None) -> Future[Any]:
         turn = next(self._turns) if turn is None else turn
         return self._pool.submit(contextvars.copy_context().run, self._in_thread, call, turn)
 
-    def _in_thread(self, call: Output, turn: int) -> Any:
+    def _in_thread(self, call: Callable[[], Any], turn: int) -> Any:
         if turn > self._failed:  # The caller stops at that failure, and never asks for this.
             return None
         try:
@@ -117,9 +116,11 @@ class Workers:
     def _copied(self, output: Any) -> Any:
         """A model may reuse its output buffer, and this thread calls it again before the result is merged."""
         copy = nest.map_leaves(partial(handed_over, gradients=wants_gradients.get()), output)
-        own = threading.get_ident(), nest.leaves(output), nest.leaves(copy)
-        thread, arrays, copies = self._first.setdefault("result", own)
-        for array, then, now in zip(arrays, copies, own[1], strict=False) if thread != own[0] else ():
+        # The earliest result is kept alive, so only shared memory can have its address. setdefault needs no lock.
+        thread, first, first_copy = self._first.setdefault("result", (threading.get_ident(), nest.leaves(output), copy))
+        if thread == threading.get_ident():
+            return copy
+        for array, then, now in zip(first, nest.leaves(first_copy), nest.leaves(output), strict=False):
             if 0 != address_of(array) == address_of(now) and unequal(snapshot(array), snapshot(then)).any():
                 raise SlicingError(
                     "The model writes its results into one buffer for all threads, so with workers its calls would "

@@ -144,7 +144,6 @@ class Reader:
 
     Attributes:
         count: How many pieces it reads.
-        cutters: For each key, a function from a position to that piece.
         knows_shapes: Whether the pieces' shapes are known without reading them. It then has GridReader's methods.
     """
 
@@ -161,7 +160,7 @@ class Reader:
         block = options.blocks[0] if options.blocks else None
         self._part = tiling_of(plan).restricted(block) if block and block.owned else None
         self.count = len(plan if self._part is None else self._part)
-        self.cutters = {key: self.key_cutter(key, value) for key, value in data.items()}
+        self._cutters = {key: self.key_cutter(key, value) for key, value in data.items()}
 
     def key_cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
         """A function from a position to that piece of one key."""
@@ -195,7 +194,7 @@ class Reader:
         return cut
 
     def read(self, key: Key, position: int) -> Any:
-        return self.cutters[key](position)
+        return self._cutters[key](position)
 
     def indices(self, positions: range) -> Sequence[int]:
         return positions if self._part is None else list(map(self._part.index_of, positions))
@@ -204,7 +203,7 @@ class Reader:
         """Each piece's index, its data, and whether it is skipped. `kept` says, by index, which to read at all."""
         for position in range(self.count) if kept is None else np.flatnonzero(self.among(kept)).tolist():
             self._sample = position
-            data = {key: cut(position) for key, cut in self.cutters.items()}
+            data = {key: cut(position) for key, cut in self._cutters.items()}
             is_skipped = self._skip is not None and self._skip(next(iter(data.values())))
             yield position if self._part is None else self._part.index_of(position), data, is_skipped
 

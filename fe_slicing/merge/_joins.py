@@ -62,8 +62,8 @@ class ChunkMerger(Merger):
         self._before, self._after = shape[:axis], shape[axis + (not self._stack) :]
         chunks = self._chunks
         self._context._placed([(axis, chunks.count, chunks.step, chunks.length)], [axis] * self._stack)
-        usual, self._last_shape = (shape if self._stack else self._shape(n) for n in (chunks.window, chunks.last_size))
-        self._usual = chunks.window, usual
+        sizes = chunks.window, chunks.last_size
+        self._usual, self._last = ((size, shape if self._stack else self._shape(size)) for size in sizes)
         self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
         return self._output
 
@@ -76,7 +76,7 @@ class ChunkMerger(Merger):
                 return self._add_other(index, value)
             output = self._start(value)
         value, chunks = self._workspace.take(value), self._chunks
-        size, expected = (chunks.last_size, self._last_shape) if index == chunks.count - 1 else self._usual
+        size, expected = self._last if index == chunks.count - 1 else self._usual
         if value.shape != expected and (shape := self._workspace.backend.shape(value)) != expected:
             self._check_length(index, shape)
             raise shape_mismatch(expected, shape)

@@ -64,7 +64,7 @@ class Results(NamedTuple):
     """One block of each output, and the tables of those that are still to be renumbered."""
 
     values: dict[Key, Any]
-    tables: dict[Key, Any]
+    tables: dict[Key, Table]
 
 
 class Blocks:
@@ -205,15 +205,16 @@ class Blocks:
 
         def finish(values: dict[Key, Any]) -> None:
             is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
-            tables = {key: leaf_merger(mergers[key]).table() for key in self.renumbered if values and not is_whole}
-            has_run = bool(mergers)
+            has_run = bool(values)
+            tabled = self.renumbered if has_run and not is_whole else ()
+            tables: dict[Key, Table] = {key: leaf_merger(mergers[key]).table() for key in tabled}
             mergers.clear()
             then(Results(values or {key: self._filled(target, owned) for key, target in self.targets.items()}, tables))
             if self.trimmer is not None and has_run:  # The next block's band need not fit where this one's lay.
                 self.trimmer.trim()
 
         call, options = self._prepared(owned, data, workers, mergers)
-        options = replace(options, needs_shapes=False, watch=self._note_places)
+        options = replace(options, needs_shapes=False, watch=self.trimmer and self._note_places)
         run(self.slicers, data, call, call.owners, options, self.plans, finish)
 
     def _prepared(
@@ -260,7 +261,7 @@ class Blocks:
         return [lookup.astype(target.dtype) for lookup in lookups]
 
     def _note_places(self, group: Group, outputs: Outputs) -> None:
-        for leaf in outputs.leaves if self.trimmer is not None else ():
+        for leaf in outputs.leaves:
             if (address := address_of(leaf)) and backend_of(leaf).is_on_host(leaf):
                 self.trimmer.saw(address, leaf.nbytes)
 

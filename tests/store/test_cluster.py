@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 import uuid
 
@@ -32,6 +33,14 @@ def client():
 def test_workers_read_and_write_storage_themselves(client, kind, tmp_path):
     tiled = fs.sliced(lambda x: x.cumsum(0), SLICER)
     close(tiled.store(tmp_path / "out.zarr", on_disk(kind, tmp_path, X), client=client)[...], tiled(X))
+
+
+def test_each_task_may_have_threads_of_its_own(client, tmp_path):
+    def model(x):
+        return x.cumsum(0) + threading.current_thread().name.startswith("fe_slicing-worker")
+
+    result = fs.sliced(model, SLICER, workers=2, memory="1MB").store(tmp_path / "out.zarr", X, client=client)
+    close(result[...], fs.sliced(model, SLICER)(X) + 1)
 
 
 def test_the_callers_arrays(client, tmp_path):
