@@ -13,16 +13,7 @@ def local_path(value: str | os.PathLike[str], remedy: str = "Give a local path, 
     """A path as a user wrote it. pathlib alone would take "s3:" and "~" for the names of folders."""
     if re.match(r"[a-zA-Z][\w+-]+(:/|::)", str(value)):
         raise SlicingError(f"{str(value)!r} is a URL, and only a local path can be written to safely. {remedy}")
-    path = Path(os.path.expanduser(value))
-    literal = Path(value)
-    if literal != path and any(
-        Path(f"{literal}{end}").exists() and not Path(f"{path}{end}").exists() for end in ("", ".partial")
-    ):
-        raise SlicingError(
-            f"{str(value)!r} means {path}, but earlier work lies in a folder that is named {literal.parts[0]!r}: "
-            f"{literal.absolute()}. Move it to the first, or give the second."
-        )
-    return path
+    return Path(os.path.expanduser(value))
 
 
 def working_directory() -> str | None:
@@ -43,6 +34,16 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def sync_folder(folder: Path) -> None:
+    """Make a rename in this folder survive a power cut. Windows cannot open a folder, so it is left out there."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path`. It keeps the suffixes, as Keras needs."""
@@ -52,5 +53,6 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         sync(partial)
         os.replace(partial, path)
+        sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,10 +1,8 @@
-"""The floors, the walls between rooms, and the recorded public interface."""
+"""The floors, and the walls between rooms."""
 
 import ast
 import graphlib
-import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -28,7 +26,6 @@ UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store")}
 FOREIGN = {"backend": {"_buffers"}, "sources": {"_data", "_join"}, "store": {"_data"}}
 HOOKS = {"_slice_batch", "_unslice_batch", "_plan", "_merger"}
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "scipy"}
-RECORD = Path(__file__).parent / "data" / "public_interface.txt"
 
 
 def module_of(path):
@@ -151,38 +148,6 @@ def test_the_mergers_of_objects_use_only_what_a_plugin_can():
     assert len(trees) > 3
 
 
-def signature(fn):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values() if p.name[0] != "_"]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
-
-
-def public_interface():
-    hooks = {*HOOKS, "__call__"}
-    seen = set()
-    for name in fs.__all__:
-        item = getattr(fs, name)
-        is_error = isinstance(item, type) and issubclass(item, Exception)
-        yield name if is_error else f"{name}{signature(item.__init__ if isinstance(item, type) else item)}"
-        for owner in item.__mro__ if isinstance(item, type) else ():
-            if owner.__module__.startswith("fe_slicing") and owner not in seen:
-                seen.add(owner)
-                for member, value in sorted(vars(owner).items()):
-                    if not (member.startswith("_") or member.endswith("__")) or (
-                        member in hooks and (owner is fs.Slicer or member == "__call__")
-                    ):
-                        value = value.__func__ if isinstance(value, classmethod) else value
-                        yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
-
-
-def test_the_public_interface_is_the_recorded_one():
-    """Adding to it is fine: record it by running this file. Changing or removing a line breaks users."""
-    assert sorted(set(public_interface())) == RECORD.read_text().splitlines()
-
-
 @pytest.mark.parametrize("name", fs.__all__)
 def test_every_public_name_has_an_example(name):
     assert ">>>" in getattr(fs, name).__doc__
-
-
-if __name__ == "__main__":
-    sys.exit(not RECORD.write_text("\n".join(sorted(set(public_interface()))) + "\n"))

@@ -20,16 +20,6 @@ class DefaultNumber(float):
     """A default number that can be told from the same value given by the caller."""
 
 
-class derived:
-    """A property that gives way to an attribute of the same name, which a user's subclass may already set."""
-
-    def __init__(self, get: Callable[[Any], Any]) -> None:
-        self._get, self.__doc__ = get, get.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else self._get(instance)
-
-
 def plain(value: Any) -> Any:
     return str(value) if isinstance(value, DefaultText) else float(value) if isinstance(value, DefaultNumber) else value
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
-from fe_slicing.config._arguments import DefaultText, Key, keys, listed, parse_memory
+from fe_slicing.config._arguments import Key, keys, listed, parse_memory
 from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
@@ -21,7 +21,7 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._unwrapping import unwrapped
 
-_STORE_MEMORY = DefaultText("2GB")
+_STORE_MEMORY = parse_memory("2GB")
 _NO_BOUND_ON_GRADIENTS = (
     "memory cannot bound a call with gradients, whose graph keeps every piece. Leave it out, and pass recompute=True."
 )
@@ -156,7 +156,7 @@ class Sliced:
         out: Any,
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
-        memory: int | str = _STORE_MEMORY,
+        memory: int | str | None = None,
         client: Any = None,
         overwrite: bool = False,
         resume: bool = False,
@@ -170,8 +170,8 @@ class Sliced:
                 those by output key.
             *args: The function's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
-            memory: The working memory for a block, beside what the model itself needs. If it is not given here but
-                was to `sliced`, that holds.
+            memory: The working memory for a block, beside what the model itself needs. By default it is the
+                `memory` of `sliced`, or else 2 GB.
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
             resume: Start the job, or do only what is missing. Another plan is refused, and a sign of another
@@ -185,7 +185,7 @@ class Sliced:
             array([ 0.,  1.,  4.,  9., 16.])
         """
         own, data = self._function.memory, as_data(args, kwargs or {})
-        budget = own if memory is _STORE_MEMORY and own is not None else parse_memory(memory)
+        budget = parse_memory(memory) if memory is not None else _STORE_MEMORY if own is None else own
         return _store_room().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
 
     def __repr__(self) -> str:

@@ -14,7 +14,6 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
-from fe_slicing.config._arguments import derived
 from fe_slicing.config._filters import ever_scheduled
 from fe_slicing.config._traceable import configuration_of
 from fe_slicing.errors import SlicingError, warn
@@ -86,11 +85,11 @@ class System:
     def _ranks(self) -> Ranks:
         return ranks_of(self.network)
 
-    @derived
+    @property
     def rank(self) -> int:
         return self._ranks.rank
 
-    @derived
+    @property
     def world_size(self) -> int:
         return self._ranks.size
 

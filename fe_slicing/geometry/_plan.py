@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from fe_slicing.backend._places import cells_of, shape_of
-from fe_slicing.config._arguments import Key, derived
+from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slice, border, placed
 
@@ -136,7 +136,7 @@ class Plan(ABC):
         """Every window in order, each made when it is asked for."""
         return _Windows(len(self), self.window)
 
-    @derived
+    @property
     def kept(self) -> Sequence[int]:
         """The indices of the pieces that no mask leaves out."""
         return range(len(self)) if self._fe_kept is None else np.flatnonzero(self._fe_kept).tolist()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from fe_slicing.config._arguments import choice, derived, integer
+from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
@@ -152,23 +152,23 @@ class HaloSlicer(TilingSlicer):
             raise
         return cls(tile_size, **{**options, **found})
 
-    @derived
+    @property
     def halo(self) -> Any:
         return self._fe_written(self._fe_halo, 0)
 
-    @derived
+    @property
     def align(self) -> Any:
         return self._fe_written(self._fe_align, 1)
 
-    @derived
+    @property
     def multiple(self) -> Any:
         return self._fe_written(self._fe_multiple, 1)
 
-    @derived
+    @property
     def valid(self) -> bool:
         return self._fe_valid
 
-    @derived
+    @property
     def scale(self) -> Any:
         def plain(scales: Mapping[int, Any]) -> Any:
             return self._fe_written({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.config._arguments import DefaultText, Key, KeyPath, choice, integer, is_many, listed
+from fe_slicing.config._arguments import Key, KeyPath, choice, integer, is_many, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import may_overlap
@@ -23,8 +23,6 @@ from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.slicer._options import ByKey, fraction, numbered, per_axis, sizes
 from fe_slicing.slicer._tiling import TilingSlicer
 from fe_slicing.wrappers._base import ResultAxis, axis_through
-
-_AVG = DefaultText("avg")
 
 
 class SlidingSlicer(TilingSlicer):
@@ -73,11 +71,11 @@ class SlidingSlicer(TilingSlicer):
         self,
         window_size: Sequence[Any] | Mapping[str, int],
         strides: int | Sequence[int] | Mapping[str, int] = (),
-        pad_mode: str = "cover",
+        pad_mode: str | None = None,
         pad_val: float | Mapping[Any, float] = 0.0,
         slice: Keys = None,
         unslice: Keys = (),
-        unslice_mode: Any = _AVG,
+        unslice_mode: Any = None,
         unslice_shape: Sequence[int] | Mapping[Any, Sequence[int]] | None = None,
         squeeze_window: bool = False,
         mode: Filter = None,
@@ -93,7 +91,8 @@ class SlidingSlicer(TilingSlicer):
         if isinstance(mode, str) and mode in (*MODES, "constant"):
             raise SlicingError(f"mode is 'train', 'eval', 'test' or 'infer'. For {mode!r} blending, give unslice_mode.")
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_pad_mode, self._fe_squeezes = choice(pad_mode, "pad_mode", PAD_MODES), bool(squeeze_window)
+        self._fe_pad_mode = "cover" if pad_mode is None else choice(pad_mode, "pad_mode", PAD_MODES)
+        self._fe_squeezes = bool(squeeze_window)
         self._fe_shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape", False), None
         )
@@ -113,9 +112,9 @@ class SlidingSlicer(TilingSlicer):
         self._fe_strides = _strides(size, arguments.pop("strides"), arguments.pop("overlap"))
         squeezed = [axis for axis, length in self._fe_window.items() if length == 1 and self._fe_squeezes]
         self._fe_configure(size, list(self._fe_strides), squeezed, **arguments)
-        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, "avg")
-        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, "avg")
-        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda m: not isinstance(m, DefaultText), _AVG)
+        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
+        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, None)
+        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda mode: mode is not None, None)
         self._fe_by_output += [self._fe_rule, self._fe_shape]
         self._fe_check_options()
 
@@ -197,12 +196,14 @@ class SlidingSlicer(TilingSlicer):
 
 
 def _rule(mode: Any) -> str:
+    if mode is None:
+        return "avg"
     is_own = callable(mode) or is_many(mode) or len(getattr(mode, "shape", ())) > 0
     return OWN_WEIGHTS if is_own else str(choice(mode, "unslice_mode", MODES))
 
 
 def _weights(mode: Any) -> Any:
-    return None if isinstance(mode, str) else mode if callable(mode) else checked_weights(mode)
+    return None if mode is None or isinstance(mode, str) else mode if callable(mode) else checked_weights(mode)
 
 
 def _strides(size: Sequence[Any], strides: Any, overlap: Any) -> dict[int, int]:

@@ -168,9 +168,6 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     fs.Estimator(pipeline, fs.Network([]), 1, traces=[fs.RestoreWizard("~/run"), fs.CSVLogger("~/log.csv")]).fit()
     assert os.listdir(tmp_path) == ["home"]
     assert sorted(os.listdir("home")) == ["log.csv", "out.npy", "run"]
-    os.makedirs("~/earlier")
-    with pytest.raises(fs.SlicingError, match="earlier work lies in a folder that is named '~'"):
-        fs.RestoreWizard("~/earlier")
 
 
 @pytest.mark.parametrize("kind", ["zarr", "dask", "nibabel"])
