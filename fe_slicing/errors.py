@@ -62,6 +62,11 @@ def settled(owner: object) -> set[Hashable]:
     return vars(owner).setdefault("_fe_settled", set())
 
 
+def share_settled(owner: object, copy: object) -> None:
+    """Have a copy of an object go by the same record."""
+    vars(copy)["_fe_settled"] = settled(owner)
+
+
 def warn(owner: object, doubt: Hashable, message: str) -> None:
     """Issue a SlicingWarning at the caller's own line, once for each owner and doubt. An owner of None always warns."""
     known = set() if owner is None else settled(owner)

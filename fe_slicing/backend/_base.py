@@ -107,6 +107,13 @@ class Backend(ABC):
     def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
         return self.xp.sum(x, axis=tuple(axes), keepdims=keepdims)
 
+    def largest(self, x: Tensor) -> float:
+        """Of all the values of `x`; NaN if any is."""
+        return float(self.xp.max(self.detached(x)))
+
+    def smallest(self, x: Tensor) -> float:
+        return float(self.xp.min(self.detached(x)))
+
     def sort_first_axis(self, x: Tensor) -> Tensor:
         return self.xp.sort(x, axis=0)
 

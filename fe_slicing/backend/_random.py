@@ -1,7 +1,11 @@
 """The frameworks' global random state. Of those supported, only torch has one that can be read."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from fe_slicing.backend._registry import loaded, part_of
 
@@ -19,6 +23,18 @@ def set_random_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -
     for name, module in _modules().items():
         if states.get(name) is not None:
             module.restore(states[name], datasets)
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Put the global generators back afterwards, so that a seeded run draws the same with a check as without."""
+    pythons, numpys, others = random.getstate(), np.random.get_state(), random_states()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        set_random_states(others)
 
 
 def process_rank() -> int | None:

@@ -15,7 +15,12 @@ from fe_slicing.backend._training import Trainer
 from fe_slicing.errors import SlicingError, require
 
 _MODULES = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
-_PARTS = {"_training": ("torch", "tf"), "_loss_maths": ("torch", "tf"), "_random": ("torch",)}
+_PARTS = {
+    "_training": ("torch", "tf"),
+    "_loss_maths": ("torch", "tf"),
+    "_random": ("torch",),
+    "_training_mode": ("torch",),
+}
 _registered: dict[str, Backend] = {}
 _by_type: dict[type, Backend | None] = {}
 

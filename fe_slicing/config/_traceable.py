@@ -1,5 +1,6 @@
 """Recording constructor arguments, for `repr`, `get_config` and `from_config`."""
 
+import contextlib
 import functools
 import inspect
 import reprlib
@@ -9,9 +10,10 @@ from typing import Any, TypeVar
 
 from fe_slicing.config._arguments import plain
 from fe_slicing.config._codec import decode, encode
+from fe_slicing.config._migrations import changes_since_version_1
 from fe_slicing.errors import SlicingError, blame
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 _classes: dict[str, type] = {}
 
 T = TypeVar("T", bound=type)
@@ -219,15 +221,15 @@ def from_config(config: Mapping[str, Any]) -> Any:
     """
     if not isinstance(config, Mapping):
         raise TypeError(f"from_config takes the dict that get_config returns, not {type(config).__name__}.")
-    if config.get("version") != CONFIG_VERSION:
+    if config.get("version") not in range(1, CONFIG_VERSION + 1):
         raise SlicingError(
-            f"This config has version {config.get('version')!r}, and this fe_slicing reads version "
+            f"This config has version {config.get('version')!r}, and this fe_slicing reads versions 1 to "
             f"{CONFIG_VERSION}. Pass what get_config returned, or upgrade fe_slicing."
         )
-    return _rebuild(config)
+    return _rebuild(config, config["version"])
 
 
-def _rebuild(body: Any) -> Any:
+def _rebuild(body: Any, version: int) -> Any:
     if not isinstance(body, Mapping) or not isinstance(body.get("arguments"), Mapping):
         raise SlicingError(f"A config needs a 'class' and a dict of 'arguments', but got {describe(body)}.")
     name = str(body.get("class"))
@@ -240,7 +242,19 @@ def _rebuild(body: Any) -> Any:
             f"The class {body.get('class')!r} is not registered. Import the module that defines it first, "
             "and give it @traceable() if it has no traceable base."
         )
-    arguments = {name: _rebuild_argument(cls, name, data) for name, data in body["arguments"].items()}
+    arguments = {name: _rebuild_argument(cls, name, data, version) for name, data in body["arguments"].items()}
+    changes = changes_since_version_1(cls, arguments) if version == 1 else {}
+    # A subclass may lack an argument that the changes add, or may give it to its base class itself.
+    arguments.update({name: value for name, value in changes.items() if name in arguments})
+    for name in [name for name in changes if name not in arguments]:
+        with contextlib.suppress(TypeError):
+            _constructed(cls, {**arguments, name: changes[name]})
+            arguments[name] = changes[name]
+    return _constructed(cls, arguments)
+
+
+def _constructed(cls: type, given: Mapping[str, Any]) -> Any:
+    arguments = dict(given)
     bound = _signature(cls).bind_partial()
     for name, parameter in bound.signature.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -250,10 +264,10 @@ def _rebuild(body: Any) -> Any:
     return cls(*bound.args, **bound.kwargs, **arguments)
 
 
-def _rebuild_argument(cls: type, name: str, data: Any) -> Any:
+def _rebuild_argument(cls: type, name: str, data: Any, version: int) -> Any:
     def other(tag: str, body: Any) -> Any:
         if tag == "$object":
-            return _rebuild(body)
+            return _rebuild(body, version)
         raise SlicingError(
             f"{cls.__name__}'s argument {name!r} cannot be rebuilt: the config only describes it, as {body}. "
             "Put the real value in its place in the config's 'arguments'."

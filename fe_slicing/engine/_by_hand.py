@@ -10,6 +10,7 @@ from fe_slicing import nest
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key, listed
 from fe_slicing.engine._group import BatchReader, Read
+from fe_slicing.engine._reducing import check_reduction, cuts_of
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._derived import SubsetPlan
@@ -124,6 +125,10 @@ def reverse_slicers(
                 result[key] = wrapped(batch, keyed, key, merged)
             else:
                 given = _as_listed(plan, indices) if plan is not None and len(indices) == len(values) else None
+                cuts = cuts_of(batch) if batch else [(first, plan)] if first and plan is not None else []
+                if (check := check_reduction(keyed, key, cuts, found)) is not None:
+                    for index, value in zip(indices, values, strict=False):
+                        check(index, value)
                 result[key] = plain.merge_as_remembered(keyed, values, in_run(context, given))
     return result
 

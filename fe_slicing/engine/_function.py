@@ -1,6 +1,7 @@
 """A user's function under its slicers: arguments in, pieces to the function, outputs back in their own structure."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +11,19 @@ from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._blenders import Blenders, OuterBlenders
 from fe_slicing.engine._gradients import differentiable, recomputed
 from fe_slicing.engine._group import Group, cut_keys
-from fe_slicing.engine._joining import JoinCheck, warn_of_records
+from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._keys import owners_of, with_arguments
+from fe_slicing.engine._lists import refuse_lists_of_samples
 from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
+from fe_slicing.engine._reducing import cuts_of
 from fe_slicing.engine._run import RunOptions
+from fe_slicing.engine._training_mode import TrainingMode
 from fe_slicing.engine._workers import Workers
-from fe_slicing.errors import SlicingError, collecting_warnings, settled, warn
+from fe_slicing.errors import SlicingError, collecting_warnings, share_settled
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
 
@@ -60,6 +65,7 @@ class Function:
     pad_calls: bool = False
     workers: int = 1
     memory: int | None = None
+    blenders: Blenders | None = None  # Set on a copy that is the model of another sliced function.
 
     def slicers_for(self, data: Data) -> list[KeyedSlicer]:
         if self.origin is not None and self.origin in data:
@@ -84,35 +90,34 @@ class Function:
         self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool, workers: Workers | None
     ) -> tuple["Call", RunOptions]:
         """What `run` needs for one batch."""
-        place, trainer = self.place(), registry.trainer_of(self.fn)
-        may_train = gradients and self.workers == 1
-        checks_train_mode = self.slices_per_call != 1 or not (may_train or "training" in settled(self))
-        is_training = checks_train_mode and trainer is not None and trainer.is_left_in_training(self.fn)
-        if is_training and not may_train:
-            warn(
-                self,
-                "training",
-                f"{type(self.fn).__name__} is in train mode and has dropout or batch norm, so pieces will not "
-                "agree, and running statistics will change. Call model.eval() first."
-                + " To train it, use workers=1."
-                * gradients,
-            )
+        place, training = self.place(), TrainingMode(self.fn, gradients, self.workers)
 
-        def trial(group: Group, joins: bool) -> Outputs:
+        def tried(group: Group, joins: bool, pads: bool, step: Callable[[Call, Group], Any]) -> Any:
+            """An extra call for a check, which leaves no trace in the run."""
             with differentiable(False), collecting_warnings():
-                return Call(replace(self, recompute=False), slicers, data, place, joins or self.pad_calls)(group)
+                return step(Call(replace(self, recompute=False, pad_calls=pads), slicers, data, place, joins), group)
 
-        # In training, further calls would change running statistics.
-        check = None if self.slices_per_call == 1 or is_training else JoinCheck(self, trial, self.pad_calls)
+        # In training mode, extra calls would change running statistics.
+        check, rerun = None, None
+        if not training.is_on:
+            rerun = partial(tried, pads=False, step=Call.output_for)
+            if self.slices_per_call != 1:
+                trial = partial(tried, pads=self.pad_calls, step=Call.__call__)
+                check = JoinCheck(self, lambda group, joins: trial(group, joins or self.pad_calls), self.pad_calls)
         reading, joins = ReadOptions(gradients, bound_for=place), self.slices_per_call != 1 or self.join == "stack"
         options = RunOptions(
             reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check, workers=workers
         )
-        return Call(self, slicers, data, place, joins, gradients), options
+        options = replace(options, blenders=self.blenders)
+        return Call(self, slicers, data, place, joins, gradients, training, rerun), options
 
 
 class Call:
     """Calls the function on one group after another of a batch.
+
+    Args:
+        training: Refuses layers that are in training mode. It is given for the calls of a run, and not of a check.
+        rerun: Makes an extra call on a group, joined or not, and gives the function's output.
 
     Attributes:
         owners: The slicer that merges each output, once the first call has returned.
@@ -129,7 +134,10 @@ class Call:
         place: Place,
         joins: bool,
         gradients: bool = False,
+        training: TrainingMode | None = None,
+        rerun: Callable[[Group, bool], Any] | None = None,
     ) -> None:
+        self._is_trial, self._rerun = training is None, rerun
         self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
         cut, masks = cut_keys(slicers, data), mask_keys(slicers)
         data = {key: value for key, value in data.items() if key not in masks}
@@ -141,10 +149,16 @@ class Call:
                 )
         self._gaps: dict[Key, Any] = dict.fromkeys([*data, *([] if function.origin is None else [function.origin])])
         self._cut = [key for key in self._gaps if key not in self._uncut]
-        fn = function.fn
+        fn, self._blenders = function.fn, None
+        if isinstance(inner := getattr(fn, "_function", None), Function):
+            fn, self._blenders = copy.copy(fn), OuterBlenders(slicers, data, function.blenders)
+            vars(fn)["_function"] = told = replace(inner, blenders=self._blenders)
+            share_settled(inner, told)
         for backend in registry.loaded():
             fn = backend.user_code(fn)
         self._apply: Callable[[Any], Any] = partial(apply, fn)
+        if training is not None:
+            self._apply = training.guarded(self._apply)
         if function.recompute and gradients:
             self._apply = partial(recomputed, self._apply)
         self.owners: dict[Key, KeyedSlicer] = {}
@@ -158,6 +172,10 @@ class Call:
             return outputs_of(call)
         return self._outputs(group, self._called, group, self._pieces(group))
 
+    def output_for(self, group: Group) -> Any:
+        """What the function returns for a group, as it is."""
+        return self._called(group, self._pieces(group))
+
     def in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
         """Read a group. Returns its call, which any thread may make, and what turns that into its outputs."""
         size: Any = self._function.slices_per_call
@@ -170,6 +188,8 @@ class Call:
     def _pieces(self, group: Group) -> dict[Key, Any]:
         """The arguments in order, with a gap for each uncut one."""
         arguments = self._gaps.copy()
+        if self._blenders is not None:
+            self._blenders.cuts = cuts_of(group.batch)
         for key in self._cut:
             if self._joins:
                 arguments[key] = group.joined(key, self._place)
@@ -247,9 +267,22 @@ class Call:
         self._row_scales = {key: cutters[key].row_scale(key, rank) if key in cutters else 1 for key in self.owners}
         self._records = [key for key, owner in self.owners.items() if owner.takes_records]
         self._bare_type = None if self._joins or registry.find(output) is None else type(output)
-        others = {key: value for key, value in found.items() if key not in self._records}
-        others = others if self._records or self.keys.dropped else output
-        warn_of_records(self._function, group, self._joins, "The function's output", others)
+        if not self._is_trial:
+            self._refuse_lists_of_samples(group, output)
+
+    def _refuse_lists_of_samples(self, group: Group, output: Any) -> None:
+        def without_records(output: Any) -> Any:
+            if not self._records and not self.keys.dropped:
+                return output
+            return {key: value for key, value in self.keys.of(output).items() if key not in self._records}
+
+        def rerun(group: Group) -> Any:
+            return without_records(self._rerun(group, self._joins))  # type: ignore[misc]
+
+        name = "The function's output"
+        refuse_lists_of_samples(
+            self._function, group, self._joins, name, without_records(output), self._rerun and rerun
+        )
 
 
 def _repeated(key: Key, value: Any, group: Group) -> Any:

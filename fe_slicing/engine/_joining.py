@@ -1,20 +1,23 @@
-"""Checks on what is assumed about axis 0: that it is a batch, and that a list does not stand in for it."""
+"""The check that joining pieces for one call changes nothing that they give."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._agreement import differing, disagree, snapshot
-from fe_slicing.backend._places import is_array, shape_of
-from fe_slicing.backend._random import random_states, set_random_states
+from fe_slicing.backend._agreement import differing, disagree, snapshot, unequal
+from fe_slicing.backend._places import Place, dtype_of, is_array, shape_of
+from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.config._arguments import choice
-from fe_slicing.engine._group import Group
-from fe_slicing.engine._outputs import Outputs
-from fe_slicing.errors import SlicingError, settled, warn
+from fe_slicing.engine._group import Group, Read
+from fe_slicing.engine._outputs import Outputs, SplitError
+from fe_slicing.errors import SlicingError, settled
 
+Trial = Callable[[Group, bool], Outputs]  # Calls the model on a group, joined or not, and changes nothing.
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.
 _DIFFER_AT_SEAM = 2  # The highest `_contrast`: such a pair can expose any mixing.
 _REMEDY = (
@@ -27,162 +30,169 @@ def parse_join(value: Any) -> str | None:
     return None if value is None else choice(value, "join", ("concat", "stack"))
 
 
-def _doubt(group: Group) -> str | None:
-    """Why axis 0 may not be a batch."""
-    for slicer, reader in zip(group.batch.cutters, group.batch.readers, strict=True):
-        for key in reader.data:
-            if group.batch.stacks[key]:
-                return f"{slicer.name} stacks the pieces of key {key!r} on a new first axis"
-            for level in slicer.cutters():
-                if level.may_lack_batch(len(group.shape(key))):
-                    return f"{level.name} joins the pieces of key {key!r} along axis 0, which may not be a batch"
-    return None
+def group_of(group: Group, pieces: Sequence[Read]) -> Group:
+    """Any pieces of the group's batch, real or made up, as the group of one call."""
+    return Group(group.batch, [piece.position for piece in pieces], pieces, {})
+
+
+def piece_of(group: Group, member: int) -> Read:
+    indices = tuple(group.indices(number)[member] for number in range(len(group.batch.readers)))
+    return Read(group.positions[member], indices, {key: group.view(key, member) for key in group.batch.cut_by}, False)
 
 
 class JoinCheck:
     """Runs two pieces of a group joined and alone, and refuses if a repeatable model then disagrees with itself.
 
-    Equal pieces, as in a blank margin, cannot show mixing. So it runs again on the first pair that differs, and on the
+    Equal pieces, as in a blank margin, may hide mixing. So it runs again on the first pair that differs, and on the
     first that differs in the rows that meet.
 
     Args:
         owner: Remembers which shapes have passed.
-        run: Calls the model on a group, joined or not, and changes nothing.
-        pads: Whether `run` fills every call up with copies, so that a piece is never really alone.
+        run: Calls the model.
+        pads: Whether `run` fills every call up with copies, so that even one piece is joined to others.
     """
 
-    def __init__(self, owner: object, run: Callable[[Group, bool], Outputs], pads: bool = False) -> None:
+    def __init__(self, owner: object, run: Trial, pads: bool = False) -> None:
         self._owner, self._run, self._pads = owner, run, pads
 
     def __call__(self, group: Group) -> bool:
         """Returns True if no later group of this batch needs checking."""
-        if len(group) == 1 and not (self._pads and group.batch.count == 1 and not group.stacks):
+        if len(group) == 1 and not self._pads:
             return False
-        if (doubt := _doubt(group)) is None or registry.is_under_tracing(dict(group.batch.data)):
+        known, topic = settled(self._owner), ("join", group.shape(group.batch.first_key))
+        if (topic, _DIFFER_AT_SEAM) in known or group.is_skipped or registry.is_under_tracing(dict(group.batch.data)):
             return True
-        known, topic = settled(self._owner), (doubt, group.shape(group.batch.first_key))
-        if (topic, _DIFFER_AT_SEAM) in known:
-            return True
-        if len(group) == 1:
-            cause = f"pad_calls adds copies of the only piece, and there is no other to check that with: {doubt}."
-            warn(self._owner, (doubt, "one piece"), f"{cause} {_REMEDY}")
-            return True
-        pair = group.picked([0, len(group) - 1])
-        try:
-            contrast = _contrast(pair)
-            fault = None if (topic, contrast) in known else self._fault(pair)
-        except Exception as error:  # A model that takes no bare piece wants batches. Other errors come again.
-            if registry.is_out_of_memory(error):
-                return True
-            contrast, fault = _DIFFER_AT_SEAM, None
-        if fault is not None:
-            path, alone, joined = fault
-            start = f"slices_per_call changes the output {path}: {doubt}, and a piece then comes out"
-            if alone.shape == joined.shape:
-                raise SlicingError(f"{start} with other values than when it runs alone. {_REMEDY}")
-            warn(self._owner, doubt, f"{start} with shape {joined.shape}, but alone with {alone.shape}. {_REMEDY}")
-        known.add((topic, contrast))
+        pair = _most_unlike(group)
+        if (topic, contrast := _contrast(*pair)) not in known:
+            try:
+                with keeping_random_state(), np.errstate(all="ignore"):
+                    self._check(group, pair)
+            except Exception as error:
+                if not registry.is_out_of_memory(error):
+                    raise
+                return False  # The real call may fail too, and "auto" then comes back with a smaller group.
+            known.add((topic, contrast))
         return contrast == _DIFFER_AT_SEAM
 
-    def _values(self, group: Group, joins: bool) -> list[Values]:
-        pieces: list[Values] = [{} for _ in group.positions]
-        for key in (outputs := self._run(group, joins)).keys:
-            for values, value in zip(pieces, group.apart(outputs, key), strict=True):
+    def _check(self, group: Group, pair: Sequence[Read]) -> None:
+        """A model may take only full calls, or only real pieces. If it takes none of these, the real call will fail."""
+        apart = _set_apart(group, *pair)
+        candidates = [pair] if apart is None else [[pair[0], apart], pair]
+        for size, own in ((size, own) for size in sorted({2, max(2, len(group))}) for own in candidates):
+            try:
+                joined = self._values(group, [*own, *[own[-1]] * (size - 2)], True)
+            except SplitError:
+                self._run(group, True)  # If the real call fails too, its own error says it best.
+                raise
+            if joined is not None:
+                for piece, values in zip(own, joined, strict=False):
+                    self._compare(group, piece, values, size)
+                return
+
+    def _values(self, group: Group, pieces: Sequence[Read], joins: bool) -> list[Values] | None:
+        """What each piece gives in one call, or None if the model does not take that call."""
+        call = group_of(group, pieces)
+        try:
+            outputs = self._run(call, joins)
+            by_key = {key: call.apart(outputs, key) for key in outputs.keys}
+        except Exception as error:
+            if registry.is_out_of_memory(error) or (isinstance(error, SplitError) and len(pieces) > 1):
+                raise
+            return None
+        found: list[Values] = [{} for _ in pieces]
+        for key, column in by_key.items():
+            for values, value in zip(found, column, strict=True):
                 leaves = zip(nest.Structure(value).paths(repr(key)), nest.leaves(value), strict=True)
                 values.update({path: snapshot(leaf) for path, leaf in leaves if is_array(leaf)})
-        return pieces
+        return found
 
-    def _fault(self, pair: Group) -> tuple[str, np.ndarray, np.ndarray] | None:
-        """An output that differs, with its value alone and joined."""
-        rewind = _random_state()
-        for position, joined in enumerate(self._values(pair, True)):
-            [alone] = self._values(pair.picked([position]), False)
-            for path in (path for path in joined if disagree(alone[path], joined[path])):
-                [again] = self._values(pair.picked([position]), False)
-                if not _is_repeat(alone[path], again[path], joined[path]):
-                    rewind()  # A seeded run is to draw what it would without this check.
-                    return None
-                # Another batch size means other kernels. Beside a copy of itself, a piece meets the same ones.
-                if not _is_slight(alone[path], joined[path]) or disagree(
-                    self._values(pair.picked([position, position]), True)[position][path], joined[path]
-                ):
-                    return path, alone[path], joined[path]
+    def _compare(self, group: Group, piece: Read, joined: Values, size: int) -> None:
+        # A model that takes no bare piece gets a batch of one; and one that takes only full calls gets copies.
+        for pieces, joins in (([piece], False), ([piece], True), ([piece] * size, True)):
+            if (alone := self._values(group, pieces, joins)) is not None:
+                break
+        else:
+            return
+        if not (paths := [path for path in joined if path in alone[0] and _differs(alone[0][path], joined[path])]):
+            return
+        again = self._values(group, pieces, joins)
+        for path in paths:
+            if again is None or not _is_repeat(alone[0][path], again[0].get(path), joined[path]):
+                return  # The model is random, or keeps state.
+            # Another batch size means other kernels, which round otherwise. Beside copies, a piece meets the same ones.
+            if _is_slight(alone[0][path], joined[path], group.stacks):
+                copied = self._values(group, [piece] * size, True)
+                if copied is None or not _differs(copied[0][path], joined[path]):
+                    continue
+            raise _refusal(group, path, alone[0][path].shape, joined[path].shape)
+
+
+def _refusal(group: Group, path: str, alone: tuple[int, ...], joined: tuple[int, ...]) -> SlicingError:
+    name, key = group.batch.cutters[0].name, group.batch.first_key
+    how = "stacked on a new first axis" if group.stacks else "joined along axis 0"
+    effect = "other values than alone" if alone == joined else f"shape {joined}, but alone with {alone}"
+    return SlicingError(
+        f"slices_per_call changes the output {path}: the pieces that {name} cuts from key {key!r} are {how}, and a "
+        f"piece then comes out with {effect}. {_REMEDY}"
+    )
+
+
+def _numbers(piece: Read) -> list[np.ndarray]:
+    arrays = (snapshot(leaf) for leaf in nest.leaves(dict(piece.data)) if is_array(leaf))
+    return [np.atleast_1d(array) for array in arrays if array.dtype.kind in "biufc"]
+
+
+def _most_unlike(group: Group) -> list[Read]:
+    """The pieces with the lowest and the highest total, in their order; or else the first and the last."""
+    pieces = [piece_of(group, member) for member in range(len(group))]
+    with np.errstate(all="ignore"):
+        totals = np.nan_to_num([sum(array.real.sum(dtype="float64") for array in _numbers(own)) for own in pieces])
+    chosen = sorted({int(totals.argmin()), int(totals.argmax())})
+    return [pieces[member] for member in (chosen if len(chosen) == 2 else (0, -1))]
+
+
+def _contrast(one: Read, other: Read) -> int:
+    """0 for equal pieces, 1 if they differ, and 2 if they do in the rows that meet, or hold no numbers."""
+    pairs = list(zip(_numbers(one), _numbers(other), strict=True))
+    if not any(unequal(a, b).any() for a, b in pairs):
+        return 0 if pairs else _DIFFER_AT_SEAM
+    return _DIFFER_AT_SEAM if any(disagree(a[-1:], b[:1]) for a, b in pairs) else 1
+
+
+def _set_apart(group: Group, one: Read, other: Read) -> Read | None:
+    """The second piece with weaker values, if the two are so alike that a statistic of both is also that of each."""
+    key = group.batch.first_key
+    leaves = nest.leaves(other.data[key])
+    if not is_array(leaves[0]) or (values := snapshot(leaves[0])).dtype.kind not in "iuf" or not values.size:
         return None
+    first = snapshot(nest.leaves(one.data[key])[0])
+    sizes = sorted(float(np.abs(own).mean(dtype="float64")) for own in (first, values))
+    if not sizes[0] > 0.75 * sizes[1]:
+        return None
+    weaker = (values / 2 + min(values.min(), 0) / 2).astype(values.dtype)
+    place = replace(Place.of(leaves[0]), floats=dtype_of(leaves[0]) if values.dtype.kind == "f" else None)
+    value = nest.Structure(other.data[key]).build([place.put(np.asarray(weaker), ours=True), *leaves[1:]])
+    return other._replace(data={**other.data, key: value})
 
 
-def _contrast(pair: Group) -> int:
-    """0 for equal pieces, 1 if they differ, and 2 if they do in the rows that meet."""
-
-    def of(a: Any, b: Any) -> int:
-        if not is_array(a):
-            return _DIFFER_AT_SEAM
-        a, b = np.atleast_1d(snapshot(a), snapshot(b))
-        return _DIFFER_AT_SEAM if disagree(a[-1:], b[:1]) else int(disagree(a, b))
-
-    columns = (zip(*map(nest.leaves, pair.views(key)), strict=True) for key in pair.batch.cut_by)
-    return max(of(a, b) for leaves in columns for a, b in leaves if a is not None)
+def _differs(alone: np.ndarray, joined: np.ndarray) -> bool:
+    """A model may squeeze its result, and so drop the axis of a batch of one."""
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # Objects that cannot be compared.
+        return disagree(alone.squeeze(), joined.squeeze())
+    return False
 
 
-def _is_repeat(alone: np.ndarray, again: np.ndarray, joined: np.ndarray) -> bool:
-    if disagree(alone, again):
+def _is_repeat(alone: np.ndarray, again: Any, joined: np.ndarray) -> bool:
+    if again is None or disagree(alone, again):
         return False
     is_comparable = alone.shape == joined.shape and alone.dtype.kind in "fc"
     return not is_comparable or not np.abs(alone - again).max() > np.abs(alone - joined).max() / 10
 
 
-def _is_slight(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether rounding could do it: to a few cells near a threshold, or to all of them in 16 bits."""
+def _is_slight(a: np.ndarray, b: np.ndarray, is_stacked: bool) -> bool:
+    """Whether rounding could do it: to a few cells or objects near a threshold, or to all of them in 16 bits."""
     if a.shape != b.shape:
-        return False
+        are_rows = not is_stacked and a.ndim == b.ndim and shape_of(a)[1:] == shape_of(b)[1:]
+        return are_rows and abs(len(a) - len(b)) <= max(1, 0.05 * len(a))
     is_near = a.dtype.kind in "fc" and np.abs(a - b).max() <= 0.05 * np.abs(a).max()
     return bool(is_near or differing(a, b).mean() <= 0.05)
-
-
-def _random_state() -> Callable[[], None]:
-    """A function that puts the global generators of NumPy and the frameworks back where they are now."""
-    own, others = np.random.get_state(), random_states()
-
-    def rewind() -> None:
-        np.random.set_state(own)
-        set_random_states(others)
-
-    return rewind
-
-
-def warn_of_records(owner: object, group: Group, joins: bool, name: str, output: Any) -> None:
-    """A list is merged entry by entry, which mixes samples up if it has an entry for each of them."""
-    if not (lists := list(_lists(output))):
-        return
-    key = group.batch.first_key
-    whole = next(shape_of(leaf) for leaf in nest.leaves(group.batch.data[key]) if leaf is not None)
-    piece, pieces = group.shape(key), len(group)
-    if joins and group.batch.stacks[key]:
-        rows = pieces
-    elif len(piece) == len(whole) and piece[:1] != whole[:1]:
-        rows = piece[0] * (pieces if joins else 1)
-    else:
-        return  # Every piece holds the same samples.
-    if any(len(items) == rows and _are_records(items) for items in lists):
-        warn(
-            owner,
-            ("records", name),
-            f"{name} has a list with as many entries as the call had samples ({rows}). Each entry is merged with the "
-            "same entry of the other calls, which mixes samples up if each belongs to one. In that case return "
-            "np.array(records, dtype=object), which is joined in order. If they are separate outputs, return a tuple.",
-        )
-
-
-def _lists(value: Any) -> Iterator[list[Any]]:
-    if nest.is_nest(value):
-        if isinstance(value, list):
-            yield value
-        for child in nest.children(value).values():
-            yield from _lists(child)
-
-
-def _are_records(items: Sequence[Any]) -> bool:
-    """Feature maps all have a row for each sample."""
-    if all(nest.is_nest(item) and not isinstance(item, list | tuple) for item in items):
-        return True
-    lengths = {shape_of(leaf)[:1] for item in items for leaf in nest.leaves(item)}
-    return bool(lengths - {(), (len(items),)})

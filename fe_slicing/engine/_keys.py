@@ -6,7 +6,7 @@ from typing import Any
 
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, mask_keys, with_keys
@@ -43,7 +43,7 @@ def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlic
     unnamed = {key: value for key, value in data.items() if isinstance(key, int) and key not in named}
     free = arrays_among(unnamed)
     if len(unnamed) > len(free) > 0:
-        _warn_of_pictures(slicers, unnamed, free)
+        free = [key for key, value in unnamed.items() if key in free or _is_picture_of(value, unnamed[free[0]])]
     found = [keyed.cutting(free) if keyed.can_cut else keyed for keyed in slicers]
     for keyed in found:
         keyed.require(keyed.cuts, data)
@@ -58,16 +58,9 @@ def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlic
     return found
 
 
-def _warn_of_pictures(slicers: Sequence[KeyedSlicer], arguments: Mapping[int, Any], cut: Sequence[int]) -> None:
-    sides = list(itertools.pairwise(shape_of(first_part(arguments[cut[0]]))))
-    for keyed, (key, value) in itertools.product(slicers, arguments.items()):
-        if keyed.can_cut and not keyed.cuts and is_picture(wrapper_of(value)) and value.size[::-1] in sides:
-            warn(
-                keyed.slicer,
-                "picture",
-                f"{keyed.name} has no keys, so it cuts the arrays {list(cut)}, and the PIL image at {key} goes whole "
-                "into every call. To cut it too, name it in `slice`, or pass np.asarray(image).",
-            )
+def _is_picture_of(value: Any, array: Any) -> bool:
+    """Whether it is a PIL image with the array's height and width. Any other may be a style, and goes whole."""
+    return is_picture(wrapper_of(value)) and value.size[::-1] in itertools.pairwise(shape_of(first_part(array)))
 
 
 def owners_of(
@@ -95,18 +88,16 @@ def owners_of(
             )
         found[key] = takers[0]
     if takers and takers[0].needs_places and all(owner is not takers[0] for owner in found.values()):
-        _warn_of_idle(takers[0], found)
+        _refuse_idle(takers[0], found)
     for keyed in slicers:
         keyed.check_options([*keyed.merges, *(key for key in outputs if found[key] is keyed)])
     return {key: found[key] for key in outputs}
 
 
-def _warn_of_idle(unslicer: KeyedSlicer, owners: Mapping[Key, KeyedSlicer]) -> None:
+def _refuse_idle(unslicer: KeyedSlicer, owners: Mapping[Key, KeyedSlicer]) -> None:
     for key, owner in owners.items():
         if key in owner.cuts:
-            warn(
-                unslicer.slicer,
-                "idle",
+            raise SlicingError(
                 f"{unslicer.name} merges nothing: {owner.name} takes the output {key!r}, since `unslice` defaults to "
-                f"the `slice` keys. Give {owner.name} unslice=None, or remove {unslicer.name}.",
+                f"the `slice` keys. Give {owner.name} unslice=None, or remove {unslicer.name}."
             )

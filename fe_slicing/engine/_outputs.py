@@ -12,6 +12,10 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 
 
+class SplitError(SlicingError):
+    """What a call on several pieces gave cannot be divided among them."""
+
+
 class Outputs(NamedTuple):
     """What one call gave.
 
@@ -72,7 +76,7 @@ def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str)
     expected = pieces * (1 if rows is None else rows if scale == 1 else int(rows * scale))
     for leaf in nest.leaves(value):
         if leaf is not None and shape_of(leaf)[:1] != (expected,):
-            raise SlicingError(
+            raise SplitError(
                 f"{name} cannot be split by piece: {pieces} pieces were joined for one call, so its first axis "
                 f"should have length {expected}, but its shape is {shape_of(leaf)}. Keep the batch axis in every "
                 "output, or use slices_per_call=1."

@@ -11,8 +11,10 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import find, is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
+from fe_slicing.engine._blenders import Blenders
 from fe_slicing.engine._group import BatchReader, Group
 from fe_slicing.engine._outputs import Outputs, rows_each
+from fe_slicing.engine._reducing import CheckedMerger, check_reduction, cuts_of
 from fe_slicing.engine._workers import Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
@@ -21,6 +23,7 @@ from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.kernels._heap import keep_freed_memory
 from fe_slicing.merge._base import MergeContext, Merger, in_run
+from fe_slicing.merge._nested import blended
 from fe_slicing.slicer._keys import KeyedSlicer, skipped_fill
 from fe_slicing.slicer._plain import make_merger
 
@@ -41,6 +44,7 @@ class RunOptions:
         watch: Is shown each group with its outputs, before they are merged.
         needs_shapes: If every piece is skipped, one still runs to show what the outputs are. Else there are none.
         workers: The threads that call the model, if not this one. The call must then have `Call.in_steps`.
+        blenders: If this run is the model of another, names the slicers there that mix an output, and that average it.
     """
 
     reading: ReadOptions
@@ -57,6 +61,7 @@ class RunOptions:
     watch: Callable[[Group, Outputs], Any] | None = None
     needs_shapes: bool = True
     workers: Workers | None = None
+    blenders: Blenders | None = None
 
 
 def parse_origin(value: Any) -> str | None:
@@ -186,9 +191,6 @@ class _Mergers:
     def _opened(self, key: Key, owner: KeyedSlicer) -> tuple[Merger, int]:
         """The merger, and the number of the reader whose indices it goes by."""
         batch, reading, first = self._batch, self._options.reading, self._batch.readers[0].plan
-        if batch.skippers and owner.cuts:
-            for level in [level for level in owner.cutters() if level.is_tiling] or batch.skippers[:1]:
-                level.warn_of_fill(key, key in batch.cut_by)
         number = batch.number_of(owner)
         context = MergeContext(
             key=key,
@@ -199,9 +201,13 @@ class _Mergers:
             gradients=reading.gradients,
         )
         context = in_run(context, first, self._home, reading.blocks, self._options.note)
-        if number is None:
-            return make_merger(owner, None, context), 0
-        return make_merger(batch.cutters[number], batch.readers[number].plan, context), number
+        if self._options.blenders is not None:
+            context = blended(context, *self._options.blenders(key))
+        if number is not None:
+            return make_merger(batch.cutters[number], batch.readers[number].plan, context), number
+        merger = make_merger(owner, None, context)
+        check = check_reduction(owner, key, cuts_of(batch), self._owners.values())
+        return merger if check is None else CheckedMerger(merger, check), 0
 
     def add(self, group: Group, outputs: Outputs) -> None:
         if self._mergers is None:

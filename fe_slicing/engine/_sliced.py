@@ -15,13 +15,14 @@ from fe_slicing.engine._joining import parse_join
 from fe_slicing.engine._keys import for_plain_calls
 from fe_slicing.engine._run import parse_origin, run
 from fe_slicing.engine._workers import parse_workers
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._unwrapping import unwrapped
 
 _STORE_MEMORY = parse_memory("2GB")
+_MOST_PADDED_PIECES = 65_536
 _NO_BOUND_ON_GRADIENTS = (
     "memory cannot bound a call with gradients, whose graph keeps every piece. Leave it out, and pass recompute=True."
 )
@@ -89,6 +90,11 @@ class Sliced:
             raise SlicingError(
                 "pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number."
             )
+        if pad_calls and int(slices_per_call) > _MOST_PADDED_PIECES:
+            raise SlicingError(
+                f"pad_calls would fill every call up to {slices_per_call:,} pieces, and the limit is "
+                f"{_MOST_PADDED_PIECES:,}. Give slices_per_call the size of the model's batch."
+            )
         if recompute and workers != 1:
             raise SlicingError(
                 "recompute replays each call with the random numbers that it drew, which threads would mix up. "
@@ -135,14 +141,12 @@ class Sliced:
         differ. Masks and `memory` are left off, and the whole is padded to any `multiple` too.
         Use a sample that fits in memory but spans several pieces.
         """
-        call, in_pieces = self._run(data := as_data(args, kwargs), verifies=True)
-        if (batch := self._planned(data, masks=False)).count == 1:
-            warn(
-                self._function,
-                "one piece",
-                "verify proves nothing here: this sample is a single piece, which any model gives the same result "
-                "for. Pass a larger sample, or use smaller pieces.",
+        if (batch := self._planned(data := as_data(args, kwargs), masks=False)).count == 1:
+            raise SlicingError(
+                "verify can prove nothing here: this sample is a single piece, which any model gives the same result "
+                "for. Pass a larger sample, or use smaller pieces."
             )
+        call, in_pieces = self._run(data, verifies=True)
         try:
             whole = run_whole(self._function, batch, call, in_pieces)
         except Exception as error:
@@ -174,8 +178,7 @@ class Sliced:
                 `memory` of `sliced`, or else 2 GB.
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
-            resume: Start the job, or do only what is missing. Another plan is refused, and a sign of another
-                model or other data is warned of.
+            resume: Start the job, or do only what is missing. Another plan, model or input is refused.
 
         Returns:
             `out`, with each path opened for reading. Under windows by name, Zarr opens as a DataArray.
@@ -226,12 +229,12 @@ def sliced(
         per_sample: The uncut arguments that have one row for each sample, and must be repeated to match.
         device: Where pieces go, if not where the model is.
         progress: Show a progress bar.
-        gradients: Make the result differentiable.
+        gradients: Make the result differentiable. Without it, a torch module in training mode is refused.
         recompute: Implies `gradients`, and keeps one piece's activations at a time, by running each piece again
             in the backward pass. The replay draws the same random numbers, and leaves running statistics alone.
         join: "concat" joins a call's pieces along axis 0. "stack" adds a new first axis, for one piece too, and takes
-            it off the results. None stacks pieces that have lost axis 0 and concatenates others; where that axis may
-            not be a batch, a few extra calls check once that joining changes no result.
+            it off the results. None stacks pieces that have lost axis 0 and concatenates others, and a few extra
+            calls then check once that joining changes no result.
         origin: A keyword under which `fn` is told where its pieces lie. It gets an integer array with a row for each
             piece of the call and a column for each axis of the input: where the piece's first cell is.
         pad_calls: Fill a call that has fewer than `slices_per_call` pieces up with copies of its last, whose results

@@ -19,12 +19,15 @@ from fe_slicing.config._arguments import integer
 from fe_slicing.engine._gradients import wants_gradients
 from fe_slicing.errors import SlicingError, settled
 
+_MOST_WORKERS = 1024
 _CALLS_FOR_EACH = 2  # One runs and one waits, so that no thread is idle while a result is merged.
 
 
 def parse_workers(value: Any) -> int:
     try:
-        return integer(value, "workers", 1)
+        if (count := integer(value, "workers", 1)) > _MOST_WORKERS:
+            raise SlicingError(f"workers={count:,} is above the limit of {_MOST_WORKERS:,} threads.")
+        return count
     except (SlicingError, TypeError) as error:
         error.add_note("For one on each core, pass os.cpu_count().")
         raise

@@ -7,7 +7,7 @@ from fe_slicing.backend._places import as_tensor
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, PlanContext, cut_lengths
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, cut_lengths
 
 
 class FlipPlan(Plan):
@@ -22,6 +22,7 @@ class FlipPlan(Plan):
                 raise SlicingError(f"axes={axes} names an axis of key {label}, of shape {shape}, twice. Name it once.")
         self._fe_shape = self.shape = context.shape
         self.axes = axes
+        check_count(1 << len(axes))
 
     def __len__(self) -> int:
         return 1 << len(self.axes)

@@ -17,7 +17,7 @@ from fe_slicing.geometry._halos import HaloAxis
 from fe_slicing.geometry._padding import Padding, read_box
 from fe_slicing.geometry._parts import AxisPart, Block, Part
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape, check_count, cut_lengths
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, check_count, check_padding, cut_lengths
 from fe_slicing.geometry._windows import WindowAxis
 
 Axis = WindowAxis | HaloAxis | AxisPart
@@ -75,6 +75,7 @@ class GridPlan(Plan):
         self.counts = tuple(axis.count for axis in axes.values())
         self._count = math.prod(self.counts)
         check_count(self._count)
+        check_padding([axis.size(0) for axis in axes.values()], [axis.length for axis in axes.values()])
         self._pad_val, self._first_key = pad_val, next(iter(context.keys), None)
         self.has_ragged_input = any(None in shape for shape in context.shapes.values())
         self.whole_axes: list[Any] = list(axes.values())

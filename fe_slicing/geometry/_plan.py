@@ -18,6 +18,7 @@ from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slic
 
 Shape = tuple[int, ...]
 MOST_PIECES = 100_000_000
+_MOST_PADDING = 500_000_000
 _CACHED = ("_fe_spans", "_fe_axes", "_fe_weighed_axes", "_fe_cores", "_fe_whole_weight", "_fe_boxes")
 
 
@@ -25,6 +26,16 @@ def check_count(count: int) -> None:
     if count > MOST_PIECES:
         raise SlicingError(
             f"this would make {count:,} pieces, and the limit is {MOST_PIECES:,}. Use larger pieces or strides."
+        )
+
+
+def check_padding(piece: Sequence[int], whole: Sequence[int | None]) -> None:
+    """For a piece's lengths on the cut axes, and the input's."""
+    real = math.prod(min(size, length or size) for size, length in zip(piece, whole, strict=True))
+    if math.prod(piece) - real > _MOST_PADDING:
+        raise SlicingError(
+            f"a piece would have the lengths {tuple(piece)} where the input has {tuple(whole)}, and the limit is "
+            f"{_MOST_PADDING:,} cells of padding. Use a smaller size, halo or multiple; -1 leaves an axis whole."
         )
 
 

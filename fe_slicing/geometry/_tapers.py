@@ -18,7 +18,7 @@ OWN_WEIGHTS = "weights"
 TAPERS = ("avg", "gaussian", "hann")
 BLENDS = (*TAPERS, OWN_WEIGHTS)
 Taper = str | Callable[[int], Any]
-# Of the largest weight. A cell that only weights of 0 reach still gets a value, and float32 holds three axes' product.
+# Of the largest weight. Smaller ones above 0 are raised to this, so that float32 holds their product over three axes.
 _LEAST_WEIGHT = 1e-10
 
 
@@ -30,6 +30,11 @@ def checked_weights(given: Any) -> np.ndarray:
     if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
         raise SlicingError("unslice_mode's weights must be finite and not negative, and some must be above 0.")
     weights = weights.astype("float64")
+    return np.where(weights > 0, floored(weights), 0)
+
+
+def floored(weights: np.ndarray) -> np.ndarray:
+    """Scaled to a largest of 1, and all above 0."""
     return np.maximum(weights / weights.max(), _LEAST_WEIGHT ** min(3, weights.ndim))
 
 
@@ -61,10 +66,12 @@ class AxisWeights:
     def of(self, index: int) -> np.ndarray:
         index = self.variant(index)
         start, stop, _ = self._axis.span(index)
-        if not self._interior:
-            return self._taper[: stop - start] / self._axis.received(start, stop, self._taper)
-        origin, totals = self._head if index <= self._interior.start else self._tail
-        return self._taper[: stop - start] / totals[start - origin : stop - origin]
+        if self._interior:
+            origin, totals = self._head if index <= self._interior.start else self._tail
+        else:
+            origin, totals = start, self._axis.received(start, stop, self._taper)
+        totals = totals[start - origin : stop - origin]
+        return self._taper[: stop - start] / np.where(totals > 0, totals, 1)
 
     @cached_property
     def _head(self) -> tuple[int, np.ndarray]:

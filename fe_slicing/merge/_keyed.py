@@ -1,21 +1,20 @@
 """The merger of one key, whose values may be nests."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import Place, refuse_mask
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import KeyPath
-from fe_slicing.errors import SlicingError, blame, warn
+from fe_slicing.errors import SlicingError, blame
 from fe_slicing.merge._base import MergeContext, Merger
 
 Hook = Callable[[MergeContext], Merger]
 CheckPaths = Callable[[Sequence[KeyPath]], None]
+Finish = Callable[[KeyPath, Tensor, Place], Tensor]  # Takes a path, its result, and where the model's values were.
 _ONE_OR_THE_OTHER = "Return one or the other; for no objects, return an empty array."
 
 
@@ -63,9 +62,11 @@ def leaf_merger(merger: Merger) -> Merger:
     return merger._mergers[0] if merger._mergers else merger._make()
 
 
-def key_merger(slicer: Any, hook: Hook, context: MergeContext, check_paths: CheckPaths) -> Merger:
-    """`check_paths` is shown where the key's tensors lie."""
-    return (_WholeKeyMerger if slicer.takes_records else KeyMerger)(slicer, hook, context, check_paths)
+def key_merger(
+    slicer: Any, hook: Hook, context: MergeContext, check_paths: CheckPaths, finish: Finish | None = None
+) -> Merger:
+    """`check_paths` is shown where the key's tensors lie. `finish` gets each one's result."""
+    return (_WholeKeyMerger if slicer.takes_records else KeyMerger)(slicer, hook, context, check_paths, finish)
 
 
 class KeyMerger(Merger):
@@ -73,13 +74,14 @@ class KeyMerger(Merger):
 
     borrows = True
 
-    def __init__(self, slicer: object, hook: Hook, context: MergeContext, check_paths: CheckPaths) -> None:
-        self._check_paths = check_paths
+    def __init__(
+        self, slicer: object, hook: Hook, context: MergeContext, check_paths: CheckPaths, finish: Finish | None
+    ) -> None:
+        self._check_paths, self._finish = check_paths, finish
         self._slicer, self._hook, self._context = slicer, hook, replace(context, _slicer=slicer)
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
         self._bare_type: type | None = None  # That of a lone tensor that is lent. Others like it need no look.
-        self._skipped: tuple[int, list[Any]] | None = None
 
     def _make(self, position: int = 0) -> Merger:
         context = self._context
@@ -103,7 +105,6 @@ class KeyMerger(Merger):
 
     def all_skipped(self, index: int, sample: Any) -> None:
         self._hand_on("all_skipped", index, sample)
-        self._skipped = index, self._structure_of(sample).leaves(sample)
 
     def _structure_of(self, value: Any) -> nest.Structure:
         return nest.Structure(value)
@@ -117,6 +118,7 @@ class KeyMerger(Merger):
                 if not self._context.path:  # Else a plain hook has handed on one tensor, and its key has been checked.
                     self._check_paths([(self._context.key, *steps) for steps in self._steps])
                 self._mergers = [_Nothing() if leaf is None else self._make(n) for n, leaf in enumerate(leaves)]
+                self._places = list(map(Place.of, leaves)) if self._finish else []
                 if find(value) is not None and self._mergers[0].borrows:
                     self._bare_type = type(value)
             for position, leaf in enumerate(self._structure.leaves(value)):
@@ -143,33 +145,32 @@ class KeyMerger(Merger):
         results = []
         try:
             for position, merger in enumerate(self._mergers):
-                is_empty = "_fe_got_nothing" in vars(merger)
-                results.append(self._of_nothing(merger, position) if is_empty else merger.result())
+                result = _result_without_pieces(merger) if "_fe_got_nothing" in vars(merger) else merger.result()
+                if self._finish is not None:
+                    result = self._finish((*self._context.path, *self._steps[position]), result, self._places[position])
+                results.append(result)
         except (SlicingError, TypeError) as error:
             self._blame(error, len(results))
             raise
         return structure.build(results)
 
-    def _of_nothing(self, merger: Merger, position: int) -> Any:
-        """A merger that has no result without a piece gets one of zeros, which is right for some."""
-        with contextlib.suppress(Exception):
-            if (result := merger.result()) is not None:
-                return result
-        (index, samples), merger = self._skipped or (0, []), self._make(position)
-        merger.add(index, nest.map_leaves(zeros_like, self._given(samples[position])))
-        result = merger.result()
-        warn(
-            self._slicer,
-            "all skipped",
-            f"{type(self._slicer).__name__}, key {self._context.key!r}: every piece was skipped, and it has no result "
-            "without one, so it was given a piece of zeros. Say what the result should be in Merger.all_skipped, or "
-            "have _unslice_batch take an empty list.",
-        )
-        return result
-
     def _blame(self, error: Exception, position: int | None) -> None:
         path = self._structure.paths()[position] if self._structure and position is not None else ""
         blame(error, f"{type(self._slicer).__name__}, key {self._context.key!r}{path}")
+
+
+def _result_without_pieces(merger: Merger) -> Any:
+    refusal = SlicingError(
+        "every piece was skipped, and its merger has no result without one. Say what the result should be in "
+        "Merger.all_skipped, or have _unslice_batch take an empty list."
+    )
+    try:
+        result = merger.result()
+    except Exception as error:
+        raise refusal from error
+    if result is None:
+        raise refusal
+    return result
 
 
 class _Whole(nest.Structure):

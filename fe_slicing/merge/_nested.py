@@ -15,6 +15,13 @@ from fe_slicing.merge._base import MergeContext, Merger, inside
 MakeMerger = Callable[[Plan, MergeContext], Merger]
 
 
+def blended(context: MergeContext, blended_by: str | None, averaged_by: str | None) -> MergeContext:
+    """The context of a merger whose result the named outer slicers go on to mix, and to average."""
+    return replace(
+        context, _blended_by=blended_by or context._blended_by, _averaged_by=averaged_by or context._averaged_by
+    )
+
+
 class NestedMerger(Merger):
     """Holds one inner merger at a time. An outer piece whose pieces were all skipped counts as skipped.
 
@@ -38,13 +45,7 @@ class NestedMerger(Merger):
             plan.outer, replace(context, weight=plan.outer.weight, _blocks=context._blocks[:depth])
         )
         # Inner results stay where they were made, since the outer merger is still to work on them.
-        self._context = replace(
-            context,
-            _home=None,
-            _blended_by=blended_by or context._blended_by,
-            _averaged_by=averaged_by or context._averaged_by,
-            _blocks=context._blocks[depth:],
-        )
+        self._context = replace(blended(context, blended_by, averaged_by), _home=None, _blocks=context._blocks[depth:])
         self._inner: Merger | None = None
         self._number, self._indices = 0, range(0)  # The outer piece in hand, and its pieces.
 

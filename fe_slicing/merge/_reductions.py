@@ -163,3 +163,26 @@ class MeanMerger(_Reduction):
             if self._baseline is not None:
                 mean = backend.where(weight != 0, mean + self._baseline, zero)
         return workspace.give(backend.cast(mean, workspace.supported(dtypes.mean_dtype(workspace.dtype))))
+
+
+class VoteMerger(_Reduction):
+    """The commonest value of each cell, and on a tie the earliest. It keeps every result, so it is for a few."""
+
+    def __init__(self, context: MergeContext) -> None:
+        super().__init__(context)
+        self._votes: list[Tensor] = []
+
+    def add(self, index: int, value: Tensor) -> None:
+        value = self._take(value)
+        self._total = self._workspace.backend.copy(value)
+        self._votes.append(self._total)
+
+    def result(self) -> Tensor:
+        backend, winner, most = self._workspace.backend, self._votes[0], None
+        for at, vote in enumerate(self._votes):
+            # The first vote for a value counts all the others for it, and so leads the later ones.
+            count = sum(backend.cast(vote == other, "int32") for other in self._votes[at:])
+            if most is not None:
+                winner, count = backend.where(count > most, vote, winner), backend.maximum(count, most)
+            most = count
+        return self._workspace.give(winner)

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.engine._group import Group
-from fe_slicing.engine._joining import warn_of_records
+from fe_slicing.engine._lists import refuse_lists_of_samples
 from fe_slicing.engine._outputs import Outputs
 from fe_slicing.geometry._plan import whole_weight
 from fe_slicing.network._flow import Flow
@@ -24,7 +25,7 @@ class StepCall:
         steps: Gives the step to train with, or for True one from which nothing learns.
         whole: For each uncut key that the ops read, a source of its value.
         joins: Whether models see the pieces of a group together.
-        owner: Warnings are issued once for it.
+        owner: Checks are made once for it.
         lockstep: For a batch that several ranks train on.
     """
 
@@ -76,7 +77,9 @@ class StepCall:
                 key for key, owner in self._flow.owners.items() if key in outputs.keys and not owner.takes_records
             ):
                 value = outputs.joined[key] if key in outputs.joined else outputs.apart[key][0]
-                warn_of_records(self._owner, group, key in outputs.joined, f"The key {key!r}", value)
+                joins = key in outputs.joined
+                rerun = partial(self._model_output, key, joins)
+                refuse_lists_of_samples(self._owner, group, joins, f"The key {key!r}", value, rerun)
         if not self._unwritten:
             return outputs
         return outputs._replace(apart={**outputs.apart, **{key: _as_read(group, key) for key in self._unwritten}})
@@ -91,6 +94,10 @@ class StepCall:
                 if isinstance(op, ModelOp) and (trainer := trainer_of(op.model)):
                     stack.enter_context(trainer.keeping_mode(op.model))
             return step(inputs, None, self._grouping(group, joins), step.batch_state(self._epoch))
+
+    def _model_output(self, key: Any, joins: bool, group: Group) -> Any:
+        outputs = self.models_only(group, joins)
+        return outputs.joined[key] if key in outputs.joined else outputs.apart[key][0]
 
     def _directly(self, group: Group, grouping: Grouping) -> Outputs:
         """With one model and no other op, there is nothing to keep track of between ops."""

@@ -19,11 +19,13 @@ from fe_slicing.geometry._reader import Data, Reader, ReadOptions, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._keyed import key_merger
 from fe_slicing.slicer import _plain as plain
-from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._keys import KeyedSlicer, is_overridden
+from fe_slicing.slicer._overrides import note_built_in, subclass_merger
+from fe_slicing.slicer._surplus import Surplus
 from fe_slicing.wrappers._base import ResultAxis
 
 Keys = Key | Iterable[Key] | None
-_NOT_COMPARED = ("minibatch_size", "_plans_drawn", "_fe_call", "_fe_is_chosen")
+_NOT_COMPARED = ("minibatch_size", "_plans_drawn", "_fe_call")
 
 
 @traceable()
@@ -66,6 +68,7 @@ class Slicer:
     _fe_mask: Any = None  # An array or a key, which chooses among the pieces of its levels.
     _fe_drops = False  # Whether its outputs are discarded.
     _fe_weight_key: Key | None = None  # The key that holds each piece's weight in a mean.
+    _fe_reduction: str | None = None  # For an unslicer: "sum", "mean", "maximum", "minimum" or "concat".
     _fe_needs_plan = True  # Whether merging needs to know what was cut.
     _fe_count_differences: Callable[[Any, Any], int] | None = None  # For `verify`, if values cannot be subtracted.
     _fe_tiles = False  # Whether its pieces are windows or tiles in space.
@@ -134,6 +137,9 @@ class Slicer:
     def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         """The merger of the streaming hook for one key, even if a subclass has overridden the plain one."""
         context = replace(context, fill=self._fe_resolve_fill(context.key, context.fill))
+        if is_overridden(self, "_merger"):
+            return subclass_merger(keyed, self._merger, context)
+        note_built_in(context)
         return key_merger(self, self._merger, context, self._fe_check_paths)
 
     def _fe_can_cut(self) -> bool:
@@ -162,18 +168,15 @@ class Slicer:
         return type(self)._fe_blends is Slicer._fe_blends and is_known_to_overlap(plan)
 
     def _fe_averages(self, plan: Plan, key: Key) -> bool:
-        """Whether, under this plan, a cell of this output is a mean of several results."""
+        """Whether, under this plan, a cell of this output is a mean of several results even if those are integers."""
         return False
 
     def _fe_finish_of(self, path: KeyPath) -> Callable[[Tensor], Tensor] | None:
         return None
 
-    def _fe_may_lack_batch(self, rank: int) -> bool:
-        """Whether the way in which it cuts pieces of this rank suggests that their axis 0 is no batch."""
-        return True  # Nothing is known of a plugin's.
-
-    def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
-        """Some cells of this output may get the fill, as pieces may be skipped."""
+    def _fe_surpluses(self, plan: Plan) -> Iterable[Surplus]:
+        """The cells that this plan's pieces repeat or add, where the caller has not asked for that by name."""
+        return ()
 
     def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
         """The declared rows of an output for each row of a piece, on axis 0. `rank` is the piece's, if known."""

@@ -28,10 +28,6 @@ class ChunkingSlicer(Slicer):
     def _plan(self, context: PlanContext) -> Plan:
         return ChunkPlan(context, self._fe_axis, self._fe_size, self._fe_drops_axis)
 
-    def _fe_may_lack_batch(self, rank: int) -> bool:
-        """A piece of rank 2 or less that is not cut on axis 0 is probably a bare plane or strip."""
-        return rank <= 2 and self._fe_axis % (rank + self._fe_drops_axis) != 0
-
     def _fe_dropped_axes(self) -> Sequence[int]:
         return [self._fe_axis] * self._fe_drops_axis
 

@@ -1,8 +1,9 @@
 """FlipSlicer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from fe_slicing.config._arguments import Key, integer, listed
+from fe_slicing.config._arguments import Key, KeyPath, choice, integer, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._flips import FlipPlan
@@ -10,6 +11,7 @@ from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._flips import UnflipMerger
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._options import ByKey
 
 
 class FlipSlicer(Slicer):
@@ -24,6 +26,9 @@ class FlipSlicer(Slicer):
         unslice: The keys to flip back and average.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
+        unslice_mode: "avg" takes the mean. "vote" takes the commonest value, and on a tie that of the earliest flip,
+            of which the first is no flip. By default floats are averaged, and integers and bools vote. It also takes
+            a dict by key.
 
     Example:
         >>> fs.sliced(np.cumsum, fs.FlipSlicer(axes=0))(np.array([1.0, 2.0, 3.0]))
@@ -37,8 +42,11 @@ class FlipSlicer(Slicer):
         unslice: Keys = (),
         mode: Filter = None,
         ds_id: Filter = None,
+        *,
+        unslice_mode: str | Mapping[Any, str] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
+        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
         self._fe_axes = tuple(integer(axis, "Each of axes") for axis in listed(axes))
         if not self._fe_axes or len(set(self._fe_axes)) != len(self._fe_axes):
             raise SlicingError(f"axes={axes!r} must name at least one axis, and none twice.")
@@ -51,13 +59,20 @@ class FlipSlicer(Slicer):
             raise SlicingError(
                 "there are no flips to undo, because this slicer has cut nothing. Give it a `slice` key."
             )
-        return UnflipMerger(self, context.plan, context)
+        return UnflipMerger(self._fe_rule[(context.key, *context.path)], context.plan, context)
 
     def _fe_blends(self, plan: Plan) -> bool:
         return True
 
     def _fe_averages(self, plan: Plan, key: Key) -> bool:
-        return True
+        return "avg" in self._fe_rule.within(key)
 
-    def _fe_may_lack_batch(self, rank: int) -> bool:
-        return any(axis % rank == 0 for axis in self._fe_axes) or len(self._fe_axes) == rank - 1
+    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
+        self._fe_rule.check_keys(merged)
+
+    def _fe_check_paths(self, paths: Sequence[KeyPath]) -> None:
+        self._fe_rule.check_paths(paths)
+
+
+def _rule(mode: Any) -> str | None:
+    return None if mode is None else choice(mode, "unslice_mode", ("avg", "vote"))

@@ -1,7 +1,7 @@
 """HaloSlicer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._names import with_names
 from fe_slicing.slicer._options import as_written, from_start, numbered, per_axis, sizes, written_out
+from fe_slicing.slicer._surplus import Surplus, of_halo_tiles
 from fe_slicing.slicer._tiling import TilingSlicer
 
 PerAxis = int | Sequence[int] | Mapping[str, int]
@@ -47,7 +48,7 @@ class HaloSlicer(TilingSlicer):
         scale: Output cells for each input cell.
         out_axes: For each cut axis, where it lies in the output.
         skip: Takes the first key's piece, halo included, and returns True if the model should not see it.
-        fill: The value of skipped cores; by default `pad_val`.
+        fill: The value of skipped cores; by default 0.
         finish: A cell-by-cell function, such as an argmax over channels, that is applied region by region.
         multiple: For a model that takes only such lengths. The array counts as padded at its end to a multiple, by
             `pad_mode` or else with `pad_val`, and the result is cropped back. `align` rounds up to it.
@@ -204,6 +205,11 @@ class HaloSlicer(TilingSlicer):
         margins = {at: ceil_div(halo, self._fe_align[at]) * self._fe_align[at] for at, halo in self._fe_halo.items()}
         rank = 1 if context.plan is None else len(tiling_of(context.plan).shape)
         return self._fe_canvas(context.plan, context, "crop", margins=from_start(margins, rank))
+
+    def _fe_surpluses(self, plan: Plan) -> Iterable[Surplus]:
+        if (grid := grid_of(plan)) is None or not grid.has_halos:
+            return ()
+        return of_halo_tiles(grid.axes, from_start(self._fe_pad_modes, len(grid.shape)))
 
     def _fe_check_boxes(self, boxes: Any) -> None:
         """A subclass's own windows count as tiles with their halos, of which the inner cells are kept."""

@@ -14,6 +14,7 @@ from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import MissingKeyError, SlicingError, warn
 from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
+from fe_slicing.slicer._surplus import Surplus
 from fe_slicing.wrappers._base import ResultAxis
 from fe_slicing.wrappers._registry import wrapper_of
 
@@ -78,11 +79,9 @@ class KeyedSlicer:
                 f"{self.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any."
             )
         if (kind := dtype_of(verdict) if hasattr(verdict, "dtype") else type(verdict).__name__) != "bool":
-            warn(
-                self.slicer,
-                "verdict",
-                f"{self.name}: skip returned a value of type {kind}, not a bool, so every piece for which it is not 0 "
-                "is skipped. Return a comparison, such as piece.sum() == 0.",
+            raise SlicingError(
+                f"{self.name}: skip must return a bool, but returned a value of type {kind}, which could mean "
+                "either answer. Return a comparison that is True for a piece to leave out, such as piece.sum() == 0."
             )
         return bool(verdict)
 
@@ -147,6 +146,14 @@ class KeyedSlicer:
         return self.slicer._fe_tiles
 
     @property
+    def reduction(self) -> str | None:
+        return self.slicer._fe_reduction
+
+    @property
+    def join_axis(self) -> int:
+        return self.slicer._fe_axis
+
+    @property
     def weight_key(self) -> Key | None:
         return self.slicer._fe_weight_key
 
@@ -182,11 +189,15 @@ class KeyedSlicer:
     def may_blend(self, plan: Plan) -> bool:
         return self.slicer._fe_may_blend(plan)
 
-    def may_lack_batch(self, rank: int) -> bool:
-        return self.slicer._fe_may_lack_batch(rank)
+    def blenders(self, plan: Plan, key: Key, may_skip: bool) -> tuple[str | None, str | None]:
+        """The name of a level that mixes results in one cell, and of one that takes their mean even of integers."""
+        levels = self.with_plans(plan)
+        # Where pieces may be skipped, a plugin that may blend has been checked already.
+        mixing = (own.name for own, its in levels if own.blends(its) or (own.may_blend(its) and not may_skip))
+        return next(mixing, None), next((own.name for own, its in levels if own.slicer._fe_averages(its, key)), None)
 
-    def warn_of_fill(self, key: Key, is_cut: bool) -> None:
-        self.slicer._fe_warn_of_fill(key, is_cut)
+    def surpluses(self, plan: Plan) -> Iterable[Surplus]:
+        return self.slicer._fe_surpluses(plan)
 
     def check_options(self, merged: Iterable[Key]) -> None:
         self.slicer._fe_check_keys(self.cuts, merged)
@@ -240,6 +251,11 @@ def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key) -> Any:
     return skippers[0].slicer._fe_fill_for(key) if skippers else 0
 
 
+def is_overridden(slicer: Any, *hooks: str) -> bool:
+    """Whether any of these hooks is a user's own."""
+    return any(not str(getattr(getattr(slicer, hook), "__module__", "")).startswith("fe_slicing.") for hook in hooks)
+
+
 def levels_in(item: Any) -> tuple[Any, ...]:
     """The slicers within a NestedSlicer or a MaskedSlicer, and none for anything else."""
     return getattr(item, "_fe_levels", ())
@@ -259,7 +275,7 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
         keyed = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
         if len(levels) == 1:  # That level stands for the nesting, unless that has hooks of its own, or a mask.
             level = replace(levels[0].cutting(keyed.cuts), merges=keyed.merges)
-            is_needed = keyed.masks or not slicer._fe_streams()
+            is_needed = keyed.masks or not slicer._fe_streams() or is_overridden(slicer, "_plan", "_merger")
             keyed = replace(keyed, cuts=level.cuts, levels=(level,)) if is_needed else level
         found.append(keyed)
     return found

@@ -1,20 +1,17 @@
 """MaskedSlicer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from fe_slicing.config._arguments import Key, key
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._plan import Plan, PlanContext
-from fe_slicing.geometry._reader import Data, Reader, ReadOptions
-from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import KeyedSlicer, checked_mask
+from fe_slicing.slicer._keys import checked_mask
+from fe_slicing.slicer._nesting import NestingSlicer
 from fe_slicing.slicer._options import fraction
-from fe_slicing.slicer._plain import make_merger, open_reader
 
 
-class MaskedSlicer(Slicer):
+class MaskedSlicer(NestingSlicer):
     """Runs only those pieces of a slicer that a mask touches. The rest are never read, and their cells get `fill`.
 
     It has the keys, modes and datasets of its slicer.
@@ -46,28 +43,9 @@ class MaskedSlicer(Slicer):
         if not 0 <= min_share <= 1:
             raise SlicingError(f"min_share must be from 0 to 1, but got {min_share!r}. For a tenth, give 0.1.")
 
-    def _fe_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
-        if not keyed.levels:
-            return super()._fe_reader(keyed, batch, options, plan)
-        return open_reader(keyed.levels[0], batch, options, plan)
-
-    def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
-        if not keyed.levels:
-            return super()._fe_merger(keyed, context)
-        return make_merger(keyed.levels[0], context.plan, context)
-
-    def _plan(self, context: PlanContext) -> Plan:
-        return self._fe_levels[0]._plan(context)
-
-    def _merger(self, context: MergeContext) -> Merger:
-        return self._fe_levels[0]._merger(context)
-
     def _fe_fill_for(self, key: Key) -> Any:
         fills = (level._fe_fill_for(key) for level in _within(self._fe_levels[0]))
         return next((fill for fill in fills if fill != 0), 0)
-
-    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
-        self._fe_levels[0]._fe_check_keys(cut, merged)
 
 
 def _within(slicer: Slicer) -> Iterator[Slicer]:

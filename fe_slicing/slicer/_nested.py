@@ -1,22 +1,21 @@
 """NestedSlicer."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._nested import NestedReader
-from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._nested import NestedMerger
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._nesting import NestingSlicer
 from fe_slicing.slicer._plain import make_merger, open_reader
 
 
-class NestedSlicer(Slicer):
+class NestedSlicer(NestingSlicer):
     """Runs `inner` on each piece of `outer`, and merges inner first. Each level streams.
 
     It cuts the keys of both levels, and both must merge the same keys. A level with no keys takes those of
@@ -51,43 +50,23 @@ class NestedSlicer(Slicer):
         self._fe_levels = (outer, inner)
         self.mode = outer.mode | inner.mode if outer.mode and inner.mode else set()
 
-    def _fe_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
-        if not keyed.levels:
-            return super()._fe_reader(keyed, batch, options, plan)
+    def _fe_levels_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
         if len(keyed.levels) == 1:
-            return open_reader(keyed.levels[0], batch, options, plan)
+            return super()._fe_levels_reader(keyed, batch, options, plan)
         open_outer, open_inner = (partial(open_reader, level) for level in keyed.levels)
         data = {key: batch[key] for key in keyed.cuts if key in batch}
         return NestedReader(
             keyed.name, open_outer, open_inner, data, batch, options, plan, keyed.levels[1].cuts_by_plan
         )
 
-    def _fe_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
+    def _fe_levels_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
         plan: Any = context.plan
         if plan is None:
-            return super()._fe_merger(keyed, context)
+            raise SlicingError(
+                "there is nothing to merge into, because this slicer has cut nothing. Cut first, or pass original_data."
+            )
         if len(keyed.levels) == 1:
-            return make_merger(keyed.levels[0], plan, context)
+            return super()._fe_levels_merger(keyed, context)
         make_outer, make_inner = (partial(make_merger, level) for level in keyed.levels)
-        outer = keyed.levels[0].with_plans(plan.outer)
-        averaging = (level.name for level, its in outer if level.slicer._fe_averages(its, context.key))
-        # Where pieces may be skipped, a plugin that may blend has been warned of already.
-        blending = (
-            level.name for level, its in outer if level.blends(its) or (level.may_blend(its) and not context.may_skip)
-        )
-        return NestedMerger(plan, make_outer, make_inner, context, next(blending, None), next(averaging, None))
-
-    # The streaming hooks are reached only when neither level has anything to do.
-
-    def _plan(self, context: PlanContext) -> Plan:
-        raise SlicingError("neither level cuts the keys that are present. Check their `slice` keys.")
-
-    def _merger(self, context: MergeContext) -> Merger:
-        raise SlicingError(
-            "there is nothing to merge into, because this slicer has cut nothing. Cut first, or pass original_data."
-        )
-
-    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
-        cut, merged = list(cut), list(merged)
-        for level in self._fe_levels:
-            level._fe_check_keys(cut, merged)
+        blenders = keyed.levels[0].blenders(plan.outer, context.key, context.may_skip)
+        return NestedMerger(plan, make_outer, make_inner, context, *blenders)

@@ -15,7 +15,7 @@ from fe_slicing.errors import SlicingError
 
 @dataclass(frozen=True)
 class ByKey:
-    """One value for every key, or a dict in which the keys that are left out get the default.
+    """One value for every key, or a dict in which the keys that are left out get the entry `...`, or the default.
 
     An entry may also be a path into a key's nest. A tensor gets the longest path that leads towards it.
     """
@@ -28,6 +28,7 @@ class ByKey:
     def parse(cls, value: Any, name: str, check: Callable[[Any], Any], default: Any) -> "ByKey":
         if not isinstance(value, Mapping):
             return cls(name, check(value), {})
+        default, value = value.get(..., default), {entry: own for entry, own in value.items() if entry is not ...}
         paths = (entry if isinstance(entry, tuple) and entry else (entry,) for entry in value)
         named = {(key(path[0], name), *path[1:]): check(own) for path, own in zip(paths, value.values(), strict=True)}
         return cls(name, check(default), named)
@@ -43,12 +44,12 @@ class ByKey:
         """The values that some tensor of a key may get."""
         return [self[key], *(value for path, value in self.named.items() if path[0] == key)]
 
-    def check_keys(self, known: Iterable[Key]) -> None:
+    def check_keys(self, known: Iterable[Key], advice: str = "") -> None:
         known = list(dict.fromkeys(known))
         if strangers := [as_written(path) for path in self.named if path[0] not in known]:
             raise SlicingError(
                 f"{self.name} has an entry for {strangers}, but applies only to the keys {known}. "
-                "Correct the key, or remove the entry."
+                f"Correct the key, or remove the entry. {advice}".rstrip()
             )
 
     def check_paths(self, known: Sequence[KeyPath]) -> None:

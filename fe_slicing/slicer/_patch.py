@@ -11,7 +11,7 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._patches import PatchPlan, random_starts
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, note_own_draws
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, check_padding, note_own_draws
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import fraction, numbered, sizes
 from fe_slicing.slicer._sized import SizedSlicer
@@ -86,6 +86,7 @@ class PatchSlicer(SizedSlicer):
             rng = np.random.default_rng([self._fe_seed, process_rank() or 0, self._plans_drawn[0]])
             self._plans_drawn[0] += 1
         patch = tuple(self._fe_patch.values())
+        check_padding(patch, lengths)
         starts = random_starts(rng, lengths, patch, self._fe_count, foreground, self._fe_share)
         return PatchPlan(context.shape, self._fe_patch, starts)
 
@@ -97,7 +98,3 @@ class PatchSlicer(SizedSlicer):
         self._fe_lengths(PlanContext({**context.shapes, repr(name): cells.shape}))
         uncut = tuple(at for at in range(cells.ndim) if not {at, at - cells.ndim} & {*self._fe_cut})
         return np.asarray(((cells > 0) | (cells < 0)).any(uncut))  # NaN is neither.
-
-    def _fe_may_lack_batch(self, rank: int) -> bool:
-        first = self._fe_patch.get(0, self._fe_patch.get(-rank))
-        return first not in (None, 1) or len(self._fe_cut) - (first == 1) == rank - 1

@@ -26,8 +26,8 @@ from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._keyed import key_merger
 from fe_slicing.slicer._keys import KeyedSlicer, with_keys
+from fe_slicing.slicer._overrides import subclass_merger
 
 PLAIN, STREAMING, BATCHES = "plain", "streaming", "batches"
 _copied = partial(nest.map_leaves, partial(Place().put, private=True))
@@ -79,7 +79,7 @@ def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) ->
 
 
 def _collecting(keyed: KeyedSlicer, record: "_Record | None", context: MergeContext) -> Merger:
-    return key_merger(keyed.slicer, partial(_Collector, keyed, record), context, keyed.slicer._fe_check_paths)
+    return subclass_merger(keyed, partial(_Collector, keyed, record), context)
 
 
 @dataclass(frozen=True)

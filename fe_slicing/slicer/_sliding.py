@@ -1,7 +1,7 @@
 """SlidingSlicer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -17,12 +17,15 @@ from fe_slicing.geometry._reader import ReadOptions
 from fe_slicing.geometry._tapers import BLENDS, OWN_WEIGHTS, checked_weights
 from fe_slicing.geometry._windows import PAD_MODES, PADDINGS, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge.canvas._options import MODES, OWNERS
+from fe_slicing.merge.canvas._options import BY_DTYPE, MODES, OWNERS
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.slicer._options import ByKey, fraction, numbered, per_axis, sizes
+from fe_slicing.slicer._surplus import Surplus, of_covering_windows
 from fe_slicing.slicer._tiling import TilingSlicer
 from fe_slicing.wrappers._base import ResultAxis, axis_through
+
+_MOST_OVERLAP = Fraction(999, 1000)
 
 
 class SlidingSlicer(TilingSlicer):
@@ -37,7 +40,8 @@ class SlidingSlicer(TilingSlicer):
             Or a dict by the dimensions of a DataArray, and the result is then one too.
         strides: The distance between windows; by default the window's size. 0 leaves an axis uncut.
         pad_mode: What to do with a last window that would hang over the edge. "cover" ends it at the edge,
-            and pads only an axis shorter than the window. "spread" does too, and spaces all the windows evenly.
+            and pads only an axis shorter than the window. That is the default, except where its overlap or padding
+            would enter a sum or another reduction. "spread" covers too, and spaces all the windows evenly.
             "nopad" moves it back, "drop" leaves it out, "partial" shortens it, and "constant", "mirror", "edge" and
             "wrap" pad it.
         pad_val: The value of constant padding.
@@ -46,7 +50,7 @@ class SlidingSlicer(TilingSlicer):
         unslice_mode: "avg", "gaussian" or "hann" blend; "sum", "max" and "min" do as they say; "vote" takes
             the commonest label; "crop" gives each cell to the nearest window, and "first" to the earliest; "grid"
             keeps one value for each window. To blend with weights of your own, give a function from a window's length
-            to its weights, or an array over the cut axes.
+            to its weights, or an array over the cut axes. By default floats get "avg", and integers and bools "crop".
         unslice_shape: The shape that the merged output must have, with -1 for any length.
         squeeze_window: Remove the axes whose window is 1 from each piece, and put them back afterwards.
         mode: The modes in which it is on.
@@ -55,7 +59,7 @@ class SlidingSlicer(TilingSlicer):
         scale: Output cells for each input cell.
         out_axes: For each cut axis, where it lies in the merged output.
         skip: Takes the first key's piece, and returns True if the model should not see it.
-        fill: The value of cells that no piece covered, after `finish`; by default `pad_val`.
+        fill: The value of cells that no piece covered, after `finish`; by default 0.
         finish: A cell-by-cell function, such as an argmax over channels, that is applied to each region as
             soon as it is complete, so that the blended scores never exist whole.
 
@@ -92,7 +96,7 @@ class SlidingSlicer(TilingSlicer):
             raise SlicingError(f"mode is 'train', 'eval', 'test' or 'infer'. For {mode!r} blending, give unslice_mode.")
         super().__init__(slice, unslice, mode, ds_id)
         self._fe_pad_mode = "cover" if pad_mode is None else choice(pad_mode, "pad_mode", PAD_MODES)
-        self._fe_squeezes = bool(squeeze_window)
+        self._fe_is_pad_mode_named, self._fe_squeezes = pad_mode is not None, bool(squeeze_window)
         self._fe_shape = ByKey.parse(
             unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape", False), None
         )
@@ -114,7 +118,6 @@ class SlidingSlicer(TilingSlicer):
         self._fe_configure(size, list(self._fe_strides), squeezed, **arguments)
         self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
         self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, None)
-        self._fe_is_chosen = ByKey.parse(unslice_mode, "unslice_mode", lambda mode: mode is not None, None)
         self._fe_by_output += [self._fe_rule, self._fe_shape]
         self._fe_check_options()
 
@@ -153,8 +156,16 @@ class SlidingSlicer(TilingSlicer):
     def _merger(self, context: MergeContext) -> Merger:
         path = (context.key, *context.path)
         plan = self._fe_plan_from_unslice_shape(path) if context.plan is None else context.plan
-        shape, is_chosen, weights = self._fe_shape[path], self._fe_is_chosen[path], self._fe_weights[path]
-        return self._fe_canvas(plan, context, self._fe_rule[path], shape=shape, is_chosen=is_chosen, weights=weights)
+        rule = self._fe_rule[path]
+        for surplus in self._fe_surpluses(plan) if rule == "sum" and plan is not None else ():
+            if not surplus.is_padding:
+                raise SlicingError(f"it {surplus.cause}, and the sum would count those twice. {surplus.remedy}")
+        return self._fe_canvas(plan, context, rule, shape=self._fe_shape[path], weights=self._fe_weights[path])
+
+    def _fe_surpluses(self, plan: Plan) -> Iterable[Surplus]:
+        if self._fe_is_pad_mode_named or (grid := grid_of(plan)) is None or grid.has_halos:
+            return ()
+        return of_covering_windows(grid.axes, any(value != 0 for value in self._fe_pad_val.values()))
 
     def _fe_plan_from_unslice_shape(self, path: KeyPath) -> Plan | None:
         key, shape, scales = path[0], self._fe_shape[path], self._fe_scale[path]
@@ -197,7 +208,7 @@ class SlidingSlicer(TilingSlicer):
 
 def _rule(mode: Any) -> str:
     if mode is None:
-        return "avg"
+        return BY_DTYPE
     is_own = callable(mode) or is_many(mode) or len(getattr(mode, "shape", ())) > 0
     return OWN_WEIGHTS if is_own else str(choice(mode, "unslice_mode", MODES))
 
@@ -224,4 +235,6 @@ def _overlap(value: Any) -> Fraction:
     share = fraction(value, "overlap")
     if not 0 <= value < 1:
         raise SlicingError(f"overlap must be at least 0 and below 1, but got {value!r}. For half a window, give 0.5.")
+    if share > _MOST_OVERLAP:
+        raise SlicingError(f"overlap={value!r} is above the limit of 0.999. For windows that are denser, give strides.")
     return share

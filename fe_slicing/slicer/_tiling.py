@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.config._arguments import Key, KeyPath, integer, listed
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._plan import Plan, Shape, input_shape
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.canvas._merger import CanvasMerger
 from fe_slicing.merge.canvas._options import CanvasOptions
 from fe_slicing.slicer._options import ByKey, fraction, from_start, function, number, numbered, per_axis
+from fe_slicing.slicer._overrides import note_built_in
 from fe_slicing.slicer._sized import SizedSlicer
 from fe_slicing.wrappers._base import ResultAxis
 
@@ -125,33 +126,18 @@ class TilingSlicer(SizedSlicer):
         fill, output_axes = self._fe_resolve_fill(path, context.fill), partial(self._fe_output_axes, path, input_rank)
         scales = from_start(self._fe_scale[path], input_rank)
         own = CanvasOptions(self, mode, fill, scales, output_axes, finish=self._fe_finish[path], **options)
+        note_built_in(context)
         return CanvasMerger(own, plan, context)
 
     def _fe_fill_for(self, key: Key | KeyPath) -> Any:
-        return self._fe_pad_val[key] if self._fe_fill[key] is None else self._fe_fill[key]
+        return 0 if self._fe_fill[key] is None else self._fe_fill[key]
 
     def _fe_finish_of(self, path: KeyPath) -> Callable[[Any], Any] | None:
         return self._fe_finish[path]
 
-    def _fe_may_lack_batch(self, rank: int) -> bool:
-        rank = rank + len(self._fe_squeezed) if ... in self._fe_size else len(self._fe_size)
-        return any(axis in (0, -rank) for axis in self._fe_cut) or len(self._fe_cut) == rank - 1
-
-    def _fe_warn_of_fill(self, key: Key, is_cut: bool) -> None:
-        is_for_this_output = (key,) in self._fe_pad_val.named and not is_cut
-        if set(self._fe_fill.within(key)) == {None} and self._fe_pad_val[key] != 0 and not is_for_this_output:
-            warn(
-                self,
-                "fill",
-                f"{type(self).__name__}, key {key!r}: where pieces are skipped, the output gets "
-                f"pad_val={self._fe_pad_val[key]}, which is a value of the input, and may make no sense as a score or "
-                "a label. Say what those cells should get with fill.",
-            )
-
     def _fe_resolve_fill(self, key: Key | KeyPath, skippers_fill: Any) -> Any:
         """A slicer that skips nothing, and was given no fill, takes that of the slicer that does skip."""
-        is_unset = self._fe_skip is None and self._fe_fill[key] is None and self._fe_pad_val[key] == 0
-        return skippers_fill if is_unset else self._fe_fill_for(key)
+        return skippers_fill if self._fe_skip is None and self._fe_fill[key] is None else self._fe_fill_for(key)
 
     def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
         first = 0 if rank is None or 0 in self._fe_cut else -rank - len(self._fe_squeezed)
@@ -181,15 +167,14 @@ class TilingSlicer(SizedSlicer):
 
     def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
         merged = list(merged)
-        self._fe_pad_val.check_keys([*cut, *merged])
+        self._fe_pad_val.check_keys(cut, "For the cells of an output that no piece covers, give fill.")
         for option in self._fe_by_output:
-            option.check_keys(merged)
+            # One dict may serve as both pad_val and fill.
+            option.check_keys([*merged, *(key for key, *_ in self._fe_pad_val.named if option is self._fe_fill)])
         if not merged and set(self._fe_scale.default.values()) != {1}:
-            warn(
-                self,
-                "scale",
-                f"{type(self).__name__}: scale has no effect, since this slicer merges no output. An unslicer of "
-                "objects counts cells of the input, so undo any resizing in the model, and leave scale out.",
+            raise SlicingError(
+                f"{type(self).__name__}: scale would have no effect, since this slicer merges no output. An unslicer "
+                "of objects counts cells of the input, so undo any resizing in the model, and leave scale out."
             )
         if not merged:
             self._fe_refuse_finish()

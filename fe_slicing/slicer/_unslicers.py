@@ -37,6 +37,8 @@ class MeanUnslicer(_Unslicer):
         array(3.)
     """
 
+    _fe_reduction = "mean"
+
     def __init__(
         self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None, *, weight: Key | None = None
     ) -> None:
@@ -55,6 +57,8 @@ class SumUnslicer(_Unslicer):
         array(400)
     """
 
+    _fe_reduction = "sum"
+
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("add", context)
 
@@ -67,6 +71,8 @@ class MaxUnslicer(_Unslicer):
         array(7)
     """
 
+    _fe_reduction = "maximum"
+
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("max", context)
 
@@ -78,6 +84,8 @@ class MinUnslicer(_Unslicer):
         >>> fs.sliced(np.sum, [fs.ConcatSlicer(2), fs.MinUnslicer()])(np.array([1, 2, 3, 4]))
         array(3)
     """
+
+    _fe_reduction = "minimum"
 
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("min", context)
@@ -136,6 +144,8 @@ class ConcatUnslicer(_JoinUnslicer):
         >>> fs.sliced(lambda x: x[x > 1], [fs.ConcatSlicer(2), fs.ConcatUnslicer()])(np.arange(5))
         array([2, 3, 4])
     """
+
+    _fe_reduction = "concat"
 
     def _merger(self, context: MergeContext) -> Merger:
         return JoinMerger(self._fe_axis, False, context)

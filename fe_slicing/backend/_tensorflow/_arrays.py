@@ -119,6 +119,12 @@ class TensorFlowBackend(Backend):
     def _holds(self, dtype: np.dtype[Any]) -> bool:
         return dtype.kind in "SUO" or super()._holds(dtype)
 
+    def largest(self, x: Tensor) -> float:
+        return float(tf.reduce_max(x))
+
+    def smallest(self, x: Tensor) -> float:
+        return float(tf.reduce_min(x))
+
     def sort_first_axis(self, x: Tensor) -> Tensor:
         wide = x if x.dtype.size >= 4 else tf.cast(x, tf.float32)  # tf.sort lacks some narrow types.
         return tf.cast(tf.sort(wide, axis=0), x.dtype)

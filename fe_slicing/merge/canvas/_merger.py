@@ -1,7 +1,10 @@
 """The merger for windows and tiles: it sweeps one axis, and hands on rows as soon as they are finished."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +13,21 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Place, Workspace, along, as_tensor, shape_of
 from fe_slicing.backend._registry import is_traced
-from fe_slicing.errors import SlicingError, settled, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import grid_of
-from fe_slicing.geometry._piece import Window
+from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import Plan
-from fe_slicing.geometry._tapers import BLENDS
+from fe_slicing.geometry._tapers import BLENDS, taper
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._output import Output
 from fe_slicing.merge.canvas._compiled import CompiledBlend, is_compilable
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.merge.canvas._frame import Frame
 from fe_slicing.merge.canvas._layered import Earliest, Nearest, Vote
-from fe_slicing.merge.canvas._options import OWNERS, CanvasOptions, box_frame, grid_frame
+from fe_slicing.merge.canvas._options import BY_DTYPE, OWNERS, CanvasOptions, box_frame, grid_frame
 from fe_slicing.merge.canvas._reached import Reached
-from fe_slicing.merge.canvas._rules import Blend, Combine, ExactMean, Rule
+from fe_slicing.merge.canvas._rules import Blend, BlendWithZeros, Combine, ExactMean, Rule
 from fe_slicing.merge.canvas._runs import Run, find_runs
 
 # Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
@@ -32,11 +35,19 @@ _SLAB_CELLS_ON_HOST = 1 << 21
 _SLAB_CELLS_ON_DEVICE = 1 << 26
 
 
+def _may_be_zero(weights: Any, frame: Frame) -> bool:
+    if not callable(weights):
+        return weights is not None and not weights.all()
+    return not frame.is_grid or not all(taper(weights, track.windows.window).all() for track in frame.tracks)
+
+
 def _rule_for(
     mode: str, weights: Any, frame: Frame, workspace: Workspace, sample: Tensor, may_skip: bool, may_be_whole: bool
 ) -> Rule:
     if mode in ("nearest", "earliest"):
         return (Nearest if mode == "nearest" else Earliest)(frame, workspace)
+    if _may_be_zero(weights, frame):
+        return BlendWithZeros(frame.weights(weights) if callable(weights) else weights, frame, workspace)
     if isinstance(weights, np.ndarray):
         return Blend(weights, frame, workspace, may_skip, may_be_whole)
     if mode == "vote":
@@ -61,15 +72,23 @@ class CanvasMerger(Merger):
         self._part: Any = whole.restricted(context._block)
         self._fe_sweeps = self._is_grid = grid_of(plan) is not None
         self._has_holes = context.may_skip or not self._is_grid
-        self._mode = "crop" if whole.has_halos else options.mode
+        self._mode = self._mode_for(is_exact=False)
         self._fe_overlaps = self._mode != "grid" and not whole.has_halos
-        # The owner of a cell is only known ahead of time if every window of a grid runs.
-        if self._mode in OWNERS and self._has_holes and not whole.has_halos:
-            self._mode = "nearest" if self._mode == "crop" else "earliest"
         self._rule: Rule | None = None
         self._output: Output | None = None
         self._done = 0
         self._checked: Shape | None = None
+
+    def _mode_for(self, is_exact: bool) -> str:
+        mode = self._options.mode
+        if self._tiling.has_halos:
+            return "crop"
+        if mode == BY_DTYPE:
+            mode = "crop" if is_exact else "avg"
+        # The owner of a cell is only known ahead of time if every window of a grid runs.
+        if mode in OWNERS and self._has_holes:
+            return "nearest" if mode == "crop" else "earliest"
+        return mode
 
     @property
     def _has_weight_map(self) -> bool:
@@ -79,7 +98,8 @@ class CanvasMerger(Merger):
         if self._rule is not None and self._rule.whole is not None:
             return 0
         copies = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode, 0)
-        return copies * self._tiling.depth if copies else 1 if self._is_grid and not self._has_weight_map else 2
+        is_counted = not self._is_grid or self._has_weight_map or isinstance(self._rule, BlendWithZeros)
+        return copies * self._tiling.depth if copies else 1 + is_counted
 
     def _fe_fixed_bytes(self, width: int) -> int:
         if self._mode not in BLENDS:
@@ -90,15 +110,23 @@ class CanvasMerger(Merger):
         cells = (axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in self._tiling.whole_axes)
         return int(sum(cells) * max(self._options.scales.values()))
 
-    def _start(self, value: Tensor) -> Rule:
+    def _start(self, index: int, value: Tensor) -> Rule:
+        """Lay the output out, from the first result to arrive."""
         options, context, shape = self._options, self._context, shape_of(value)
         self._workspace = workspace = Workspace(value, context.gradients)
         if dtypes.kind(workspace.dtype) == "O":
             raise SlicingError(f"windows of dtype {workspace.dtype} cannot be merged. Use StackUnslicer.")
+        self._mode = self._mode_for(dtypes.is_exact(workspace.dtype))
+        if self._mode == "vote" and context._averaged_by is not None:
+            raise SlicingError(
+                f"unslice_mode='vote' gives labels, and the outer {context._averaged_by} would average them. Give that "
+                "level unslice_mode='vote' too."
+            )
         if self._is_grid:
             frame, extents = grid_frame(options, self._mode, self._part, shape)
         else:
             frame, extents = box_frame(options, self._mode, self._part, shape, context._block)
+        frame.check(frame.locate(self._part.position_of(index)), shape)  # Before a wrong scale sizes the buffers.
         context._placed(extents, frame.inserted)
         self._frame, self._axis = frame, frame.axes[frame.sweep]
         self._whole_lengths = {axis: length for axis, _, _, length in extents}
@@ -106,27 +134,16 @@ class CanvasMerger(Merger):
             self._check_declared(frame.shape)
         may_be_whole = options.finish is None and workspace.resting_device(context._home) == workspace.device
         self._rule = _rule_for(self._mode, options.weights, frame, workspace, value, self._has_holes, may_be_whole)
-        self._finish = options.finish and Finisher(options.finish, options.owner, workspace, frame.axes, context)
-        is_doubtful = not options.is_chosen and "labels" not in settled(options.owner) and not is_traced(value)
-        if is_doubtful and isinstance(self._rule, ExactMean):
-            self._rule.on_disagreement(self._warn_of_labels)
+        finish, lengths = options.finish, self._whole_lengths
+        self._finish = None if finish is None else Finisher(finish, options.owner, workspace, lengths, context)
         is_on_host = workspace.in_place and workspace.origin.is_on_host(value)
         self._slab_cells = _SLAB_CELLS_ON_HOST if is_on_host else _SLAB_CELLS_ON_DEVICE
         may_be_sparse = context.may_skip and is_on_host and not context.gradients and context._blended_by is None
         self._reached = Reached(frame) if may_be_sparse else None
         return self._rule
 
-    def _warn_of_labels(self) -> None:
-        warn(
-            self._options.owner,
-            "labels",
-            f"{type(self._options.owner).__name__}, key {self._context.key!r}: overlapping windows give different "
-            f"values of dtype {self._workspace.dtype}, and the default unslice_mode takes their mean, which is no "
-            "label. For labels pass unslice_mode='vote' or 'crop'. If the mean is meant, pass 'avg'.",
-        )
-
     def add(self, index: int, value: Tensor) -> None:
-        rule = self._rule or self._start(value := as_tensor(value))
+        rule = self._rule or self._start(index, value := as_tensor(value))
         value = self._workspace.take(value)
         index = index if self._part is self._tiling else self._part.position_of(index)
         if isinstance(rule, CompiledBlend) and not self._has_holes:
@@ -135,7 +152,7 @@ class CanvasMerger(Merger):
             self._place(rule, index, value)
 
     def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
-        rule = self._rule or self._start(values[0] if rows is None else values[:rows])
+        rule = self._rule or self._start(indices[0], values[0] if rows is None else values[:rows])
         values = self._workspace.take(values)
         if rows is not None:
             values = self._workspace.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
@@ -190,8 +207,7 @@ class CanvasMerger(Merger):
             rule.add_run(slots, run, value)
 
     def all_skipped(self, index: int, sample: Tensor) -> None:
-        self._start(sample := as_tensor(sample))
-        self._frame.check(self._frame.locate(self._part.position_of(index)), shape_of(sample))
+        self._start(index, as_tensor(sample))
 
     def _advance(self, rule: Rule, stop: int) -> None:
         """Finish the rows before `stop`, which no later piece touches."""
@@ -233,10 +249,10 @@ class CanvasMerger(Merger):
         ):
             covered = None
         if covered is not None and self._context._blended_by is not None:
-            self._warn_of_gaps(covered)
+            self._refuse_blended_gaps(covered)
         if self._finish is not None:
-            is_whole = all(shape_of(slab)[axis] == length for axis, length in self._whole_lengths.items())
-            slab = self._finish(slab if covered is None else _filled(workspace, slab, covered, 0), is_whole)
+            scores = slab if covered is None else _filled(workspace, slab, covered, 0)
+            slab = self._finish(scores, partial(self._place_of, start, columns))
         else:
             slab = workspace.give(slab)
         if self._output is None:
@@ -245,15 +261,28 @@ class CanvasMerger(Merger):
         self._check_slab(slab, columns)
         return slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill)
 
-    def _warn_of_gaps(self, covered: Tensor) -> None:
+    def _refuse_blended_gaps(self, covered: Tensor) -> None:
         if not is_traced(covered) or any(track.has_gaps for track in self._frame.tracks):
-            warn(
-                self._options.owner,
-                "gaps",
-                f"{type(self._options.owner).__name__}, key {self._context.key!r}: its windows leave cells uncovered, "
-                f"and the outer {self._context._blended_by} mixes their fill with values that other pieces computed. "
-                "Cover every cell, swap the levels, or have the outer pieces not overlap.",
+            raise SlicingError(
+                f"its windows leave cells uncovered, and the outer {self._context._blended_by} would mix their fill "
+                "with values that other pieces computed. Cover every cell, as the default pad_mode does; or swap the "
+                "levels, or have the outer pieces not overlap."
             )
+
+    def _place_of(self, start: int, columns: Window, position: Sequence[int]) -> str:
+        """Where a cell of the finished rows lies in the whole input, in words."""
+        offsets = {**{axis: part.start or 0 for axis, part in enumerate(columns)}, self._axis: start}
+        cell = [part.start for part in self._context.block] if self._context._blocks else [0] * len(self._tiling.shape)
+        cut = list(self._tiling.axes) or list(self._options.scales)
+        for at, axis, own in zip(cut, self._frame.axes, position, strict=True):
+            step = self._tiling.axes[at].step if self._mode == "grid" else 1 / self._options.scales.get(at, Fraction(1))
+            cell[at] += int((own + offsets.get(axis, 0)) * step)
+        window = tuple(slice(at, at + 1) for at in cell)
+        piece = Piece(0, tuple(cut), window, tuple(cell), window)
+        with contextlib.suppress(SlicingError):  # An outer level need not say where its pieces lie.
+            piece = piece if self._context._to_whole is None else self._context._to_whole(piece)
+        places = (str(at) if axis in piece.axes else ":" for axis, at in enumerate(piece.origin))
+        return f"at [{', '.join(places)}] of the input"
 
     def _start_output(self, slab: Tensor) -> None:
         self._out_workspace = Workspace(slab, self._context.gradients)

@@ -17,6 +17,7 @@ from fe_slicing.geometry._windows import CropTrack, FirstTrack, WindowAxis, ceil
 from fe_slicing.merge.canvas._frame import BoxFrame, Frame, with_axes
 
 MODES = (*TAPERS, "sum", "max", "min", "vote", "crop", "first", "grid")
+BY_DTYPE = "by dtype"  # The default: "avg" for floats, and "crop" for integers and bools, which may be labels.
 OWNERS = {"crop": CropTrack, "first": FirstTrack}  # The modes that give each cell to one window.
 Extent = tuple[int, int, int, int]  # An axis of the whole output, and the count, step and length of pieces on it.
 
@@ -26,8 +27,8 @@ class CanvasOptions:
     """How one key is merged.
 
     Attributes:
-        owner: The slicer, for which checks and warnings come once.
-        mode: One of `MODES`, or `OWN_WEIGHTS`.
+        owner: The slicer, which remembers the checks that have passed.
+        mode: One of `MODES`, `BY_DTYPE` or `OWN_WEIGHTS`.
         fill: The value of cells that no piece covers.
         scales: Output cells for each input cell, by input axis.
         output_axes: From the input's cut axes and a result's shape: where those lie in the output, and which of the
@@ -35,7 +36,6 @@ class CanvasOptions:
         margins: By input axis, the cells to leave out at the inner edges of a plugin's boxes.
         finish: Applied to each finished region.
         shape: The shape that the output must have.
-        is_chosen: Whether the user named the mode.
         weights: The user's own: a function of a window's length, or an array over the cut axes.
     """
 
@@ -47,7 +47,6 @@ class CanvasOptions:
     margins: Mapping[int, int] = field(default_factory=dict)
     finish: Callable[[Tensor], Tensor] | None = None
     shape: Shape | None = None
-    is_chosen: bool = True
     weights: Any = None
 
 

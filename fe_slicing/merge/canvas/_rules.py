@@ -1,7 +1,7 @@
 """Rules: what becomes of a cell that several windows cover."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -159,6 +159,17 @@ class Blend(Rule):
         return self._backend.cast(self._divided(total, received) if self._may_skip else total, self._dtype)
 
 
+class BlendWithZeros(Blend):
+    """For a user's weights that may be 0. A value under such a weight adds nothing, even if it is NaN or infinite."""
+
+    def __init__(self, shares: Any, frame: Frame, workspace: Workspace) -> None:
+        super().__init__(shares, frame, workspace, may_skip=True, may_be_whole=False)
+
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        zero = self._workspace.scalar(0, self._workspace.dtype)
+        super().add(slots, self._backend.where(self._weight(slots) != 0, value, zero))
+
+
 class ExactMean(Rule):
     """The plain mean of integers. Weights of 1/3 would round, so it adds first and divides once."""
 
@@ -169,30 +180,8 @@ class ExactMean(Rule):
             self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
         self._cells = self._buffer("add", 0, self._float)
         self._start_tally()
-        self._largest: Buffer | None = None
-
-    def on_disagreement(self, tell: Callable[[], None]) -> None:
-        """Call `tell` for the first cell whose windows differ: there, the mean is below the largest."""
-        if len(self._frame.layers) > 1:
-            dtype = self._workspace.dtype
-            self._largest, self._tell = self._buffer("max", dtypes.extremes(dtype)[0], dtype), tell
-
-    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        super().add(slots, value)
-        if self._largest is not None:
-            self._largest.put(slots, value)
-
-    def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
-        super().add_run(slots, run, values)
-        if isinstance(self._largest, RingBuffer):
-            self._largest.put_run(slots, run, values)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         counts = self.received(start, stop) if received is None else received
         mean = self._divided(self._cells.take(start, stop), counts)
-        if self._largest is not None:
-            gap = self._backend.cast(self._largest.take(start, stop), self._float) - mean
-            if self._backend.to_numpy((gap * self._backend.cast(counts, self._float)) > 0.5).any():
-                self._largest = None
-                self._tell()
         return self._backend.cast(mean, self._workspace.supported(dtypes.mean_dtype(self._workspace.dtype)))

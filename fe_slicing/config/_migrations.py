@@ -1,0 +1,55 @@
+"""Config version 1, whose defaults have since changed. Each step names the old behaviour, so that it stays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.config._arguments import is_many, listed
+
+Arguments = Mapping[str, Any]
+
+
+def _fill_from_pad_val(given: Arguments) -> dict[str, Any]:
+    """`fill` defaulted to `pad_val`, whose dict could therefore name outputs too."""
+    pad_val, fill = given.get("pad_val", 0), given.get("fill")
+    if fill is not None and not isinstance(fill, Mapping):
+        fills = {...: fill}
+    else:
+        fills = {key: own for key, own in (fill or {}).items() if own is not None}
+    if not isinstance(pad_val, Mapping):
+        return {} if pad_val == 0 or ... in fills else {"fill": {...: pad_val, **fills} if fills else pad_val}
+    cuts = listed(given.get("slice"))
+    of_inputs = {key: own for key, own in pad_val.items() if (key in cuts if cuts else isinstance(key, int))}
+    return {"pad_val": of_inputs, "fill": fill if ... in fills else {**pad_val, **fills}}
+
+
+def _averaged(mode: Any) -> Any:
+    """A key without a mode was averaged, and a weight of 0 counted as a very small one."""
+    if isinstance(mode, Mapping):
+        return {...: "avg", **{key: _averaged(own) for key, own in mode.items()}}
+    if is_many(mode) and not (weights := np.asarray(mode, "float64")).all():
+        return np.maximum(weights / weights.max(), 1e-10 ** min(3, weights.ndim))
+    return mode
+
+
+def _sliding(given: Arguments) -> dict[str, Any]:
+    modes = {"pad_mode": given.get("pad_mode", "cover"), "unslice_mode": _averaged(given.get("unslice_mode", "avg"))}
+    return {**modes, **_fill_from_pad_val(given)}
+
+
+def _defaults(**old: Any) -> Callable[[Arguments], dict[str, Any]]:
+    return lambda given: {name: value for name, value in old.items() if name not in given}
+
+
+_STEPS: dict[str, Callable[[Arguments], dict[str, Any]]] = {
+    "SlidingSlicer": _sliding,
+    "HaloSlicer": _fill_from_pad_val,
+    "FlipSlicer": _defaults(unslice_mode="avg"),
+}
+
+
+def changes_since_version_1(cls: type, arguments: Arguments) -> dict[str, Any]:
+    """The arguments to set, for a built-in class or a subclass of one."""
+    built_ins = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("fe_slicing."))
+    return next((_STEPS[name](arguments) for name in built_ins if name in _STEPS), {})

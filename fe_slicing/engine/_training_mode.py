@@ -1,0 +1,43 @@
+"""Refusing a model that has been left in training mode, before it changes anything."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fe_slicing.backend import _registry as registry
+from fe_slicing.errors import SlicingError
+
+
+class TrainingMode:
+    """The layers within reach of a function that are in training mode, and would act on it.
+
+    Attributes:
+        is_on: Whether there are any, so that an extra call of the function could change the model.
+    """
+
+    def __init__(self, fn: Callable[..., Any], gradients: bool, workers: int) -> None:
+        parts = (part for backend in registry.loaded() if (part := registry.part_of(backend, "_training_mode")))
+        self._part: Any = next(parts, None)
+        layers = [] if self._part is None else self._part.layers_in_training(fn)
+        self.is_on, self._gradients = bool(layers), gradients
+        # Training is what gradients are for. But threads would update running statistics at the same time.
+        self._refused = [layer for layer in layers if not gradients or (workers > 1 and layer.keeps_statistics)]
+
+    def guarded(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return partial(self._watched, call) if self._refused else call
+
+    def _watched(self, call: Callable[[Any], Any], arguments: Any) -> Any:
+        with self._part.watching(self._refused, self._refuse):
+            return call(arguments)
+
+    def _refuse(self, layer: Any) -> None:
+        if layer.keeps_statistics:
+            effect, sampling = "each piece would be normalised on its own, and the running statistics would change", ""
+        else:
+            effect = "its results would not be those of inference"
+            sampling = " To sample with dropout, call eval() and then switch only the dropout on."
+        remedy = "use workers=1" if self._gradients else "pass gradients=True"
+        raise SlicingError(
+            f"{layer.name} is in training mode, so {effect}. Call model.eval() first; or, to train it, {remedy}."
+            + sampling
+        )

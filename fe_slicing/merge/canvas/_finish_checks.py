@@ -1,0 +1,166 @@
+"""Trying a `finish` on made-up regions, to see whether it works cell by cell, and what it does with NaN."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._agreement import differing, disagree, snapshot, unequal
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import Workspace, shape_of
+from fe_slicing.backend._random import keeping_random_state
+from fe_slicing.errors import SlicingError
+
+_SAMPLED_VALUES = 1 << 16  # About the size of a sample of a region, and the most in a made-up region.
+_SHORTEST_SIDE = 8  # Of a made-up region, however many channels there are.
+_CELLS_KEPT = 32
+_MOST_TRIES = 4
+
+
+class Cells:
+    """Takes cells out of regions, and runs `finish` on regions made of them.
+
+    A cell is all the values at one position of the cut axes. Arrays of cells are NumPy's, with the cut axes first.
+    """
+
+    def __init__(self, finish: Callable[[Tensor], Tensor], workspace: Workspace, lengths: dict[int, int]) -> None:
+        self._finish, self.workspace = finish, workspace
+        self._axes, self.lengths = list(lengths), list(lengths.values())
+        self._front = list(range(len(lengths)))
+
+    def _taken(self, region: Tensor, parts: Sequence[slice]) -> np.ndarray:
+        chosen = dict(zip(self._axes, parts, strict=True))
+        index = tuple(chosen.get(axis, slice(None)) for axis in range(len(shape_of(region))))
+        cells = np.moveaxis(snapshot(region[index]), self._axes, self._front)
+        return cells.reshape(-1, *cells.shape[len(self._axes) :])
+
+    def at(self, region: Tensor, position: Sequence[int]) -> np.ndarray:
+        """A list of one cell."""
+        return self._taken(region, [slice(at, at + 1) for at in position])
+
+    def step_for(self, region: Tensor) -> int:
+        shape = shape_of(region)
+        long_axes = max(1, sum(shape[axis] > 1 for axis in self._axes))
+        return math.ceil((math.prod(shape) / _SAMPLED_VALUES) ** (1 / long_axes))
+
+    def sample(self, region: Tensor, step: int | None = None) -> np.ndarray:
+        """A list of cells that are spread evenly over the region."""
+        return self._taken(region, [slice(None, None, step or self.step_for(region))] * len(self._axes))
+
+    def first_where(self, flags: Tensor) -> list[int]:
+        """The position on the cut axes of the first value that is True."""
+        found = self.workspace.backend.to_numpy(flags)
+        position = np.unravel_index(found.argmax(), found.shape)
+        return [int(position[axis]) for axis in self._axes]
+
+    def finished(self, cells: np.ndarray, dtype: str) -> np.ndarray | None:
+        """What `finish` makes of a region of these cells. None if it fails, as one may that needs its usual shape."""
+        origin, region = self.workspace.origin, np.moveaxis(cells, self._front, self._axes).copy()
+        with contextlib.suppress(Exception), np.errstate(all="ignore"), origin.no_gradients():
+            result = snapshot(self._finish(origin.cast(origin.from_numpy(region, self.workspace.origin_device), dtype)))
+            result = np.moveaxis(result, self._axes, self._front)
+            if result.shape[: len(self._axes)] == cells.shape[: len(self._axes)]:
+                return result
+        return None
+
+
+class CellByCellCheck:
+    """Refuses a `finish` under which a cell's result depends on the cells around it.
+
+    It keeps some real cells with what they became in their own regions, and tries them in other company: alone, in a
+    block of their like, and shuffled. A blank region shows nothing, so it goes on until the results have varied.
+    """
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        self._low, self._high = math.inf, -math.inf
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []
+        self._tries = 0
+
+    def before(self, slab: Tensor) -> None:
+        """Take cells from a region that `finish` is about to get, and may overwrite."""
+        cells, backend = self._cells, self._cells.workspace.backend
+        self._dtype, self._step = backend.dtype(slab), cells.step_for(slab)
+        self._sample = cells.sample(slab, self._step)
+        kind = dtypes.kind(self._dtype)
+        sizes = slab if kind == "f" else abs(slab) if kind == "c" else backend.cast(slab, "float32")
+        low, high = backend.smallest(sizes), backend.largest(sizes)
+        is_new = not (self._low <= low and high <= self._high)
+        self._low, self._high = min(self._low, low), max(self._high, high)
+        places = [cells.first_where(sizes == value) for value in (low, high) if is_new]
+        self._extremes = [(place, cells.at(slab, place)) for place in places]
+
+    def after(self, result: Tensor) -> bool:
+        """Take what that region became. Returns True if no later region needs checking."""
+        became = self._cells.sample(result, self._step)
+        changes = np.flatnonzero(unequal(became, became[:1]).reshape(len(became), -1).any(1))
+        if not self._extremes and not len(changes):
+            return False
+        chosen = [*_spread(changes), *_spread(np.arange(len(became)))]
+        found = [(cell[0], self._cells.at(result, place)[0]) for place, cell in self._extremes]
+        found += [(self._sample[at], became[at]) for at in chosen]
+        distinct = {cell.tobytes(): (cell, own) for cell, own in [*found, *self._kept]}
+        self._kept = list(distinct.values())[:_CELLS_KEPT]
+        if len(self._kept) == 1:
+            return False
+        cells, results = map(np.stack, zip(*self._kept, strict=True))
+        with keeping_random_state():
+            if self._depends_on_others(cells, results):
+                raise SlicingError(
+                    "finish gives a cell another value when other cells lie around it, but it is applied region by "
+                    "region, and so must work cell by cell. Apply a step that needs other cells, such as dividing by "
+                    "the maximum or a filter, to the merged result."
+                )
+        if not unequal(results, results[:1]).any():
+            return False
+        self._tries += 1
+        # Scaling by the minimum and maximum may leave two values as they are, so more are waited for.
+        return len(cells) > 2 or self._tries == _MOST_TRIES
+
+    def _depends_on_others(self, cells: np.ndarray, results: np.ndarray) -> bool:
+        lengths = self._cells.lengths
+        side = max(_SHORTEST_SIDE, int((_SAMPLED_VALUES / cells[0].size) ** (1 / len(lengths))))
+        box = [min(side, length) for length in lengths]
+        shuffled = np.random.default_rng(0).integers(len(cells), size=box)
+        layouts = [np.full(shape, at) for shape in ([1] * len(box), box) for at in (0, 1)]
+        wrong: set[int] = set()
+        for layout in [*layouts, shuffled]:
+            if (got := self._cells.finished(cells[layout], self._dtype)) is None:
+                continue
+            got, layout = got.reshape(layout.size, -1), layout.ravel()
+            expected = results.reshape(len(results), -1)
+            if got.shape[1] != expected.shape[1]:
+                return True
+            # All the results go in, so that the allowance for rounding follows their whole range.
+            differs = differing(np.concatenate([expected[layout], expected]), np.concatenate([got, expected]))
+            wrong.update(np.unique(layout[differs[: len(got)].any(1)]).tolist())
+        # The first two cells are the extremes. Of the others, rounding may move one across a threshold.
+        return (len(wrong) > 1 or bool(wrong & {0, 1})) and not self._is_random(cells[shuffled])
+
+    def _is_random(self, region: np.ndarray) -> bool:
+        first, *others = (self._cells.finished(region, self._dtype) for _ in range(8))
+        return any(disagree(first, other) for other in others)
+
+
+def _spread(indices: np.ndarray) -> list[int]:
+    """A few of them, from the first to the last."""
+    return indices[np.linspace(0, len(indices) - 1, min(len(indices), _CELLS_KEPT // 3)).astype(int)].tolist()
+
+
+def hides_nan(cells: Cells, slab: Tensor, position: Sequence[int]) -> bool:
+    """Whether `finish` makes labels, and gives this cell, which has NaN, one that real scores get too."""
+    dtype, cell = cells.workspace.backend.dtype(slab), cells.at(slab, position)[0]
+    huge = min(float(np.finfo(cell.dtype).max), 1e38)
+    stand_ins = [np.where(np.isnan(cell), cell.dtype.type(value), cell) for value in (-huge, 0, 0.37, 0.73, huge)]
+    with keeping_random_state():
+        regions = (np.reshape(one, (1,) * len(position) + one.shape) for one in (cell, np.zeros_like(cell), *stand_ins))
+        label, *others = (cells.finished(region, dtype) for region in regions)
+    if label is None or any(other is None for other in others):
+        return False
+    if label.dtype.kind in "fc" and not all(np.array_equal(one, np.round(one)) for one in (label, *others)):  # type: ignore[arg-type]
+        return False
+    # A cast turns NaN into 0, or into the lowest value of a wide integer.
+    is_cast = label.dtype.kind == "i" and label.itemsize >= 4 and (label == np.iinfo(label.dtype).min).any()
+    return bool(is_cast or not label.any() or any(np.array_equal(label, other) for other in others))  # type: ignore[arg-type]
