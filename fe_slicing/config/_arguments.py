@@ -1,5 +1,6 @@
 """Checks that constructors share."""
 
+import math
 import operator
 import re
 from collections.abc import Iterable, Mapping
@@ -80,4 +81,6 @@ def parse_memory(memory: Any) -> int:
     if match is None:
         raise SlicingError(f"memory={memory!r} is not a size. Give one such as '256MB', '2GiB' or a number of bytes.")
     power = " kmgt".index((match[2] or " ").lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if math.isinf(size := float(match[1]) * (1024 if match[3] else 1000) ** power):
+        raise SlicingError(f"memory={memory!r} is above the limit of what a float holds. Give a size such as '2GB'.")
+    return int(size)

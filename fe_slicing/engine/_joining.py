@@ -143,12 +143,15 @@ def _numbers(piece: Read) -> list[np.ndarray]:
 
 
 def _most_unlike(group: Group) -> list[Read]:
-    """The pieces with the lowest and the highest total, in their order; or else the first and the last."""
+    """The two pieces with the lowest and the highest total, in their order. Blank pieces come last for that."""
     pieces = [piece_of(group, member) for member in range(len(group))]
+    numbers = list(map(_numbers, pieces))
+    members = [at for at, arrays in enumerate(numbers) if any((own != own.flat[:1]).any() for own in arrays)]
+    members = members if len(members) > 1 else list(range(len(pieces)))
     with np.errstate(all="ignore"):
-        totals = np.nan_to_num([sum(array.real.sum(dtype="float64") for array in _numbers(own)) for own in pieces])
+        totals = np.nan_to_num([sum(own.real.sum(dtype="float64") for own in numbers[at]) for at in members])
     chosen = sorted({int(totals.argmin()), int(totals.argmax())})
-    return [pieces[member] for member in (chosen if len(chosen) == 2 else (0, -1))]
+    return [pieces[members[at]] for at in (chosen if len(chosen) == 2 else (0, -1))]
 
 
 def _contrast(one: Read, other: Read) -> int:

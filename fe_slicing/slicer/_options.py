@@ -1,9 +1,10 @@
 """Arguments that are given per key, per axis, or both."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Number, Real
+from numbers import Number, Rational, Real
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ def number(value: Any, name: str) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, Number):
         raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if isinstance(value, Rational) and abs(value) > sys.float_info.max:
+        raise SlicingError(f"{name} is above the limit of {sys.float_info.max:.1e}. Give a number that a float holds.")
     return value
 
 
@@ -84,7 +87,7 @@ def fraction(value: Any, name: str) -> Fraction:
     """The simple fraction that a number stands for, so that 0.1 is a tenth exactly."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not np.isfinite(float(value)):
+    if not np.isfinite(float(number(value, name))):
         raise SlicingError(f"{name} must be finite, but got {value!r}.")
     return value if isinstance(value, Fraction) else Fraction(float(value)).limit_denominator(10**6)
 

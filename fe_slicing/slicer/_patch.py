@@ -11,10 +11,12 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._patches import PatchPlan, random_starts
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, check_padding, note_own_draws
+from fe_slicing.geometry._plan import Plan, PlanContext, check_padding, note_own_draws
 from fe_slicing.slicer._base import Keys
 from fe_slicing.slicer._options import fraction, numbered, sizes
 from fe_slicing.slicer._sized import SizedSlicer
+
+_MOST_PATCHES = 1_000_000
 
 
 @with_state("minibatch_size", "_plans_drawn")
@@ -58,7 +60,8 @@ class PatchSlicer(SizedSlicer):
         self._fe_foreground = None if foreground is None else key(foreground, "foreground")
         self._fe_seed = None if seed is None else integer(seed, "seed", 0)
         self._plans_drawn = [0]  # A checkpoint keeps it, and a copy that goes by position shares it.
-        check_count(self._fe_count)
+        if self._fe_count > _MOST_PATCHES:
+            raise SlicingError(f"count={count:,} is above the limit of {_MOST_PATCHES:,} patches from each batch.")
         if not 0 <= share <= 1:
             raise SlicingError(f"share must be from 0 to 1, but got {share!r}. For a third, give 1 / 3.")
         if foreground is None and share not in (0, 0.5):

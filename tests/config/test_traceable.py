@@ -42,7 +42,9 @@ def test_a_slicer_that_has_been_used_by_hand_still_pickles():
 
 def test_the_first_config_format_still_opens():
     rebuilt = fs.from_config(json.loads((Path(__file__).parents[1] / "data" / "config_v1.json").read_text()))
-    inner = fs.SlidingSlicer((-1, 4), overlap=0.5, scale={0: Fraction(1, 2)}, fill=float("inf"))
+    inner = fs.SlidingSlicer(
+        (-1, 4), pad_mode="cover", unslice_mode="avg", overlap=0.5, scale={0: Fraction(1, 2)}, fill=float("inf")
+    )
     assert rebuilt == fs.NestedSlicer(fs.ConcatSlicer(2, mode={"eval"}), inner)
 
 
@@ -80,7 +82,7 @@ def test_a_lambda_is_described_and_named_in_the_error():
     [
         {"version": 1, "class": "this.s", "arguments": {}},
         {"version": 1, "class": "os.system", "arguments": {"command": "true"}},
-        {"version": 2, "class": "fe_slicing.SumUnslicer", "arguments": {}},
+        {"version": 3, "class": "fe_slicing.SumUnslicer", "arguments": {}},
         {"version": 1, "class": "fe_slicing.SumUnslicer"},
         {"version": 1, "class": "fe_slicing.SumUnslicer", "arguments": {"unslice": {"$tuple": 3}}},
     ],

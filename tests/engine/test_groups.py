@@ -76,7 +76,7 @@ def test_auto_lets_other_errors_and_the_last_one_through():
         calls.append(len(x))
         raise error
 
-    tiled = fs.sliced(model, fs.ConcatSlicer(1), slices_per_call="auto")
+    tiled = fs.sliced(model, fs.ConcatSlicer(1), slices_per_call="auto", join="concat")
     with pytest.raises(torch.OutOfMemoryError) as caught:
         tiled(np.ones(4), torch.OutOfMemoryError("CUDA out of memory"))
     assert "use smaller pieces" in caught.value.__notes__[-1]

@@ -48,15 +48,60 @@ def test_store_refuses_it_too(margin, tmp_path):
         tiled.store(tmp_path / "out.npy", np.pad(PHOTOGRAPH[100:196, 200:296], ((margin, 0), (0, 0))))
 
 
-def test_the_check_is_made_once_and_only_where_axis_0_is_in_doubt():
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x - x.mean(),
+        lambda x: x / x.sum(),
+        lambda x: (x - x.min()) / (np.ptp(x) + 1e-6),
+        lambda x: (x > x.mean()).astype("uint8"),
+        lambda x: x + x[0],
+    ],
+)
+@pytest.mark.parametrize("pad_calls", [False, True])
+@pytest.mark.parametrize("data", ["alike", "blank ends"])
+def test_mixing_is_seen_along_a_real_batch_axis_too(model, pad_calls, data):
+    x = abs(noise(1, 1, 256, 1024)) + 1
+    if data == "blank ends":
+        x[..., :256] = x[..., -256:] = 1
+    tiled = fs.sliced(model, fs.SlidingSlicer((..., 256, 256)), slices_per_call=4, pad_calls=pad_calls)
+    with pytest.raises(fs.SlicingError, match="slices_per_call changes the output"):
+        tiled(x)
+
+
+def test_a_model_that_takes_only_batches_or_only_full_ones_is_checked():
+    def model(x, sizes):
+        assert x.ndim == 3 and len(x) in sizes
+        return x - x.mean()
+
+    for sizes in ((1, 2, 4), (4,)):
+        with pytest.raises(fs.SlicingError, match="slices_per_call changes the output"):
+            fs.sliced(model, fs.AxisSlicer(0), slices_per_call=4)(noise(4, 3, 3), sizes)
+
+
+def test_rows_that_only_happen_to_be_as_many_as_the_pieces_are_refused():
+    x = np.zeros((4, 6))
+    x[0, :3] = x[2, 4] = 1
+    with pytest.raises(fs.SlicingError, match="cannot be split by piece"):
+        fs.sliced(lambda b: np.argwhere(b)[:, 1], [fs.ConcatSlicer(1), fs.StackUnslicer()], slices_per_call=4)(x)
+    for size in (2, 3):
+        with pytest.raises(fs.SlicingError, match="cannot be split by piece|slices_per_call changes"):
+            fs.sliced(lambda b: b.sum(0), [fs.ConcatSlicer(1), fs.SumUnslicer()], slices_per_call=size)(noise(6, size))
+
+
+def test_the_check_is_made_once_and_not_under_a_join():
     model, x = Recorder(), noise(2, 8, 8)
     tiled = fs.sliced(model, fs.SlidingSlicer((-1, 4, 4)), slices_per_call=4)
     same(tiled(x), x)
     same(tiled(x), x)
     assert [shape[0] for shape in model.shapes] == [4, 2, 2, 8, 8]
-    for slicer, options in [(fs.SlidingSlicer((-1, -1, 2)), {}), (fs.SlidingSlicer((-1, 4, 4)), {"join": "concat"})]:
-        fs.sliced(model := Recorder(), slicer, slices_per_call=4, **options)(x)
-        assert len(model.calls) == 1
+    fs.sliced(model := Recorder(), fs.SlidingSlicer((-1, 4, 4)), slices_per_call=4, join="concat")(x)
+    assert len(model.calls) == 1
+
+
+def test_a_model_may_squeeze_a_batch_of_one():
+    x = noise(4, 3)
+    same(fs.sliced(lambda b: b[:, :1].squeeze(), fs.ConcatSlicer(1), slices_per_call=2)(x), x[:, 0])
 
 
 def test_models_that_are_right_as_they_are_keep_working():
@@ -82,10 +127,11 @@ def test_the_check_changes_neither_a_random_stream_nor_running_statistics():
     assert norm.num_batches_tracked == 2
 
 
-def test_another_shape_alone_is_warned_of():
-    with pytest.warns(fs.SlicingWarning, match=r"shape \(5,\), but alone with \(3,\)"):
-        result = fs.sliced(lambda batch: batch.sum(1), fs.AxisSlicer(0), slices_per_call=2)(x := noise(4, 3, 5))
-    close(result, x.sum(1))
+def test_another_shape_alone_is_refused_until_join_says_which_is_meant():
+    x = noise(4, 3, 5)
+    with pytest.raises(fs.SlicingError, match=r"shape \(5,\), but alone with \(3,\)"):
+        fs.sliced(lambda batch: batch.sum(1), fs.AxisSlicer(0), slices_per_call=2)(x)
+    close(fs.sliced(lambda batch: batch.sum(1), fs.AxisSlicer(0), slices_per_call=2, join="stack")(x), x.sum(1))
 
 
 @every_backend
@@ -159,17 +205,28 @@ def test_the_check_leaves_a_training_network_as_it_was():
     same(trained(), trained(join="stack"))
 
 
-@pytest.mark.parametrize("record", [lambda v: {"value": v[None]}, lambda v: np.full((1, 4), v)])
-def test_a_list_with_an_entry_for_each_sample_is_warned_of(record):
-    slicers = [fs.ConcatSlicer(2), fs.ConcatUnslicer()]
+@pytest.mark.parametrize(
+    "record", [lambda v: {"value": v[None]}, lambda v: np.full((1, 4), v), lambda v: np.full(2, v), float]
+)
+@pytest.mark.parametrize(
+    ("size", "options"), [(2, {}), (1, {}), (1, {"slices_per_call": 2, "join": "concat"}), (1, {"slices_per_call": 2})]
+)
+def test_a_list_with_an_entry_for_each_sample_is_refused(record, size, options):
+    slicers, x = [fs.ConcatSlicer(size), fs.StackUnslicer()], np.arange(4.0)
+    refusal = "an entry for each of the call's.*dtype=object|cannot be split by piece"
     for model in (lambda x: list(map(record, x)), lambda x: {"found": list(map(record, x))}):
-        with pytest.raises(fs.SlicingWarning, match="as many entries as the call had samples.*dtype=object"):
-            fs.sliced(model, slicers)(np.arange(4))
-    network = fs.Network(
-        [fs.ModelOp(model, "x", "y")], slicers=[fs.ConcatSlicer(2, 0, "x", None), fs.ConcatUnslicer("y")]
-    )
-    with pytest.raises(fs.SlicingWarning, match="The key 'y' has a list"):
-        network.transform({"x": np.arange(4)}, "infer")
+        with pytest.raises(fs.SlicingError, match=refusal):
+            fs.sliced(model, slicers, **options)(x)
+    slicers = [fs.ConcatSlicer(size, 0, "x", None), fs.StackUnslicer("y")]
+    with pytest.raises(fs.SlicingError, match=refusal):
+        fs.Network([fs.ModelOp(model, "x", "y")], slicers=slicers, **options).transform({"x": x}, "infer")
+
+
+def test_a_list_of_outputs_may_be_as_long_as_a_piece():
+    slicers, x = [fs.ConcatSlicer(2), fs.MeanUnslicer()], noise(4, 6)
+    level, profile = fs.sliced(lambda x: [x.mean(), x.mean(0)], slicers)(x)
+    close(level, x.mean())
+    close(profile, x.mean(0))
 
 
 def test_records_in_an_array_come_back_in_order_and_feature_maps_as_a_list():

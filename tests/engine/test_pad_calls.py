@@ -32,7 +32,7 @@ def test_an_onnx_session_with_a_fixed_batch_runs_over_a_photograph():
 def test_every_call_is_full(backend, join, shape, length):
     x, model = noise(2, 1, length), Recorder(np.square)
     close(run(model, fs.SlidingSlicer((..., 4)), x, backend, slices_per_call=4, join=join, pad_calls=True), x * x)
-    assert model.shapes == [shape] * -(-length // 16)
+    assert model.shapes == [shape] * (-(-length // 16) + 3 * (join is None))  # The check of joining makes three.
 
 
 def test_the_filler_counts_in_no_result():
@@ -91,8 +91,10 @@ def test_joining_is_still_checked_with_full_calls():
     assert set(model.shapes) == {(12,)}
     with pytest.raises(fs.SlicingError, match="slices_per_call changes the output"):
         tiled(lambda x: x - x.mean())(x)
-    with pytest.warns(fs.SlicingWarning, match="copies of the only piece"):
-        tiled(identity)(x[:4])
+    same(tiled(identity)(x[:4]), x[:4])
+    for length in (4, 4000):
+        with pytest.raises(fs.SlicingError, match="slices_per_call changes the output"):
+            tiled(lambda x: x / x.sum())(np.ones(length))
 
 
 def test_auto_is_refused():

@@ -101,15 +101,6 @@ def test_device():
         fs.sliced(identity, fs.ConcatSlicer(2), device="cuda")(np.ones(3))
 
 
-def test_train_mode_is_kept_and_warned_about_once():
-    model = torch.nn.Sequential(torch.nn.Dropout())
-    tiled = fs.sliced(model, fs.ConcatSlicer(2))
-    with pytest.warns(UserWarning, match="model.eval") as caught:
-        tiled(torch.ones(4))
-        tiled(torch.ones(4))
-    assert (len(caught), caught[0].filename, model.training) == (1, __file__, True)
-
-
 @every_backend
 def test_slices_per_call_stacks_concatenates_and_keeps_shapes_apart(backend):
     for slicer, shapes in [

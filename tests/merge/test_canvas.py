@@ -103,7 +103,8 @@ def test_constants_come_back(backend, value, rule):
 @every_backend
 def test_integer_results(backend):
     x = np.full(8, 200, "uint8")
-    same(run(identity, fs.SlidingSlicer((4,), 2), x, backend), np.full(8, 200, "float32"))
+    same(run(identity, fs.SlidingSlicer((4,), 2), x, backend), x)
+    same(run(identity, fs.SlidingSlicer((4,), 2, unslice_mode="avg"), x, backend), np.full(8, 200, "float32"))
     assert run(identity, fs.SlidingSlicer((4,), 2, unslice_mode="sum"), x, backend).tolist() == [
         200,
         200,
@@ -122,7 +123,7 @@ def test_integer_results(backend):
 
 def test_the_widest_integers():
     x = np.full(9, 2**62 + 2**10)
-    same(fs.sliced(identity, fs.SlidingSlicer((3,), 1))(x), x.astype("float64"))
+    same(fs.sliced(identity, fs.SlidingSlicer((3,), 1, unslice_mode="avg"))(x), x.astype("float64"))
     with pytest.raises(fs.SlicingError, match="overflows int64"):
         fs.sliced(identity, fs.SlidingSlicer((3,), 1, unslice_mode="sum"))(x)
 

@@ -320,10 +320,10 @@ def test_a_merger_is_told_that_every_piece_was_skipped(nests):
     assert told == [(4,)]
 
 
-def test_a_merger_that_needs_a_piece_gets_zeros_and_a_warning():
+def test_a_merger_that_needs_a_piece_is_refused_when_none_ran():
     unslicer = counting(add=lambda self, index, value: self.seen.append(value), result=lambda self: self.seen[-1])
-    with pytest.warns(fs.SlicingWarning, match="every piece was skipped"):
-        same(fs.sliced(np.exp, [fs.SlidingSlicer((4,), skip=lambda piece: True), unslicer])(np.ones(8)), np.zeros(4))
+    with pytest.raises(fs.SlicingError, match="every piece was skipped.*all_skipped"):
+        fs.sliced(np.exp, [fs.SlidingSlicer((4,), skip=lambda piece: True), unslicer])(np.ones(8))
 
 
 @pytest.mark.parametrize("borrows", [False, True])
@@ -390,9 +390,9 @@ def test_an_inner_skip_under_a_plugin_that_overlaps_is_warned_of():
 
 
 @pytest.mark.parametrize("outer", [fs.SlidingSlicer((6,), 2), FromScratch((6,)), fs.FlipSlicer(0)], ids=repr)
-def test_gaps_that_an_outer_level_blends_are_warned_of(outer):
+def test_gaps_that_an_outer_level_blends_are_refused(outer):
     for inner in (fs.SlidingSlicer((4,), pad_mode="drop"), with_boxes([((0, 2),), ((3, 6),)], (4,))):
-        with pytest.warns(fs.SlicingWarning, match="leave cells uncovered"):
+        with pytest.raises(fs.SlicingError, match="leave cells uncovered"):
             fs.sliced(identity, fs.NestedSlicer(outer, inner))(np.ones(10))
     same(fs.sliced(identity, fs.NestedSlicer(outer, Spread((4,))))(x := np.ones(10, "float32")), x)
     apart = fs.NestedSlicer(fs.ConcatSlicer(5), fs.SlidingSlicer((4,), pad_mode="drop"))

@@ -20,14 +20,15 @@ def pooled(x):
 @pytest.mark.parametrize("case", CASES)
 def test_fastestimator_cases(backend, case):
     x = np.arange(np.prod(case["shape"]), dtype="float32").reshape(case["shape"])
-    slicer = fs.SlidingSlicer(slice="x", **case["args"])
+    arguments = {**case["args"], "fill": case["args"]["pad_val"]}  # FastEstimator fills gaps with its pad_val.
+    slicer = fs.SlidingSlicer(slice="x", **arguments)
     pieces = slicer._slice_batch(fs.to_tensor(x, backend))
     found = [{"shape": list(p.shape), "first": p.flat[0], "last": p.flat[-1]} for p in map(fs.to_number, pieces)]
     assert found == case["pieces"]
     expected = np.reshape(case["merged"], case["shape"])
     close(slicer._unslice_batch([piece + 100 * i for i, piece in enumerate(pieces)], "x"), expected, 1e-6)
     offsets = iter(range(0, 10_000, 100))
-    close(run(lambda piece: piece + next(offsets), fs.SlidingSlicer(**case["args"]), x, backend), expected, 1e-6)
+    close(run(lambda piece: piece + next(offsets), fs.SlidingSlicer(**arguments), x, backend), expected, 1e-6)
 
 
 @every_backend
@@ -116,7 +117,7 @@ def test_unslice_shape():
 def test_squeeze_window(backend, slices_per_call):
     x, model = noise(2, 3, 5, 7), Recorder(lambda p: p[:, :1].repeat(2, -1))
     slicer = fs.SlidingSlicer((-1, -1, 1, 4), squeeze_window=True, scale=2)
-    close(run(model, slicer, x, backend, slices_per_call=slices_per_call), x[:, :1].repeat(2, -1))
+    close(run(model, slicer, x, backend, slices_per_call=slices_per_call, join="concat"), x[:, :1].repeat(2, -1))
     assert model.shapes[0] == (2 * slices_per_call, 3, 4)
 
 

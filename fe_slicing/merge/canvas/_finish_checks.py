@@ -14,8 +14,9 @@ from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.errors import SlicingError
 
 _SAMPLED_VALUES = 1 << 16  # About the size of a sample of a region, and the most in a made-up region.
-_SHORTEST_SIDE = 8  # Of a made-up region, however many channels there are.
+_SHORTEST_SIDE = 8  # Of a made-up region, however thin the real ones are, and however many channels they have.
 _CELLS_KEPT = 32
+_CELLS_ALONE = 6
 _MOST_TRIES = 4
 
 
@@ -40,10 +41,12 @@ class Cells:
         """A list of one cell."""
         return self._taken(region, [slice(at, at + 1) for at in position])
 
+    def lengths_of(self, region: Tensor) -> list[int]:
+        return [shape_of(region)[axis] for axis in self._axes]
+
     def step_for(self, region: Tensor) -> int:
-        shape = shape_of(region)
-        long_axes = max(1, sum(shape[axis] > 1 for axis in self._axes))
-        return math.ceil((math.prod(shape) / _SAMPLED_VALUES) ** (1 / long_axes))
+        long_axes = max(1, sum(length > 1 for length in self.lengths_of(region)))
+        return math.ceil((math.prod(shape_of(region)) / _SAMPLED_VALUES) ** (1 / long_axes))
 
     def sample(self, region: Tensor, step: int | None = None) -> np.ndarray:
         """A list of cells that are spread evenly over the region."""
@@ -83,7 +86,7 @@ class CellByCellCheck:
         """Take cells from a region that `finish` is about to get, and may overwrite."""
         cells, backend = self._cells, self._cells.workspace.backend
         self._dtype, self._step = backend.dtype(slab), cells.step_for(slab)
-        self._sample = cells.sample(slab, self._step)
+        self._sample, self._lengths = cells.sample(slab, self._step), cells.lengths_of(slab)
         kind = dtypes.kind(self._dtype)
         sizes = slab if kind == "f" else abs(slab) if kind == "c" else backend.cast(slab, "float32")
         low, high = backend.smallest(sizes), backend.largest(sizes)
@@ -120,11 +123,12 @@ class CellByCellCheck:
         return len(cells) > 2 or self._tries == _MOST_TRIES
 
     def _depends_on_others(self, cells: np.ndarray, results: np.ndarray) -> bool:
-        lengths = self._cells.lengths
-        side = max(_SHORTEST_SIDE, int((_SAMPLED_VALUES / cells[0].size) ** (1 / len(lengths))))
-        box = [min(side, length) for length in lengths]
+        side = int((_SAMPLED_VALUES / cells[0].size) ** (1 / len(self._lengths)))
+        sides = (max(_SHORTEST_SIDE, min(side, length)) for length in self._lengths)
+        box = list(map(min, sides, self._cells.lengths))
         shuffled = np.random.default_rng(0).integers(len(cells), size=box)
-        layouts = [np.full(shape, at) for shape in ([1] * len(box), box) for at in (0, 1)]
+        layouts = [np.full([1] * len(box), at) for at in range(min(len(cells), _CELLS_ALONE))]
+        layouts += [np.full(box, 0), np.full(box, 1)]
         wrong: set[int] = set()
         for layout in [*layouts, shuffled]:
             if (got := self._cells.finished(cells[layout], self._dtype)) is None:
@@ -136,8 +140,9 @@ class CellByCellCheck:
             # All the results go in, so that the allowance for rounding follows their whole range.
             differs = differing(np.concatenate([expected[layout], expected]), np.concatenate([got, expected]))
             wrong.update(np.unique(layout[differs[: len(got)].any(1)]).tolist())
-        # The first two cells are the extremes. Of the others, rounding may move one across a threshold.
-        return (len(wrong) > 1 or bool(wrong & {0, 1})) and not self._is_random(cells[shuffled])
+        # The first two cells are the extremes. Among many others, rounding may move one across a threshold.
+        is_rounding = len(wrong) == 1 and min(wrong) > 1 and len(cells) > _CELLS_ALONE
+        return bool(wrong) and not is_rounding and not self._is_random(cells[shuffled])
 
     def _is_random(self, region: np.ndarray) -> bool:
         first, *others = (self._cells.finished(region, self._dtype) for _ in range(8))
