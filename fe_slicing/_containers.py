@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.errors import warn
+from fe_slicing.errors import SlicingError
 
 Entries = dict[Any, Any]
 Rebuild = Callable[[Entries], Any]
@@ -119,30 +119,54 @@ class _Rebuilder:
         )
         self._derived: list[str] = []
         self._doubtful: list[str] = []  # They may have been computed from the entries, and not fit others.
-        self._renewed: list[str] = []  # Likewise, but the constructor starts them afresh.
+        self._computed: list[str] = []  # They were, and the constructor cannot compute them again.
+        self._renewed: list[str] = []  # They may have been, but the constructor starts them afresh.
+        self._alters_entries = False
         fields = getattr(self._kind, "__dataclass_fields__", ())
         extras = [n for n, v in self._kept.items() if v is not None and n not in fields and n != "default_factory"]
         if extras and not self._is_opaque:
             self._sort_out(extras, entries)
 
     def _sort_out(self, extras: list[str], entries: Entries) -> None:
-        """Only the constructor knows what it derives. It is trusted if, on copies, it leaves the entries alone."""
+        """Only the constructor knows what it derives, so it is tried on copies of the entries."""
         self._shapes, made = _shapes(entries), None
         with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
             trial = self._constructed(_protected(entries))
-            if _same(children(trial), entries):
-                found = _attributes(trial)
-                self._derived = [name for name in extras if name in found and _same(found[name], self._kept[name])]
-                made = found
+            found, self._alters_entries = _attributes(trial), not _same(children(trial), entries)
+            # If it alters the entries again, an array that it derives belongs to the altered ones.
+            self._derived = [
+                name
+                for name in extras
+                if name in found
+                and _same(found[name], self._kept[name])
+                and not (self._alters_entries and _has_array(found[name]))
+            ]
+            made = found
         self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
         left = [name for name in extras if name in self._kept and not isinstance(self._kept[name], str | bool)]
-        if made is None:
-            self._doubtful = left
-            return
-        # What the constructor takes as an argument, or sets to something, is a setting. The rest may be a cache.
+        # What the constructor takes as an argument is a setting, unless it is an array.
         arguments = inspect.signature(self._kind.__init__).parameters
-        self._renewed = [name for name in left if _is_blank(made.get(name)) and name.lstrip("_") not in arguments]
-        self._doubtful = [name for name in left if name not in self._renewed and _has_array(self._kept[name])]
+        left = [name for name in left if name.lstrip("_") not in arguments or _has_array(self._kept[name])]
+        own = [name for name in left if name.lstrip("_") not in arguments]
+        if made is not None and not self._alters_entries:
+            self._renewed = [name for name in own if _is_blank(made.get(name))]  # Such as a cache.
+            left = [name for name in left if _has_array(self._kept[name])]
+        elif made is not None:
+            self._renewed = [name for name in own if name in made and _is_blank(made[name])]
+            if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what came out otherwise is theirs.
+                self._computed = [name for name in own if name in made]
+        self._doubtful = [name for name in left if name not in self._renewed]
+
+    def _refuse_stale(self, entries: Entries) -> None:
+        """An attribute with a length that the entries no longer have was made for the old entries."""
+        lost = _lost_lengths(self._shapes, _shapes(entries))
+        stale = [name for name in self._doubtful if name in self._computed or _lengths_in(self._kept[name]) & lost]
+        if stale and lost:
+            raise SlicingError(
+                f"A {self._kind.__name__} is cut or merged, but its attributes {stale} belong to the arrays that it "
+                "had, and its constructor cannot make them again. If they depend on the arrays, make them properties. "
+                "If not, make them fields or class attributes."
+            )
 
     def _constructed(self, entries: Entries) -> Any:
         kind = self._kind
@@ -158,7 +182,10 @@ class _Rebuilder:
             return self._constructed(entries)
         is_stale = bool(self._doubtful or self._renewed) and self._shapes != _shapes(entries)
         anew = [*self._derived, *(self._renewed if is_stale else ())]
-        made, fresh = bare(self._kind, entries), _attributes(self._constructed(entries)) if anew else {}
+        if is_stale:
+            self._refuse_stale(entries)
+        given = _protected(entries) if anew and self._alters_entries else entries
+        made, fresh = bare(self._kind, entries), _attributes(self._constructed(given)) if anew else {}
         if self._is_own_dict:
             object.__setattr__(made, "__dict__", made)
         for name, value in {
@@ -168,14 +195,6 @@ class _Rebuilder:
             **{name: store(entries) for name, store in self._stores.items()},
         }.items():
             object.__setattr__(made, name, value)
-        if is_stale and self._doubtful:
-            warn(
-                self,
-                "stale",
-                f"A {self._kind.__name__} is cut or merged, but its attributes {self._doubtful} are carried over as "
-                "they were, since its constructor cannot make them again. If they depend on the arrays, make "
-                "them properties; if not, make them fields or class attributes.",
-            )
         return made
 
 
@@ -190,6 +209,23 @@ def _holds(value: Any, entries: Entries) -> bool:
 
 def _shapes(value: Any) -> Any:
     return list(map(_shapes, children(value).values())) if _is_walked(value) else getattr(value, "shape", None)
+
+
+def _lost_lengths(old: Any, new: Any) -> set[int]:
+    """The lengths that have changed between two results of `_shapes`."""
+    if isinstance(old, list):
+        pairs = zip(old, new, strict=False) if isinstance(new, list) else ()
+        return {length for pair in pairs for length in _lost_lengths(*pair)}
+    if old is None or new is None or isinstance(new, list):
+        return set()
+    return {a for a, b in zip(old, new, strict=True) if a != b} if len(old) == len(new) else set(old)
+
+
+def _lengths_in(value: Any) -> set[int]:
+    """The numbers in an attribute that may be the length of an axis."""
+    if _is_walked(value):
+        return {len(parts := children(value))}.union(*map(_lengths_in, parts.values()))
+    return {int(value)} if isinstance(value, int | np.integer) else set(getattr(value, "shape", ()))
 
 
 def _is_walked(value: Any) -> bool:

@@ -133,7 +133,7 @@ def test_a_dict_with_attribute_access(look_up):
     same(fs.sliced(identity, CHUNKS)(type(config)(x=X)).x, X)
 
 
-def test_an_argument_of_the_constructor_is_kept_and_an_array_made_from_one_is_warned_of():
+def test_an_argument_of_the_constructor_is_kept_and_an_array_made_from_one_is_refused():
     class Heads(list):
         def __init__(self, items=(), names=None):
             super().__init__(items)
@@ -148,7 +148,7 @@ def test_an_argument_of_the_constructor_is_kept_and_an_array_made_from_one_is_wa
             self.mask = self.x > level
 
     assert fs.sliced(lambda x: Heads([x], ["only"]), CHUNKS)(X).names == ["only"]
-    with pytest.raises(fs.SlicingWarning, match=r"\['mask'\] are carried over"):
+    with pytest.raises(fs.SlicingError, match=r"\['mask'\] belong to the arrays"):
         fs.sliced(lambda batch: batch.x, CHUNKS)(Masked(X, 9.0))
 
 
@@ -174,13 +174,55 @@ def test_a_cache_is_not_carried_over_to_a_piece():
     same(fs.sliced(model, CHUNKS)(given), whole)
 
 
-def test_an_attribute_that_may_go_stale_is_warned_of():
+def test_a_length_is_derived_again_by_a_constructor_that_also_scales():
     class Both(Counted):
         def __post_init__(self):
             self.x, self.rows = self.x / 255, len(self.x)
 
-    with pytest.raises(fs.SlicingWarning, match=r"Both is cut or merged, but its attributes \['rows'\]"):
-        fs.sliced(lambda batch: batch.x, CHUNKS)(Both(X))
+    given, seen = Both(X), []
+    given.gain = 0.5
+    result = fs.sliced(lambda batch: seen.append((batch.rows, batch.gain)) or batch, CHUNKS)(given)
+    assert (seen, result.rows) == ([(2, 0.5), (2, 0.5), (1, 0.5)], 5)
+    close(result.x, X / 255)
+
+
+class WithMean(Counted):
+    def __post_init__(self):
+        self.x = self.x / 255
+        self.mean = float(self.x.mean())
+
+
+class InPlaceWithShape(Counted):
+    def __post_init__(self):
+        self.x /= 255
+        self.size = self.x.shape
+
+
+class WithNames(dict):
+    def __init__(self, x, prefix):
+        super().__init__(x=x)
+        self.names = [f"{prefix}{row}" for row in range(len(x))]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"), [(WithMean, "mean"), (InPlaceWithShape, "size"), (lambda x: WithNames(x, "row"), "names")]
+)
+def test_an_attribute_that_would_go_stale_is_refused(make, name):
+    with pytest.raises(fs.SlicingError, match=rf"is cut or merged, but its attributes \['{name}'\]"):
+        fs.sliced(lambda batch: 0 * X[:1], CHUNKS)(make(X.copy()))
+    with pytest.raises(fs.SlicingError, match=name):
+        fs.sliced(make, CHUNKS)(X)
+
+
+def test_settings_are_kept_where_the_constructor_cannot_be_run():
+    class Configured(dict):
+        def __init__(self, x, classes):
+            super().__init__(x=x)
+            self.classes, self.version, self.weights = classes, 7, np.ones(4)
+
+    result = fs.sliced(identity, CHUNKS)(Configured(X, 5))
+    assert (result.classes, result.version, result.weights.shape) == (5, 7, (4,))
+    same(result["x"], X)
 
 
 def test_the_libraries_own_containers():

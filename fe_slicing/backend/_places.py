@@ -73,15 +73,29 @@ def as_tensor(x: Any) -> Tensor:
         return x
     if is_lazy(x) and not hasattr(x, "__array__"):
         x = x[(slice(None),) * len(x.shape)]
-        return native(_on_host(x)) if is_lazy(x) else as_tensor(x)
+        return native(_on_host(x)) if is_lazy(x) else as_tensor(without_mask(x))
     if isinstance(x, Number | str | bytes | list | tuple) or is_lazy(x) or (hasattr(x, "__array__") and not kind_of(x)):
         return native(_on_host(x))
     return backend_of(x)  # Raises.
 
 
+def without_mask(part: Any) -> Any:
+    """A part that was read from a lazy array. netCDF4 gives a masked array even where nothing is masked."""
+    if not isinstance(part, np.ma.MaskedArray):
+        return part
+    if np.ma.is_masked(part):
+        raise TypeError(
+            "This lazy array has masked cells, which would pass for values. Give them a value first, as with "
+            "dask.array.ma.filled(x, value); or open the file with xarray, which makes them NaN."
+        )
+    return part.data
+
+
 def _on_host(x: Any) -> np.ndarray:
+    if hasattr(type(x), "__dask_graph__") and not hasattr(x, "dims"):  # A Dask array's `__array__` would drop its mask.
+        x = x.compute()
     try:
-        return np.asarray(x)
+        array = np.asanyarray(x)
     except TypeError as error:
         if not hasattr(x, "__cuda_array_interface__") and not hasattr(x, "__dlpack__"):
             raise
@@ -89,6 +103,7 @@ def _on_host(x: Any) -> np.ndarray:
             f"a {type(x).__module__.partition('.')[0]} array lies on a GPU, in a framework that has no backend here. "
             "Convert it with torch.from_dlpack(x), which copies nothing, and back with cupy.from_dlpack(result)."
         ) from error
+    return np.asarray(without_mask(array))
 
 
 def in_memory(x: Any) -> Any:
@@ -99,7 +114,7 @@ def read(array: Any, index: tuple[Any, ...]) -> Tensor:
     if hasattr(array, "iloc") and find(array) is None:  # A pandas Series, whose own indexing goes by label.
         array = array.to_numpy()
     part = array[index]
-    return part if find(part) is not None else _on_host(part)
+    return _on_host(part) if find(part) is None else without_mask(part)
 
 
 def detached(x: Any) -> Any:

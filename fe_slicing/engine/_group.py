@@ -14,8 +14,8 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.engine._following import followed, reads_of
 from fe_slicing.engine._masking import kept_pieces
 from fe_slicing.engine._outputs import Outputs, joined, split
-from fe_slicing.engine._pairing import warn_of_drift, warn_of_labels
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.engine._pairing import refuse_drift
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan, kept_of, with_kept
 from fe_slicing.geometry._reader import Data, ReadOptions, first_leaf
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
@@ -119,17 +119,20 @@ class BatchReader:
                 f"Slicers in one list run side by side and must make equal numbers of pieces, but {made}. "
                 "Adjust their sizes, or use NestedSlicer to run one inside the other."
             )
-        levels = [slicer.with_plans(reader.plan) for slicer, reader in zip(self.cutters, self.readers, strict=True)]
-        for one, other in itertools.combinations(levels, 2):
-            warn_of_drift(one, other)
-        for its_levels in levels:
-            warn_of_labels(*its_levels[0], self.data)
-            _check_skippers(its_levels, [level for level in self.skippers if level.skips])
+        planned = [(slicer, reader.plan) for slicer, reader in zip(self.cutters, self.readers, strict=True)]
+        for one, other in itertools.combinations(planned, 2):
+            refuse_drift(*one, *other)
+        for slicer, plan in planned:
+            _check_skippers(slicer.with_plans(plan), [level for level in self.skippers if level.skips])
 
     @property
     def _wanted(self) -> np.ndarray | None:
         """If the masks keep nothing, the first piece runs, only to show the outputs' shapes."""
-        return np.arange(len(self.readers[0].plan)) == 0 if self._is_empty else self._kept
+        if not self._is_empty:
+            return self._kept
+        first = np.zeros(len(self.readers[0].plan), bool)
+        first[0] = True
+        return first
 
     @property
     def plans(self) -> list[Plan]:
@@ -244,12 +247,11 @@ def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequen
                 "fill into cells that were computed. Give skip to the outer level, or swap the levels."
             )
         if skippers and level.may_blend(plan):
-            warn(
-                level.slicer,
-                "inner skip",
+            raise SlicingError(
                 f"NestedSlicer: {skippers[0].name} skips inner pieces, and the outer {level.name} has pieces that "
-                "overlap, so its merger gets their fill beside cells that were computed. Unless it tells the two "
-                "apart, give skip to the outer level, or swap the levels.",
+                "overlap, so its merger would get their fill beside cells that were computed. Give skip to the outer "
+                "level, or swap the levels. If that merger tells the fill apart, put the inner slicer in a `sliced` of "
+                "its own."
             )
 
 

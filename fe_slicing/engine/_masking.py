@@ -7,14 +7,14 @@ import numpy as np
 from fe_slicing._files import back_in
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_traced
-from fe_slicing.errors import SlicingError, blame, warn
+from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._flips import FlipPlan
-from fe_slicing.geometry._masks import counted, kept_by, looks_transposed, mask_axes
+from fe_slicing.geometry._mask_shapes import refuse_other_batch, refuse_other_shape
+from fe_slicing.geometry._masks import counted, kept_by, mask_axes
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._keys import KeyedSlicer
-
-_MOST_SAMPLES = 32  # A longer first axis is taken for one in space.
+from fe_slicing.slicer._matching import MatchedMask
 
 
 def kept_pieces(
@@ -36,6 +36,7 @@ def kept_pieces(
 
 def _kept_by(masked: KeyedSlicer, whole: KeyedSlicer, plan: Plan, data: Data) -> np.ndarray:
     mask, shape, depths = masked.mask_in(data), input_shape(plan), _depths(masked, whole, plan)
+    mask, is_labelled = mask if isinstance(mask, MatchedMask) else (mask, False)
     if is_traced(mask):
         raise SlicingError("a traced mask has no values to choose pieces by. Give a NumPy array, or call it eagerly.")
     if None in shape:
@@ -43,24 +44,11 @@ def _kept_by(masked: KeyedSlicer, whole: KeyedSlicer, plan: Plan, data: Data) ->
     found = counted(plan, depths.stop)
     choices = [sorted({at for level in levels for at in level}) for levels in (found.cut[depths.start :], found.cut)]
     axes = mask_axes(shape_of(mask), shape, [*choices, found.cut[-1]])
-    lengths = tuple(shape[at] for at in axes)
-    if looks_transposed(shape_of(mask), lengths):
-        warn(
-            masked.slicer,
-            "transposed",
-            f"{masked.name}: the mask has shape {shape_of(mask)}, and is stretched over lengths of {lengths}, which it "
-            "would fit with its axes reversed. Transpose it; or, if the stretch is meant, resize it first.",
-        )
-    rows, is_whole = shape_of(mask)[0], len(axes) == len(shape) > 2
-    if is_whole and rows not in (1, shape[0]) and shape[0] <= _MOST_SAMPLES:
-        warn(
-            masked.slicer,
-            "samples",
-            f"{masked.name}: axis 0 has length {rows} in the mask and {shape[0]} in the input, and the mask is "
-            "stretched along it. If that axis is a batch, samples get each other's masks: give one for each, or one "
-            "for all. Otherwise resize the mask on that axis.",
-        )
-    return kept_by(mask, found.boxes[:, axes], lengths, masked.min_share)
+    if not is_labelled:
+        rows = int(found.boxes[0, 0, 1] - found.boxes[0, 0, 0])
+        refuse_other_shape(shape_of(mask), tuple(shape[at] for at in axes))
+        refuse_other_batch(shape_of(mask), shape, axes, choices[1], rows)
+    return kept_by(mask, plan, depths.stop, axes, masked.min_share)
 
 
 def _depths(masked: KeyedSlicer, whole: KeyedSlicer, plan: Plan) -> range:

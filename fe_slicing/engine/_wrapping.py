@@ -11,11 +11,12 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.engine._group import BatchReader
-from fe_slicing.errors import collecting_warnings, warn
+from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.slicer._keys import KeyedSlicer
-from fe_slicing.slicer._unwrapping import dims_of, first_part
+from fe_slicing.slicer._unwrapping import first_part
 from fe_slicing.wrappers._base import ResultAxis, applies
+from fe_slicing.wrappers._labels import dims_of, in_order_of
 from fe_slicing.wrappers._registry import wrapper_of
 
 
@@ -30,7 +31,7 @@ def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> An
     if isinstance(key, str) and key in reader.data:
         own, shape = first_part(batch.given[key]), shape_of(first_part(batch.data[key]))
         if dims_of(own) == dims_of(like) and len(shape) == len(input_shape(reader.plan)):
-            like, first = own, key
+            like, first = in_order_of(own, like), key
     wrapper = wrapper_of(like)
     if wrapper is None or not applies(wrapper, cutter.was_named):
         return result
@@ -44,11 +45,11 @@ def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> An
         return leaf if axes is None else wrapper.wrap(leaf, like, axes)
 
     structure = nest.Structure(result)
-    with collecting_warnings() as messages:
-        result = structure.build(map(one, structure.steps(), structure.leaves(result)))
-    for message in messages:
-        warn(owner.slicer, ("wrapping", key), f"{owner.name}, key {key!r}: {message}")
-    return result
+    try:
+        return structure.build(map(one, structure.steps(), structure.leaves(result)))
+    except SlicingError as error:
+        blame(error, f"{owner.name}, key {key!r}")
+        raise
 
 
 def result_axes(

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import along, read, shape_of
+from fe_slicing.backend._places import read, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import boxes_of
+from fe_slicing.geometry._footprints import _distinct
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._nested import NestedPlan
 from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
 
 _SLAB_CELLS = 1 << 24
+_PAGE = 1 << 15  # The pieces that are judged at once. Each takes about 200 bytes meanwhile.
 
 
 class Counted(NamedTuple):
-    """The cells for which each piece of a plan counts.
+    """The cells for which some pieces of a plan count.
 
     Attributes:
         boxes: For each piece and input axis, the start, the stop, and where the piece's array begins.
@@ -34,41 +36,52 @@ class Counted(NamedTuple):
     misfit: str | None
 
 
-def counted(plan: Plan, depth: int) -> Counted:
-    """Only the first `depth` levels of a nesting are looked at: a deeper piece counts as its outer one does."""
+def counted(plan: Plan, depth: int, pieces: range = range(1)) -> Counted:
+    """For a range of consecutive pieces, by default the first alone.
+
+    Only the first `depth` levels of a nesting are looked at: a deeper piece counts as its outer one does.
+    """
     if not isinstance(plan, NestedPlan):
-        return _of_one_level(plan)
-    outer, left = counted(plan.outer, depth), depth - len(levels_of(plan.outer))
-    boxes = np.repeat(outer.boxes, list(map(len, plan.inner)), axis=0)
+        return _of_one_level(plan, pieces)
+    outers = range(plan.split(pieces[0])[0], plan.split(pieces[-1])[0] + 1)
+    parts = [  # For each outer piece, those of its inner pieces that are asked for.
+        range(max(pieces.start, own.start) - own.start, min(pieces.stop, own.stop) - own.start)
+        for own in map(plan.indices_in, outers)
+    ]
+    outer, left = counted(plan.outer, depth, outers), depth - len(levels_of(plan.outer))
+    boxes = np.repeat(outer.boxes, list(map(len, parts)), axis=0)
     if left <= 0:
         return outer._replace(boxes=boxes)
     if outer.misfit is not None or not plan.cuts_twice:
         cause = outer.misfit or "the levels cut different keys"
         raise SlicingError(f"there is no telling where inner pieces lie on the mask: {cause}. Mask the outer level.")
-    distinct = {id(own): own for own in plan.inner}
-    inner = {name: counted(own, left) for name, own in distinct.items()}
-    around = boxes[:, outer.axes]
-    moved = np.concatenate([inner[id(own)].boxes for own in plan.inner]) + around[..., 2:]
+    plans = plan.inner[outers.start : outers.stop]
+    distinct = {(id(own), part): own for own, part in zip(plans, parts, strict=True)}
+    inner = {name: counted(own, left, name[1]) for name, own in distinct.items()}
+    around, first = boxes[:, outer.axes], next(iter(inner.values()))
+    moved = np.concatenate([inner[name].boxes for name in zip(map(id, plans), parts, strict=True)]) + around[..., 2:]
     moved[..., :2] = moved[..., :2].clip(around[..., :1], around[..., 1:2])
-    boxes[:, outer.axes], first = moved, inner[id(plan.inner[0])]
+    boxes[:, outer.axes] = moved
     cut = [[outer.axes[at] for at in level] for level in first.cut]
     misfit = next((own.misfit for own in inner.values() if own.misfit), None)
     return Counted(boxes, [outer.axes[at] for at in first.axes], outer.cut + cut, misfit)
 
 
-def _of_one_level(plan: Plan) -> Counted:
+def _of_one_level(plan: Plan, pieces: range) -> Counted:
     shape = input_shape(plan)
     if (grid := grid_of(plan)) is None:
         own = boxes_of(plan)
         axes = plan._fe_kept_axes(plan.piece(0), len(shape) if own.rank is None else own.rank)
-        return Counted(np.stack([own.starts, own.stops, own.origins], -1), axes, [list(own.axes)], own.misfit)
-    boxes = np.zeros((*grid.counts, len(shape), 3), np.int64)
+        columns = [table[pieces.start : pieces.stop] for table in (own.starts, own.stops, own.origins)]
+        return Counted(np.stack(columns, -1), axes, [list(own.axes)], own.misfit)
+    boxes = np.zeros((len(pieces), len(shape), 3), np.int64)
     boxes[..., 1] = shape
-    for number, (at, axis) in enumerate(grid.axes.items()):
-        spans = np.array([(*axis.counted(index), axis.start(index)) for index in range(axis.count)])
-        boxes[..., at, :] = spans.reshape(-1, *[1] * (len(grid.axes) - number - 1), 3)
+    positions = np.unravel_index(np.arange(pieces.start, pieces.stop), grid.counts)
+    for (at, axis), numbers in zip(grid.axes.items(), positions, strict=True):
+        distinct, choice = _distinct(numbers)
+        boxes[:, at] = np.array([(*axis.counted(number), axis.start(number)) for number in distinct]).take(choice, 0)
     axes = [at for at in range(len(shape)) if at not in grid.dropped]
-    return Counted(boxes.reshape(len(plan), -1, 3), axes, [list(grid.axes)], None)
+    return Counted(boxes, axes, [list(grid.axes)], None)
 
 
 def mask_axes(mask: Shape, shape: Shape, choices: Sequence[Sequence[int]]) -> list[int]:
@@ -89,26 +102,30 @@ def stretch(sizes: Shape, lengths: Shape) -> float:
     return max(1, low / min(((size + 1) / length for size, length in pairs), default=1))
 
 
-def looks_transposed(mask: Shape, lengths: Shape) -> bool:
-    """Whether the mask is near to scale only when its axes are reversed."""
-    pairs = [pair for pair in zip(mask, lengths, strict=True) if pair[0] > 1]
-    sizes, of = tuple(size for size, _ in pairs), tuple(length for _, length in pairs)
-    return stretch(sizes[::-1], of) < 1.05 and stretch(sizes, of) > 1.15
+def kept_by(mask: Any, plan: Plan, depth: int, axes: Sequence[int], min_share: float) -> np.ndarray:
+    """For each piece, whether the mask touches it in that share of its cells. The mask spans the input's `axes`."""
+    kept, lengths = np.empty(len(plan), bool), tuple(input_shape(plan)[at] for at in axes)
+    for start in range(0, len(plan), _PAGE):
+        boxes = counted(plan, depth, range(len(plan))[start : start + _PAGE]).boxes
+        kept[start : start + _PAGE] = _touched(mask, boxes[:, axes], lengths, min_share)
+    return kept
 
 
-def kept_by(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> np.ndarray:
+def _touched(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> np.ndarray:
     """Which boxes the mask touches, in that share of their cells. Both span `lengths`, each at its own resolution."""
+    sizes = boxes[..., 1] - boxes[..., 0]
+    if not (is_real := (sizes > 0).all(1)).any():
+        return is_real
     edges, ends, spans = [], [], list(zip(shape_of(mask), lengths, strict=True))
     for at, (size, length) in enumerate(spans):  # An end lies `distinct / length` cells into the mask.
         distinct, choice = np.unique(boxes[:, at, :2] * size, return_inverse=True)
-        edges.append(np.unique(np.r_[0, distinct // length, -(-distinct // length), size]))
+        edges.append(np.unique(np.r_[distinct // length, -(-distinct // length)]))
         ends.append((distinct, choice.reshape(-1, 2)))
     table, touched = _summed(mask, edges), []
     for own, (distinct, choice), (_, length) in zip(edges, ends, spans, strict=True):
         low, high = np.searchsorted(own, [distinct // length, -(-distinct // length)])
         touched.append((low[choice[:, 0]], high[choice[:, 1]]))
-    sizes = boxes[..., 1] - boxes[..., 0]
-    kept = (_within(table, touched) > 0) & (sizes > 0).all(1)
+    kept = (_within(table, touched) > 0) & is_real
     if not min_share:
         return kept
     # Within one cell of the mask, the sums grow in proportion.
@@ -121,20 +138,24 @@ def kept_by(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> n
 
 
 def _summed(mask: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
-    """For each corner of the edges, how many cells before it are inside. The mask is read slab by slab."""
-    shape = shape_of(mask)
+    """For each corner of the edges, how many cells between the first corner and it are inside.
+
+    Only the part of the mask that the edges enclose is read, slab by slab.
+    """
+    box = [slice(int(own[0]), int(own[-1])) for own in edges]
+    shape = [part.stop - part.start for part in box]
     table, swept = np.zeros([len(own) for own in edges], np.int64), int(np.argmax(shape))
     step = max(1, _SLAB_CELLS * shape[swept] // math.prod(shape))
-    for start in range(0, shape[swept], step):
-        stop = min(start + step, shape[swept])
-        cells = to_number(read(mask, along(swept, slice(start, stop))))
+    for start in range(box[swept].start, box[swept].stop, step):
+        stop = min(start + step, box[swept].stop)
+        cells = to_number(read(mask, (*box[:swept], slice(start, stop), *box[swept + 1 :])))
         if cells.dtype.kind == "f" and np.isnan(cells).any():
             raise SlicingError("the mask holds NaN, which is neither inside nor outside. Pass a comparison: mask > 0.")
         cells, place = cells.astype(bool, copy=False), [slice(1, None)] * len(shape)
         first, last = np.searchsorted(edges[swept], [start, stop - 1], side="right")
         place[swept] = slice(first, last + 1)
         for at in reversed(range(len(shape))):
-            starts = np.r_[0, edges[at][first:last] - start] if at == swept else edges[at][:-1]
+            starts = np.r_[0, edges[at][first:last] - start] if at == swept else edges[at][:-1] - box[at].start
             cells = np.add.reduceat(cells, starts, at, np.int64)
         table[tuple(place)] += cells
     for at in range(len(shape)):

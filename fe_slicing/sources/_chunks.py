@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.backend._places import as_tensor, shape_of
+from fe_slicing.backend._places import as_tensor, shape_of, without_mask
 from fe_slicing.sources._locations import is_from, is_zarr
 
 Box = Sequence[range]
@@ -51,7 +51,7 @@ def read_box(array: Any, box: Box) -> np.ndarray:
     part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
     # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
     is_on_worker = slices_lazily(part) and _is_on_worker()
-    return as_tensor(part.compute(scheduler="synchronous") if is_on_worker else part)
+    return as_tensor(without_mask(part.compute(scheduler="synchronous") if is_on_worker else part))
 
 
 def strips_of(array: Any, box: Box) -> list[Box]:

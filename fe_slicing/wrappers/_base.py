@@ -99,6 +99,14 @@ class Wrapper(ABC):
             f"{type(self).__name__} a transpose method."
         )
 
+    def _fe_checked(self, x: Any) -> Any:
+        """`x` as it is to be cut, still wrapped. Raise here if the model must not be given its cells."""
+        return x
+
+
+def checked(wrapper: Wrapper, x: Any) -> Any:
+    return wrapper._fe_checked(x)
+
 
 def is_picture(wrapper: Wrapper | None) -> bool:
     return wrapper is not None and wrapper._fe_is_picture

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._registry import find
-from fe_slicing.errors import warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
+from fe_slicing.wrappers._inverting import guard_inverses
 
 _MOST_CHANNELS = 4
 
@@ -23,22 +24,18 @@ class MonaiWrapper(Wrapper):
 
     def wrap(self, result: Any, like: Any, axes: Sequence[ResultAxis]) -> Any:
         spatial = _spatial_axes(like)
-        by_source = {axis.source: axis for axis in axes}
-        if find(result) is not find(like) or not by_source.keys() >= set(spatial):
+        if find(result) is not find(like) or not {axis.source for axis in axes} >= set(spatial):
             return result  # Such as class scores, which lie nowhere.
-        own = [by_source[at] for at in spatial]
-        if cause := _misfit(like, spatial, axes):
-            warn(
-                None,
-                None,
-                f"the result is a plain tensor, since the input's affine does not describe it: {cause}. If no "
-                "metadata is wanted, pass the input's as_tensor().",
-            )
+        if (own := _in_space(like, spatial, axes)) is None:
             return result
+        is_unchanged = all(axis.is_unchanged and axis.source == at for axis, at in zip(own, spatial, strict=True))
+        if not is_unchanged:
+            _check_followable(like, own)
         wrapped = result.as_subclass(type(like))
         vars(wrapped).update(copy.deepcopy(vars(like)))
-        if not all(axis.is_unchanged for axis in own):
-            _follow(wrapped.meta, like.affine, own)
+        if not is_unchanged:
+            _follow(wrapped.meta, like.affine, own, spatial)
+            guard_inverses(wrapped)
         return wrapped
 
 
@@ -50,41 +47,52 @@ def _spatial_axes(x: Any) -> list[int]:
         return list(range(x.is_batch, x.ndim - 1))  # As loaded, with its channels last.
     if on_disk:
         count = min(count, len(on_disk))
-    elif (x.ndim, count) == (4, 3) and x.shape[1] <= _MOST_CHANNELS:  # A batch of pictures, put together by hand.
-        count = 2
+    elif (x.ndim, count) == (4, 3) and x.shape[1] <= _MOST_CHANNELS and not _has_depth(x.affine):
+        count = 2  # A batch of pictures, put together by hand.
     return list(range(x.ndim - count, x.ndim))
 
 
-def _misfit(like: Any, spatial: Sequence[int], axes: Sequence[ResultAxis]) -> str | None:
-    own = (
-        axes[: len(spatial) + like.is_batch][like.is_batch :] if like.ndim - 1 not in spatial else axes[-len(spatial) :]
-    )
-    if [axis.source for axis in own] != list(spatial):
-        return "the spatial axes have moved. Have the model keep them in the input's order and place"
+def _has_depth(affine: Any) -> bool:
+    """Whether the affine says anything of a third axis."""
+    return affine.shape[-1] > 3 and bool((np.asarray(affine[..., 2, :]) != np.eye(affine.shape[-1])[2]).any())
+
+
+def _in_space(like: Any, spatial: Sequence[int], axes: Sequence[ResultAxis]) -> Sequence[ResultAxis] | None:
+    """The result's spatial axes in its own order; or None if the model has made it something that lies nowhere known.
+
+    That is so if it has resized an axis that no slicer declares, or has put another axis among the spatial ones.
+    """
+    own = axes[like.is_batch :][: len(spatial)] if like.ndim - 1 not in spatial else axes[-len(spatial) :]
+    if {axis.source for axis in own} != set(spatial) or any(axis.centres is None for axis in own):
+        return None
     if like.is_batch and (len(axes) == len(spatial) or axes[0].length != len(like)):
-        return "its first axis is not the batch. Have the model keep that"
-    for axis in own:
-        if axis.centres is None:
-            return (
-                f"axis {axis.source} has gone from {like.shape[axis.source]} cells to {axis.length}, in a way that no "
-                "slicer declares. Give that axis a window, with scale or valid"
-            )
-        if axis.step is None:
-            return f"the windows on axis {axis.source} are not evenly spaced. Use pad_mode='drop' or 'constant'"
-    for axis in (axis for axis in axes if axis.source not in spatial):
-        if axis.step not in (None, 1) or axis.start:
-            return f"axis {axis.source} is resized, and is none of its spatial axes {list(spatial)}. Put channels first"
-    if like.pending_operations and not all(axis.is_unchanged for axis in own):
-        return "it has lazy transforms pending. Apply them first"
-    return None
+        return None
+    is_other_resized = any(axis.step not in (None, 1) or axis.start for axis in axes if axis.source not in spatial)
+    return None if is_other_resized else own
 
 
-def _follow(meta: Any, affine: Any, axes: Sequence[ResultAxis]) -> None:
-    to_input = np.eye(affine.shape[-1])
-    for number, axis in enumerate(axes):
-        to_input[number, [number, -1]] = axis.step, axis.start
-        if "pixdim" in meta:  # The NIfTI header's, which MONAI's own transforms keep up to date too.
-            meta["pixdim"][..., number + 1] *= axis.step
+def _check_followable(like: Any, axes: Sequence[ResultAxis]) -> None:
+    remedy = "For a result without metadata, pass the input's as_tensor()."
+    if uneven := [axis.source for axis in axes if axis.step is None]:
+        raise SlicingError(
+            f"the windows on axis {uneven[0]} are not evenly spaced, so no affine can place the result's cells. Use "
+            f"pad_mode='drop' or 'constant'. {remedy}"
+        )
+    if like.pending_operations:
+        raise SlicingError(
+            f"the input has lazy transforms pending, which do not fit the result's cells. Apply them first. {remedy}"
+        )
+
+
+def _follow(meta: Any, affine: Any, axes: Sequence[Any], spatial: Sequence[int]) -> None:
+    to_input, rows = np.eye(affine.shape[-1]), [spatial.index(axis.source) for axis in axes]
+    to_input[: len(axes)] = 0
+    for column, (row, axis) in enumerate(zip(rows, axes, strict=True)):
+        to_input[row, [column, -1]] = axis.step, axis.start
+    if "pixdim" in meta:  # The NIfTI header's, which MONAI's own transforms keep up to date too.
+        sizes = [meta["pixdim"][..., row + 1] * axis.step for row, axis in zip(rows, axes, strict=True)]
+        for column, size in enumerate(sizes):
+            meta["pixdim"][..., column + 1] = size
     meta["affine"] = affine @ affine.new_tensor(to_input)
 
 

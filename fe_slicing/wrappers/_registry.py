@@ -7,6 +7,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.wrappers._base import Wrapper, is_picture
+from fe_slicing.wrappers._proxies import PROXIES
 
 _BUILT_IN = {"monai": "_monai", "xarray": "_xarray", "PIL": "_pillow"}
 _registered: dict[type, Wrapper] = {}
@@ -36,6 +37,7 @@ def _candidates(kind: type) -> Iterator[Wrapper]:
     for base in kind.__mro__:
         if name := _BUILT_IN.get(str(base.__module__).partition(".")[0]):
             yield importlib.import_module(f"fe_slicing.wrappers.{name}").WRAPPER
+    yield PROXIES
 
 
 def wrapper_of(x: Any) -> Wrapper | None:
@@ -59,7 +61,7 @@ def arrays_among(arguments: Mapping[Any, Any]) -> list[Any]:
     """The arguments that a slicer with no keys cuts. A picture beside an array may be a style, to be passed whole."""
 
     def is_array(part: Any) -> bool:
-        if is_tensor_like(part):
+        if is_tensor_like(part) or wrapper_of(part) is PROXIES:
             return bool(shape_of(part))
         return (wrapper := wrapper_of(part)) is not None and not is_picture(wrapper)
 

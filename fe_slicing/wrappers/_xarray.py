@@ -11,13 +11,19 @@ import numpy as np
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._registry import backend_of
-from fe_slicing.errors import warn
+from fe_slicing.errors import SlicingError
+from fe_slicing.wrappers import _nodata as nodata
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
 
 Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
 # These describe the input's values, which the model has replaced: a result's 0 is no longer "no data".
 _OF_VALUES = re.compile(
     r"_FillValue|missing_value|fill_value|nodata(vals)?|_Unsigned|scales|offsets|valid_(range|min|max)|actual_range|flag_\w+|STATISTICS_\w+"
+)
+# These say what was measured. Nothing shows whether the model's output is still that quantity.
+_OF_QUANTITY = re.compile(
+    r"units?|units_metadata|standard_name|long_name|cell_methods|GRIB_(units|name|shortName|cfName|cfVarName|paramId)",
+    re.IGNORECASE,
 )
 _OF_CELLS = {"transform", "res", "resolution", "step", "spacing", "bounds", "actual_range", "gcps", "rpcs"}
 _NEUTRAL = {"scale_factor": 1, "add_offset": 0}
@@ -47,6 +53,9 @@ class XarrayWrapper(Wrapper):
     def transpose(self, x: Any, names: Sequence[Hashable]) -> Any:
         return x.transpose(*names)
 
+    def _fe_checked(self, x: Any) -> Any:
+        return nodata.guarded(x)
+
     def wrap(self, result: Any, like: Any, axes: Sequence[ResultAxis]) -> Any:
         if backend_of(result).is_live(result, gradients=True):
             return result
@@ -57,6 +66,7 @@ class XarrayWrapper(Wrapper):
         wrapped.name, wrapped.attrs = like.name, _attributes(like, own)
         if "grid_mapping" in like.encoding:  # The rest of the encoding says how the input's values were stored.
             wrapped.encoding["grid_mapping"] = like.encoding["grid_mapping"]
+        nodata.pass_on_nan(like, wrapped)
         return wrapped
 
 
@@ -73,8 +83,12 @@ def _attributes(like: Any, axes: Axes) -> dict[Any, Any]:
             return np.array_equal(value, _NEUTRAL[name])
         if name in _OF_CELLS - {"actual_range"}:
             return not is_moved
-        is_by_band = isinstance(value, tuple | list) and len(value) in changed
-        return not is_by_band and not _OF_VALUES.fullmatch(str(name))
+        if _OF_VALUES.fullmatch(str(name)):
+            return False
+        is_list = isinstance(value, tuple | list)
+        if is_list and len(value) in changed:  # It has an entry for each band, and the bands have changed.
+            return False
+        return (is_list and name == "long_name") or not _OF_QUANTITY.fullmatch(str(name))  # rioxarray's band names.
 
     return {name: copy.deepcopy(value) for name, value in like.attrs.items() if holds(name, value)}
 
@@ -94,18 +108,29 @@ def _moved(variable: Any, axes: Axes) -> Any:
     """A coordinate at the centres of the result's cells, or None if it has no value there."""
     if any(name not in axes or axes[name].centres is None for name in variable.dims):
         return None
-    values = variable.values
+    moved = variable
     for at, name in enumerate(variable.dims):
-        if values is not None and not axes[name].is_unchanged:
-            values = _interpolated(values, axes[name].centres, at)
-    attrs = {name: value for name, value in variable.attrs.items() if name not in _OF_CELLS}
-    return None if values is None else type(variable)(variable.dims, values, attrs)
+        centres: Any = axes[name].centres
+        if axes[name].is_unchanged:
+            continue
+        if ((whole := centres.astype(int)) == centres).all() and whole.min() >= 0 and whole.max() < moved.shape[at]:
+            moved = moved.isel({name: whole})
+        elif (values := _interpolated(moved.values, centres, at)) is not None:
+            moved = type(variable)(variable.dims, _in_time_zone(values, getattr(variable.dtype, "tz", None)))
+        else:
+            return None
+    moved = moved.copy()
+    moved.attrs, moved.encoding = {name: value for name, value in variable.attrs.items() if name not in _OF_CELLS}, {}
+    return moved
+
+
+def _in_time_zone(values: np.ndarray, zone: Any) -> Any:
+    """xarray gives the values of times that have a zone in UTC, without it."""
+    return values if zone is None else sys.modules["pandas"].DatetimeIndex(values, tz="UTC").tz_convert(zone)
 
 
 def _interpolated(values: np.ndarray, centres: Any, axis: int) -> np.ndarray | None:
     length, whole = values.shape[axis], centres.astype(int)
-    if (whole == centres).all() and centres.min() >= 0 and centres.max() < length:
-        return values.take(whole, axis)
     if values.dtype.kind not in "iufMm" or length < 2:
         return None
     values = values.astype(np.result_type(values, "m8[us]" if values.dtype.kind in "Mm" else float))
@@ -141,11 +166,10 @@ def _georeferenced(attrs: Mapping[Any, Any], like: Any, axes: Axes) -> dict[Any,
     if all(axis.is_unchanged for axis in own):
         return dict(attrs)
     if any(axis.step is None and axis.centres is not None for axis in own):
-        warn(
-            None,
-            None,
-            "the last windows are out of step with the others, so no transform describes this grid, and one that is "
-            "made up for a GeoTIFF will misplace its cells. Use pad_mode='drop' or 'constant'.",
+        raise SlicingError(
+            "the last windows are out of step with the others, so no transform describes this grid, and a GeoTIFF "
+            "would misplace its cells. Use pad_mode='drop' or 'constant'. For a result with coordinates alone, drop "
+            "the input's grid mapping, as with drop_vars('spatial_ref')."
         )
     kept = {name: value for name, value in attrs.items() if name not in {"GeoTransform", *_OF_CELLS}}
     if "GeoTransform" in attrs and _map_dims(like) and all(axis.step is not None for axis in own):

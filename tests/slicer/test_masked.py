@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import fe_slicing as fs
+from fe_slicing.engine import _masking
 from fe_slicing.geometry import _masks
 from fe_slicing.merge.canvas import _merger, _reached
 from tests.slicer.public_windows import FromScratch, Spread
@@ -67,8 +69,15 @@ SLICERS = {
     st.sampled_from([0, 0.25, 1]),
     st.integers(0, 99),
 )
-@pytest.mark.filterwarnings("ignore:.*is stretched")
 def test_drawn_masks(name, shape, mask_shape, density, min_share, seed):
+    with pytest.MonkeyPatch.context() as patch:  # The arithmetic holds for any shape, even one that is refused.
+        for check in ("refuse_other_shape", "refuse_other_batch"):
+            patch.setattr(_masking, check, lambda *args: None)
+        patch.setattr(_masks, "_PAGE", 1 + seed)
+        check_drawn_mask(name, shape, mask_shape, density, min_share, seed)
+
+
+def check_drawn_mask(name, shape, mask_shape, density, min_share, seed):
     x, slicer = noise(*shape, dtype="float64"), SLICERS[name]()
     mask = np.random.default_rng(seed).random(mask_shape) < density
     model, lazy = Recorder(bent), Watched(x)
@@ -319,7 +328,81 @@ def test_other_bad_input():
         fs.MaskedSlicer(fs.MeanUnslicer(), [1])
     with pytest.raises(fs.SlicingError, match="from 0 to 1"):
         fs.MaskedSlicer(fs.ConcatSlicer(2), [1], min_share=50)
-    with pytest.warns(fs.SlicingWarning, match="axes reversed"):
-        fs.sliced(identity, fs.MaskedSlicer(fs.SlidingSlicer((4, 4)), np.ones((20, 10))))(noise(40, 80))
-    with pytest.warns(fs.SlicingWarning, match="samples get each other's masks"):
-        fs.sliced(identity, fs.MaskedSlicer(fs.SlidingSlicer((1, 4, 4)), np.ones((2, 4, 4))))(noise(3, 8, 8))
+
+
+def plan_under(mask_shape, shape, slicer):
+    slicer = fs.SlidingSlicer(slicer) if isinstance(slicer, tuple) else slicer
+    return fs.sliced(identity, fs.MaskedSlicer(slicer, np.ones(mask_shape, bool))).plan(np.broadcast_to(0.0, shape))
+
+
+@pytest.mark.parametrize(
+    ("mask_shape", "shape", "slicer", "words"),
+    [
+        ((20, 10), (40, 80), (4, 4), "another order"),
+        ((8, 32), (128, 32), (8, 8), "another order"),
+        ((104, 100), (100, 104), (8, 8), "another order"),
+        ((47, 31), (1000, 1500, 3), (64, 64, -1), "another order"),
+        ((32, 32, 64), (64, 256, 256), (16, 64, 64), "another order"),
+        ((16, 8, 32), (1, 32, 64, 128), (..., 16, 16, 16), "another order"),
+        ((64, 48, 3), (3, 64, 48), (-1, 8, 8), "another order"),
+        ((128, 100), (128, 128), (8, 8), "cropped, padded"),
+        ((128, 40), (128, 32), (8, 8), "cropped, padded"),
+        ((100, 120), (3, 128, 128), (-1, 8, 8), "cropped, padded"),
+        ((64, 64), (128, 32), (8, 8), "cropped, padded"),
+        ((39, 8, 8), (40, 8, 8), fs.AxisSlicer(0), "each other's masks"),
+        ((2, 4, 4), (3, 8, 8), (1, 4, 4), "each other's masks"),
+        ((2, 1, 4), (3, 1, 4), (1, -1, 4), "each other's masks"),
+        ((2, 4), (4, 16), (1, 4), "each other's masks"),
+        ((2, 1, 8, 8), (4, 3, 16, 16), (2, -1, 4, 4), "each other's masks"),
+        ((4, 1, 8, 8), (8, 3, 16, 16), (..., 4, 4), "each other's masks"),
+        ((40, 1, 8, 8), (64, 3, 64, 64), (1, -1, 8, 8), "each other's masks"),
+        ((2,), (3, 8), fs.AxisSlicer(0), "each other's masks"),
+        ((7,), (8, 3), fs.ConcatSlicer(2), "each other's masks"),
+        ((2, 8, 8), (4, 8, 8), fs.NestedSlicer(fs.AxisSlicer(0), fs.HaloSlicer((4, 4), 1)), "each other's masks"),
+    ],
+)
+def test_a_mask_of_another_shape_is_refused(mask_shape, shape, slicer, words):
+    with pytest.raises(fs.SlicingError, match=words):
+        plan_under(mask_shape, shape, slicer)
+
+
+@pytest.mark.parametrize(
+    ("mask_shape", "shape", "slicer"),
+    [
+        ((31, 46), (1000, 1500, 3), (64, 64, -1)),
+        ((32, 47), (1000, 1500, 3), (64, 64, -1)),
+        ((512, 341), (600, 400), (64, 64)),
+        ((64, 64), (3000, 5000), (256, 256)),
+        ((80, 160), (40, 80), (4, 4)),
+        ((20, 5), (40, 20), (4, 4)),
+        ((1, 5), (40, 20), (4, 4)),
+        ((20, 16, 16), (20, 128, 128), (1, 32, 32)),
+        ((5, 128, 128), (20, 128, 128), (4, 32, 32)),
+        ((12, 32, 32), (1, 1, 20, 128, 128), (..., 4, 32, 32)),
+        ((50, 64, 64), (100, 64, 64), fs.AxisSlicer(0)),
+        ((8, 16, 16), (16, 32, 32), fs.NestedSlicer(fs.AxisSlicer(0), fs.HaloSlicer((8, 8), 1))),
+        ((8, 8, 1), (16, 16, 3), (4, 4, -1)),
+        ((4, 1, 8, 8), (4, 3, 64, 64), (1, -1, 8, 8)),
+        ((1, 1, 8, 8), (4, 3, 64, 64), (1, -1, 8, 8)),
+        ((3,), (5, 8), fs.ConcatSlicer(2)),
+        ((70,), (100,), (10,)),
+    ],
+)
+def test_a_mask_on_other_cells_is_taken(mask_shape, shape, slicer):
+    plan = plan_under(mask_shape, shape, slicer)
+    assert len(plan.kept) == len(plan) > 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_mask_costs_few_bytes_for_each_window(is_nested):
+    windows, mask = fs.SlidingSlicer((4, 4)), np.zeros((100, 100), bool)
+    mask[50, 20:22] = True
+    slicer = fs.NestedSlicer(fs.HaloSlicer((400, 400), 0), windows) if is_nested else windows
+    tracemalloc.start()
+    try:
+        plan = fs.sliced(identity, fs.MaskedSlicer(slicer, mask)).plan(np.broadcast_to(0.0, (4000, 4000)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(plan), len(plan.kept)) == (1_000_000, 200)
+    assert peak < 20 * len(plan)

@@ -1,6 +1,7 @@
 """MetaTensors and the Inferer, in MONAI's own pipelines."""
 
 import copy
+import io
 import json
 import pickle
 
@@ -157,27 +158,77 @@ def test_a_picture_as_loaded_has_its_channels_last():
     close(y.affine.diagonal(), [2, 4, 1, 1])
 
 
-@pytest.mark.parametrize(
-    ("model", "slicer", "cause"),
-    [
-        (halved, fs.ConcatSlicer(1), "axis 2 has gone from 12 cells to 6"),
-        (lambda x: x[..., ::2], fs.AxisSlicer(2), "axis 4 has gone from 20 cells to 10"),
-        (lambda x: x.transpose(3, 4), fs.SlidingSlicer((..., 8, 8), out_axes=(4, 3)), "spatial axes have moved"),
-        (lambda x: x.mean((2, 3, 4)), fs.SlidingSlicer((..., 4, 4, 8), unslice_mode="grid"), "axis 4 are not evenly"),
-        (lambda x: x.sum(0, keepdim=True), WINDOWS, "not the batch"),
-    ],
-)
-def test_an_affine_that_would_be_false_is_left_off_with_a_warning(model, slicer, cause):
-    tiled = fs.sliced(model, slicer)
-    with pytest.warns(fs.SlicingWarning, match=f"key 0: the result is a plain tensor.*{cause}"):
-        assert type(tiled(batch())) is torch.Tensor
-    assert type(tiled(batch())) is torch.Tensor
+def test_a_thin_volume_is_told_by_its_affine():
+    x = holding_positions(scan((1, 4, 16, 20)))
+    y = fs.sliced(halved, fs.SlidingSlicer((..., 2, 8, 8), scale=0.5))(x)
+    close(y, positions(y))
+
+
+def test_the_affine_follows_spatial_axes_that_change_places():
+    slicer = fs.SlidingSlicer((..., 8, 8), out_axes=(4, 3), scale=(1, 0.5))
+    y = fs.sliced(lambda x: ((x[..., ::2] + x[..., 1::2]) / 2).transpose(3, 4), slicer)(holding_positions(batch()))
+    close(y, positions(y))
+
+
+def test_cells_that_no_affine_can_place_are_refused():
+    tiled = fs.sliced(lambda x: x.mean((2, 3, 4)), fs.SlidingSlicer((..., 4, 4, 8), unslice_mode="grid"))
+    with pytest.raises(fs.SlicingError, match="key 0: the windows on axis 4 are not evenly.*as_tensor"):
+        tiled(batch())
+    assert tiled(batch().as_tensor()).shape == (2, 1, 3, 4, 3)
+    pending = transforms.Flip(1, lazy=True)(scan())
+    assert fs.sliced(identity, WINDOWS)(pending).pending_operations
+    with pytest.raises(fs.SlicingError, match="lazy transforms pending"):
+        fs.sliced(halved, fs.SlidingSlicer((..., 8, 8, 8), scale=0.5))(pending)
+
+
+def cube_and_its_transforms():
+    image = torch.zeros(1, 32, 32, 32)
+    image[:, 16:24, 16:24, 16:24] = 1
+    before = transforms.Compose([transforms.Spacingd("image", (2.0,) * 3), transforms.DivisiblePadd("image", 4)])
+    return before({"image": MetaTensor(image)}), before
+
+
+OTHER_CELLS = {
+    "scale": fs.sliced(halved, fs.SlidingSlicer((..., 8, 8, 8), scale=0.5)),
+    "valid": fs.sliced(cropped, fs.HaloSlicer((..., 4, 4, 4), 2, valid=True)),
+    "grid": fs.sliced(lambda x: x.mean((-3, -2, -1)), fs.SlidingSlicer((..., 2, 2, 2), unslice_mode="grid")),
+}
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize("name", OTHER_CELLS)
+def test_invertd_is_refused_until_the_result_has_the_inputs_cells(name, is_batched):
+    data, before = cube_and_its_transforms()
+    if is_batched:
+        data["pred"] = decollate_batch(OTHER_CELLS[name](list_data_collate([data["image"]] * 2)))[1]
+    else:
+        data["pred"] = OTHER_CELLS[name](data["image"])
+    invert, threshold = transforms.Invertd("pred", before, "image"), transforms.AsDiscreted("pred", threshold=0.2)
+    for own in (data, threshold(data), transforms.Activationsd("pred", sigmoid=True)(data), copy.deepcopy(data)):
+        with pytest.raises(fs.SlicingError, match="Invertd would misplace 'pred'.*ResampleToMatchd"):
+            invert(own)
+    with pytest.raises(ValueError, match="empty 'applied_operations'"):
+        before.transforms[-1].inverse({"image": data["pred"]})
+    placed = invert(transforms.ResampleToMatchd("pred", "image", mode="nearest")(threshold(data)))["pred"]
+    assert placed.shape == (1, 32, 32, 32)
+    assert (torch.nonzero(placed[0]).float().mean(0) - 19.5).abs().max() <= 1
+
+
+def test_a_resized_result_is_an_ordinary_metatensor():
+    y = OTHER_CELLS["scale"](scan())
+    assert (type(y), [op["class"] for op in y.applied_operations]) == (MetaTensor, ["Flip"])
+    torch.save(OTHER_CELLS["scale"](MetaTensor(noise(1, 8, 8, 8))), file := io.BytesIO())
+    assert b"fe_slicing" not in file.getvalue()
+    same(torch.load(io.BytesIO(file.getvalue()), weights_only=True).affine.diagonal(), np.array([2.0, 2, 2, 1]))
 
 
 @pytest.mark.parametrize(
     ("model", "slicers"),
     [
         (lambda x: x.mean((2, 3, 4)), fs.ConcatSlicer(1)),
+        (halved, fs.ConcatSlicer(1)),
+        (lambda x: x[..., ::2], fs.AxisSlicer(2)),
+        (lambda x: x.sum(0, keepdim=True), WINDOWS),
         (identity, [WINDOWS, fs.MeanUnslicer()]),
         (identity, [fs.FlipSlicer(2), fs.MaxUnslicer()]),
         (MetaTensor, [fs.FlipSlicer(2), fs.ConcatUnslicer()]),

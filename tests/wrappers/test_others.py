@@ -1,12 +1,13 @@
 """PIL images, arrays on a GPU that have no backend, and a plugin's wrapper."""
 
+import io
 import subprocess
 import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import fe_slicing as fs
 from tests.support import close, identity, noise, same
@@ -27,6 +28,59 @@ def test_an_image_is_its_array(mode):
     same(tiled.store(np.empty_like(expected * 1), image), expected * 1)
 
 
+WHOLE = fs.sliced(identity, fs.ConcatSlicer(2))
+
+
+@pytest.mark.parametrize("transparency", [None, 0])
+def test_a_palette_gives_its_colours(transparency):
+    image = picture().quantize(16)
+    if transparency is not None:
+        image.info["transparency"] = transparency
+    same(WHOLE(image), np.asarray(image.convert("RGB" if transparency is None else "RGBA")))
+    assert image.mode == "P"
+
+
+def test_a_grey_palette_gives_one_band():
+    image = Image.fromarray(np.uint8([[0, 1]])).convert("P")
+    image.putpalette([255] * 3 + [7] * 3)
+    assert WHOLE(image).tolist() == [[255, 7]]
+
+
+def saved(frames, kind, where):
+    frames[0].save(where, kind, save_all=True, append_images=frames[1:])
+    return Image.open(where)
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+@pytest.mark.parametrize(("kind", "mode"), [("TIFF", "I;16"), ("TIFF", "RGB"), ("PNG", "RGB"), ("GIF", "RGB")])
+def test_every_frame_is_read(kind, mode, is_on_disk, tmp_path):
+    cells = noise(3, 4, 5, 3, dtype="uint8") if mode == "RGB" else noise(3, 4, 5, dtype="uint16")
+    with saved(list(map(Image.fromarray, cells)), kind, tmp_path / "stack" if is_on_disk else io.BytesIO()) as image:
+        same(WHOLE(image)[..., :3], cells[..., :3])
+        assert image.tell() == 0
+        same(np.stack([WHOLE(frame.copy())[..., :3] for frame in ImageSequence.Iterator(image)]), cells[..., :3])
+        image.seek(1)
+        same(WHOLE(image)[..., :3], cells[1, ..., :3])
+
+
+def test_previews_are_no_frames(tmp_path):
+    large, small = picture(), picture().resize((6, 4))
+    for kind, frames in (("TIFF", [large, small]), ("MPO", [large, large])):
+        with saved(frames, kind, tmp_path / kind) as image:
+            same(WHOLE(image), np.asarray(image))
+    with saved([small, large], "TIFF", tmp_path / "pages") as image, pytest.raises(fs.SlicingError, match="sizes"):
+        WHOLE(image)
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+@pytest.mark.parametrize("kind", ["GIF", "TIFF", "PNG", "JPEG", "WEBP"])
+def test_a_loaded_picture_serves_after_its_file_is_closed(kind, is_on_disk, tmp_path):
+    picture().save(where := tmp_path / "one" if is_on_disk else io.BytesIO(), kind)
+    with Image.open(where) as image:
+        image.load()
+    same(WHOLE(image), np.asarray(image.convert("RGB")))
+
+
 def test_an_image_file_serves_everywhere(tmp_path):
     picture().save(tmp_path / "in.png")
     with Image.open(tmp_path / "in.png") as image:
@@ -44,15 +98,13 @@ def test_an_image_may_be_a_mask():
     )
 
 
-def test_beside_an_array_an_image_is_cut_only_if_it_is_named():
+def test_beside_an_array_an_image_of_another_size_goes_whole_and_a_named_one_is_cut():
     def model(x, image):
         return x + np.shape(image)[0]
 
     x = np.zeros((20, 30))
     assert fs.sliced(model, fs.SlidingSlicer((8, 8, ...)))(x, picture().resize((5, 4))).max() == 4
     assert fs.sliced(model, fs.SlidingSlicer((8, 8, ...), slice=(0, 1), unslice=0))(x, picture()).max() == 8
-    with pytest.warns(fs.SlicingWarning, match="PIL image at 1 goes whole"):
-        assert fs.sliced(model, fs.SlidingSlicer((8, 8, ...)))(x, picture()).max() == 20
 
 
 class OnDevice:

@@ -102,16 +102,6 @@ def test_keys_are_matched_by_name(first, second, seen):
     assert (y.dims, abs(y).max()) == (("y", "x"), 0)
 
 
-def test_labels_that_differ_are_warned_of():
-    x, tiled = scene(), fs.sliced(np.add, fs.SlidingSlicer(NAMED))
-    tiled(x, x.assign_coords(x=x.x + 1e-6))
-    tiled(x, x.assign_coords(band=list("xyz")))
-    tiled(x, x.values)
-    for name, other in {"y": x.sortby("y"), "x": x.assign_coords(x=x.x + 5), "band": x.sortby("band")}.items():
-        with pytest.warns(fs.SlicingWarning, match=f"labels along '{name}' differ"):
-            tiled(x, other)
-
-
 @pytest.mark.parametrize("is_key", [False, True])
 def test_a_mask_is_matched_by_name(is_key):
     x = scene(rows=24)
@@ -124,10 +114,9 @@ def test_a_mask_is_matched_by_name(is_key):
     same(masked(mask).values, x.values * np.kron(mask.values.T, np.ones((8, 6), bool)) + 0)
     masked(x[0, ::8, ::6] > 0)
     for other in (mask[2:], mask.assign_coords(x=mask.x - 60)):
-        with pytest.warns(fs.SlicingWarning, match="mask's labels along 'x' run from"):
+        with pytest.raises(fs.SlicingError, match="mask's labels along 'x' run from"):
             masked(other)
-    with pytest.raises(fs.SlicingError, match="along 'y' in the other direction"):
-        masked(mask.sortby("y"))
+    same(masked(mask.sortby("y")), masked(mask))
     with pytest.raises(fs.SlicingError, match=r"mask has the dimensions \('lon2', 'y'\)"):
         masked(mask.rename(x="lon2"))
 
@@ -283,12 +272,12 @@ def test_refusals(make, error, message):
         make()
 
 
-def geotiff(path, transform=None):
+def geotiff(path, transform=None, cells=None):
     transform = transform or rasterio.Affine(10, 0, 399_960, 0, -10, 5_300_040)
     with rasterio.open(
         path, "w", "GTiff", 96, 64, 3, "EPSG:32633", transform, "uint16", 0, tiled=True, blockxsize=16, blockysize=16
     ) as file:
-        file.write(noise(3, 64, 96, dtype="uint16"))
+        file.write(noise(3, 64, 96, dtype="uint16") + 1 if cells is None else cells)
         file.descriptions, file.scales = ("red", "green", "blue"), (0.01,) * 3
         file.update_tags(AUTHORITY="a survey")
     return path
@@ -327,12 +316,109 @@ def test_a_rotated_raster_keeps_its_corners_under_valid(tmp_path):
 
 def test_a_transform_that_cannot_follow_is_left_out(tmp_path):
     with rioxarray.open_rasterio(geotiff(tmp_path / "in.tif")) as x:
-        with pytest.warns(fs.SlicingWarning, match="no transform describes this grid"):
-            y = fs.sliced(np.mean, fs.SlidingSlicer({"y": 24, "x": 32}, unslice_mode="grid"))(x)
+        uneven = fs.sliced(np.mean, fs.SlidingSlicer({"y": 24, "x": 32}, unslice_mode="grid"))
+        with pytest.raises(fs.SlicingError, match="no transform describes this grid"):
+            uneven(x)
+        assert uneven(x.drop_vars("spatial_ref")).shape == (3, 3)
         resized = fs.sliced(halved, fs.SlidingSlicer({"band": 1}))(x)
-    for result in (y, resized):
-        assert result.rio.crs == x.rio.crs
-        assert "GeoTransform" not in result.spatial_ref.attrs
+    assert resized.rio.crs == x.rio.crs
+    assert "GeoTransform" not in resized.spatial_ref.attrs
+
+
+def with_a_hole(path):
+    cells = noise(3, 64, 96, dtype="uint16") + 1
+    cells[1, 50, 70] = 0
+    return geotiff(path, cells=cells)
+
+
+@pytest.mark.parametrize("how", ["file", "dask", "loaded"])
+@pytest.mark.parametrize("window", [{"y": 32, "x": 32}, (-1, 32, 32)])
+def test_nodata_cells_are_refused(tmp_path, how, window):
+    tiled = fs.sliced(identity, fs.HaloSlicer(window, 0))
+    bounded = fs.sliced(identity, fs.HaloSlicer(window, 0), memory="1MB")
+    with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), chunks=16 if how == "dask" else None) as x:
+        x = x.load() if how == "loaded" else x
+        for call in (tiled, bounded, lambda x: tiled.store(tmp_path / "out.zarr", x)):
+            with pytest.raises(fs.SlicingError, match="cells with its nodata value, 0"):
+                call(x)
+        assert x.rio.nodata == 0
+        assert not (tmp_path / "out.zarr").exists()
+        same(np.asarray(tiled(x[:, :48])), x[:, :48].values)
+        same(np.asarray(tiled(x.drop_attrs(deep=False))), x.values)
+
+
+@pytest.mark.parametrize("name", ["_FillValue", "missing_value", "nodata"])
+def test_nodata_in_any_key_is_refused(name):
+    x = scene()
+    other = x.where(x.y > 400, -3.4e38).assign_attrs({name: -3.4e38})
+    with pytest.raises(fs.SlicingError, match="nodata value"):
+        fs.sliced(np.add, fs.SlidingSlicer(NAMED))(x, other)
+
+
+def test_nodata_as_nan_comes_back_as_nodata(tmp_path):
+    windows = fs.HaloSlicer({"y": 32, "x": 32}, 0)
+    with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), masked=True) as x:
+        for y in (fs.sliced(np.sqrt, windows)(x), fs.sliced(np.sqrt, windows).store(tmp_path / "out.zarr", x)):
+            assert np.isnan(y.rio.nodata)
+            assert np.argwhere(y.isnull().values).tolist() == [[1, 50, 70]]
+        labelled = fs.sliced(lambda piece: piece > 50, windows)
+        with pytest.raises(fs.SlicingError, match="dtype bool would give them ordinary values"):
+            labelled(x)
+        for whole in (x[:, :48], x.fillna(0)):
+            same(labelled(whole).values, whole.values > 50)
+
+
+@pytest.mark.parametrize("model", [lambda x: x > 273, lambda x: x - 273.15])
+def test_what_was_measured_is_not_said_of_the_result(model):
+    x = scene().assign_attrs(units="K", standard_name="air_temperature", long_name="Air", GRIB_units="K")
+    y = fs.sliced(model, fs.SlidingSlicer(NAMED))(x)
+    assert (y.attrs, y.y.attrs, x.units) == ({"sensor": ["a", "b"]}, {"units": "m"}, "K")
+
+
+TIMES = {
+    "dates": pd.date_range("2020-03-28", periods=8, freq="12h"),
+    "zoned": pd.date_range("2020-03-28", periods=8, freq="12h", tz="Europe/Paris"),
+    "durations": pd.to_timedelta(np.arange(8) * 12, "h"),
+    "periods": pd.period_range("2020-01", periods=8, freq="M"),
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_coordinates_keep_their_type_of_time(name):
+    times = TIMES[name]
+    x = xarray.DataArray(noise(8), {"t": times}, "t")
+    whole = fs.sliced(identity, fs.SlidingSlicer({"t": 3}))(x)
+    inner = fs.sliced(lambda x: x[1:-1], fs.HaloSlicer({"t": 2}, 1, valid=True))(x)
+    assert (list(whole.indexes["t"]), list(inner.indexes["t"])) == (list(times), list(times[1:-1]))
+    assert whole.t.dtype == inner.t.dtype == x.t.dtype
+    half = fs.sliced(lambda x: x[::2], fs.SlidingSlicer({"t": 4}, scale=0.5))(x)
+    if name == "periods":
+        assert not half.coords
+    else:
+        assert list(half.indexes["t"]) == list(times[::2] + pd.Timedelta(hours=6))
+        assert half.t.dtype == x.t.dtype
+
+
+@pytest.mark.parametrize("name", ["dates", "durations"])
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_values_keep_their_type_of_time(name, is_lazy):
+    x = xarray.DataArray(TIMES[name].values, dims="t")
+    tiled = fs.sliced(lambda piece: (piece - x.values[0]) / np.timedelta64(12, "h"), fs.HaloSlicer({"t": 3}, 1))
+    same(tiled(x.chunk(3) if is_lazy else x).values, np.arange(8.0))
+    same(fs.sliced(identity, fs.ConcatSlicer(3))(pd.Series(TIMES[name])), x.values)
+
+
+def test_values_keep_their_time_zone():
+    times, chunks = TIMES["zoned"], fs.SlidingSlicer({"t": 4}, unslice_mode="crop")
+    hours = fs.sliced(lambda piece: np.array([time.hour for time in piece]), chunks)(xarray.DataArray(times, dims="t"))
+    assert hours.values.tolist() == times.hour.tolist()
+    assert list(fs.sliced(identity, fs.ConcatSlicer(3))(pd.Series(times))) == list(times)
+
+
+def test_a_multi_index_follows_a_valid_model():
+    x = scene().stack(cell=("y", "x"))
+    y = fs.sliced(lambda x: x[:, 1:-1], fs.HaloSlicer({"cell": 100}, 1, valid=True))(x)
+    same(y.y.values, x.y.values[1:-1])
 
 
 def test_xarray_opens_what_store_wrote(tmp_path):
