@@ -86,7 +86,8 @@ def _first_out_of_step(a: Any, b: Any, has_chunks: bool) -> int | None:
         return abs(a.start(index) - b.start(index) * ratio) >= max(ratio, 1)
 
     def is_outside(index: int, ratio: Fraction) -> bool:
-        return _neither_holds(*((axis.start(index), axis.start(index) + axis.size(index)) for axis in (a, b)), ratio)
+        one, other = ((axis.start(index), axis.start(index) + axis.size(index)) for axis in (a, b))
+        return _neither_holds(one, other, ratio)
 
     if is_pyramid:
         stepped = last - any(getattr(axis, "is_moved", False) for axis in (a, b))
@@ -123,7 +124,7 @@ def _places_apart(plan: Plan, theirs: Plan) -> str | None:
 def _neither_holds(one: tuple[int, int], other: tuple[int, int], ratio: Fraction) -> bool:
     """Whether each span sticks out of the other by a cell of the coarser input. `ratio` scales `other` to `one`."""
     before, after = one[0] - other[0] * ratio, one[1] - other[1] * ratio
-    return before * after > 0 and min(abs(before), abs(after)) >= max(ratio, 1)
+    return before * after > 0 and all(abs(gap) >= max(ratio, 1) for gap in (before, after))
 
 
 def _sample(count: int) -> Iterable[int]:

@@ -21,6 +21,9 @@ from fe_slicing.wrappers import _labels as labels
 from fe_slicing.wrappers._labels import Dims, axes_of, labels_of
 from fe_slicing.wrappers._registry import parts_of, wrapper_of
 
+# Names of axes whose numbers may count time. "index" is a Series' axis.
+_OF_TIME = re.compile(r"t|index|\w*(time|step|frame|date|hour|day|week|month|year)s?", re.IGNORECASE)
+
 
 class MatchedMask(NamedTuple):
     """A bare mask whose axes are in the input's order.
@@ -109,7 +112,7 @@ def refuse_other_places(first: Sequence[Labelled], second: Sequence[Labelled]) -
             if (places := labels.on_one_line(ours, theirs)) is None:
                 is_apart = len(ours) == len(theirs) and labels.positions_of(ours, theirs) is not None
             else:  # A later stretch of time may well be the target for an earlier one.
-                is_map = ours.dtype.kind in "iuf" and not labels.is_series(one.array)
+                is_map = ours.dtype.kind in "iuf" and not _OF_TIME.fullmatch(str(name))
                 is_apart = labels.run_opposite_ways(*places) or (is_map and _lie_apart(*places))
             if is_apart:
                 raise _other_labels(one, other, name)

@@ -38,12 +38,12 @@ class _OtherCells:
     """
 
     def __deepcopy__(self, memo: Any) -> "_OtherCells":
-        inverter = getattr(sys.modules.get("monai.transforms.post.dictionary"), "Invertd", None)
+        module = sys.modules.get("monai.transforms.post.dictionary")
         frame: FrameType | None = sys._getframe()
-        for _ in range(_MOST_FRAMES if inverter else 0):
-            if frame is None:
+        for _ in range(_MOST_FRAMES):
+            if module is None or frame is None:
                 break
-            if frame.f_code is inverter.__call__.__code__:  # type: ignore[union-attr]
+            if frame.f_code is module.Invertd.__call__.__code__:
                 _check_shapes(frame.f_locals["self"], frame.f_locals["data"])
             frame = frame.f_back
         return self

@@ -53,7 +53,7 @@ def in_order_of(part: Any, first: Any) -> Any:
             continue
         if (order := positions_of(theirs, ours)) is not None:
             part = taken(part, name, order)
-        elif agree(ours[::-1], theirs):
+        elif ours.is_unique and agree(ours[::-1], theirs):
             part = taken(part, name, np.arange(len(ours))[::-1])
     return part
 
@@ -87,8 +87,9 @@ def on_one_line(ours: Any, theirs: Any) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     if kinds <= set("iuf"):
         return np.asarray(ours, float), np.asarray(theirs, float)
-    first, second = ours.values, theirs.values  # In UTC, if they have a time zone.
-    return (first - second[0]) / np.timedelta64(1, "s"), (second - second[0]) / np.timedelta64(1, "s")
+    if (getattr(ours, "tz", None) is None) != (getattr(theirs, "tz", None) is None):
+        return None
+    return np.asarray((ours - theirs[0]).total_seconds()), np.asarray((theirs - theirs[0]).total_seconds())
 
 
 def run_opposite_ways(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -115,7 +115,7 @@ def _moved(variable: Any, axes: Axes) -> Any:
             continue
         if ((whole := centres.astype(int)) == centres).all() and whole.min() >= 0 and whole.max() < moved.shape[at]:
             moved = moved.isel({name: whole})
-        elif (values := _interpolated(moved.values, centres, at)) is not None:
+        elif (values := _interpolated(_in_utc(moved), centres, at)) is not None:
             moved = type(variable)(variable.dims, _in_time_zone(values, getattr(variable.dtype, "tz", None)))
         else:
             return None
@@ -124,8 +124,15 @@ def _moved(variable: Any, axes: Axes) -> Any:
     return moved
 
 
+def _in_utc(variable: Any) -> np.ndarray:
+    """A coordinate's values. NumPy has no time zones, so times that have one come in UTC."""
+    if getattr(variable.dtype, "tz", None) is None:
+        return variable.values
+    return variable.to_index().tz_convert(None).to_numpy()
+
+
 def _in_time_zone(values: np.ndarray, zone: Any) -> Any:
-    """xarray gives the values of times that have a zone in UTC, without it."""
+    """The way back from `_in_utc`."""
     return values if zone is None else sys.modules["pandas"].DatetimeIndex(values, tz="UTC").tz_convert(zone)
 
 

@@ -176,8 +176,42 @@ def test_labelled_levels_margins_and_later_times_side_by_side():
     first(a, a.coarsen(y=2, x=2).mean(), {"y": 4, "x": 4}, {"y": 2, "x": 2})
     first(a[2:-2], a, {"y": 2}, {"y": 6}, strides=2)
     first(a, a.T, (1, -1), (-1, 1))
-    series = xarray.DataArray(noise(12), {"time": pd.date_range("2020", periods=12)})
-    first(series[:-4], series[4:], {"time": 4}, {"time": 4})
+    for times in (pd.date_range("2020", periods=12, tz="UTC"), np.arange(12)):
+        series = xarray.DataArray(noise(12), {"time": times})
+        first(series[:-4], series[4:], {"time": 4}, {"time": 4})
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2020", periods=6, tz="Asia/Tokyo"),
+        pd.to_timedelta(range(6), "h"),
+        pd.period_range("2020", periods=6, freq="M"),
+        pd.CategoricalIndex(list("abcdef")),
+        pd.MultiIndex.from_product([list("ab"), range(3)]),
+        pd.Index([0, 0, 1, 1, 2, 2]),
+    ],
+    ids=lambda index: type(index).__name__,
+)
+def test_labels_of_any_type(index):
+    series, tiled = pd.Series(noise(6), index), fs.sliced(np.subtract, fs.ConcatSlicer(2))
+    assert not tiled(series, series[::-1] if index.is_unique else series.copy()).any()
+    with pytest.raises(fs.SlicingError, match="labels along 'index' differ"):
+        tiled(series[1:], series[:-1])
+    if not index.is_unique:
+        with pytest.raises(fs.SlicingError, match="labels along 'index' differ"):
+            tiled(series, series[::-1])
+
+
+@every_window
+def test_verify_a_network_and_cutting_by_hand_match_too(window):
+    a, slicer = field(), fs.SlidingSlicer(window, slice=("a", "b"), unslice="y")
+    batch = {"a": a, "b": a.sortby("y").T}
+    assert fs.sliced(np.add, fs.SlidingSlicer(window)).verify(*batch.values()) == 0
+    network = fs.Network([fs.LambdaOp(np.subtract, ("a", "b"), "y")], slicers=slicer)
+    assert not np.asarray(network.transform(batch, "infer")["y"]).any()
+    for piece in fs.forward_slicers([slicer], batch):
+        same(piece["a"], piece["b"])
 
 
 def test_series_are_matched_by_their_index():

@@ -66,7 +66,7 @@ def test_every_frame_is_read(kind, mode, is_on_disk, tmp_path):
 def test_previews_are_no_frames(tmp_path):
     large, small = picture(), picture().resize((6, 4))
     for kind, frames in (("TIFF", [large, small]), ("MPO", [large, large])):
-        with saved(frames, kind, tmp_path / kind) as image:
+        with saved([frame.copy() for frame in frames], kind, tmp_path / kind) as image:
             same(WHOLE(image), np.asarray(image))
     with saved([small, large], "TIFF", tmp_path / "pages") as image, pytest.raises(fs.SlicingError, match="sizes"):
         WHOLE(image)
