@@ -129,33 +129,27 @@ class _Rebuilder:
 
     def _sort_out(self, extras: list[str], entries: Entries) -> None:
         """Only the constructor knows what it derives, so it is tried on copies of the entries."""
-        self._shapes, made = _shapes(entries), None
+        self._shapes, made, alike = _shapes(entries), None, []
         with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
             trial = self._constructed(_protected(entries))
             found, self._alters_entries = _attributes(trial), not _same(children(trial), entries)
-            # If it alters the entries again, an array that it derives belongs to the altered ones.
-            self._derived = [
-                name
-                for name in extras
-                if name in found
-                and _same(found[name], self._kept[name])
-                and not (self._alters_entries and _has_array(found[name]))
-            ]
-            made = found
+            alike, made = [name for name in extras if name in found and _same(found[name], self._kept[name])], found
+        self._derived = [] if self._alters_entries else alike
         self._kept = {name: value for name, value in self._kept.items() if name not in self._derived}
         left = [name for name in extras if name in self._kept and not isinstance(self._kept[name], str | bool)]
-        # What the constructor takes as an argument is a setting, unless it is an array.
+        arrays = [name for name in left if _has_array(self._kept[name])]
         arguments = inspect.signature(self._kind.__init__).parameters
-        left = [name for name in left if name.lstrip("_") not in arguments or _has_array(self._kept[name])]
-        own = [name for name in left if name.lstrip("_") not in arguments]
+        own = [name for name in left if name.lstrip("_") not in arguments]  # The others are settings.
         if made is not None and not self._alters_entries:
             self._renewed = [name for name in own if _is_blank(made.get(name))]  # Such as a cache.
-            left = [name for name in left if _has_array(self._kept[name])]
+            own = []
         elif made is not None:
-            self._renewed = [name for name in own if name in made and _is_blank(made[name])]
-            if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what came out otherwise is theirs.
-                self._computed = [name for name in own if name in made]
-        self._doubtful = [name for name in left if name not in self._renewed]
+            # It acts on the entries a second time, so it is trusted only for what that leaves alone, such as a length.
+            own = [name for name in own if name in made]
+            self._renewed = [name for name in own if _is_blank(made[name]) or (name in alike and name not in arrays)]
+            if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what differs was made from them.
+                self._computed = [name for name in own if name not in alike]
+        self._doubtful = [name for name in left if name in (*own, *arrays) and name not in self._renewed]
 
     def _refuse_stale(self, entries: Entries) -> None:
         """An attribute with a length that the entries no longer have was made for the old entries."""

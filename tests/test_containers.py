@@ -178,12 +178,14 @@ def test_a_length_is_derived_again_by_a_constructor_that_also_scales():
     class Both(Counted):
         def __post_init__(self):
             self.x, self.rows = self.x / 255, len(self.x)
+            self.weights = np.ones(4)
 
     given, seen = Both(X), []
     given.gain = 0.5
     result = fs.sliced(lambda batch: seen.append((batch.rows, batch.gain)) or batch, CHUNKS)(given)
     assert (seen, result.rows) == ([(2, 0.5), (2, 0.5), (1, 0.5)], 5)
     close(result.x, X / 255)
+    assert fs.spec_of(result) == fs.spec_of(given)
 
 
 class WithMean(Counted):

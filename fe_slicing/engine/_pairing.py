@@ -124,7 +124,7 @@ def _places_apart(plan: Plan, theirs: Plan) -> str | None:
 def _neither_holds(one: tuple[int, int], other: tuple[int, int], ratio: Fraction) -> bool:
     """Whether each span sticks out of the other by a cell of the coarser input. `ratio` scales `other` to `one`."""
     before, after = one[0] - other[0] * ratio, one[1] - other[1] * ratio
-    return before * after > 0 and all(abs(gap) >= max(ratio, 1) for gap in (before, after))
+    return before * after > 0 and min(abs(before), abs(after)) >= max(ratio, Fraction(1))
 
 
 def _sample(count: int) -> Iterable[int]:
