@@ -1,6 +1,7 @@
 """Telling a sliced function that is the model of another what becomes of its results there.
 
-It then refuses to have its labels or its gaps blended, just as the inner level of a NestedSlicer does.
+It then refuses to have its labels or its gaps blended, just as the inner level of a NestedSlicer does. An outer
+plugin does not count here: an inner `sliced` is the way to give it gaps that it can tell apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,6 +38,6 @@ class OuterBlenders:
         mixing, averaging = (None, None) if self._further is None else self._further(key)
         for given, (slicer, plan) in zip(self._cutters, self.cuts, strict=True):
             if given is owner:
-                own = slicer.blenders(plan, key, may_skip=False)
+                own = slicer.blenders(plan, key, with_plugins=False)
                 return own[0] or mixing, own[1] or averaging
         return mixing, averaging

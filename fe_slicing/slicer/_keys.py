@@ -189,11 +189,10 @@ class KeyedSlicer:
     def may_blend(self, plan: Plan) -> bool:
         return self.slicer._fe_may_blend(plan)
 
-    def blenders(self, plan: Plan, key: Key, may_skip: bool) -> tuple[str | None, str | None]:
+    def blenders(self, plan: Plan, key: Key, with_plugins: bool) -> tuple[str | None, str | None]:
         """The name of a level that mixes results in one cell, and of one that takes their mean even of integers."""
         levels = self.with_plans(plan)
-        # Where pieces may be skipped, a plugin that may blend has been checked already.
-        mixing = (own.name for own, its in levels if own.blends(its) or (own.may_blend(its) and not may_skip))
+        mixing = (own.name for own, its in levels if own.blends(its) or (with_plugins and own.may_blend(its)))
         return next(mixing, None), next((own.name for own, its in levels if own.slicer._fe_averages(its, key)), None)
 
     def surpluses(self, plan: Plan) -> Iterable[Surplus]:

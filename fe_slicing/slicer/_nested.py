@@ -68,5 +68,5 @@ class NestedSlicer(NestingSlicer):
         if len(keyed.levels) == 1:
             return super()._fe_levels_merger(keyed, context)
         make_outer, make_inner = (partial(make_merger, level) for level in keyed.levels)
-        blenders = keyed.levels[0].blenders(plan.outer, context.key, context.may_skip)
+        blenders = keyed.levels[0].blenders(plan.outer, context.key, with_plugins=True)
         return NestedMerger(plan, make_outer, make_inner, context, *blenders)

@@ -206,7 +206,7 @@ def test_the_check_leaves_a_training_network_as_it_was():
 
 
 @pytest.mark.parametrize(
-    "record", [lambda v: {"value": v[None]}, lambda v: np.full((1, 4), v), lambda v: np.full(2, v), float]
+    "record", [lambda v: {"value": v[None]}, lambda v: np.full((1, 4), v), lambda v: np.full(2, v)]
 )
 @pytest.mark.parametrize(
     ("size", "options"), [(2, {}), (1, {}), (1, {"slices_per_call": 2, "join": "concat"}), (1, {"slices_per_call": 2})]

@@ -380,10 +380,10 @@ def test_joining_a_plugins_pieces_is_checked(slicer):
         fs.sliced(np.cumsum, slicer, slices_per_call=2)(x)
 
 
-def test_an_inner_skip_under_a_plugin_that_overlaps_is_warned_of():
+def test_an_inner_skip_under_a_plugin_that_overlaps_is_refused():
     inner, x = fs.SlidingSlicer((2,), skip=lambda piece: not piece.any(), fill=-9), np.float32([0, 0, 1, 1, 1, 1, 1, 1])
     for outer in (Roll(), FromScratch((4,))):
-        with pytest.warns(fs.SlicingWarning, match="gets their fill beside"):
+        with pytest.raises(fs.SlicingError, match="get their fill beside"):
             fs.sliced(identity, fs.NestedSlicer(outer, inner))(x)
     for outer in (FromScratch((8,)), Halves(), fs.SlidingSlicer((4,), 2, unslice_mode="crop")):
         assert fs.sliced(identity, fs.NestedSlicer(outer, inner))(x).tolist() == [-9, -9, 1, 1, 1, 1, 1, 1]
@@ -440,13 +440,13 @@ def test_a_cut_that_moves_cells_must_say_so():
     check_stored(fs.sliced(identity, planned_by(PaddingAndSaying(boxes))), x)
 
 
-def test_windows_side_by_side_that_show_other_places_are_warned_of():
+def test_windows_side_by_side_that_show_other_places_are_refused():
     x, keys = noise(10), {"slice": 1, "unslice": None}
     for first, second, words in (
         (fs.SlidingSlicer((5,), slice=0), with_boxes([((5, 10),), ((0, 5),)], (4,), **keys), "same order"),
         (fs.SlidingSlicer((4,), slice=0), fs.SlidingSlicer((4,), pad_mode="constant", **keys), "same pad_mode"),
     ):
-        with pytest.warns(fs.SlicingWarning, match=words):
+        with pytest.raises(fs.SlicingError, match=words):
             fs.sliced(np.subtract, [first, second])(x, x)
     for boxes, other in (([((0, 7),), ((3, 10),)], x), ([((0, 10),), ((10, 20),)], noise(20))):
         same(fs.sliced(lambda a, b: a, [fs.SlidingSlicer((5,), slice=0), with_boxes(boxes, (4,), **keys)])(x, other), x)

@@ -16,7 +16,7 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.inferers import SlidingWindowInferer
 
 import fe_slicing as fs
-from tests.support import Halves, close, identity, noise, same
+from tests.support import Halves, Recorder, close, identity, noise, same
 
 AFFINE = np.array([[0, -1.5, 0, 40], [-0.8, 0, 0, -12], [0, 0, 2.5, 7], [0, 0, 0, 1]])
 
@@ -355,11 +355,12 @@ def test_further_arguments_go_whole_unless_they_are_named():
     close(fs.Inferer(fs.SlidingSlicer((..., 8), slice=(0, 1), unslice=0))(x, model, x, bias=0), x * x)
 
 
-def test_an_inferer_checks_and_warns_once_for_each_network():
-    inferer, network = fs.Inferer(WINDOWS), torch.nn.Dropout()
-    with pytest.warns(fs.SlicingWarning, match="train mode"):
-        inferer(batch(), network)
+def test_an_inferer_checks_joining_once_for_each_network():
+    inferer, network = fs.Inferer(WINDOWS, slices_per_call=2), Recorder()
     inferer(batch(), network)
+    first = len(network.calls)
+    inferer(batch(), network)
+    assert len(network.calls) == 2 * first - 3
     close(inferer(batch(), lambda x: -x), -batch())
     close(pickle.loads(pickle.dumps(inferer))(batch(), torch.neg), -batch())
 
