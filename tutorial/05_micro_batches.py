@@ -27,7 +27,7 @@ train, held_out = ({"x": (images[rows] / 16).astype("float32"), "y": digits[rows
 
 
 # %%
-def make_network(micro_batch=None, merge_grad="batch"):
+def make_network(micro_batch=None, merge_grad=None):
     torch.manual_seed(0)
     model = fs.build(
         lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)),
@@ -47,8 +47,8 @@ def make_network(micro_batch=None, merge_grad="batch"):
 # %% [markdown]
 # ## One step, three ways
 #
-# `merge_grad="batch"` steps once for each batch. The default, `merge_grad=1`, steps on every piece, which is simply
-# training with smaller batches.
+# By default the optimizer steps once for each batch. `merge_grad=1` steps on every piece, which is simply training
+# with smaller batches.
 
 
 # %%
@@ -59,13 +59,13 @@ def weights_after_one_step(**options):
 
 
 whole = weights_after_one_step()
-for merge_grad in ("batch", 1):
+for merge_grad in (None, 1):
     gap = (weights_after_one_step(micro_batch=32, merge_grad=merge_grad) - whole).abs().max()
     print(f"merge_grad={merge_grad!r}: the weights differ from a whole-batch step by {gap:.1e}")
 
 # %% [markdown]
-# The match holds when the model treats samples independently and the loss is one mean. Batch norm, for one, would
-# take its statistics from each micro-batch.
+# The match holds when the model treats samples independently and the loss is one mean. Where it would not, as
+# with batch norm or a class-weighted torch loss, the Network refuses before the first update and says what to pass.
 #
 # ## The whole run
 #

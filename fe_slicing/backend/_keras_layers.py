@@ -1,15 +1,15 @@
-"""What a Keras model needs on any of its backends: its inputs' dtype, its own losses, and its constraints."""
+"""What a Keras model needs on any of its backends: its dtypes and layout, its masks, losses and constraints."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
-from fe_slicing.errors import warn
+
+_MASK, _LOGITS = "_keras_mask", "_keras_logits"  # Attributes that Keras sets on the tensors that its layers return.
 
 
 def owns(model: Any) -> bool:
@@ -24,8 +24,55 @@ def input_floats(model: Any, weights: str) -> str | None:
     return None if dtypes.bits(model.input_dtype) > dtypes.bits(weights) else weights
 
 
-def has_channels_last() -> bool:
-    return sys.modules["keras"].config.image_data_format() == "channels_last"
+def has_channels_first(model: Any) -> bool:
+    """Whether the last layer that decides the layout puts the channels on axis 1."""
+    kinds = sys.modules["keras"].layers
+    for layer in _last_to_first(model):
+        if isinstance(layer, kinds.Dense | kinds.EinsumDense | kinds.Permute | kinds.Reshape):
+            return False
+        if isinstance(layout := getattr(layer, "data_format", None), str):
+            return layout == "channels_first"
+    return False
+
+
+def _last_to_first(layer: Any) -> Iterator[Any]:
+    yield layer
+    for inner in reversed(layer._layers):
+        yield from _last_to_first(inner)
+
+
+def mask_of(x: Any) -> Tensor | None:
+    """Which cells of a layer's output count. The mask covers the output's leading axes."""
+    return getattr(x, _MASK, None)
+
+
+def logits_of(x: Any) -> Tensor | None:
+    return getattr(x, _LOGITS, None)
+
+
+def with_mask(x: Tensor, mask: Tensor) -> Tensor:
+    return attach(x, {_MASK: mask})
+
+
+def attached_to(x: Any) -> dict[str, Tensor]:
+    """Its mask and its logits, by attribute. Any operation on the tensor loses them."""
+    return {name: value for name in (_MASK, _LOGITS) if (value := getattr(x, name, None)) is not None}
+
+
+def attach(x: Tensor, attached: Mapping[str, Tensor]) -> Tensor:
+    for name, value in attached.items():
+        setattr(x, name, value)
+    return x
+
+
+def keeping_attached(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`convert`, for a copy or a cast that is to keep the tensor's mask and logits."""
+    return lambda x: attach(convert(x), attached_to(x))
+
+
+def added_losses(model: Any) -> list[Tensor]:
+    """The terms that the model's last call added."""
+    return [term for layer in model._flatten_layers() for term in layer._get_own_losses()]
 
 
 def has_batch_norm(model: Any) -> bool:
@@ -48,20 +95,26 @@ class _Losses:
         self.regularized = [(weight, weight.regularizer) for weight in model.trainable_variables if weight.regularizer]
         self.penalties: list[tuple[Any, Tensor]] = []  # Those that the user's ops have asked for.
         self.added: list[Tensor] = []
-        self.outputs: list[Tensor] = []
-        self._seen = {id(term): term for term in self._of_last_call()}
-
-    def _of_last_call(self) -> list[Tensor]:
-        return [term for layer in self.model._flatten_layers() for term in layer._get_own_losses()]
+        self._seen = {id(term): term for term in added_losses(model)}
 
     def note_call(self, counts: bool) -> None:
-        fresh = [term for term in self._of_last_call() if id(term) not in self._seen]
+        fresh = [term for term in added_losses(self.model) if id(term) not in self._seen]
         self._seen.update({id(term): term for term in fresh})
         self.added += fresh if counts else []
 
-    def watched(self, weight: Any, regularizer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def penalty(value: Tensor) -> Tensor:
-            self.penalties.append((weight, term := regularizer(value)))
+    def holders(self) -> list[tuple[Any, str, Any]]:
+        """Each place where an op can find a regularizer: the weight or layer, the attribute, and the regularizer."""
+        ours = {id(regularizer) for _, regularizer in self.regularized}
+        layers = self.model._flatten_layers() if ours else ()
+        return [
+            *((weight, "regularizer", regularizer) for weight, regularizer in self.regularized),
+            *((layer, name, value) for layer in layers for name, value in vars(layer).items() if id(value) in ours),
+        ]
+
+    def watched(self, regularizer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def penalty(value: Any) -> Tensor:
+            term = regularizer(value)
+            self.penalties += [(own, term) for own, _ in self.regularized if value is own or value is own.value]
             return term
 
         return penalty
@@ -73,38 +126,31 @@ _step: ContextVar[dict[int, _Losses] | None] = ContextVar("step", default=None)
 @contextlib.contextmanager
 def noting_losses(models: Iterable[Any]) -> Iterator[None]:
     noted = {id(model): _Losses(model) for model in models}
+    holders = [(losses, *holder) for losses in noted.values() for holder in losses.holders()]
     token = _step.set(noted)
     try:
-        for losses in noted.values():
-            for weight, _ in losses.regularized:
-                weight.regularizer = losses.watched(weight, weight.regularizer)
+        for losses, holder, name, regularizer in holders:
+            # A layer's own __setattr__ would start to track the function as a part of the model.
+            object.__setattr__(holder, name, losses.watched(regularizer))
         yield
     finally:
         _step.reset(token)
-        for losses in noted.values():
-            for weight, regularizer in losses.regularized:
-                weight.regularizer = regularizer
+        for _, holder, name, regularizer in holders:
+            object.__setattr__(holder, name, regularizer)
 
 
-def note_call(model: Any, outputs: Any, counts: bool) -> None:
+def note_call(model: Any, counts: bool) -> None:
     if (losses := (_step.get() or {}).get(id(model))) is not None:
         losses.note_call(counts)
-        losses.outputs += nest.leaves(outputs)
 
 
-def losses_left(
-    model: Any,
-    others: Sequence[tuple[Any, bool]],
-    is_counted: Callable[[Tensor], bool],
-    reaches: Callable[[Sequence[Tensor], Sequence[Any]], list[bool]],
-) -> list[Tensor]:
+def losses_left(model: Any, others: Sequence[tuple[Any, bool]], is_counted: Callable[[Tensor], bool]) -> list[Tensor]:
     """What Keras would add to the loss, less the terms that an op of the user's has added to it already.
 
     Args:
         model: The model that is being updated.
         others: As for `Trainer.gradients`. Models that share a loss are parts of one, and share its terms.
         is_counted: Whether the loss depends on a term.
-        reaches: Whether the loss depends on each of some weights, other than through some tensors.
     """
     noted = _step.get() or {}
     if (own := noted.get(id(model))) is None:
@@ -115,15 +161,4 @@ def losses_left(
     added = {id(term): term for part in parts for term in part.added}.values()
     counted = {id(weight) for weight, term in own.penalties if is_counted(term)}
     weights = [weight for weight in model.trainable_variables if weight.regularizer and id(weight) not in counted]
-    if weights and own.outputs:
-        are_used = reaches([*(output for part in noted.values() for output in part.outputs), *added], weights)
-        if used := [weight.path for weight, is_used in zip(weights, are_used, strict=True) if is_used]:
-            warn(
-                model.current_optimizer,
-                "by hand",
-                f"An op's own use of {used} goes into the loss, which may be their regularizers added by hand, so "
-                "those are not added again. To be sure of each term once, add sum(model.losses) in that op, and no "
-                "penalty that repeats it.",
-            )
-            weights = [weight for weight, is_used in zip(weights, are_used, strict=True) if not is_used]
     return [*(term for term in added if not is_counted(term)), *(weight.regularizer(weight) for weight in weights)]

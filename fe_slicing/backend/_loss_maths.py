@@ -1,9 +1,9 @@
 """What the losses need of a framework beyond its array operations."""
 
-from collections.abc import Callable
-
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._registry import part_of
+
+TINIEST = 1e-30  # Down to this probability, the gradient of its log is still finite under a loss scale.
 
 
 class LossMaths:
@@ -24,10 +24,18 @@ class LossMaths:
         shifted = x - self.xp.max(x, axis=axis, keepdims=True)
         return shifted - self.xp.log(self.xp.sum(self.xp.exp(shifted), axis=axis, keepdims=True))
 
-    def if_any(self, condition: Tensor, warn: Callable[[], None]) -> None:
-        """Call `warn` if any element of `condition` holds."""
-        if not self.backend.is_traced(condition) and bool(condition.any()):
-            warn()
+    def logs_from_logits(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Tensor] | None:
+        """A way to the gradient of probabilities that have rounded to 0 or 1, through the logits that they came from.
+
+        Args:
+            probabilities: What a softmax or a sigmoid gave.
+            axis: The axis of a softmax, or None for a sigmoid.
+
+        Returns:
+            None if the logits cannot be found. Otherwise a tensor with the gradient of `log(p)`, one with the gradient
+            of a sigmoid's `log(1 - p)`, and a mask of the cells where those hold. The first two may have any values.
+        """
+        return None
 
 
 def loss_maths(backend: Backend) -> LossMaths:

@@ -1,6 +1,7 @@
 """What a framework adds to its backend so that its models can be called and trained."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,11 @@ from fe_slicing.backend._base import Tensor
 
 Gradients = Sequence[Tensor | None]
 T = TypeVar("T")
+
+
+def without_wrappers(name: str) -> str:
+    """A weight's name without the steps that torch.compile, DataParallel and DistributedDataParallel add to it."""
+    return re.sub(r"(?<![^.])(?:_orig_mod|module)\.", "", name)
 
 
 class Ranks:
@@ -109,11 +115,12 @@ class Trainer(ABC):
     def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None: ...
 
     @abstractmethod
-    def learning_rates(self, optimizer: Any) -> list[float]:
-        """One for each group of weights."""
+    def learning_rate(self, optimizer: Any) -> float:
+        """The highest rate among the optimizer's groups of weights."""
 
     @abstractmethod
-    def set_learning_rate(self, optimizer: Any, rate: float) -> None: ...
+    def set_learning_rate(self, optimizer: Any, rate: float) -> None:
+        """The group that began with the highest rate gets `rate`, and the others keep their ratio to it."""
 
     def ranks(self, models: Sequence[Any]) -> Ranks:
         return Ranks()
@@ -145,11 +152,19 @@ class Trainer(ABC):
         """
 
     @abstractmethod
+    def differentiate(self, fn: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
+        """The scalar `fn(inputs)`, and its gradient for each input. `fn` gets copies, and no weight is touched."""
+
+    @abstractmethod
     def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         """Gradients are first scaled down together, if their norm is above `clip_norm`."""
 
-    def prepare(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch needs nothing.
-        """Make the optimizer's state ahead of the first step."""
+    @abstractmethod
+    def prepare(self, model: Any, optimizer: Any) -> None:
+        """Get the optimizer ready for its first step."""
+
+    def finish(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch's optimizers need nothing.
+        """Do what the framework's own loop does to the weights when training ends."""
 
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
@@ -159,9 +174,9 @@ class Trainer(ABC):
         """A way to make the optimizer anew, if a copy of its model does not bring it along."""
         return None
 
-    def has_foreign_layout(self, model: Any) -> bool:
-        """Whether its channels may not lie where this framework's models usually have them."""
-        return False
+    @abstractmethod
+    def has_channels_first(self, model: Any) -> bool:
+        """Whether the model's outputs have their channels on axis 1, and not last."""
 
     def scales_loss(self, model: Any, optimizer: Any) -> bool:
         """Whether a step is skipped if its gradients are not finite."""
@@ -191,6 +206,14 @@ class Trainer(ABC):
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, which takes and returns nests of tensors, in the form that runs fastest."""
         return step
+
+    def compile_call(self, model: Any, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """Likewise for what `caller` returned, in a step that is not compiled as a whole."""
+        return call
+
+    def can_compile(self, fn: Any) -> bool:
+        """Whether a user's function is sure to do in a compiled step what it does when it is called each time."""
+        return True
 
     def operand(self, value: Any) -> Any:
         """A Python value in a form whose changes do not make `compile` trace again."""

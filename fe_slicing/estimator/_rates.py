@@ -7,7 +7,7 @@ from typing import Any
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._build import optimizers_of, required_trainer, select_optimizer
 
@@ -54,6 +54,9 @@ def cosine_decay(
 class LRScheduler(Trace):
     """Sets a model's learning rate in training, and logs it as `<model_name>_lr`.
 
+    If a torch optimizer has several groups of weights, the group that began with the highest rate gets the scheduled
+    one, and the others keep their ratio to it.
+
     Args:
         model: What `build` returned.
         lr_fn: Gives the rate. If its argument is named `step`, it is asked before each batch; if `epoch`, before each
@@ -87,18 +90,11 @@ class LRScheduler(Trace):
             return
         if not 0 <= (rate := float(to_number(self._lr_fn(time)))) < math.inf:
             raise SlicingError(f"LRScheduler: lr_fn gave {rate} for {self._unit} {time}. Return a rate of 0 or more.")
-        if len(set(rates := self._trainer.learning_rates(optimizer))) > 1:
-            warn(
-                self,
-                "groups",
-                f"LRScheduler gives one rate to all the optimizer's groups, which had {rates}. To keep those apart, "
-                "step one of torch's own schedulers in a Trace.",
-            )
         self._trainer.set_learning_rate(optimizer, rate)
 
     def on_batch_end(self, data: Data) -> None:
         if (optimizer := self._model.current_optimizer) is not None:
-            data.write_with_log(self.outputs[0], self._trainer.learning_rates(optimizer)[0])
+            data.write_with_log(self.outputs[0], self._trainer.learning_rate(optimizer))
 
 
 def _unit_of(lr_fn: Any) -> str:

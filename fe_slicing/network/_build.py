@@ -18,7 +18,9 @@ _unnamed = itertools.count()
 
 
 def has_foreign_layout(models: Iterable[Any]) -> bool:
-    return any(trainer.has_foreign_layout(model) for model in models if (trainer := trainer_of(model)))
+    """Whether any is a Keras model on torch with its channels last."""
+    trained = ((trainer, model) for model in models if (trainer := trainer_of(model)))
+    return any(trainer.weights_suffix == ".pt" and not trainer.has_channels_first(model) for trainer, model in trained)
 
 
 def required_trainer(model: Any) -> Trainer:
@@ -125,6 +127,14 @@ def select_optimizer(model: Any, epoch: int) -> Any:
         optimizer.get_current_value(epoch) if isinstance(optimizer, Scheduler) else optimizer
     )
     return model.current_optimizer
+
+
+def finish_training(model: Any, epoch: int) -> None:
+    """Let the last optimizer that has trained the model, up to `epoch`, give the weights their final values."""
+    schedule = model.optimizer
+    used = map(schedule.get_current_value, range(epoch, 0, -1)) if isinstance(schedule, Scheduler) else [schedule]
+    if (optimizer := next((own for own in used if own is not None), None)) is not None:
+        required_trainer(model).finish(model, optimizer)
 
 
 def optimizers_of(model: Any) -> list[Any]:

@@ -1,18 +1,20 @@
 """CrossEntropy."""
 
+import operator
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Tensor
-from fe_slicing.backend._functions import squeeze
-from fe_slicing.backend._loss_maths import loss_maths
+from fe_slicing.backend._functions import expand_dims, squeeze
+from fe_slicing.backend._loss_maths import TINIEST, loss_maths
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, settled, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.network._losses import (
     Loss,
     along_channels,
@@ -22,16 +24,16 @@ from fe_slicing.network._losses import (
     matched,
     weight_table,
     weight_vector,
+    zero_outside,
 )
 from fe_slicing.network._ops import Names
 
 _TINY = 1e-7  # The loss counts a smaller probability as this one.
-_TINIEST = 1e-30  # Down to here its gradient is true, and still finite under a loss scale.
 _SLACK = 0.05
 
 
 class CrossEntropy(Loss):
-    """Cross-entropy, averaged over the targets that are not ignored.
+    """Cross-entropy, averaged over the targets that are neither ignored nor hidden by a Keras mask.
 
     Args:
         inputs: The keys of the prediction and of the truth, in that order.
@@ -45,7 +47,8 @@ class CrossEntropy(Loss):
             Probabilities must then sum to 1 over the classes.
         class_weights: Scales each target's term by its class. The mean is still over the number of targets.
         ignore_index: A label that counts for nothing, in the sparse and binary forms.
-        channel_axis: The axis of the classes; by default 1 with torch, and -1 otherwise.
+        channel_axis: The axis of the classes. By default it follows the model: 1 for a torch module, and usually -1
+            for a Keras model.
 
     Example:
         >>> loss = fs.CrossEntropy(("p", "y"), "loss", from_logits=True, ignore_index=-1)
@@ -74,7 +77,7 @@ class CrossEntropy(Loss):
         self.ignore_index = None if ignore_index is None else integer(ignore_index, "ignore_index")
 
     def _compute(
-        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, counted: Tensor | None, is_trained: bool
     ) -> tuple[Tensor, Any]:
         shape = shape_of(prediction)
         form = self.form or (
@@ -84,7 +87,7 @@ class CrossEntropy(Loss):
             check_probabilities(prediction, "Pass from_logits=True.")
         if form == "binary":
             truth = backend.cast(matched(truth, prediction), backend.dtype(prediction))
-            return self._binary(backend, prediction, truth, is_trained)
+            return self._binary(backend, prediction, truth, counted, is_trained)
         if self.form is None and not self.from_logits:
             total = backend.sum(prediction, [axis])
             backend.require_all(
@@ -93,29 +96,30 @@ class CrossEntropy(Loss):
                 "each other out. For a sigmoid on each channel, pass form='binary'. For classes on another axis, give "
                 "channel_axis.",
             )
-        logs = (
-            loss_maths(backend).log_softmax(prediction, axis) if self.from_logits else _clipped_log(backend, prediction)
-        )
+        valid = None if counted is None else backend.sum(backend.cast(counted, "int32"), [axis]) > 0
+        if form == "sparse":
+            shares, valid = self._sparse(backend, prediction, truth, axis, valid)
+        else:
+            shares = self._categorical(backend, prediction, truth, counted)
+        if self.from_logits:
+            logs = loss_maths(backend).log_softmax(prediction, axis)
+        else:
+            logs = _clipped_log(backend, prediction)
+            if is_trained:
+                is_lost = (shares > 0.5) & (prediction < TINIEST)
+                logs = logs + _lost_gradients(backend, prediction, axis, [is_lost])[0]
         if self.class_weights:
             logs = logs * along_channels(
                 weight_vector(self.class_weights, shape[axis], "class_weights"), logs, axis, backend.dtype(logs)
             )
-        result, is_target = (self._sparse if form == "sparse" else self._categorical)(backend, logs, truth, axis)
-        if is_trained and not self.from_logits:
-            self._warn_if_lost(backend, is_target & (prediction < _TINIEST))
-        return result
+        return self._mean(backend, -backend.sum(zero_outside(shares != 0, logs) * shares, [axis]), valid)
 
-    def _warn_if_lost(self, backend: Backend, is_lost: Tensor) -> None:
-        message = (
-            f"{type(self).__name__} of {self.inputs}: the probability of a true class has been rounded to 0, so that "
-            "target, the most wrong, gives no gradient. Have the model return logits, and pass from_logits=True."
-        )
-        if "lost" not in settled(self):
-            loss_maths(backend).if_any(is_lost, lambda: warn(self, "lost", message))
-
-    def _binary(self, backend: Backend, prediction: Tensor, truth: Tensor, is_trained: bool) -> tuple[Tensor, Any]:
-        valid = None if self.ignore_index is None else truth != self.ignore_index
-        truth = truth if valid is None else backend.where(valid, truth, backend.xp.zeros_like(truth))
+    def _binary(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, valid: Tensor | None, is_trained: bool
+    ) -> tuple[Tensor, Any]:
+        if self.ignore_index is not None:
+            valid = _both(valid, truth != self.ignore_index)
+        truth = zero_outside(valid, truth)
         backend.require_all(
             is_share(truth),
             "a binary truth must lie between 0 and 1. Rescale it, or give ignore_index.",
@@ -125,41 +129,67 @@ class CrossEntropy(Loss):
         else:
             if_one, if_zero = -_clipped_log(backend, prediction), -_clipped_log(backend, 1 - prediction)
             if is_trained:
-                is_lost = ((truth > 0.5) & (prediction < _TINIEST)) | ((truth < 0.5) & (prediction >= 1))
-                self._warn_if_lost(backend, is_lost if valid is None else is_lost & valid)
+                are_lost = [(truth > 0.5) & (prediction < TINIEST), _both(valid, (truth < 0.5) & (prediction >= 1))]
+                of_one, of_zero = _lost_gradients(backend, prediction, None, are_lost)
+                if_one, if_zero = if_one - of_one, if_zero - of_zero
         zero_weight, one_weight = map(float, weight_vector(self.class_weights or {}, 2, "class_weights"))
         return self._mean(backend, one_weight * truth * if_one + zero_weight * (1 - truth) * if_zero, valid)
 
-    def _categorical(
-        self, backend: Backend, logs: Tensor, truth: Tensor, axis: int
-    ) -> tuple[tuple[Tensor, Any], Tensor]:
-        """The loss with its denominator, and where the true classes are."""
+    def _categorical(self, backend: Backend, prediction: Tensor, truth: Tensor, counted: Tensor | None) -> Tensor:
+        """Each class's share of each target."""
         if self.ignore_index is not None:
             raise SlicingError(
                 "ignore_index needs class numbers, but the truth has a value for each class. Pass sparse labels."
             )
-        truth = backend.cast(matched(truth, logs), backend.dtype(logs))
-        check_shares(truth)
-        terms = -backend.sum(backend.where(truth != 0, logs, backend.xp.zeros_like(logs)) * truth, [axis])
-        return self._mean(backend, terms), truth > 0.5
+        shares = zero_outside(counted, backend.cast(matched(truth, prediction), backend.dtype(prediction)))
+        check_shares(shares)
+        return shares
 
-    def _sparse(self, backend: Backend, logs: Tensor, truth: Tensor, axis: int) -> tuple[tuple[Tensor, Any], Tensor]:
-        dtype = backend.supported_dtype("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(logs))
-        labels = backend.cast(matched(truth, logs, axis), dtype)
-        classes = shape_of(logs)[axis]
-        chosen = labels == along_channels(np.arange(classes), logs, axis, dtype)
+    def _sparse(
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, valid: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each class's share of each target, and which targets count."""
+        dtype = backend.supported_dtype("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(prediction))
+        labels = backend.cast(matched(truth, prediction, axis), dtype)
+        classes = shape_of(prediction)[axis]
+        chosen = labels == along_channels(np.arange(classes), prediction, axis, dtype)
         is_known = backend.sum(backend.cast(chosen, "int32"), [axis]) > 0
-        valid = None if self.ignore_index is None else squeeze(labels, axis) != self.ignore_index
+        if self.ignore_index is not None:
+            valid = _both(valid, squeeze(labels, axis) != self.ignore_index)
         backend.require_all(
             is_known if valid is None else is_known | ~valid,
             f"a label is not one of the classes 0 to {classes - 1}. Correct it, or give it as ignore_index.",
         )
-        terms = -backend.sum(backend.where(chosen, logs, backend.xp.zeros_like(logs)), [axis])
-        return self._mean(backend, terms, valid), chosen if valid is None else chosen & (labels != self.ignore_index)
+        chosen = chosen if valid is None else chosen & expand_dims(valid, axis)
+        return backend.cast(chosen, backend.dtype(prediction)), valid
+
+
+def _both(mask: Tensor | None, other: Tensor) -> Tensor:
+    return other if mask is None else mask & other
 
 
 def _clipped_log(backend: Backend, x: Tensor) -> Tensor:
     """The value is clipped but not the gradient, or the targets that are most wrong would never be corrected."""
     log = loss_maths(backend).log
-    true, clipped = (log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (_TINIEST, _TINY))
+    true, clipped = (log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (TINIEST, _TINY))
     return backend.stop_gradient(clipped) + (true - backend.stop_gradient(true))
+
+
+def _lost_gradients(backend: Backend, prediction: Tensor, axis: int | None, are_lost: list[Tensor]) -> list[Any]:
+    """Zeros that carry the gradient which the logs lack where the probability of the true class has rounded to 0.
+
+    `are_lost` marks those cells for `log(p)`, and in the binary form also for `log(1 - p)`.
+    """
+    is_lost = reduce(operator.or_, are_lost)
+    if not backend.is_traced(is_lost) and not backend.sum(backend.cast(is_lost, "int32"), range(len(is_lost.shape))):
+        return [0.0] * len(are_lost)
+    found = loss_maths(backend).logs_from_logits(prediction, axis)
+    backend.require_all(
+        ~is_lost if found is None else ~is_lost | found[2],
+        "the probability of a true class has been rounded to 0, so that target would give no gradient. "
+        "Have the model return logits, and pass from_logits=True. To leave such targets untrained, clip the "
+        "probabilities to between 1e-7 and 1 - 1e-7 in an op.",
+    )
+    if found is None:
+        return [0.0] * len(are_lost)
+    return [zero_outside(own, logs - backend.stop_gradient(logs)) for own, logs in zip(are_lost, found, strict=False)]

@@ -28,6 +28,21 @@ def unread_outputs(ops: Iterable[Op]) -> list[str]:
     return unread
 
 
+def writer_of(ops: Sequence[Op], position: int, key: str) -> int:
+    """The position of the op whose value of `key` the op at `position` reads, or -1 if that is the batch's."""
+    return max((at for at in range(position) if key in ops[at].outputs), default=-1)
+
+
+def upstream(ops: Sequence[Op], starts: Iterable[int], stops: Collection[int] = ()) -> set[int]:
+    """The positions `starts`, and those of the ops that they depend on other than through `stops`."""
+    found, waiting = set(), list(starts)
+    while waiting:
+        if (at := waiting.pop()) >= 0 and at not in found and at not in stops:
+            found.add(at)
+            waiting += [writer_of(ops, at, key) for key in ops[at].inputs]
+    return found
+
+
 def not_merged(key: str, reason: str) -> str:
     return (
         f"The key {key!r} is made piece by piece and {reason}, but no slicer unslices it. Add it to a slicer's "

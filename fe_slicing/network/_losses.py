@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._functions import expand_dims, reduce_mean, resolve_axis
 from fe_slicing.backend._loss_maths import loss_maths
-from fe_slicing.backend._places import as_tensor, shape_of
+from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend, never_rewritten
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
@@ -18,12 +19,33 @@ from fe_slicing.errors import SlicingError, blame, warn
 from fe_slicing.network._ops import Names, NumpyOp, State, TensorOp
 
 
-def channel_axis_of(declared: int | None, x: Tensor, layout: Backend | None = None) -> int:
-    """By default where the models of `layout` have it, or else those of the framework of `x`."""
+def channel_axis_of(declared: int | None, x: Tensor, channels_first: bool | None = None) -> int:
+    """`channels_first` is the layout of the model that made `x`. With no model, the framework of `x` decides."""
     rank = len(shape_of(x))
-    if declared is None:
-        return min(1, rank - 1) if loss_maths(layout or backend_of(x)).channels_first else rank - 1
-    return resolve_axis(declared, rank)
+    if declared is not None:
+        return resolve_axis(declared, rank)
+    if channels_first is None:
+        channels_first = loss_maths(backend_of(x)).channels_first
+    return min(1, rank - 1) if channels_first else rank - 1
+
+
+def counted_cells(mask: Tensor, prediction: Tensor) -> Tensor:
+    """A Keras mask, which covers the prediction's leading axes, as bools of the prediction's shape."""
+    backend, shape, have = backend_of(prediction), shape_of(prediction), shape_of(mask)
+    if len(have) > len(shape) or any(n not in (1, length) for n, length in zip(have, shape, strict=False)):
+        raise SlicingError(
+            f"the prediction has shape {shape}, but Keras gave it a mask of shape {have}. Correct compute_mask in the "
+            "layer that changes the shape."
+        )
+    mask = backend.cast(Place.of(prediction).put(mask), "bool")
+    return backend.reshape(mask, (*have, *[1] * (len(shape) - len(have)))) & backend.xp.ones_like(
+        prediction, dtype=bool
+    )
+
+
+def zero_outside(counted: Tensor | None, x: Tensor) -> Tensor:
+    backend = backend_of(x)
+    return x if counted is None else backend.where(counted, x, backend.xp.zeros_like(x))
 
 
 def warn_of_layout(owner: Any, x: Tensor) -> None:
@@ -127,14 +149,13 @@ class Loss(TensorOp, NumpyOp):
             if any(dtypes.kind(backend.dtype(x)) == "c" for x in (prediction, truth)):
                 raise TypeError("complex values are not supported. Give their two parts as channels.")
             dtype = dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction)))
-            if state.get("has_foreign_layout") and self.channel_axis is None and self._needs_channels:
-                warn_of_layout(self, prediction)
-            is_trained = state.get("mode", "train") == "train"
-            prediction = backend.cast(prediction, dtype)
+            mask = state.get("keras_mask", keras_layers.mask_of(prediction))
+            prediction = keras_layers.keeping_attached(lambda x: backend.cast(x, dtype))(prediction)
+            counted = None if mask is None else counted_cells(mask, prediction)
             needs_axis = self._needs_channels or self.channel_axis is not None
-            axis = channel_axis_of(self.channel_axis, prediction, state.get("layout")) if needs_axis else 0
-            is_trained = is_trained and backend.is_live(prediction, True)
-            loss, denominator = self._compute(backend, prediction, truth, axis, is_trained)
+            axis = channel_axis_of(self.channel_axis, prediction, state.get("channels_first")) if needs_axis else 0
+            is_trained = state.get("is_trained", True) and backend.is_live(prediction, True)
+            loss, denominator = self._compute(backend, prediction, truth, axis, counted, is_trained)
         except (SlicingError, TypeError) as error:
             blame(error, f"{type(self).__name__} of {self.inputs}")
             raise
@@ -142,9 +163,9 @@ class Loss(TensorOp, NumpyOp):
         return loss
 
     def _compute(
-        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, counted: Tensor | None, is_trained: bool
     ) -> tuple[Tensor, Any]:
-        """The loss, and the number of targets that it is a mean over."""
+        """The loss, and the number of targets that it is a mean over. `counted` marks the cells that no mask hides."""
         raise NotImplementedError
 
     def _mean(self, backend: Backend, terms: Tensor, valid: Tensor = None) -> tuple[Tensor, Any]:
@@ -192,12 +213,13 @@ class MeanSquaredError(Loss):
         super().__init__(inputs, outputs, mode, ds_id, average_loss, channel_axis)
 
     def _compute(
-        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, counted: Tensor | None, is_trained: bool
     ) -> tuple[Tensor, Any]:
         if self.channel_axis is not None and len(shape_of(truth)) == len(shape_of(prediction)) - 1:
             truth = expand_dims(truth, axis)
         difference = prediction - backend.cast(matched(truth, prediction), backend.dtype(prediction))
-        return self._mean(backend, difference * difference)
+        difference = zero_outside(counted, difference)
+        return self._mean(backend, difference * difference, counted)
 
 
 class DiceLoss(Loss):
@@ -216,7 +238,7 @@ class DiceLoss(Loss):
         channel_average: Average over the channels.
         channel_weights: Scales each channel's score.
         epsilon: Added to the denominator.
-        channel_axis: By default 1 with torch, and -1 otherwise.
+        channel_axis: By default it follows the model: 1 for a torch module, and usually -1 for a Keras model.
         from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
 
     Example:
@@ -250,7 +272,7 @@ class DiceLoss(Loss):
         self.channel_weights = weight_table(channel_weights, "channel_weights")
 
     def _compute(
-        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, is_trained: bool
+        self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, counted: Tensor | None, is_trained: bool
     ) -> tuple[Tensor, Any]:
         truth, has_numbers = as_masks(truth, prediction, axis)
         if self._from_logits:
@@ -259,7 +281,10 @@ class DiceLoss(Loss):
             check_probabilities(
                 prediction, "For logits, pass from_logits=True. Or apply a sigmoid or a softmax, or clamp an overshoot."
             )
-        score = dice(prediction, backend.cast(truth, backend.dtype(prediction)), axis, self.soft_dice, self.epsilon)
+        truth = backend.cast(truth, backend.dtype(prediction))
+        score = dice(
+            zero_outside(counted, prediction), zero_outside(counted, truth), axis, self.soft_dice, self.epsilon
+        )
         samples, channels = shape_of(score)
         if self.channel_weights:
             score = score * along_channels(

@@ -1,4 +1,4 @@
-"""What `merge_grad="batch"` adds to a training step: halving pieces that do not fit, and a warning."""
+"""Redoing a training batch in smaller pieces, or smaller calls, when memory runs out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -6,12 +6,9 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
-from fe_slicing.backend._registry import is_out_of_memory, trainer_of
+from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.engine._auto import Halving, logger
-from fe_slicing.errors import settled, warn
-from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._ops import Op
-from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.network._update_op import BATCH, Periods
 from fe_slicing.slicer._concat import ConcatSlicer, longest_chunk, with_size
 from fe_slicing.slicer._keys import KeyedSlicer
 
@@ -19,14 +16,14 @@ from fe_slicing.slicer._keys import KeyedSlicer
 def shrinking(
     attempt: Callable[[Sequence[KeyedSlicer]], Any],
     slicers: Sequence[KeyedSlicer],
-    updates: Sequence[UpdateOp],
+    periods: Periods,
     batch: Mapping[str, Any],
     sizes: dict[int, int],
 ) -> Any:
     """Chunks give the same gradient at any size, so they can be halved until they fit. `sizes` keeps what did."""
     cutters = [keyed for keyed in slicers if keyed.cuts_any(batch)]
     are_chunks = all(isinstance(keyed.slicer, ConcatSlicer) for keyed in cutters)
-    if not are_chunks or {op.merge_grad for op in updates} != {BATCH}:
+    if not are_chunks or set(periods.values()) != {BATCH}:
         return attempt(slicers)
     while True:
         try:
@@ -38,20 +35,20 @@ def shrinking(
                 raise
         logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)
         sizes.update({id(keyed.slicer): size // 2 for keyed in cutters})
-        for op in updates:
+        for op in periods:
             op._discard()
 
 
-def redoing(attempt: Callable[[Halving], Any], updates: Sequence[UpdateOp], fitted: dict[int, int]) -> Any:
+def redoing(attempt: Callable[[Halving], Any], periods: Periods, fitted: dict[int, int]) -> Any:
     """For "auto". Gradients that a failed call left behind can be dropped with the batch's, if none was stepped on."""
     while True:
-        halving = Halving(fitted, lambda: [op._changes() for op in updates])
+        halving = Halving(fitted, lambda: [op._changes() for op in periods])
         try:
             return attempt(halving)
         except Exception:
-            if not halving.has_trained_partly or any(op.merge_grad != BATCH for op in updates):
+            if not halving.has_trained_partly or any(period != BATCH for period in periods.values()):
                 raise
-        for op in updates:
+        for op in periods:
             op._discard()
 
 
@@ -62,18 +59,3 @@ def _piece_size(keyed: KeyedSlicer, batch: Mapping[Any, Any], known: Mapping[int
 
 def _resized(keyed: KeyedSlicer, size: int | None) -> KeyedSlicer:
     return keyed if size is None else replace(keyed, slicer=with_size(keyed.slicer, size))
-
-
-def warn_of_batch_norm(ops: Sequence[Op], owner: object) -> None:
-    if not any(isinstance(op, UpdateOp) and op.merge_grad == BATCH for op in ops):
-        return
-    for model in (op.model for op in ops if isinstance(op, ModelOp) and op.trainable):
-        topic = ("batch norm", id(model))
-        if topic not in settled(owner) and (trainer := trainer_of(model)) and trainer.has_batch_norm(model):
-            warn(
-                owner,
-                topic,
-                f"{getattr(model, 'model_name', 'The model')} has batch norm in training mode, which takes its "
-                "statistics from each piece. merge_grad='batch' then does not give the whole batch's gradient. "
-                "Use group or layer norm if that matters.",
-            )

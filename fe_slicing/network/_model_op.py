@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fe_slicing import nest
+from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import never_rewritten, trainer_of
@@ -47,10 +48,11 @@ class ModelOp(TensorOp):
     def forward(self, data: Any, state: State) -> Any:
         callers = state.get("callers", {})  # Shared by all the pieces of a batch.
         if self not in callers:
-            callers[self] = self._caller(state["mode"])
+            callers[self] = self._caller(state["mode"], state.get("graphs"))
         return callers[self](list(data) if self.in_list else [data])
 
-    def _caller(self, mode: str) -> Callable[[list[Any]], Any]:
+    def _caller(self, mode: str, graphs: dict[Any, Any] | None) -> Callable[[list[Any]], Any]:
+        """With `graphs`, the call is compiled on its own, and kept there."""
         model, trainer = self.model, trainer_of(self.model)
         if trainer is None and self.gradients:
             return lambda inputs: model(*inputs)
@@ -59,7 +61,11 @@ class ModelOp(TensorOp):
         place = Place(registry.of_model(model), *trainer.placement(model))
         training = mode == "train" and self.trainable
         call = trainer.caller(model, training=training, frozen=not self.trainable, gradients=self.gradients)
-        return lambda inputs: call([nest.map_leaves(place.put, value) for value in inputs])
+        if graphs is not None:
+            name = (self, training, self.trainable, self.gradients)
+            call = graphs[name] = graphs.get(name) or trainer.compile_call(model, call)
+        put = keras_layers.keeping_attached(place.put) if keras_layers.owns(model) else place.put
+        return lambda inputs: call([nest.map_leaves(put, value) for value in inputs])
 
 
 def _without_gradient(x: Any) -> Any:

@@ -18,7 +18,9 @@ from fe_slicing.engine._auto import parse_slices_per_call
 from fe_slicing.engine._joining import parse_join
 from fe_slicing.engine._run import parse_origin
 from fe_slicing.errors import SlicingError
+from fe_slicing.network._build import finish_training
 from fe_slicing.network._flow import needed_inputs, unread_outputs
+from fe_slicing.network._layout import channels_first
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Delete, NumpyOp, TensorOp, build_op, names
@@ -187,6 +189,17 @@ def place_of(network: Network) -> Place:
                 trainer.placement(model)[0] if network._device is None else network._device,
             )
     return Place(device=network._device)
+
+
+def finish_models(network: Network, epoch: int) -> None:
+    """For the end of a run whose last epoch was `epoch`. Keras's `use_ema` then puts its averages in the weights."""
+    for model in {id(op.model): op.model for op in network._learned.updates}.values():
+        finish_training(model, epoch)
+
+
+def has_channels_first(network: Network, key: str) -> bool | None:
+    """The layout of the model that a key comes from, or None if the Network has no torch or Keras model."""
+    return channels_first(ever_scheduled([*network.ops, *network.pops]), key)
 
 
 def ranks_of(network: Network) -> Ranks:

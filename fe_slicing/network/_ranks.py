@@ -8,7 +8,7 @@ from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.network._update_op import BATCH, Periods, UpdateOp
 
 
 def ranks_for(models: Sequence[Any], updates: Sequence[UpdateOp]) -> Ranks:
@@ -37,7 +37,7 @@ class Lockstep:
 
     Args:
         ranks: Those of the Network.
-        updates: The UpdateOps that are on.
+        periods: The UpdateOps that are on, and how often each steps.
         has_slicers: Whether a batch may have more than one piece.
         rows: Those of this rank's batch.
 
@@ -47,9 +47,10 @@ class Lockstep:
         masses: For each UpdateOp, the total weight of those pieces.
     """
 
-    def __init__(self, ranks: Ranks, updates: Sequence[UpdateOp], has_slicers: bool, rows: int) -> None:
-        self._ranks, self._updates = ranks, sorted(updates, key=lambda op: op.defer)  # The order in which they step.
-        must_count = has_slicers and any(op.merge_grad != BATCH for op in updates)
+    def __init__(self, ranks: Ranks, periods: Periods, has_slicers: bool, rows: int) -> None:
+        self._ranks, self._updates = ranks, sorted(periods, key=lambda op: op.defer)  # The order in which they step.
+        self._periods = periods
+        must_count = has_slicers and any(period != BATCH for period in periods.values())
         self._most: int | None = None if must_count else 1
         self.rows, self.done, self.is_sliced = rows, 0, False
         self.masses: dict[UpdateOp, float] = {}
@@ -69,4 +70,4 @@ class Lockstep:
         self.announce(0, False)
         for _ in range(self.done, self._most or 0):
             for op in self._updates:
-                op._add_nothing()
+                op._add_nothing(self._periods[op])

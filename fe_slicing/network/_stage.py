@@ -10,27 +10,31 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory, shape_of
 from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import lender
-from fe_slicing.engine._group import BatchReader, cut_keys
+from fe_slicing.engine._group import BatchReader, Group, cut_keys
 from fe_slicing.engine._joining import JoinCheck
+from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._run import RunOptions, run
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import ReadOptions
-from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, needed_inputs, trace_flow
-from fe_slicing.network._losses import Loss
-from fe_slicing.network._micro_batches import redoing, shrinking, warn_of_batch_norm
+from fe_slicing.network._layout import layouts_of
+from fe_slicing.network._masks import mask_owners, masks_attached, refuse_lost_masks
+from fe_slicing.network._merging import MergeGuard, periods_of
+from fe_slicing.network._micro_batches import redoing, shrinking
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
 from fe_slicing.network._ranks import Lockstep, rows_in
-from fe_slicing.network._step import Grouping, Inputs, Step
+from fe_slicing.network._step import Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
+from fe_slicing.network._values import Grouping, Inputs
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side
 from fe_slicing.slicer._unslicers import MeanUnslicer
 
@@ -78,6 +82,7 @@ class Stage:
         self._join, self._origin, self._sliced_keys = join, origin, sliced_keys
         self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
+        self._periods = periods_of(ops, any(keyed.cuts for keyed in slicers))
         self._flows: dict[tuple[str, ...], Flow] = {}
 
     def flow(self, present: Collection[str]) -> Flow:
@@ -86,7 +91,7 @@ class Stage:
             if flow.is_sliced and self._slices_per_call != 1 and any(op.merge_grad == 1 for op in self.updates):
                 raise SlicingError(
                     "slices_per_call joins pieces for the model, but merge_grad=1 steps the optimizer between them. "
-                    "Give the UpdateOp merge_grad='batch', or use slices_per_call=1."
+                    "Leave merge_grad out, or use slices_per_call=1."
                 )
             self._flows[known] = flow
         return self._flows[known]
@@ -98,7 +103,7 @@ class Stage:
         if lockstep is not None and not (batch and lockstep.rows):
             with self._stepping(lockstep, False):
                 for op in self.updates:
-                    op._prepare(self._state["epoch"])
+                    op._prepare(self._state["epoch"], self._periods[op])
             return Results(batch)
         flow = self.flow(batch)
         with self._stepping(lockstep, flow.is_sliced):
@@ -108,22 +113,26 @@ class Stage:
         results.intermediates, results.means_of_nothing = flow.intermediates, made.means_of_nothing
         if lockstep is not None:
             results.masses = {op.loss_name: mass for op, mass in lockstep.masses.items()}
-        run_numpy_ops(self.pops, results, {**self._state, **self._layout}, _as_own_numpy)
+        self._run_pops(results)
         return results
 
+    def _run_pops(self, results: Results) -> None:
+        """They get NumPy, so a loss among them is told the model's layout and the prediction's Keras mask."""
+        state = dict(self._state)
+        for op, layout in zip(self.pops, self._layouts_of_pops, strict=True):
+            state["channels_first"] = layout
+            state["keras_mask"] = keras_layers.mask_of(results.get(op.inputs[0])) if op.inputs else None
+            run_numpy_ops([op], results, state, _as_own_numpy)
+
     @cached_property
-    def _layout(self) -> dict[str, Any]:
-        """For a loss in `pops`, which gets NumPy, and must still look for the channels where the models have them."""
-        if not any(isinstance(op, Loss) for op in self.pops):
-            return {}
-        models = (op.model for op in self.ops if isinstance(op, ModelOp))
-        return {"layout": self._place.backend, "has_foreign_layout": has_foreign_layout(models)}
+    def _layouts_of_pops(self) -> list[bool | None]:
+        return layouts_of([*self.ops, *self.pops])[len(self.ops) :] if self.pops else []
 
     def _lockstep(self, batch: Mapping[str, Any]) -> Lockstep | None:
         if not self.updates or not self._learned.ranks.is_shared:
             return None
         rows = rows_in(batch, [*cut_keys(self.slicers, dict[Any, Any](batch)), *needed_inputs(self.ops)])
-        return Lockstep(self._learned.ranks, self.updates, bool(self.slicers), rows)
+        return Lockstep(self._learned.ranks, self._periods, bool(self.slicers), rows)
 
     @contextlib.contextmanager
     def _stepping(self, lockstep: Lockstep | None, is_sliced: bool) -> Iterator[None]:
@@ -134,7 +143,7 @@ class Stage:
             if lockstep is not None:
                 lockstep.catch_up()
             for op in self.updates:
-                if is_sliced or op.merge_grad == BATCH or (lockstep is not None and lockstep.is_sliced):
+                if is_sliced or self._periods[op] == BATCH or (lockstep is not None and lockstep.is_sliced):
                     op._flush()
         except BaseException:
             for op in self.updates:
@@ -151,15 +160,24 @@ class Stage:
     def _step(self, flow: Flow, is_inert: bool = False) -> Step:
         """An inert step updates nothing, and has its models in inference mode."""
         ops = [op for op in self.ops if not (is_inert and isinstance(op, UpdateOp))]
-        optimizers = [op._prepare(self._state["epoch"]) for op in ops if isinstance(op, UpdateOp)]
+        optimizers = [op._prepare(self._state["epoch"], self._periods[op]) for op in ops if isinstance(op, UpdateOp)]
         scales = {key: keyed.row_scale(key) for key, keyed in flow.owners.items() if key in flow.outputs}
         mode, ds_id = self._state["mode"], self._state["ds_id"]
         mode = "eval" if is_inert and mode == "train" else mode
         records = tuple(key for key, keyed in flow.owners.items() if keyed.takes_records)
         name = (*map(id, (*ops, *optimizers)), flow.outputs, *scales.items(), records, mode, ds_id)
+        name += tuple(self._periods.values())
         if name not in self._learned.steps:
             self._learned.steps[name] = Step(
-                ops, flow.outputs, scales, self._place.backend, mode, ds_id, self._learned.updates, records
+                ops,
+                flow.outputs,
+                scales,
+                self._place.backend,
+                mode,
+                ds_id,
+                self._learned.updates,
+                records,
+                self._periods,
             )
         return self._learned.steps[name]
 
@@ -179,7 +197,7 @@ class Stage:
             lockstep.announce(1, False)
             state["masses"], sizes, lockstep.done = lockstep.masses, [float(lockstep.rows)], 1
         made = step(Inputs({}, {}, whole), sizes, Grouping(), state)
-        return Results({key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in flow.outputs})
+        return Results(masks_attached({key: nest.map_leaves(_detached_copy, made.apart[key][0]) for key in made.apart}))
 
     @property
     def is_built(self) -> bool:
@@ -197,14 +215,12 @@ class Stage:
         return BatchReader(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
 
     def _sliced(self, flow: Flow, batch: Mapping[str, Any], lockstep: Lockstep | None) -> Results:
-        if self._state["mode"] == "train":
-            warn_of_batch_norm(self.ops, self._learned)
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
 
         def attempt(slicers: Sequence[KeyedSlicer]) -> Any:
-            return redoing(partial(self._in_pieces, flow, batch, lockstep, slicers), self.updates, fitted)
+            return redoing(partial(self._in_pieces, flow, batch, lockstep, slicers), self._periods, fitted)
 
-        return shrinking(attempt, self.slicers, self.updates, batch, self._learned.sizes)
+        return shrinking(attempt, self.slicers, self._periods, batch, self._learned.sizes)
 
     def _reading(self) -> ReadOptions:
         return ReadOptions(gradients=False, bound_for=self._place, framework=self._place.backend)
@@ -232,12 +248,21 @@ class Stage:
             self._join,
             flow.origin,
             home=place if place.backend else None,
-            period=math.gcd(*(op.merge_grad for op in self.updates if isinstance(op.merge_grad, int))),
+            period=math.gcd(*(period for period in self._periods.values() if isinstance(period, int))),
             halving=halving,
             check_join=JoinCheck(self._learned, call.models_only) if has_model and self._slices_per_call != 1 else None,
         )
+        guard = MergeGuard(self.ops, self._periods, self._state["mode"], flow.origin, self.slicers, self._learned)
+        with_masks = {**owners, **mask_owners(owners)}
+
+        def checked_call(group: Group) -> Outputs:
+            outputs = guard.run(call, group)
+            refuse_lost_masks(outputs, with_masks, self.pops)
+            return outputs
+
         with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
-            merged: dict[Any, Any] = run(slicers, data, call, owners, options)
+            merged = masks_attached(run(slicers, data, checked_call, with_masks, options))
+        guard.finish()
         made = Results({key: merged[key] for key in (*flow.outputs, *merged) if key in merged})
         if call.is_empty:
             made.means_of_nothing = frozenset(key for key in made if isinstance(owners[key].slicer, MeanUnslicer))

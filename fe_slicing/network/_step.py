@@ -1,85 +1,42 @@
 """A step: every op of a Network, on the pieces of one call."""
 
 import contextlib
-from collections import UserDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 from fe_slicing import nest
+from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of, trainer_for
-from fe_slicing.engine._outputs import Outputs, check_rows, joined, rows_each, split
+from fe_slicing.backend._registry import backend_of, trainer_for, trainer_of
+from fe_slicing.backend._training import Trainer
+from fe_slicing.engine._outputs import Outputs, check_rows, rows_each
 from fe_slicing.engine._records import refuse_listed_samples, split_records
 from fe_slicing.errors import SlicingError
-from fe_slicing.network._build import has_foreign_layout
+from fe_slicing.network._flow import upstream
+from fe_slicing.network._layout import layouts_of
+from fe_slicing.network._loss_check import LossCheck
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._model_op import ModelOp
-from fe_slicing.network._ops import Delete, Op, State
-from fe_slicing.network._update_op import UpdateOp
+from fe_slicing.network._ops import Delete, LambdaOp, Op, State
+from fe_slicing.network._update_op import Periods, UpdateOp
+from fe_slicing.network._values import Grouping, Inputs, Values
 
 # The state of the batch in hand. As an argument, every change to it would have the step traced again.
 _shared: ContextVar[Mapping[str, Any]] = ContextVar("shared")
 runs_eagerly: ContextVar[bool] = ContextVar("runs_eagerly", default=False)
-
-
-class Inputs(NamedTuple):
-    """What goes into a step, in a form that tf.function can carry.
-
-    Attributes:
-        apart: For each key, a list with a value for each piece.
-        joined: Values that hold all the pieces along axis 0.
-        whole: Values that are the same for every piece.
-    """
-
-    apart: dict[str, list[Any]]
-    joined: dict[str, Any]
-    whole: dict[str, Any]
-
-
-class Grouping(NamedTuple):
-    """What a traced step may know of its group.
-
-    Attributes:
-        pieces: How many it has.
-        joins: Whether models see them together.
-        stacks: Whether that is on a new axis.
-        origin: The key of their origins, which always have a row for each piece.
-    """
-
-    pieces: int = 1
-    joins: bool = False
-    stacks: bool = False
-    origin: str | None = None
-
-
-class _WatchedState(UserDict[str, Any]):
-    """Notices when an op reads the epoch, which a traced step then has baked in."""
-
-    def __init__(self, data: Mapping[str, Any], on_epoch: Callable[[], None]) -> None:
-        super().__init__(data)
-        self._on_epoch = on_epoch
-
-    def __getitem__(self, name: str) -> Any:
-        if name == "epoch":
-            self._on_epoch()
-        return super().__getitem__(name)
-
-    def copy(self) -> Any:
-        return dict(self)
-
-    def __or__(self, other: Any) -> Any:
-        return {**self, **other}
-
-    def __ror__(self, other: Any) -> Any:
-        return {**other, **self}
+# The checks that are shown the pieces of the batch in hand. They need values, so the step then runs eagerly.
+loss_checks: ContextVar[Sequence[LossCheck]] = ContextVar("loss_checks", default=())
 
 
 class Step:
-    """With TensorFlow, it is traced once for each piece shape, and again each epoch only if an op reads the epoch."""
+    """With TensorFlow, it is traced once for each piece shape, if tracing cannot change what its ops do.
+
+    Otherwise the ops run eagerly, and only the models' calls and the optimizers' steps are traced.
+    """
 
     def __init__(
         self,
@@ -91,6 +48,7 @@ class Step:
         ds_id: str,
         all_updates: Sequence[UpdateOp] = (),
         records: Collection[str] = (),
+        periods: Periods | None = None,
     ) -> None:
         """`records` are the keys whose unslicers take records."""
         self._records = records
@@ -100,9 +58,12 @@ class Step:
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._shared = {
             "updates": all_updates,
-            "has_foreign_layout": has_foreign_layout(op.model for op in ops if isinstance(op, ModelOp)),
+            "periods": periods,
         }
-        self._baked_epoch: int | None = None
+        self._layouts = layouts_of(ops)
+        self._trained = upstream(ops, (at for at, op in enumerate(ops) if isinstance(op, UpdateOp)))
+        self._has_keras = any(isinstance(op, ModelOp) and keras_layers.owns(op.model) for op in ops)
+        self._graphs: dict[Any, Any] | None = None
         self._compiled: Callable[..., Outputs] | None = None
 
     def batch_state(self, epoch: int) -> dict[str, Any]:
@@ -121,19 +82,15 @@ class Step:
     @property
     def is_one_eager_model(self) -> bool:
         is_eager = self._backend is None or self._backend.mutable
-        return is_eager and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
+        return (
+            is_eager and not self._has_keras and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
+        )
 
     def __call__(
         self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]
     ) -> Outputs:
-        compiled: Callable[..., Outputs]
-        if runs_eagerly.get():
-            compiled = self._run
-        elif self._compiled is None or self._baked_epoch not in (None, state["epoch"]):
-            self._baked_epoch = None
-            compiled = self._compiled = self._trainer.compile(self._run) if self._trainer else self._run
-        else:
-            compiled = self._compiled
+        self._compiled = self._compiled or self._compile()
+        compiled = self._run if runs_eagerly.get() or loss_checks.get() else self._compiled
         if sizes is not None and self._trainer is not None:
             sizes = list(map(self._trainer.operand, sizes))
         token = _shared.set(state)
@@ -142,22 +99,31 @@ class Step:
         finally:
             _shared.reset(token)
 
-    def _state(self) -> State:
-        state = {**_shared.get(), "deferred": []}
-        if self._backend is None or not self._backend.is_tracing():
-            return state
-        return _WatchedState(state, lambda: setattr(self, "_baked_epoch", state["epoch"]))
+    def _compile(self) -> Callable[..., Outputs]:
+        if self._trainer is None:
+            return self._run
+        if all(_can_compile(op, self._trainer) for op in self.ops):
+            return self._trainer.compile(self._run)
+        self._graphs = {} if self._backend is not None and not self._backend.mutable else None
+        return self._run
 
     def _run(self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping) -> Outputs:
-        values, state = _Values(inputs, grouping), self._state()
+        values, checks = Values(inputs, grouping, self._has_keras), loss_checks.get() if self._updates else ()
+        state = {**_shared.get(), "deferred": [], "graphs": None if runs_eagerly.get() else self._graphs}
         recording = (
             self._trainer.recording([op.model for op in self._updates]) if self._trainer else contextlib.nullcontext()
         )
         with recording as state["tape"]:
-            for op in self.ops:
+            for position, op in enumerate(self.ops):
+                state["channels_first"], state["is_trained"] = self._layouts[position], position in self._trained
+                for check in checks:
+                    check.note(position, values, state)
                 if isinstance(op, UpdateOp):
                     state["keep_graph"] = op is not self._updates[-1]
-                    self._update(op, values, sizes, state)
+                    weights = _weights(op, values, sizes)
+                    for check in (check for check in checks if check.op is op):
+                        check.compare(weights, state)
+                    _update(op, values, weights, state)
                 elif isinstance(op, Delete):
                     continue  # The flow has already left its keys out.
                 elif grouping.joins and isinstance(op, ModelOp) and not all(key in values.whole for key in op.inputs):
@@ -172,18 +138,18 @@ class Step:
         forward = op.forward if self._backend is None else self._backend.user_code(op.forward)
         return op._written(forward(op._data(arguments), state))
 
-    def _one_by_one(self, op: Op, values: "_Values", state: State) -> None:
+    def _one_by_one(self, op: Op, values: Values, state: State) -> None:
         results, denominators = [], []
         for arguments in values.rows(op.inputs):
             written = self._forward(op, arguments, state)
             # The next piece's call may reuse the buffer that this one's result is in.
-            results.append(written if values.grouping.pieces == 1 else nest.map_leaves(_kept, written))
+            results.append(written if values.grouping.pieces == 1 else nest.map_leaves(values.keep, written))
             denominators.append(state.pop("denominator", None))
         for key in op.outputs:
             is_loss = isinstance(op, Loss) and all(count is not None for count in denominators)
             values.set(key, [result[key] for result in results], denominators if is_loss else None)
 
-    def _together(self, op: Op, values: "_Values", state: State) -> None:
+    def _together(self, op: Op, values: Values, state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
         outputs = self.call_joined(op, arguments, values.whole, values.grouping, state)
         for key, pieces in outputs.apart.items():
@@ -211,25 +177,33 @@ class Step:
         """A list of dicts is taken for records too, as later ops may filter those before they are merged."""
         return key in self._records or (isinstance(value, list) and all(isinstance(item, Mapping) for item in value))
 
-    def _update(self, op: UpdateOp, values: "_Values", sizes: list[Any] | None, state: State) -> None:
-        rows = values.rows(op.inputs)
-        weights = (
-            [row[1] for row in rows] if op.weight else values.weights.get(op.loss_name) or sizes or [1.0] * len(rows)
-        )
-        if op.weight:
-            weights = [_one_number(op, weight) for weight in weights]
-        if op.gradients or len(rows) == 1:
-            for row, weight in zip(rows, weights, strict=True):
-                state.update(weight=weight, pieces=1)
-                op.forward(row, state)
-            return
-        loss, state["weight"] = _weighted_mean([row[0] for row in rows], weights)
-        state["pieces"] = len(rows)
-        op.forward([loss, *rows[0][1:]], state)
+
+def _can_compile(op: Op, trainer: Trainer) -> bool:
+    """Any other class has code of the user's, which may draw random numbers or read values that change."""
+    if type(op) is LambdaOp:
+        return trainer.can_compile(op.fn)
+    if type(op) is ModelOp:
+        return trainer_of(op.model) is not None or trainer.can_compile(op.model)
+    return type(op).__module__.startswith("fe_slicing.")
 
 
-def _kept(leaf: Any) -> Any:
-    return Place().put(leaf, private=True)
+def _weights(op: UpdateOp, values: Values, sizes: list[Any] | None) -> list[Any]:
+    """How much each piece counts in the merged gradient."""
+    if op.weight:
+        return [_one_number(op, weight) for [weight] in values.rows([op.weight])]
+    return values.weights.get(op.loss_name) or sizes or [1.0] * values.grouping.pieces
+
+
+def _update(op: UpdateOp, values: Values, weights: Sequence[Any], state: State) -> None:
+    rows = values.rows(op.inputs)
+    if op.gradients or len(rows) == 1:
+        for row, weight in zip(rows, weights, strict=True):
+            state.update(weight=weight, pieces=1)
+            op.forward(row, state)
+        return
+    loss, state["weight"] = _weighted_mean([row[0] for row in rows], weights)
+    state["pieces"] = len(rows)
+    op.forward([loss, *rows[0][1:]], state)
 
 
 def _one_number(op: UpdateOp, weight: Any) -> Any:
@@ -252,49 +226,3 @@ def _weighted_mean(losses: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, 
     terms = backend.where(shares > 0, backend.stack(means, 0), backend.xp.zeros_like(shares))
     total = backend.sum(shares, [0])
     return backend.sum(terms * shares, [0]) / backend.where(total > 0, total, backend.xp.ones_like(total)), total
-
-
-class _Values:
-    """The keys of one step, each in the form in which it was made."""
-
-    def __init__(self, inputs: Inputs, grouping: Grouping) -> None:
-        self.grouping = grouping
-        self.whole = dict(inputs.whole)
-        self.weights: dict[str, list[Any]] = {}
-        self._apart, self._joined = dict(inputs.apart), dict(inputs.joined)
-
-    def _forget(self, key: str) -> None:
-        for form in (self.whole, self.weights, self._apart, self._joined):
-            form.pop(key, None)
-
-    def set(self, key: str, values: list[Any], weights: list[Any] | None) -> None:
-        self._forget(key)
-        self._apart[key] = values
-        if weights is not None:
-            self.weights[key] = weights
-
-    def set_joined(self, key: str, value: Any) -> None:
-        self._forget(key)
-        self._joined[key] = value
-
-    def rows(self, keys: Sequence[str]) -> list[list[Any]]:
-        """For each piece, its values of these keys."""
-        columns = [self._column(key) for key in keys]
-        return [[column[piece] for column in columns] for piece in range(self.grouping.pieces)]
-
-    def _column(self, key: str) -> list[Any]:
-        if key in self._joined:
-            return split(self._joined[key], self.grouping.pieces, self.grouping.stacks)
-        if key in self._apart:
-            return self._apart[key]
-        others = (nest.map_leaves(_kept, self.whole[key]) for _ in range(1, self.grouping.pieces))
-        return [self.whole[key], *others]
-
-    def joined(self, key: str) -> Any:
-        if key in self._apart:
-            return joined(self._apart[key], self.grouping.stacks and key != self.grouping.origin)
-        return self._joined[key] if key in self._joined else self.whole[key]
-
-    def outputs(self, keys: Sequence[str]) -> Outputs:
-        forms = (self._apart, self._joined, self.weights)
-        return Outputs(*({key: form[key] for key in keys if key in form} for form in forms))

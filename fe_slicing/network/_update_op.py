@@ -1,7 +1,8 @@
 """UpdateOp."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fe_slicing.backend._functions import reduce_mean
@@ -16,13 +17,15 @@ from fe_slicing.network._ops import State, TensorOp, names
 from fe_slicing.slicer._options import number
 
 BATCH = "batch"
+Periods = Mapping["UpdateOp", int | str]  # For each op that is on, after how many pieces it steps, or BATCH.
 
 
 class UpdateOp(TensorOp):
     """Steps a model's optimizer on the gradient of a loss.
 
     When gradients are merged, each piece's is weighted by its `weight` key; else, for a built-in loss, by
-    its number of valid targets; else by its unpadded size.
+    its number of valid targets; else by its unpadded size. Without `weight`, the first batch checks that this gives
+    the gradient of the pieces taken together, and a loss for which it does not is refused.
 
     Args:
         model: What `build` returned.
@@ -30,8 +33,9 @@ class UpdateOp(TensorOp):
         gradients: A key that holds ready-made gradients, one for each trainable weight, to use instead.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
-        merge_grad: 1 steps on every piece. A larger number steps on the mean of that many, and on what is
-            left at the end of a sliced batch. "batch" steps once, on the mean of all the batch's pieces.
+        merge_grad: "batch" steps once, on the mean of all the batch's pieces. 1 steps on every piece. A larger number
+            steps on the mean of that many, and on what is left at the end of a sliced batch. The default also steps
+            once for each batch, but refuses where the pieces would change the update, as batch norm does.
         defer: Step only after the piece's other ops have run.
         weight: A key with each piece's weight in the merged gradient.
         clip_norm: Scale the gradient down to this norm, over all weights, if it is larger. That is done once for each
@@ -44,7 +48,7 @@ class UpdateOp(TensorOp):
         ...     [
         ...         fs.ModelOp(model, "x", "guess"),
         ...         fs.MeanSquaredError(("guess", "y"), "loss"),
-        ...         fs.UpdateOp(model, "loss", merge_grad="batch"),
+        ...         fs.UpdateOp(model, "loss"),
         ...     ],
         ...     slicers=[fs.ConcatSlicer(4, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")],
         ... )
@@ -63,7 +67,7 @@ class UpdateOp(TensorOp):
         gradients: str | None = None,
         mode: Filter = "train",
         ds_id: Filter = None,
-        merge_grad: int | str = 1,
+        merge_grad: int | str | None = None,
         defer: bool = False,
         *,
         weight: str | None = None,
@@ -76,9 +80,11 @@ class UpdateOp(TensorOp):
             raise SlicingError("the model has no optimizer. Make it with build(model_fn, optimizer_fn).")
         if isinstance(merge_grad, str) and merge_grad != BATCH:
             raise SlicingError(f"merge_grad must be a number or 'batch', but got {merge_grad!r}.")
-        self.merge_grad = BATCH if merge_grad == BATCH else integer(merge_grad, "merge_grad", 1)
+        self.merge_grad = (
+            merge_grad if merge_grad is None or merge_grad == BATCH else integer(merge_grad, "merge_grad", 1)
+        )
         if weight is not None and self.merge_grad == 1:
-            raise SlicingError("weight applies to merged gradients. Give merge_grad='batch', or a number above 1.")
+            raise SlicingError("weight applies to merged gradients. Leave merge_grad out, or give a number above 1.")
         self.model, self.loss_name, self.gradients, self.defer, self.weight = (
             model,
             loss_name,
@@ -125,21 +131,25 @@ class UpdateOp(TensorOp):
 
     def _stage(self, optimizer: Any, gradients: Gradients, state: State) -> Callable[[], None]:
         """Take the gradients in, and return what is left to do for this piece."""
-        if not self._merges:
-            return lambda: self._trainer.step(self.model, optimizer, gradients, self._clip_norm)
-        accumulator, after = self._accumulators[id(optimizer)], self.merge_grad
+        after = state["periods"][self]
+        if after == 1 and not self._is_shared:
+            step = partial(self._trainer.step, self.model, optimizer, clip_norm=self._clip_norm)
+            if (graphs := state.get("graphs")) is not None:
+                step = graphs[self] = graphs.get(self) or self._trainer.compile(step)
+            return lambda: step(gradients)
+        accumulator = self._accumulators[id(optimizer)]
         accumulator.add(gradients, state["weight"], state["pieces"])
         if self._is_shared:
             masses = state["masses"]
             masses[self] = masses.get(self, 0.0) + float(state["weight"])
         return (lambda: None) if isinstance(after, str) else (lambda: accumulator.step(after))
 
-    def _prepare(self, epoch: int) -> Any:
-        """Switch to the epoch's optimizer, and return it."""
+    def _prepare(self, epoch: int, period: int | str) -> Any:
+        """Switch to the epoch's optimizer, and return it. `period` is what `merge_grad` comes to in this stage."""
         optimizer = select_optimizer(self.model, epoch)
         if optimizer is not None and id(optimizer) not in self._accumulators:
             self._trainer.prepare(self.model, optimizer)
-            if self._merges:
+            if period != 1 or self._is_shared:
                 self._accumulators[id(optimizer)] = self._trainer.accumulator(self.model, optimizer, self._clip_norm)
         return optimizer
 
@@ -147,10 +157,10 @@ class UpdateOp(TensorOp):
     def _merges(self) -> bool:
         return self.merge_grad != 1 or self._is_shared
 
-    def _add_nothing(self) -> None:
+    def _add_nothing(self, period: int | str) -> None:
         """Count a piece that only other ranks have."""
         if (optimizer := self.model.current_optimizer) is not None:
-            self._stage(optimizer, [], {"weight": 0.0, "pieces": 1, "masses": {}})()
+            self._stage(optimizer, [], {"weight": 0.0, "pieces": 1, "masses": {}, "periods": {self: period}})()
 
     def _flush(self) -> None:
         for accumulator in self._accumulators.values():

@@ -1,10 +1,10 @@
 """Keras set-ups, and a comparison with `train_on_batch`. Run as a script, it checks Keras's torch backend."""
 
+import tempfile
 import warnings
 
 import keras
 import numpy as np
-import pytest
 
 import fe_slicing as fs
 
@@ -84,9 +84,73 @@ def check_a_penalty_by_hand(*optimizers):
         layer = model.layers[0]
         return [fs.LambdaOp(lambda loss: loss + layer.kernel_regularizer(layer.kernel), "loss", "loss")]
 
-    with pytest.warns(fs.SlicingWarning, match="kernel.*not added again") as caught:
-        compare(MODELS["regularizers"], *optimizers, 4, penalty)
-    assert [warning.category for warning in caught].count(fs.SlicingWarning) == 1
+    compare(MODELS["regularizers"], *optimizers, 4, penalty)
+
+    def other_use(model):
+        return [fs.LambdaOp(lambda loss: loss + 0 * keras.ops.sum(model.layers[0].kernel), "loss", "loss")]
+
+    compare(MODELS["regularizers"], *optimizers, 4, other_use)
+
+
+PADDED = np.array([[1, 2, 3, 4], [3, 0, 0, 0], [0, 0, 0, 0], [2, 2, 0, 0], [4, 1, 1, 0]])
+TAGS = PADDED % 3
+MASKED_LOSSES = {
+    "sparse_categorical_crossentropy": (fs.CrossEntropy, "softmax", 3, TAGS),
+    "categorical_crossentropy": (fs.CrossEntropy, "softmax", 3, np.eye(3, dtype="float32")[TAGS]),
+    "binary_crossentropy": (fs.CrossEntropy, "sigmoid", 1, (TAGS[..., None] > 0).astype("float32")),
+    "mse": (fs.MeanSquaredError, None, 3, np.eye(3, dtype="float32")[TAGS]),
+}
+
+
+def tagger(activation="softmax", units=3):
+    embedding = keras.layers.Embedding(5, 3, keras.initializers.RandomNormal(0, 1, seed=0), mask_zero=True)
+    head = keras.layers.Dense(units, activation, kernel_initializer=keras.initializers.GlorotUniform(seed=1))
+    return keras.Sequential([keras.Input((4,), dtype="int32"), embedding, head])
+
+
+def check_masks(name, theirs, ours, size=None, before=(), **options):
+    kind, activation, units, y = MASKED_LOSSES[name]
+    plain, model = tagger(activation, units), fs.build(lambda: tagger(activation, units), ours)
+    plain.compile(theirs(), name)
+    ops = [*before, fs.ModelOp(model, "x", "p"), kind(("p", "y"), "loss"), fs.UpdateOp(model, "loss")]
+    slicers = [fs.ConcatSlicer(size, slice=("x", "y"), unslice="p"), fs.MeanUnslicer("loss")] if size else None
+    network = fs.Network(ops, kind(("p", "y"), "merged"), slicers, **options)
+    for _ in range(3):
+        plain.reset_metrics()
+        expected, found = plain.train_on_batch(PADDED, y), network.transform({"x": PADDED, "y": y}, "train")
+        np.testing.assert_allclose([float(found["loss"]), float(found["merged"])], expected, rtol=1e-4)
+    for actual, expected in zip(model.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def check_layouts():
+    x = np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype("float32")
+    y = (x[::-1] > np.arange(3) - 1).astype("float32")
+    for layers, axis in (
+        ([keras.layers.Identity()], -1),
+        ([keras.layers.Conv2D(3, 1)], -1),
+        ([keras.layers.ZeroPadding2D(0, data_format="channels_first"), keras.layers.ReLU()], 1),
+        ([keras.layers.ZeroPadding2D(0, data_format="channels_first"), keras.layers.Permute((2, 3, 1))], -1),
+    ):
+        model = keras.Sequential([keras.Input((3, 3, 3)), *layers])
+
+        def dice(key, axis=None):
+            return fs.DiceLoss(("q", "y"), key, channel_axis=axis, from_logits=True)
+
+        ops = [fs.ModelOp(model, "x", "p"), fs.LambdaOp(lambda p: 2 * p, "p", "q")]
+        ops += [dice("default"), dice("right", axis), dice("wrong", -axis)]
+        found = fs.Network(ops, dice("merged")).transform({"x": x, "y": y}, "eval")
+        np.testing.assert_allclose([float(found["default"]), float(found["merged"])], float(found["right"]), rtol=1e-5)
+        assert abs(found["right"] - found["wrong"]) > 1e-3
+
+
+def check_saved_weights():
+    saved, fresh = dense(keras.layers.BatchNormalization()), dense(keras.layers.BatchNormalization())
+    saved.set_weights([own + number for number, own in enumerate(saved.get_weights())])
+    with tempfile.TemporaryDirectory() as folder:
+        fs.load_model(fresh, fs.save_model(saved, folder))
+    for actual, expected in zip(fresh.get_weights(), saved.get_weights(), strict=True):
+        np.testing.assert_array_equal(actual, expected)
 
 
 if __name__ == "__main__":
@@ -100,9 +164,11 @@ if __name__ == "__main__":
         print(keras.backend.backend(), name)
     compare(shared, *optimizers, 4, by_hand)
     check_a_penalty_by_hand(*optimizers)
-    ops = [fs.ModelOp(keras.layers.Conv1D(3, 1), "x", "p"), fs.CrossEntropy(("p", "y"), "e", from_logits=True)]
-    with pytest.raises(fs.SlicingWarning, match="Give channel_axis"):
-        fs.Network(ops).transform({"x": X[None], "y": np.zeros((1, 6, 3))}, "eval")
+    for name in MASKED_LOSSES:
+        check_masks(name, *optimizers)
+        check_masks(name, *optimizers, 2, slices_per_call=2)
+    check_layouts()
+    check_saved_weights()
     a, b = keras.Input((3,)), keras.Input((3,))
     network = fs.Network([fs.ModelOp(keras.Model([a, b], a - b), ("a", "b"), "c")])
     np.testing.assert_allclose(network.predict_on_batch([X, Y]), X - Y)

@@ -168,19 +168,6 @@ def test_a_failure_midway_leaves_no_gradient_behind():
 
 
 @every_trainer
-def test_batch_norm_is_warned_about_once(backend):
-    make = {
-        "torch": lambda: torch.nn.BatchNorm1d(2),
-        "tf": lambda: keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()]),
-    }
-    network = mean_network(fs.build(make[backend], "sgd"), pieces(2, "x"), merge_grad="batch")
-    with pytest.warns(UserWarning, match="batch norm") as caught:
-        for _ in range(2):
-            network.transform({"x": noise(4, 2)}, "train")
-    assert sum("batch norm" in str(warning.message) for warning in caught) == 1
-
-
-@every_trainer
 def test_deferred_updates_share_one_forward_pass(backend):
     first, second = gain(backend), linear(backend, inputs=1, outputs=1)
     kernel = weights_of(second)[0]

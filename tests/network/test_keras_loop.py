@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import fe_slicing as fs
+from fe_slicing.network._network import finish_models
 from tests.network import keras_steps
 from tests.network.keras_steps import MODELS, WHOLE_BATCH_MODELS, by_hand, compare, dense, network_for
 from tests.network.models import weights_of
-from tests.support import close
+from tests.support import Recorder, close
 
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(0.1),
@@ -95,6 +96,69 @@ def test_mixed_precision_on_a_loaded_model_says_that_it_cannot_tell(tmp_path):
 
 def test_a_regularizer_that_an_op_calls_itself_is_not_added_again():
     keras_steps.check_a_penalty_by_hand(SGD, SGD)
+
+
+@pytest.mark.parametrize(("size", "slices_per_call"), [(None, 1), (2, 1), (2, 2)])
+@pytest.mark.parametrize("name", keras_steps.MASKED_LOSSES)
+def test_masked_targets_do_not_count(name, size, slices_per_call):
+    keras_steps.check_masks(name, SGD, SGD, size, slices_per_call=slices_per_call)
+
+
+def test_masks_hold_in_a_step_that_is_not_traced():
+    keras_steps.check_masks("mse", SGD, SGD, 2, [fs.LambdaOp(Recorder(), "x", "x")])
+
+
+@pytest.mark.parametrize(
+    ("is_mixed", "options"), [(True, {}), (False, {"gradients": False}), (False, {"trainable": False})]
+)
+def test_a_mask_passes_through_a_second_model(is_mixed, options):
+    whole, batch = keras_steps.tagger(), {"x": keras_steps.PADDED, "y": keras_steps.TAGS}
+    whole.compile(loss="sparse_categorical_crossentropy")
+    expected = whole.test_on_batch(*batch.values())
+    first, second = fs.build(lambda: keras_steps.tagger().layers, None, mixed_precision=is_mixed)
+    ops = [fs.ModelOp(first, "x", "h", **options), fs.ModelOp(second, "h", "p", **options)]
+    found = fs.Network([*ops, fs.CrossEntropy(("p", "y"), "e")]).transform(batch, "eval")
+    close(found["e"], expected, 2e-3 if is_mixed else 1e-5)
+
+
+def test_dice_leaves_masked_cells_out():
+    model, x, y = keras_steps.tagger(), np.array([[1, 2, 0, 0]]), np.array([[1, 2, 0, 0]])
+    loss = fs.DiceLoss(("p", "y"), "e")
+    found = fs.Network([fs.ModelOp(model, "x", "p"), loss]).transform({"x": x, "y": y}, "eval")
+    close(found["e"], loss.forward([found["p"].numpy()[:, :2], y[:, :2]], {}))
+
+
+def test_a_mask_that_cannot_be_merged_is_refused_only_where_a_loss_needs_it():
+    ops, batch = [fs.ModelOp(keras_steps.tagger(), "x", "p")], {"x": keras_steps.PADDED, "y": keras_steps.TAGS}
+    windows = fs.SlidingSlicer((2, ...), slice="x", unslice="p")
+    close(fs.Network(ops, slicers=windows).transform(batch, "eval")["p"], ops[0].model(batch["x"]))
+    with pytest.raises(fs.SlicingError, match="Keras mask.*Move the loss to ops"):
+        fs.Network(ops, fs.CrossEntropy(("p", "y"), "e"), windows).transform(batch, "eval")
+
+
+def test_the_channel_axis_follows_the_model():
+    keras_steps.check_layouts()
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_the_averages_of_use_ema_become_the_weights_as_after_fit(is_scaled):
+    def optimizer():
+        inner = keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.9)
+        return keras.optimizers.LossScaleOptimizer(inner) if is_scaled else inner
+
+    plain, model = dense(), fs.build(dense, fs.EpochScheduler({1: optimizer, 4: None}))
+    model.set_weights(plain.get_weights())
+    network = network_for(model, 4)
+    model.optimizer.get_current_value(1).build(model.trainable_variables)
+    finish_models(network, 1)
+    close(weights_of(model), weights_of(plain))
+    plain.compile(optimizer(), "mse")
+    plain.fit(keras_steps.X, keras_steps.Y, epochs=3, verbose=0)
+    for epoch in range(1, 5):
+        network.transform({"x": keras_steps.X, "y": keras_steps.Y}, "train", epoch)
+    assert abs(weights_of(model) - weights_of(plain)).max() > 1e-2
+    finish_models(network, 4)
+    close(weights_of(model), weights_of(plain))
 
 
 def test_models_that_share_a_loss_share_its_added_terms():

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,7 +7,7 @@ from torch.nn import functional
 
 import fe_slicing as fs
 from tests.network.models import linear, sgd, weights_of
-from tests.support import close, every_backend, every_trainer, noise
+from tests.support import Recorder, close, every_backend, every_trainer, identity, noise
 
 LOGITS, LABELS = noise(4, 3, 5), noise(4, 5, dtype="int32") % 3
 ONE_HOT = np.moveaxis(np.eye(3, dtype="float32")[LABELS], -1, 1)
@@ -138,10 +139,54 @@ def test_a_confident_mistake_has_the_gradient_of_its_logits(backend):
 
 
 @every_trainer
-@pytest.mark.parametrize(("start", "activation", "truth"), [([200.0, 0.0], "softmax", [1]), ([30.0], "sigmoid", [0])])
-def test_a_probability_that_has_rounded_to_zero_is_warned_of(backend, start, activation, truth):
-    with pytest.raises(fs.SlicingWarning, match="no gradient.*from_logits"):
-        one_step(backend, start, activation, truth)
+def test_a_probability_that_has_rounded_to_zero_still_has_the_gradient_of_its_logits(backend):
+    close(one_step(backend, [200.0, 0.0], "softmax", [1]), np.array([-1, 1]))
+    close(one_step(backend, [30.0], "sigmoid", [0]), np.array([-1]))
+    close(one_step(backend, [-200.0], "sigmoid", [1]), np.array([1]))
+
+
+@every_trainer
+@pytest.mark.parametrize(("per_call", "is_eager"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("activation", "classes"), [("softmax", 3), ("sigmoid", 1)])
+def test_rounded_probabilities_train_as_their_logits_do(backend, activation, classes, per_call, is_eager):
+    def trained(from_logits):
+        layers = [linear(backend, inputs=3, outputs=classes)]
+        if backend == "torch":
+            layers += [] if from_logits else [torch.nn.Softmax(-1) if classes > 1 else torch.nn.Sigmoid()]
+            model = fs.build(lambda: torch.nn.Sequential(*layers), sgd(backend, 1e-3))
+        else:
+            layers += [] if from_logits else [keras.layers.Activation(activation)]
+            model = fs.build(lambda: keras.Sequential([keras.Input((3,)), *layers]), sgd(backend, 1e-3))
+        ops = [
+            fs.LambdaOp(Recorder() if is_eager else identity, "x", "x"),
+            fs.ModelOp(model, "x", "p"),
+            fs.CrossEntropy(("p", "y"), "e", from_logits=from_logits, class_weights={1: 2}),
+            fs.UpdateOp(model, "e"),
+        ]
+        slicers = [fs.ConcatSlicer(3, slice=("x", "y"), unslice=None), fs.MeanUnslicer("e")]
+        batch = {"x": noise(12, 3) * np.tile([[1], [400]], (6, 1)), "y": np.arange(12) // 2 % max(classes, 2)}
+        fs.Network(ops, slicers=slicers, slices_per_call=per_call).transform(batch, "train")
+        return weights_of(model)
+
+    close(trained(False), trained(True))
+
+
+@every_trainer
+def test_a_rounded_probability_whose_logits_are_out_of_reach_is_refused_only_if_it_is_trained_on(backend):
+    def run(trained_on):
+        model = linear(backend, inputs=1, outputs=1)
+        ops = [
+            fs.ModelOp(model, "x", "z"),
+            fs.LambdaOp(lambda z: z * 0, "z", "p"),
+            fs.CrossEntropy(("p", "y"), "ce"),
+            fs.MeanSquaredError(("z", "y"), "mse"),
+            fs.UpdateOp(model, trained_on),
+        ]
+        return fs.Network(ops).transform({"x": np.ones((1, 1)), "y": np.ones(1)}, "train")["ce"]
+
+    close(run("mse"), np.array(-np.log(1e-7)))
+    with pytest.raises(fs.SlicingError, match="no gradient.*from_logits"):
+        run("ce")
 
 
 @every_backend

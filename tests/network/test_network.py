@@ -48,7 +48,7 @@ def test_a_plain_callable_runs_inference_with_tiles_and_mixed_outputs(backend):
 def test_merge_grad_one_steps_on_every_piece(backend):
     a, b = linear(backend), linear(backend)
     slicers = fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")
-    result = regression(a, *slicers, extra=[fs.UpdateOp(a, "loss")]).transform(BATCH, "train")
+    result = regression(a, *slicers, extra=[fs.UpdateOp(a, "loss", merge_grad=1)]).transform(BATCH, "train")
     by_hand = regression(b, extra=[fs.UpdateOp(b, "loss")])
     for start in (0, 2, 4):
         by_hand.transform({key: BATCH[key][start : start + 2] for key in "xy"}, "train")
@@ -147,23 +147,23 @@ def test_usable_after_an_error():
 def test_tensorflow_traces_once_per_piece_shape():
     traces = []
 
-    class Spy(fs.TensorOp):
-        def forward(self, data, state):
-            traces.append((tuple(data.shape), tf.inside_function()))
-            return data if tf.reduce_sum(data) > 0 else -data
+    class Spy(keras.layers.Layer):
+        def call(self, x):
+            traces.append((tuple(x.shape), tf.inside_function()))
+            return x
 
-    model = linear("tf", "adam")
+    model = fs.build(lambda: keras.Sequential([keras.Input((3,)), Spy(), keras.layers.Dense(2)]), "adam")
+    flip = fs.LambdaOp(lambda x: x if tf.reduce_sum(x) > 0 else -x, "x", "seen")
     slicers = fs.ConcatSlicer(2, slice=("x", "y"), unslice="seen"), fs.MeanUnslicer("loss")
+    traces.clear()
     for merge_grad in (1, "batch"):
-        network = regression(
-            model, *slicers, extra=[Spy("x", "seen"), fs.UpdateOp(model, "loss", merge_grad=merge_grad)]
-        )
+        network = regression(model, *slicers, extra=[flip, fs.UpdateOp(model, "loss", merge_grad=merge_grad)])
         for epoch in (1, 2, 3):
             network.transform(BATCH, "train", epoch)
     assert traces == [((2, 3), True), ((1, 3), True)] * 2
 
 
-def test_a_traced_op_sees_the_current_epoch():
+def test_an_op_sees_the_current_epoch():
     class Epoch(fs.TensorOp):
         def forward(self, data, state):
             return tf.constant((state | {"more": 1})["epoch"])
@@ -242,8 +242,9 @@ def test_bad_networks():
     with pytest.raises(fs.SlicingError, match=r"outputs \['a', 'b'\], but gave 1"):
         fs.Network([fs.ModelOp(model, "x", ("a", "b"))]).transform(BATCH, "infer")
     slicers = fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("loss")
+    update = fs.UpdateOp(model, "loss", merge_grad=1)
     with pytest.raises(fs.SlicingError, match="merge_grad=1"):
-        regression(model, *slicers, extra=[fs.UpdateOp(model, "loss")], slices_per_call=2).transform(BATCH, "train")
+        regression(model, *slicers, extra=[update], slices_per_call=2).transform(BATCH, "train")
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,9 @@ def test_a_class_weighted_loss_needs_its_own_weight():
         fs.Network(ops, slicers=slicers).transform({"x": np.ones((4, 1)), "y": y}, "train")
         return model.weight[1, 0].item()
 
-    assert update(2) < 0 < update(4) == pytest.approx(update(2, weight="mass"))
+    with pytest.raises(fs.SlicingError, match="`weight`"):
+        update(2)
+    assert 0 < update(4) == pytest.approx(update(2, weight="mass"))
 
 
 @pytest.mark.parametrize("merge_grad", [1, "batch"])
@@ -233,6 +235,11 @@ def test_a_gradient_through_a_model_that_has_stepped_names_defer(fused):
     ops = [fs.ModelOp(first, "x", "h"), fs.ModelOp(second, "h", "p"), fs.MeanSquaredError(("p", "x"), "e")]
     with pytest.raises(RuntimeError, match="defer=True"):
         fs.Network([*ops, fs.UpdateOp(second, "e"), fs.UpdateOp(first, "e")]).transform({"x": ROWS}, "train")
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused():
+    with pytest.raises(fs.SlicingError, match="LBFGS needs a closure"):
+        network_for(fs.build(layers, torch.optim.LBFGS), None).transform({"x": ROWS, "y": ROWS}, "train")
 
 
 def test_an_optimizer_of_some_other_model_is_refused():

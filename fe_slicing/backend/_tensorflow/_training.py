@@ -1,7 +1,6 @@
 """Calling and training Keras models on TensorFlow."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Number
@@ -14,8 +13,8 @@ import tensorflow as tf
 from fe_slicing import nest
 from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._tensorflow import _tracing as tracing
 from fe_slicing.backend._tensorflow._arrays import BACKEND
-from fe_slicing.backend._tensorflow._loss_maths import deferring_warnings
 from fe_slicing.backend._training import Accumulator, Gradients, Trainer
 from fe_slicing.errors import SlicingError, warn
 
@@ -33,6 +32,11 @@ def _widened(x: Any) -> Any:
     return tf.cast(x, tf.float32) if x.dtype in (tf.float16, tf.bfloat16) else x
 
 
+def _without_gradient(x: Any) -> Any:
+    """It keeps its mask. Its logits would be a way round to the weights."""
+    return keras_layers.with_mask(tf.stop_gradient(x), keras_layers.mask_of(x)) if _is_float(x) else x
+
+
 def _built(model: Any, optimizer: Any) -> Any:
     if not optimizer.built:
         with tf.init_scope():  # Variables made while tracing would have the step traced twice.
@@ -48,19 +52,6 @@ def _loss_scale(optimizer: Any) -> Tensor | None:
 
 def _scaled(gradients: Gradients, factor: Tensor) -> Gradients:
     return [None if g is None else tf.convert_to_tensor(g) * tf.cast(factor, g.dtype) for g in gradients]
-
-
-def _reaches(loss: Tensor, stops: Sequence[Tensor], variables: Sequence[Any]) -> list[bool]:
-    """Only a traced step has a graph to look at."""
-    if not tf.is_symbolic_tensor(loss):
-        return [False] * len(variables)
-    ends, seen, waiting = set(map(id, stops)), set(), [loss]
-    while waiting:
-        if id(tensor := waiting.pop()) not in seen and id(tensor) not in ends:
-            seen.add(id(tensor))
-            waiting += tensor.op.inputs
-    handles = {id(outer) for outer, inner in loss.graph.captures if id(inner) in seen}
-    return [id(variable.value.handle) in handles for variable in variables]
 
 
 @contextlib.contextmanager
@@ -149,8 +140,8 @@ class KerasTrainer(Trainer):
         for variable, value in zip(optimizer.variables, saved, strict=True):
             variable.assign(value)
 
-    def learning_rates(self, optimizer: Any) -> list[float]:
-        return [float(np.asarray(optimizer.learning_rate))]
+    def learning_rate(self, optimizer: Any) -> float:
+        return float(np.asarray(optimizer.learning_rate))
 
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:
         if not isinstance(variable := optimizer.learning_rate, keras.Variable):
@@ -175,10 +166,12 @@ class KerasTrainer(Trainer):
             scope = keras.StatelessScope([(w, tf.stop_gradient(w.value)) for w in model.trainable_variables])
         with scope:
             outputs = BACKEND.user_code(model)(inputs[0] if len(inputs) == 1 else inputs, training=training)
-        keras_layers.note_call(model, outputs, counts=gradients and not frozen)
+        keras_layers.note_call(model, counts=gradients and not frozen)
         if getattr(model, "mixed_precision", False):
-            outputs = nest.map_leaves(lambda x: _widened(x) if _is_float(x) else x, outputs)
-        return outputs if gradients else nest.map_leaves(lambda x: tf.stop_gradient(x) if _is_float(x) else x, outputs)
+            outputs = nest.map_leaves(
+                keras_layers.keeping_attached(lambda x: _widened(x) if _is_float(x) else x), outputs
+            )
+        return outputs if gradients else nest.map_leaves(_without_gradient, outputs)
 
     @contextlib.contextmanager
     def recording(self, trained: Sequence[Any]) -> Iterator[Any]:
@@ -195,13 +188,22 @@ class KerasTrainer(Trainer):
             with tape.stop_recording():
                 return tf.is_tensor(term) and (term is loss or tape.gradient(loss, term) is not None)
 
-        if terms := keras_layers.losses_left(model, others, is_counted, partial(_reaches, loss)):
+        if terms := keras_layers.losses_left(model, others, is_counted):
             loss = tf.add_n([loss, *(tf.cast(tf.reduce_sum(term), loss.dtype) for term in terms)])
         with tape.stop_recording():
             scale = _loss_scale(_built(model, optimizer))
             seed = None if scale is None else tf.cast(scale, loss.dtype)
             found = tape.gradient(loss, model.trainable_variables, output_gradients=seed)
             return found if scale is None else _scaled(found, 1 / scale)
+
+    def differentiate(self, fn: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
+        leaves = [tf.stop_gradient(x) for x in inputs]
+        floats = list(filter(_is_float, leaves))
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(floats)
+            value = fn(leaves)
+        found = (None if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, floats))
+        return value, [next(found) if _is_float(x) else None for x in leaves]
 
     def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         weights = model.trainable_variables
@@ -218,6 +220,13 @@ class KerasTrainer(Trainer):
     def prepare(self, model: Any, optimizer: Any) -> None:
         if model.built:
             _built(model, optimizer)
+
+    def finish(self, model: Any, optimizer: Any) -> None:
+        if optimizer.built and int(optimizer.iterations):  # Before the first step, the averages of `use_ema` are 0.
+            optimizer.finalize_variable_values(model.trainable_variables)
+
+    def has_channels_first(self, model: Any) -> bool:
+        return keras_layers.has_channels_first(model)
 
     def recipe(self, optimizer: Any) -> Callable[[], Any]:
         return partial(keras.optimizers.deserialize, keras.optimizers.serialize(optimizer))
@@ -252,18 +261,13 @@ class KerasTrainer(Trainer):
         return _KerasAccumulator(self, model, optimizer, clip_norm)
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        compiled, due = tf.function(step, autograph=False), list[Callable[[], None]]()
+        return tracing.compiled(step)
 
-        def run(*args: Any) -> Any:
-            try:
-                with deferring_warnings(due):
-                    return compiled(*args)
-            except tf.errors.InvalidArgumentError as error:  # One of our own checks, made inside the graph.
-                if ours := re.search(r"\[<fe_slicing>(.*?)</fe_slicing>", error.message):
-                    raise SlicingError(ours[1]) from None
-                raise
+    def compile_call(self, model: Any, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        return tracing.TracedCall(model, call)
 
-        return run
+    def can_compile(self, fn: Any) -> bool:
+        return tracing.can_trace(fn)
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, Number | str | bytes | list) and np.asarray(value).dtype != object:

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,11 @@ def watching_checkpoints(model: Any) -> Iterator[None]:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def graph_of(loss: Tensor, stops: Collection[Any] = ()) -> set[Any]:
-    """The nodes that lead to `loss`, other than through `stops`."""
+def graph_of(loss: Tensor) -> set[Any]:
+    """The nodes that lead to `loss`."""
     nodes, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes and node not in stops:
+        if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             waiting += [before for before, _ in node.next_functions]
     return nodes

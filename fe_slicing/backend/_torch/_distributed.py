@@ -30,7 +30,7 @@ def wrapper_of(model: Any) -> Any:
 
 
 def bare(model: Any) -> Any:
-    """Files hold the weights under their own names, so that they load with or without the wrapper."""
+    """Checkpoints hold the weights under their own names, so that they load with or without the wrapper."""
     return model if (wrapper := wrapper_of(model)) is None else wrapper.module
 
 

@@ -1,8 +1,8 @@
 """Calling and training torch modules."""
 
 import contextlib
+import inspect
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 from fe_slicing import nest
 from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._torch import _files as files
+from fe_slicing.backend._torch import _modes as modes
 from fe_slicing.backend._torch import _modules as modules
 from fe_slicing.backend._torch._backward import gradients_of, graph_of, watching_checkpoints
 from fe_slicing.backend._torch._distributed import TorchRanks, bare, refuse_unsupported, wrapper_of
@@ -36,12 +38,6 @@ def _trained(model: Any, optimizer: Any) -> list[Tensor]:
     return [*_weights(model), *(weight for weight in _outside(model, [optimizer]) if weight.requires_grad)]
 
 
-def _reaches(loss: Tensor, stops: Sequence[Tensor], variables: Sequence[Any]) -> list[bool]:
-    nodes = graph_of(loss, {getattr(x, "grad_fn", None) for x in stops})
-    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    return [id(variable.value) in leaves for variable in variables]
-
-
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     """A copy, as optimizers write to it. The fused ones pair its memory with the weight's, whatever its strides."""
     if gradient.shape != weight.shape:
@@ -61,6 +57,12 @@ def _clip(gradients: Sequence[Tensor], most: float) -> None:
     factor = (most / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1)
     for gradient in gradients:
         gradient.mul_(factor.to(gradient.device))
+
+
+@cache
+def _needs_closure(kind: Any) -> bool:
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _scaler(model: Any) -> Any:
@@ -111,19 +113,11 @@ class TorchTrainer(Trainer):
                 if own.layout == torch.strided and not torch.equal(own, before):
                     own.data = before
 
-    @contextlib.contextmanager
-    def keeping_mode(self, model: Any) -> Iterator[None]:
-        modes = [(part, part.training) for part in model.modules() if hasattr(part, "training")]
-        try:
-            yield
-        finally:
-            for part, training in modes:
-                part.training = training
+    def keeping_mode(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        return modes.keeping_mode(model)
 
     def has_batch_norm(self, model: Any) -> bool:
-        if keras_layers.owns(model):
-            return keras_layers.has_batch_norm(model)
-        return any(part.training or not model.training for part in modules.of_kind(model, "BatchNorm"))
+        return keras_layers.has_batch_norm(model) if keras_layers.owns(model) else modes.has_batch_norm(model)
 
     def move(self, model: Any, device: Any) -> None:
         model.to(device)
@@ -141,25 +135,28 @@ class TorchTrainer(Trainer):
         return optimizer
 
     def save_weights(self, model: Any, path: str) -> None:
-        torch.save(bare(model).state_dict(), path)
+        files.save_weights(model, path)
 
     def load_weights(self, model: Any, path: str) -> None:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-        is_wrapped = (wrapper := wrapper_of(model)) is not None and weights.keys() == wrapper.state_dict().keys()
-        (wrapper if is_wrapped else bare(model)).load_state_dict(weights)
+        files.set_weights(model, files.read(path))
 
     def save_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
-        torch.save(optimizer.state_dict(), path)
+        files.save_optimizer(optimizer, path)
 
     def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
-        optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        optimizer.load_state_dict(files.read(path))
 
-    def learning_rates(self, optimizer: Any) -> list[float]:
-        return [float(group["lr"]) for group in optimizer.param_groups]
+    def learning_rate(self, optimizer: Any) -> float:
+        return max(float(group["lr"]) for group in optimizer.param_groups)
 
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:
-        for group in optimizer.param_groups:  # A compiled or captured step holds on to a tensor.
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate
+        # torch's own schedulers keep the first rates under this name too, and it is saved with the optimizer.
+        firsts = [float(group.setdefault("initial_lr", float(group["lr"]))) for group in optimizer.param_groups]
+        highest = max(firsts)
+        for group, first in zip(optimizer.param_groups, firsts, strict=True):
+            own = rate * (first / highest) if highest else rate
+            # A compiled or captured step holds on to a tensor.
+            group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], torch.Tensor) else own
 
     def ranks(self, models: Sequence[Any]) -> Ranks:
         wrappers = [wrapper for wrapper in map(wrapper_of, models) if wrapper is not None]
@@ -173,7 +170,7 @@ class TorchTrainer(Trainer):
 
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
         if not training:
-            modules.set_mode(model, False)
+            modes.start_inference(model)
         is_mixed, is_trained = _scaler(model) is not None, training and gradients
         is_keras, takes_list = keras_layers.owns(model), cache(partial(modules.takes_one_list, model))
 
@@ -181,13 +178,12 @@ class TorchTrainer(Trainer):
             if not is_keras:
                 return model(inputs) if len(inputs) > 1 and takes_list() else model(*inputs)
             outputs = model(inputs[0] if len(inputs) == 1 else inputs, training=training)
-            keras_layers.note_call(model, outputs, counts=gradients and not frozen)
+            keras_layers.note_call(model, counts=gradients and not frozen)
             return outputs
 
         def call(inputs: list[Any]) -> Any:
-            # If it is training already, a part that was put in eval mode stays so.
             if getattr(model, "training", training) != training:
-                modules.set_mode(model, training)
+                (modes.start_training if training else modes.start_inference)(model)
             if gradients and not (is_trained or frozen or is_mixed):
                 return forward(inputs)
             with contextlib.ExitStack() as stack:
@@ -199,7 +195,7 @@ class TorchTrainer(Trainer):
                     return forward(inputs)
                 device = self.placement(model)[0]
                 with torch.autocast("cpu" if device is None else device.type):
-                    return nest.map_leaves(_widened, forward(inputs))
+                    return nest.map_leaves(keras_layers.keeping_attached(_widened), forward(inputs))
 
         return call
 
@@ -216,7 +212,7 @@ class TorchTrainer(Trainer):
             return [None] * len(weights)
         if keras_layers.owns(model):
             nodes = graph_of(loss)
-            terms = keras_layers.losses_left(model, others, lambda x: x.grad_fn in nodes, partial(_reaches, loss))
+            terms = keras_layers.losses_left(model, others, lambda x: x.grad_fn in nodes)
             loss = loss + sum(term.sum() for term in terms)
         if len(weights) > len(own := _weights(model)):  # Models may share an optimizer, and each steps its own.
             theirs = {id(weight) for other, _ in others for weight in other.parameters()} - set(map(id, own))
@@ -225,6 +221,21 @@ class TorchTrainer(Trainer):
         found = gradients_of(model, loss if scaler is None else loss * scale, own, keep)
         by_weight = {id(w): g if scaler is None or g is None else g / scale for w, g in zip(own, found, strict=True)}
         return [by_weight.get(id(weight)) for weight in weights]
+
+    def differentiate(self, fn: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
+        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+        floats = [x for x in leaves if x.requires_grad]
+        with torch.enable_grad():
+            value = fn([x.clone() for x in leaves])
+            found = iter(torch.autograd.grad(value, floats, allow_unused=True))
+        return value.detach(), [next(found) if x.requires_grad else None for x in leaves]
+
+    def prepare(self, model: Any, optimizer: Any) -> None:
+        if _needs_closure(optimizer.__class__):
+            raise SlicingError(
+                f"UpdateOp: {type(optimizer).__name__} needs a closure that computes the loss again, which a Network "
+                "cannot give. Choose another optimizer_fn, or write the loop yourself with sliced(..., gradients=True)."
+            )
 
     def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         weights, scaler = _trained(model, optimizer), _scaler(model)
@@ -256,8 +267,8 @@ class TorchTrainer(Trainer):
         if keras_layers.owns(model):
             keras_layers.apply_constraints(model)
 
-    def has_foreign_layout(self, model: Any) -> bool:
-        return keras_layers.owns(model) and keras_layers.has_channels_last()
+    def has_channels_first(self, model: Any) -> bool:
+        return keras_layers.has_channels_first(model) if keras_layers.owns(model) else True
 
     def scales_loss(self, model: Any, optimizer: Any) -> bool:
         return _scaler(model) is not None
@@ -287,10 +298,7 @@ class TorchTrainer(Trainer):
 
     def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
         weights, optimizer_states, scaler_state, *outside = state  # The first version has no weights outside.
-        weights = OrderedDict(weights)
-        # Without the versions of its modules, torch takes a state for one from its early releases.
-        vars(weights).update(getattr(bare(model).state_dict(), "__dict__", {}))
-        bare(model).load_state_dict(weights)
+        files.set_weights(model, weights)
         with torch.no_grad():
             for weight, saved in zip(_outside(model, optimizers), outside[0] if outside else (), strict=False):
                 weight.copy_(saved)

@@ -1,0 +1,147 @@
+"""When each UpdateOp steps, and the refusals where cutting a batch would change its update."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from fe_slicing.backend._registry import trainer_of
+from fe_slicing.config._traceable import arguments_of
+from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._outputs import Outputs
+from fe_slicing.errors import SlicingError, settled
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._plan import plans_by_level
+from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.network._loss_check import LossCheck, loss_check_for
+from fe_slicing.network._model_op import ModelOp
+from fe_slicing.network._ops import Op
+from fe_slicing.network._step import loss_checks
+from fe_slicing.network._update_op import BATCH, Periods, UpdateOp
+from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._sliding import SlidingSlicer
+
+_CHOICE = (
+    "Give the UpdateOp merge_grad='batch' for one update on the pieces' mean, or merge_grad=1 for one on each piece"
+)
+
+
+def periods_of(ops: Sequence[Op], has_cutters: bool) -> Periods:
+    """By default an op steps at the end of the batch.
+
+    It steps at once where nothing is cut, which saves a copy of the gradients. It also does so where a later op needs
+    the new weights, and `MergeGuard` then lets only a batch of one piece through.
+    """
+    return {
+        op: op.merge_grad or (BATCH if (has_cutters or op.weight) and not _is_used_again(op, ops) else 1)
+        for op in ops
+        if isinstance(op, UpdateOp)
+    }
+
+
+def _is_used_again(op: UpdateOp, ops: Sequence[Op]) -> bool:
+    later = ops[ops.index(op) + 1 :]
+    return not op.defer and any(isinstance(other, ModelOp) and other.model is op.model for other in later)
+
+
+class MergeGuard:
+    """Checks one attempt at a sliced batch. Each refusal comes before the update that would be wrong.
+
+    Args:
+        ops: Those that are on.
+        periods: How often each UpdateOp among them steps.
+        mode: The Network's.
+        origin: The key of the pieces' origins.
+        slicers: Those that are on. A loss that suits one way of cutting may not suit another.
+        owner: Remembers which losses have passed their check.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        periods: Periods,
+        mode: str,
+        origin: str | None,
+        slicers: Sequence[KeyedSlicer],
+        owner: object,
+    ) -> None:
+        self._setting = (*map(id, ops), *(id(keyed.slicer) for keyed in slicers))
+        self._ops, self._periods, self._mode, self._origin, self._passed = ops, periods, mode, origin, settled(owner)
+        self._checks: dict[Any, LossCheck] | None = None
+        self._by_default: list[UpdateOp] = []
+
+    def run(self, call: Callable[[Group], Outputs], group: Group) -> Outputs:
+        if not self._periods or group.is_skipped:
+            return call(group)
+        if self._checks is None:
+            self._checks = self._begin(group)
+        if self._by_default and len(group) < group.batch.count and self._batch_norm is not None:
+            raise SlicingError(
+                f"UpdateOp: {self._batch_norm} has batch norm in training mode, which would take its statistics from "
+                f"each of the {group.batch.count} pieces, so the update would not be the whole batch's. {_CHOICE}. Or "
+                "freeze the batch norm, or use group or layer norm."
+            )
+        if not self._checks:
+            return call(group)
+        token = loss_checks.set(list(self._checks.values()))
+        try:
+            return call(group)
+        finally:
+            loss_checks.reset(token)
+
+    def _begin(self, group: Group) -> dict[Any, LossCheck]:
+        """Check what the plans show, and return the checks that need the pieces' values."""
+        batch, updates = group.batch, [op for op in self._periods if op.model.current_optimizer is not None]
+        self._by_default = [op for op in updates if op.merge_grad is None]
+        if batch.count > 1 and (early := [op for op in self._by_default if self._periods[op] == 1]):
+            raise SlicingError(
+                f"UpdateOp: a later op calls {early[0].model.model_name} again and would see its new weights, but "
+                f"these are known only after the last of the {batch.count} pieces. Give defer=True to let that op see "
+                "the old weights, or merge_grad=1 for an update on each piece."
+            )
+        merging = [op for op in updates if self._periods[op] != 1 and op.weight is None]
+        if merging:
+            _refuse_unasked_cells(batch, any(op.merge_grad is None for op in merging))
+        due = {name: op for op in merging if (name := (op, self._setting)) not in self._passed and batch.count > 1}
+        checks = {name: loss_check_for(op, self._ops, group, self._origin) for name, op in due.items()}
+        self._passed.update(name for name, check in checks.items() if check is None)
+        return {name: check for name, check in checks.items() if check is not None}
+
+    @cached_property
+    def _batch_norm(self) -> str | None:
+        """The name of a model that would normalise by the statistics of each call."""
+        for op in self._ops if self._mode == "train" else ():
+            trainer = trainer_of(op.model) if isinstance(op, ModelOp) and op.trainable else None
+            if isinstance(op, ModelOp) and trainer is not None and trainer.has_batch_norm(op.model):
+                return getattr(op.model, "model_name", type(op.model).__name__)
+        return None
+
+    def finish(self) -> None:
+        """After the batch's last piece."""
+        self._passed.update(name for name, check in (self._checks or {}).items() if check.has_seen_a_pair)
+
+
+def _overlaps_unasked(axis: WindowAxis) -> bool:
+    return axis.is_moved and axis.step >= axis.window > axis.last_start - axis.start(axis.count - 2)
+
+
+def _refuse_unasked_cells(batch: BatchReader, must_be_exact: bool) -> None:
+    """A SlidingSlicer's default pads a short axis, and moves the last window back over cells that another one has."""
+    for cutter, reader in zip(batch.cutters, batch.readers, strict=True):
+        for (level, _), plans in zip(cutter.with_plans(reader.plan), plans_by_level(reader.plan), strict=True):
+            given = arguments_of(level.slicer) if isinstance(level.slicer, SlidingSlicer) else {}
+            if given.get("pad_mode", "") is not None:
+                continue
+            axes = [axis for grid in map(grid_of, plans) if grid for axis in grid.axes.values()]
+            for axis in (axis for axis in axes if isinstance(axis, WindowAxis)):
+                if axis.window > axis.length and not given.get("pad_val"):
+                    raise SlicingError(
+                        f"UpdateOp: {level.name} pads a length of {axis.length} to its window of {axis.window}, and "
+                        "the padding would be trained on. Give it pad_mode='partial' for the exact gradient. If the "
+                        "model needs whole windows, give pad_mode='cover', with a pad_val that the loss ignores."
+                    )
+                if must_be_exact and _overlaps_unasked(axis):
+                    raise SlicingError(
+                        f"UpdateOp: {level.name} moves its last window of {axis.window} back to fit a length of "
+                        f"{axis.length}, so some targets would count twice. Give it pad_mode='partial' for the exact "
+                        "gradient, or pad_mode='cover' to accept that."
+                    )
