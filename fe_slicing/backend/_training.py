@@ -115,8 +115,8 @@ class Trainer(ABC):
     def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None: ...
 
     @abstractmethod
-    def learning_rate(self, optimizer: Any) -> float:
-        """The highest rate among the optimizer's groups of weights."""
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        """One for each group of weights."""
 
     @abstractmethod
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:

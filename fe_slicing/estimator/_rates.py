@@ -94,7 +94,7 @@ class LRScheduler(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         if (optimizer := self._model.current_optimizer) is not None:
-            data.write_with_log(self.outputs[0], self._trainer.learning_rate(optimizer))
+            data.write_with_log(self.outputs[0], max(self._trainer.learning_rates(optimizer)))
 
 
 def _unit_of(lr_fn: Any) -> str:

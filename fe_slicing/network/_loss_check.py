@@ -139,12 +139,13 @@ class LossCheck:
         """Before the op takes in the gradient of the pieces that were noted, which have these weights."""
         self._state = state
         for member, weight in enumerate(weights):
-            last, self._last = self._last, ({key: own[member] for key, own in self._columns.items()}, float(weight))
+            piece = {source: column[member] for source, column in self._columns.items()}
+            last, self._last = self._last, (piece, float(weight))
             if last is None:
                 continue
             self.has_seen_a_pair = True
             with _keeping_random_state():
-                verdicts = (self._agrees(way, *zip(last, self._last, strict=True)) for way in self._joins)
+                verdicts = (self._agrees(way, (last[0], piece), (last[1], float(weight))) for way in self._joins)
                 agrees = next((verdict for verdict in verdicts if verdict is not None), True)
             if not agrees:
                 raise SlicingError(

@@ -133,7 +133,7 @@ class UpdateOp(TensorOp):
         """Take the gradients in, and return what is left to do for this piece."""
         after = state["periods"][self]
         if after == 1 and not self._is_shared:
-            step = partial(self._trainer.step, self.model, optimizer, clip_norm=self._clip_norm)
+            step: Any = partial(self._trainer.step, self.model, optimizer, clip_norm=self._clip_norm)
             if (graphs := state.get("graphs")) is not None:
                 step = graphs[self] = graphs.get(self) or self._trainer.compile(step)
             return lambda: step(gradients)

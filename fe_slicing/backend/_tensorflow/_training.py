@@ -140,8 +140,8 @@ class KerasTrainer(Trainer):
         for variable, value in zip(optimizer.variables, saved, strict=True):
             variable.assign(value)
 
-    def learning_rate(self, optimizer: Any) -> float:
-        return float(np.asarray(optimizer.learning_rate))
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        return [float(np.asarray(optimizer.learning_rate))]
 
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:
         if not isinstance(variable := optimizer.learning_rate, keras.Variable):

@@ -79,7 +79,7 @@ def read(path: str) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        if "multiarray.scalar" not in str(error):
+        if "multiarray.scalar" not in str(error) or torch.__version__ < "2.6":  # It cannot take a stand-in.
             raise
     kinds = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
     needed = [np.dtype, *kinds, *((_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]

@@ -146,8 +146,8 @@ class TorchTrainer(Trainer):
     def load_optimizer(self, model: Any, optimizer: Any, path: str) -> None:
         optimizer.load_state_dict(files.read(path))
 
-    def learning_rate(self, optimizer: Any) -> float:
-        return max(float(group["lr"]) for group in optimizer.param_groups)
+    def learning_rates(self, optimizer: Any) -> list[float]:
+        return [float(group["lr"]) for group in optimizer.param_groups]
 
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:
         # torch's own schedulers keep the first rates under this name too, and it is saved with the optimizer.
