@@ -37,7 +37,7 @@ def has_channels_first(model: Any) -> bool:
 
 def _last_to_first(layer: Any) -> Iterator[Any]:
     yield layer
-    for inner in reversed(layer._layers):
+    for inner in reversed(layer._flatten_layers(include_self=False, recursive=False)):
         yield from _last_to_first(inner)
 
 

@@ -34,11 +34,14 @@ def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def can_trace(fn: Any) -> bool:
     """Whether `fn` belongs to TensorFlow or Keras, or is a function that uses nothing but those and its arguments."""
+    if isinstance(fn, tf.types.experimental.GenericFunction):  # The caller has asked for tracing.
+        return True
+    if (wrapped := getattr(fn, "__wrapped__", None)) is not None and not can_trace(wrapped):
+        return False
     if not isinstance(fn, FunctionType):
         return _is_library(type(fn).__module__)
     if _is_library(fn.__globals__.get("__name__", "")):
-        wrapped = getattr(fn, "__wrapped__", None)  # As by tf.custom_gradient.
-        return wrapped is None or can_trace(wrapped)
+        return True
     try:
         enclosed = [cell.cell_contents for cell in fn.__closure__ or ()]
     except ValueError:  # A variable that has no value yet.

@@ -16,8 +16,8 @@ def save_weights(model: Any, path: str) -> None:
     """The names leave out torch.compile, DataParallel and DistributedDataParallel, so the plain model loads them."""
     state = model.state_dict()
     weights = OrderedDict((_plain_name(model, name), value) for name, value in state.items())
-    versions = getattr(state, "_metadata", {})
-    vars(weights)["_metadata"] = {_plain_name(model, name): version for name, version in versions.items()}
+    for attribute, versions in getattr(state, "__dict__", {}).items():  # torch keeps each module's version there.
+        vars(weights)[attribute] = {_plain_name(model, name): version for name, version in versions.items()}
     torch.save(weights, path)
 
 
@@ -37,7 +37,7 @@ def set_weights(model: Any, saved: Mapping[str, Any]) -> None:
     own = model.state_dict()
     weights = OrderedDict(zip(_names_for(model, own, saved), saved.values(), strict=True))
     # Without the versions of its modules, torch takes a state for one from its early releases.
-    has_versions = hasattr(saved, "_metadata") and list(weights) == list(saved)
+    has_versions = getattr(saved, "__dict__", None) and list(weights) == list(saved)
     vars(weights).update(getattr(saved if has_versions else own, "__dict__", {}))
     model.load_state_dict(weights)
 
