@@ -4,9 +4,10 @@ import contextlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.errors import SlicingError
 
 Gradients = Sequence[Tensor | None]
 T = TypeVar("T")
@@ -28,6 +29,10 @@ class Ranks:
     def gather(self, value: T, is_users: bool = False) -> list[T]:
         """Every rank's value. If only some `is_users`, the ranks are out of step, which is an error on all."""
         return [value]
+
+    def refuse(self, message: str) -> NoReturn:
+        """Raise here, and on the other ranks too. Their next exchange must be a `gather`, as it is before an update."""
+        raise SlicingError(message)
 
     def from_first(self, fn: Callable[[], T]) -> T:
         """Rank 0 calls `fn`, and every rank gets its result or its exception."""

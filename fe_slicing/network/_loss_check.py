@@ -25,6 +25,7 @@ from fe_slicing.backend._places import Place, detached, dtype_of, shape_of
 from fe_slicing.backend._random import random_states, set_random_states
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._rows import join
+from fe_slicing.backend._training import Ranks
 from fe_slicing.engine._group import Group
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import is_known_to_overlap
@@ -63,7 +64,9 @@ class _Join(NamedTuple):
     is_sure: bool = False
 
 
-def loss_check_for(op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | None) -> "LossCheck | None":
+def loss_check_for(
+    op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | None, ranks: Ranks
+) -> "LossCheck | None":
     """None if the loss is right by construction, or if there is nothing to compare it with."""
     levels = (level.slicer for cutter in group.batch.cutters for level in cutter.flattened())
     if op.gradients or any(isinstance(slicer, PatchSlicer) for slicer in levels):
@@ -77,7 +80,7 @@ def loss_check_for(op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | 
     positions = sorted(upstream(ops, [last], upstream(ops, models)))
     if not positions or any(origin in ops[at].inputs for at in positions):
         return None
-    return LossCheck(op, ops, positions, (last, op.loss_name), _joins(group))
+    return LossCheck(op, ops, positions, (last, op.loss_name), _joins(group), ranks)
 
 
 def _joins(group: Group) -> list[_Join]:
@@ -108,13 +111,20 @@ class LossCheck:
         positions: Those of the ops that make the loss from the models' outputs.
         loss: The value that `op` reads.
         joins: The ways to put two pieces together, best first.
+        ranks: Those that a refusal must reach.
     """
 
     def __init__(
-        self, op: UpdateOp, ops: Sequence[Op], positions: Sequence[int], loss: Source, joins: Sequence[_Join]
+        self,
+        op: UpdateOp,
+        ops: Sequence[Op],
+        positions: Sequence[int],
+        loss: Source,
+        joins: Sequence[_Join],
+        ranks: Ranks,
     ) -> None:
         self.op, self.has_seen_a_pair = op, False
-        self._ops, self._loss, self._joins = ops, loss, joins
+        self._ops, self._loss, self._joins, self._ranks = ops, loss, joins, ranks
         self._reads = {at: [(writer_of(ops, at, key), key) for key in ops[at].inputs] for at in positions}
         self._whole: Piece = {}
         self._columns: dict[Source, list[Any]] = {}
@@ -148,7 +158,7 @@ class LossCheck:
                 verdicts = (self._agrees(way, (last[0], piece), (last[1], float(weight))) for way in self._joins)
                 agrees = next((verdict for verdict in verdicts if verdict is not None), True)
             if not agrees:
-                raise SlicingError(
+                self._ranks.refuse(
                     f"UpdateOp: the mean of the pieces' losses {self.op.loss_name!r} is not the loss of their outputs "
                     "taken together, so the update would differ from the whole batch's. If the loss divides by a total "
                     "of its own, as with class weights or ignored labels, compute that total in an op, and give its "

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from fe_slicing.backend._registry import trainer_of
+from fe_slicing.backend._training import Ranks
 from fe_slicing.config._traceable import arguments_of
 from fe_slicing.engine._group import BatchReader, Group
 from fe_slicing.engine._outputs import Outputs
-from fe_slicing.errors import SlicingError, settled
+from fe_slicing.errors import settled
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import plans_by_level
 from fe_slicing.geometry._windows import WindowAxis
@@ -53,6 +54,7 @@ class MergeGuard:
         origin: The key of the pieces' origins.
         slicers: Those that are on. A loss that suits one way of cutting may not suit another.
         owner: Remembers which losses have passed their check.
+        ranks: A refusal reaches them all, since only some may have pieces that show the cause.
     """
 
     def __init__(
@@ -63,10 +65,12 @@ class MergeGuard:
         origin: str | None,
         slicers: Sequence[KeyedSlicer],
         owner: object,
+        ranks: Ranks,
     ) -> None:
         self._setting = (*map(id, ops), *(id(keyed.slicer) for keyed in slicers))
         self._ops, self._periods, self._mode, self._origin, self._passed = ops, periods, mode, origin, settled(owner)
         self._checks: dict[Any, LossCheck] | None = None
+        self._ranks = ranks
         self._by_default: list[UpdateOp] = []
 
     def run(self, call: Callable[[Group], Outputs], group: Group) -> Outputs:
@@ -75,7 +79,7 @@ class MergeGuard:
         if self._checks is None:
             self._checks = self._begin(group)
         if self._by_default and len(group) < group.batch.count and self._batch_norm is not None:
-            raise SlicingError(
+            self._ranks.refuse(
                 f"UpdateOp: {self._batch_norm} has batch norm in training mode, which would take its statistics from "
                 f"each of the {group.batch.count} pieces, so the update would not be the whole batch's. {_CHOICE}. Or "
                 "freeze the batch norm, or use group or layer norm."
@@ -93,16 +97,16 @@ class MergeGuard:
         batch, updates = group.batch, [op for op in self._periods if op.model.current_optimizer is not None]
         self._by_default = [op for op in updates if op.merge_grad is None]
         if batch.count > 1 and (early := [op for op in self._by_default if self._periods[op] == 1]):
-            raise SlicingError(
+            self._ranks.refuse(
                 f"UpdateOp: a later op calls {early[0].model.model_name} again and would see its new weights, but "
                 f"these are known only after the last of the {batch.count} pieces. Give defer=True to let that op see "
                 "the old weights, or merge_grad=1 for an update on each piece."
             )
         merging = [op for op in updates if self._periods[op] != 1 and op.weight is None]
         if merging:
-            _refuse_unasked_cells(batch, any(op.merge_grad is None for op in merging))
+            _refuse_unasked_cells(batch, any(op.merge_grad is None for op in merging), self._ranks)
         due = {name: op for op in merging if (name := (op, self._setting)) not in self._passed and batch.count > 1}
-        checks = {name: loss_check_for(op, self._ops, group, self._origin) for name, op in due.items()}
+        checks = {name: loss_check_for(op, self._ops, group, self._origin, self._ranks) for name, op in due.items()}
         self._passed.update(name for name, check in checks.items() if check is None)
         return {name: check for name, check in checks.items() if check is not None}
 
@@ -124,7 +128,7 @@ def _overlaps_unasked(axis: WindowAxis) -> bool:
     return axis.is_moved and axis.step >= axis.window > axis.last_start - axis.start(axis.count - 2)
 
 
-def _refuse_unasked_cells(batch: BatchReader, must_be_exact: bool) -> None:
+def _refuse_unasked_cells(batch: BatchReader, must_be_exact: bool, ranks: Ranks) -> None:
     """A SlidingSlicer's default pads a short axis, and moves the last window back over cells that another one has."""
     for cutter, reader in zip(batch.cutters, batch.readers, strict=True):
         for (level, _), plans in zip(cutter.with_plans(reader.plan), plans_by_level(reader.plan), strict=True):
@@ -134,13 +138,13 @@ def _refuse_unasked_cells(batch: BatchReader, must_be_exact: bool) -> None:
             axes = [axis for grid in map(grid_of, plans) if grid for axis in grid.axes.values()]
             for axis in (axis for axis in axes if isinstance(axis, WindowAxis)):
                 if axis.window > axis.length and not given.get("pad_val"):
-                    raise SlicingError(
+                    ranks.refuse(
                         f"UpdateOp: {level.name} pads a length of {axis.length} to its window of {axis.window}, and "
                         "the padding would be trained on. Give it pad_mode='partial' for the exact gradient. If the "
                         "model needs whole windows, give pad_mode='cover', with a pad_val that the loss ignores."
                     )
                 if must_be_exact and _overlaps_unasked(axis):
-                    raise SlicingError(
+                    ranks.refuse(
                         f"UpdateOp: {level.name} moves its last window of {axis.window} back to fit a length of "
                         f"{axis.length}, so some targets would count twice. Give it pad_mode='partial' for the exact "
                         "gradient, or pad_mode='cover' to accept that."

@@ -252,7 +252,9 @@ class Stage:
             halving=halving,
             check_join=JoinCheck(self._learned, call.models_only) if has_model and self._slices_per_call != 1 else None,
         )
-        guard = MergeGuard(self.ops, self._periods, self._state["mode"], flow.origin, self.slicers, self._learned)
+        guard = MergeGuard(
+            self.ops, self._periods, self._state["mode"], flow.origin, self.slicers, self._learned, self._learned.ranks
+        )
         with_masks = {**owners, **mask_owners(owners)}
 
         def checked_call(group: Group) -> Outputs:

@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import fe_slicing as fs
+from tests.estimator.test_ranks import torchrun
+from tests.network import refusing_ranks
 from tests.network.models import linear, sgd, weights_of
 from tests.support import Recorder, close, every_trainer, noise, same
 
@@ -282,3 +284,13 @@ def test_padding_and_overlap_that_nobody_asked_for_are_refused(is_nested):
     close(run(4), whole)
     close(run(9, pad_val={"y": -1}), whole)
     same(run(5, {"merge_grad": "batch"}), run(5, pad_mode="cover"))
+
+
+def test_a_refusal_that_one_rank_finds_is_raised_on_all(tmp_path):
+    done = torchrun(tmp_path, refusing_ranks.__file__)
+    assert done.returncode == 0, done.stderr
+    for rank in (0, 1):
+        lines = (tmp_path / f"{rank}.txt").read_text().splitlines()
+        for line, expected in zip(lines[:-1], ["batch norm", "`weight`", "`weight`"], strict=True):
+            assert expected in line
+        assert lines[-1] == "trained"

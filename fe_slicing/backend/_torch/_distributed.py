@@ -8,7 +8,7 @@ import contextlib
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import distributed
@@ -73,15 +73,26 @@ class TorchRanks(Ranks):
         return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
     def gather(self, value: T, is_users: bool = False) -> list[T]:
-        values: list[Any] = [None] * self.size
-        with self._on_device():
-            distributed.all_gather_object(values, (is_users, value), self._group)
+        values = self._exchange((is_users, value))
+        for rank, refusal in enumerate(values):
+            if isinstance(refusal, str):
+                raise SlicingError(f"{refusal} This was found on rank {rank}.")
         if 0 < len(asking := [rank for rank, (asks, _) in enumerate(values) if asks]) < self.size:
             raise SlicingError(
                 f"system.gather was called only on the ranks {asking}. Call it on all {self.size}, at a point that "
                 "they all reach, such as on_epoch_end."
             )
         return [own for _, own in values]
+
+    def refuse(self, message: str) -> NoReturn:
+        self._exchange(message)
+        raise SlicingError(message)
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        with self._on_device():
+            distributed.all_gather_object(values, value, self._group)
+        return values
 
     def from_first(self, fn: Callable[[], T]) -> T:
         outcome: list[Any] = [None, None]
