@@ -1,14 +1,21 @@
 """What a framework adds to its backend so that its models can be called and trained."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.errors import SlicingError
 
 Gradients = Sequence[Tensor | None]
 T = TypeVar("T")
+
+
+def without_wrappers(name: str) -> str:
+    """A weight's name without the steps that torch.compile, DataParallel and DistributedDataParallel add to it."""
+    return re.sub(r"(?<![^.])(?:_orig_mod|module)\.", "", name)
 
 
 class Ranks:
@@ -22,6 +29,10 @@ class Ranks:
     def gather(self, value: T, is_users: bool = False) -> list[T]:
         """Every rank's value. If only some `is_users`, the ranks are out of step, which is an error on all."""
         return [value]
+
+    def refuse(self, message: str) -> NoReturn:
+        """Raise here, and on the other ranks too. Their next exchange must be a `gather`, as it is before an update."""
+        raise SlicingError(message)
 
     def from_first(self, fn: Callable[[], T]) -> T:
         """Rank 0 calls `fn`, and every rank gets its result or its exception."""
@@ -113,7 +124,8 @@ class Trainer(ABC):
         """One for each group of weights."""
 
     @abstractmethod
-    def set_learning_rate(self, optimizer: Any, rate: float) -> None: ...
+    def set_learning_rate(self, optimizer: Any, rate: float) -> None:
+        """The group that began with the highest rate gets `rate`, and the others keep their ratio to it."""
 
     def ranks(self, models: Sequence[Any]) -> Ranks:
         return Ranks()
@@ -145,11 +157,19 @@ class Trainer(ABC):
         """
 
     @abstractmethod
+    def differentiate(self, fn: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, Gradients]:
+        """The scalar `fn(inputs)`, and its gradient for each input. `fn` gets copies, and no weight is touched."""
+
+    @abstractmethod
     def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
         """Gradients are first scaled down together, if their norm is above `clip_norm`."""
 
-    def prepare(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch needs nothing.
-        """Make the optimizer's state ahead of the first step."""
+    @abstractmethod
+    def prepare(self, model: Any, optimizer: Any) -> None:
+        """Get the optimizer ready for its first step."""
+
+    def finish(self, model: Any, optimizer: Any) -> None:  # noqa: B027 - torch's optimizers need nothing.
+        """Do what the framework's own loop does to the weights when training ends."""
 
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
@@ -159,9 +179,9 @@ class Trainer(ABC):
         """A way to make the optimizer anew, if a copy of its model does not bring it along."""
         return None
 
-    def has_foreign_layout(self, model: Any) -> bool:
-        """Whether its channels may not lie where this framework's models usually have them."""
-        return False
+    @abstractmethod
+    def has_channels_first(self, model: Any) -> bool:
+        """Whether the model's outputs have their channels on axis 1, and not last."""
 
     def scales_loss(self, model: Any, optimizer: Any) -> bool:
         """Whether a step is skipped if its gradients are not finite."""
@@ -191,6 +211,14 @@ class Trainer(ABC):
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, which takes and returns nests of tensors, in the form that runs fastest."""
         return step
+
+    def compile_call(self, model: Any, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """Likewise for what `caller` returned, in a step that is not compiled as a whole."""
+        return call
+
+    def can_compile(self, fn: Any) -> bool:
+        """Whether a user's function is sure to do in a compiled step what it does when it is called each time."""
+        return True
 
     def operand(self, value: Any) -> Any:
         """A Python value in a form whose changes do not make `compile` trace again."""
