@@ -82,7 +82,7 @@ EPOCHS, STEPS = 8, 80
 traces = [
     fs.LRScheduler(model, lambda step: fs.cosine_decay(step, EPOCHS * STEPS - 9, 1e-2, start=10, warmup=True)),
     fs.Dice("y", "logits", channel_mapping={1: "object"}, from_logits=True),
-    fs.BestModelSaver(model, "out", metric="Dice_object", save_best_mode="max", load_best_final=True),
+    fs.BestModelSaver(model, "out", metric="Dice_object", load_best_final=True),
     fs.TensorBoard("out/11_logs", update_freq=10),
 ]
 pipeline = fs.Pipeline(train, held_out, test, batch_size={"train": 2, "eval": 1, "test": 1})

@@ -13,9 +13,11 @@ from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._numpy._arrays import native
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._earlier import rename_earlier
 
 FILE_NAME = "checkpoint.zip"
-_FORMAT, _VERSION = "fe_slicing checkpoint", 2
+_FORMAT, _VERSION = "fe_slicing checkpoint", 3
+_REQUIRED = {1: (), 2: ("held",), 3: ("held", "job", "files")}
 
 
 class _NotPlainData(TypeError):
@@ -45,14 +47,20 @@ def is_plain_data(value: Any) -> bool:
 
 def write(directory: Path, state: dict[str, Any]) -> None:
     path, tensors = directory / FILE_NAME, list[Any]()
-    if path.exists():
-        _read_document(path)  # Refuses to replace what is not ours.
+    is_anothers = path.exists() and run_of(_read_document(path)["state"]) != state["run"]
     document = {"format": _FORMAT, "version": _VERSION, "state": encode(state, _encoder(tensors))}
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.writestr("state.json", json.dumps(document, allow_nan=False))
         for number, tensor in enumerate(tensors):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, native(snapshot(tensor)), allow_pickle=False)
+        if is_anothers:
+            rename_earlier(path.with_suffix(""), [path.suffix])
+
+
+def run_of(state: dict[str, Any]) -> str:
+    """What tells one run's checkpoints from another's. Before version 3, only the shuffle seed does."""
+    return str(state.get("run", state.get("shuffle_seed")))
 
 
 def _unreadable(path: Path, error: object) -> SlicingError:
@@ -69,13 +77,14 @@ def _read_document(path: Path) -> dict[str, Any]:
         if document["format"] != _FORMAT:
             raise ValueError(f"its format is {document['format']!r}")
         version = document["version"]
-        if version == 2 and not isinstance(document["state"].get("held"), dict):
-            raise ValueError("it lacks the 'held' that version 2 has")
+        for name in _REQUIRED.get(version, ()):
+            if not isinstance(document["state"].get(name), dict):
+                raise ValueError(f"it lacks the {name!r} that version {version} has")
     except PermissionError:
         raise
     except Exception as error:  # A damaged ZIP raises a dozen different types.
         raise _unreadable(path, error) from error
-    if version not in (1, _VERSION):
+    if version not in _REQUIRED:
         raise SlicingError(
             f"{path} has format version {version}, and this fe_slicing reads versions up to {_VERSION}. Upgrade it."
         )
@@ -83,8 +92,8 @@ def _read_document(path: Path) -> dict[str, Any]:
 
 
 def read(directory: Path) -> dict[str, Any]:
-    """The whole state, with every checksum verified."""
-    path = directory / FILE_NAME
+    """The whole state, with every checksum verified. `directory` may also be the file itself."""
+    path = directory if directory.is_file() else directory / FILE_NAME
     if not path.exists():
         raise SlicingError(f"{directory} holds no {FILE_NAME}. Give a directory that save_state wrote to.")
     document = _read_document(path)

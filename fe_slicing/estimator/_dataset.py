@@ -1,15 +1,17 @@
 """NumpyDataset."""
 
 import copy
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import integer, is_many
 from fe_slicing.config._traceable import record_call, traceable
 from fe_slicing.errors import MissingKeyError, SlicingError, blame
@@ -53,7 +55,8 @@ class NumpyDataset:
 
         Args:
             *fractions: For each new dataset, a share of this one, which is rounded up; a count; or the indices.
-            seed: Of the draw. By default it follows `np.random.seed`.
+            seed: Of the draw. By default it follows `np.random.seed`. It is needed where a count comes last, after
+                shares, since `split(0.2, 42)` looks like a share and a seed.
             stratify: A key whose values each new dataset is to have in the same proportions.
 
         Returns:
@@ -83,6 +86,12 @@ class NumpyDataset:
     def _drawn(self, fractions: Sequence[Any], seed: int | None, stratify: str | None) -> list[np.ndarray]:
         if not fractions:
             raise SlicingError("it needs a share, a count or some indices, as in split(0.2).")
+        *shares, last = fractions
+        if seed is None and shares and isinstance(last, Integral) and all(isinstance(own, float) for own in shares):
+            raise SlicingError(
+                f"{last} could be a seed, or the size of one more dataset. For a seed, write seed={last}. For a size, "
+                "give a seed as well."
+            )
         given = {at: _indices(own, len(self)) for at, own in enumerate(fractions) if is_many(own)}
         counts = {at: _count(own, len(self)) for at, own in enumerate(fractions) if at not in given}
         taken = np.concatenate([np.zeros(0, int), *given.values()])
@@ -100,9 +109,9 @@ class NumpyDataset:
         free = rng.permutation(np.setdiff1d(np.arange(len(self)), taken))
         strata = [free] if stratify is None else self._strata(free, stratify)
         for at, count in counts.items():
-            shares = count * np.array([len(own) for own in strata]) / sum(map(len, strata))
-            sizes = shares.astype(int)
-            sizes[np.argsort(sizes - shares, kind="stable")[: count - sizes.sum()]] += 1  # The largest remainders.
+            quotas = count * np.array([len(own) for own in strata]) / sum(map(len, strata))
+            sizes = quotas.astype(int)
+            sizes[np.argsort(sizes - quotas, kind="stable")[: count - sizes.sum()]] += 1  # The largest remainders.
             given[at] = np.sort(np.concatenate([own[:size] for own, size in zip(strata, sizes, strict=True)]))
             strata = [own[size:] for own, size in zip(strata, sizes, strict=True)]
         return [given[at] for at in range(len(fractions))]
@@ -130,10 +139,26 @@ def _count(value: Any, length: int) -> int:
 
 
 def _indices(values: Iterable[Any], length: int) -> np.ndarray:
-    indices = np.array([integer(value, "An index") for value in values], int)
-    if not len(indices) or not -length <= indices.min() <= indices.max() < length:
+    indices = [integer(value, "An index") for value in itertools.islice(values, length + 1)]
+    if not indices or not -length <= min(indices) <= max(indices) < length:
         raise SlicingError(f"give at least one index, and only of the {length} samples.")
-    return indices % length
+    return np.array(indices, int) % length
+
+
+def arrays_in_memory(dataset: Any) -> dict[str, Any]:
+    """By key, the arrays of numbers that are known to be a NumpyDataset's samples, and are not lazy."""
+    if not isinstance(dataset, NumpyDataset) or type(dataset).__getitem__ is not NumpyDataset.__getitem__:
+        return {}
+    found = {}
+    for key, value in dataset._data.items():
+        whole = value._whole if isinstance(value, _Rows) else value
+        if isinstance(whole, list | tuple) and all(isinstance(item, Real) for item in whole):
+            found[key] = np.array([value[index] for index in range(len(dataset))], float)
+        elif isinstance(whole, np.ndarray):
+            found.update({key: value} if whole.dtype.kind in "biufc" and not np.ma.isMaskedArray(whole) else {})
+        elif (backend := find(whole)) is not None and backend.name == "torch":
+            found[key] = value
+    return found
 
 
 class _Rows:

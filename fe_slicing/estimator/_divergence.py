@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._registry import trainer_of
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._system import System, loggable
 from fe_slicing.network._update_op import UpdateOp
 
@@ -69,13 +69,5 @@ class Divergence:
         for key, are_finite in self._steps.items():
             if not any(are_finite) and key not in self._weighted:
                 raise SlicingError(f"{self._first}, and {key!r} was not finite at any step of that epoch. {_REMEDY}")
-            if not all(are_finite):
-                warn(
-                    self._system,
-                    ("not finite", key),
-                    f"{self._first}. The weights are still finite, so training goes on. If a batch or a piece has no "
-                    "target that counts, have the loss be 0 for it, as CrossEntropy does, or give MeanUnslicer the "
-                    "UpdateOp's weight.",
-                )
         self._first, self._steps = None, {}
         return True

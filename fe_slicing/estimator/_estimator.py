@@ -1,30 +1,37 @@
 """Estimator."""
 
+import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fe_slicing.config._arguments import integer, listed
+from fe_slicing.config._arguments import integer, is_many
 from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._run import progress_bar
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._batch_axis import refuse_missing_batch_axis
 from fe_slicing.estimator._divergence import Divergence
+from fe_slicing.estimator._generators import drawing_apart
+from fe_slicing.estimator._job import Job
+from fe_slicing.estimator._limits import MOST_EPOCHS, MOST_LOG_STEPS, MOST_STEPS, bounded
 from fe_slicing.estimator._metrics import Means
+from fe_slicing.estimator._outcome import Updates, refuse_idle_network, refuse_nan_evaluations
 from fe_slicing.estimator._pipeline import Pipeline
 from fe_slicing.estimator._sharing import (
     Share,
+    agree_on_outputs,
     agree_on_run,
     first_rows,
     in_step,
     means_over,
     refuse_differences,
     refuse_drift,
-    take_first_outputs,
 )
-from fe_slicing.estimator._survey import build_models, stage_for, survey, warn_of_single_samples
+from fe_slicing.estimator._survey import build_models, distinct_epochs, stage_for, survey
 from fe_slicing.estimator._system import Summary, System, loggable
 from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
 from fe_slicing.network._flow import Results
@@ -34,8 +41,15 @@ from fe_slicing.network._ranks import rows_in
 from fe_slicing.network._step import runs_eagerly
 
 
-def _optional(value: Any, name: str, minimum: int) -> int | None:
-    return None if value is None else integer(value, name, minimum)
+def _steps_per_epoch(value: Any, name: str) -> int | None:
+    return None if value is None else bounded(value, name, 1, MOST_STEPS)
+
+
+def _log_steps(value: Any) -> set[int]:
+    steps = list(itertools.islice(value, MOST_LOG_STEPS + 1)) if is_many(value) else [] if value is None else [value]
+    if len(steps) > MOST_LOG_STEPS:
+        raise SlicingError(f"eval_log_steps names more steps than the limit of {MOST_LOG_STEPS:,}. Name fewer.")
+    return {integer(step, "Each of eval_log_steps", -1) for step in steps}
 
 
 @traceable()
@@ -85,26 +99,33 @@ class Estimator:
                 f"{type(network).__name__}."
             )
         self.pipeline, self.network, self.traces = pipeline, network, checked_items(traces, Trace, "traces")
-        self.system = System(pipeline, network, self.traces, integer(epochs, "epochs", 1))
+        self.system = System(pipeline, network, self.traces, bounded(epochs, "epochs", 1, MOST_EPOCHS))
         self._steps = {
-            "train": _optional(train_steps_per_epoch, "train_steps_per_epoch", 1),
-            "eval": _optional(eval_steps_per_epoch, "eval_steps_per_epoch", 1),
+            "train": _steps_per_epoch(train_steps_per_epoch, "train_steps_per_epoch"),
+            "eval": _steps_per_epoch(eval_steps_per_epoch, "eval_steps_per_epoch"),
         }
-        self._log_steps = _optional(log_steps, "log_steps", 0)
-        self._eval_log_steps = {integer(step, "Each of eval_log_steps", -1) for step in listed(eval_log_steps)}
+        self._log_steps = None if log_steps is None else integer(log_steps, "log_steps", 0)
+        self._eval_log_steps = _log_steps(eval_log_steps)
+        self._updates: Updates | None = None
         self._monitor_names = names(monitor_names, "monitor_names")
         self._logged = self.system._logged = list(dict.fromkeys([*loss_keys(network), *self._monitor_names]))
 
-    def fit(self, summary: str | None = None, warmup: bool = True, eager: bool = False) -> Summary | None:
+    def fit(
+        self, summary: str | None = None, warmup: bool = True, eager: bool = False, *, allow_changes: bool = False
+    ) -> Summary | None:
         """Train from the first epoch, or from where `system.load_state` or a RestoreWizard left off.
 
         Args:
             summary: A name for the run.
             warmup: Check every mode, dataset and scheduled epoch before the first step.
             eager: Run TensorFlow's steps without `tf.function`, so that ops can be debugged. torch always does.
+            allow_changes: Go on from a checkpoint even though the data, the loss or the layers have changed.
 
         Returns:
             If `summary` names the run, an object with `history[mode][key][step]`. Otherwise None.
+
+        Raises:
+            SlicingError: Also at the end, if no weight was updated or every evaluation gave NaN.
         """
         system = self.system
         if "train" not in self.pipeline.data:
@@ -113,20 +134,28 @@ class Estimator:
             )
         if system._loaded is None:
             system._reset()
-        system.summary.name = summary
+        system.summary.name, system._allows_changes = summary, bool(allow_changes)
         token = runs_eagerly.set(bool(eager))
         try:
-            self._prepare(("train", "eval", "test"), range(1, system.total_epochs + 1), bool(warmup))
+            self._prepare(("train", "eval", "test"), distinct_epochs(system), bool(warmup))
+            refuse_idle_network(system)
+            for trace in self._traces_of(("train", "eval")):
+                trace._before_fit()
+            system._job = Job(system)
             traces = self._begin(("train", "eval"))
-            self._run_epochs()
+            self._run_epochs(updates := Updates(system))
         finally:
             runs_eagerly.reset(token)
         self._end(traces, "train")
+        updates.refuse_none()
+        refuse_nan_evaluations(system)
+        for trace in traces:
+            trace._after_fit()
         return system.summary if summary else None
 
-    def _run_epochs(self) -> None:
+    def _run_epochs(self, updates: Updates) -> None:
         system = self.system
-        self._divergence = Divergence(system)
+        self._divergence, self._updates = Divergence(system), updates
         while not system._stops() and system._epochs_done < system.total_epochs:
             system.epoch_idx = system._epochs_done + 1
             self._run_mode("train")
@@ -136,6 +165,8 @@ class Estimator:
             if not system.stop_training:
                 self._run_mode("eval")
             system._epochs_done = system.epoch_idx
+            system._note_remade()
+            updates.note_weights()
             for trace in sorted(scheduled(self.traces, system.epoch_idx), key=lambda trace: trace._runs_last):
                 trace._after_epoch()
 
@@ -155,7 +186,8 @@ class Estimator:
     def _prepare(self, modes: Sequence[str], epochs: Sequence[int], checks: bool = True) -> None:
         for trace in ever_scheduled(self.traces):
             trace._attach(self.system)
-        agree_on_run(self.system, {f"{mode}_steps_per_epoch": steps for mode, steps in self._steps.items()})
+        settings = {f"{mode}_steps_per_epoch": steps for mode, steps in self._steps.items()}
+        agree_on_run(self.system, settings, "train" in modes)
         if not checks:
             build_models(self.system)
             return
@@ -163,18 +195,20 @@ class Estimator:
         found = survey(self.system, modes, epochs, self._logged, monitored)
         self.system._survey = found if "train" in modes else self.system._survey or found
 
-    def _begin(self, modes: Sequence[str]) -> list[Trace]:
-        system, data = self.system, Data()
-        system.mode = modes[0]
+    def _traces_of(self, modes: Sequence[str]) -> list[Trace]:
         unique = {id(trace): trace for trace in ever_scheduled(self.traces)}.values()
         traces = [trace for trace in unique if any(is_on(trace, mode, None) for mode in modes)]
-        traces.sort(key=lambda trace: trace._runs_last)
+        return sorted(traces, key=lambda trace: trace._runs_last)
+
+    def _begin(self, modes: Sequence[str]) -> list[Trace]:
+        system, data, traces = self.system, Data(), self._traces_of(modes)
+        system.mode = modes[0]
         for trace in traces:
             trace.on_begin(data)
         if "train" in modes:
-            system._restore_objects()  # on_begin is where traces reset what has just been loaded.
-            system._warn_of_unrestored()
-            system._loaded = None
+            system._finish_loading()
+        for trace in traces:
+            trace._after_begin()
         self._log(data.read_logs(), "begin")
         return traces
 
@@ -202,8 +236,9 @@ class Estimator:
         for key in (key for key in list(data) if without_ds_id(key) in map(without_ds_id, self._logged)):
             data.write_with_log(key, data[key])
         for trace in traces:
+            gathers = system._gathers
             trace.on_epoch_end(data)
-            take_first_outputs(system, trace, data)
+            agree_on_outputs(system, trace, data, system._gathers > gathers)
         system._stops()
         # In training, the losses at this step are those of one batch. The epoch's means are only printed.
         kept_apart = set(means.results()) if mode == "train" and self._log_steps else set()
@@ -218,17 +253,19 @@ class Estimator:
         averaged = set(map(without_ds_id, [*self._logged, *read_at_end]))
         share = Share(system.rank, system.world_size, bool(stage.updates) or mode == "train")
         total, is_sample = self.pipeline._length(*where, steps, share), self.pipeline._gives_samples(*where)
-        if is_sample:
-            warn_of_single_samples(system, [*stage.ops, *stage.pops, *traces])
         # disable=None shows the bar on a terminal only.
         with progress_bar(total, "batch", self._prints, desc=f"{mode} {where[1]}", leave=False, disable=None) as show:
             for system.batch_idx, batch in enumerate(self._batches(where, steps, share), 1):
+                if is_sample and system.batch_idx == 1 and not system._is_idle:
+                    refuse_missing_batch_axis(self.network, [*stage.ops, *stage.pops, *traces], batch)
                 system.global_step += mode == "train"
                 rows = 0 if system._is_idle else 1 if is_sample else rows_in(batch)
                 data, unmeasured = self._run_batch(stage, batch, traces, rows, share.is_joint)
                 if mode == "train":
                     system._stops()
                     self._divergence.check(stage.updates, data)
+                if self._updates is not None:
+                    self._updates.note_step(stage.updates, data, unmeasured)
                 _add_means(means, system.ds_id, data, averaged - unmeasured, rows)
                 self._log_batch(data, total)
                 show(system.batch_idx)
@@ -264,9 +301,10 @@ class Estimator:
         system, data = self.system, Data(batch)
         for trace in traces:
             trace.on_batch_begin(data)
-        results = (
-            Results(batch) if system._is_idle and not stage.updates else stage.run({} if system._is_idle else batch)
-        )
+        is_apart = system.world_size > 1 and system.mode == "train"
+        with drawing_apart(system.rank, system.global_step) if is_apart else contextlib.nullcontext():
+            has_work = stage.updates or not system._is_idle
+            results = stage.run({} if system._is_idle else batch) if has_work else Results(batch)
         data.maps[-1] = dict(batch if system._is_idle else results)
         if is_joint and system.world_size > 1:
             values = ((key, loggable(results[key])) for key in self._logged if key in results and rows)

@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Number
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from fe_slicing import nest
+from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._random import random_states, seed_frameworks, set_random_states
 from fe_slicing.backend._registry import find, of_model
 from fe_slicing.sources._locations import is_users
@@ -74,6 +76,9 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
             for name, part in vars(kind).items():
                 if name not in own and ((name in _METHODS and is_users(part)) or generator_access(part)):
                     yield f"{kind.__name__}.{name}", part
+                elif isinstance(part, MemberDescriptorType) and "__slots__" in vars(kind):
+                    with contextlib.suppress(AttributeError):  # The slot is empty.
+                        yield name, part.__get__(item)
 
 
 def global_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
@@ -86,12 +91,13 @@ def set_global_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -
     set_random_states(states["frameworks"], datasets)
 
 
-def reseeder(generators: Sequence[Any]) -> Callable[[int], None]:
+def reseeder(generators: Sequence[Any], all_alike: bool = False) -> Callable[[int], None]:
     """A function that seeds them, and the global ones, for one task.
 
-    Those that are alike now stay alike, as for an image and its label.
+    Those that are alike now stay alike, as for an image and its label. With `all_alike`, their present state
+    plays no part, so that every process draws the same.
     """
-    marks = [zlib.crc32(repr(_first_draw(own)).encode()) for own in generators]
+    marks = [0 if all_alike else zlib.crc32(repr(_first_draw(own)).encode()) for own in generators]
 
     def reseed(seed: int) -> None:
         random.seed(seed)
@@ -122,6 +128,21 @@ def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: 
             set_global_states(before)
 
     return seeded
+
+
+@contextlib.contextmanager
+def drawing_apart(rank: int, step: int) -> Iterator[None]:
+    """Around one rank's training step, so that ranks that were seeded alike do not repeat each other's dropout.
+
+    The frameworks' generators are then put back, since samplers may rely on the ranks having them alike.
+    """
+    before = random_states()
+    mark = sum(zlib.crc32(snapshot(leaf).tobytes()) for leaf in nest.leaves(before))
+    try:
+        seed_frameworks(int(np.random.SeedSequence([mark, rank, step]).generate_state(1)[0]))
+        yield
+    finally:
+        set_random_states(before)
 
 
 def _first_draw(generator: Any) -> Any:

@@ -10,9 +10,10 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._training import Ranks
-from fe_slicing.config._arguments import DefaultNumber, integer
+from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame, warn
+from fe_slicing.errors import SlicingError, blame
+from fe_slicing.estimator._limits import finite
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import (
@@ -29,7 +30,6 @@ from fe_slicing.network._losses import (
 from fe_slicing.network._network import place_of
 
 _SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
-_HALF = DefaultNumber(0.5)
 
 
 class Means:
@@ -50,12 +50,17 @@ class Means:
             pooled.add(name, "", *sums)
         return pooled
 
+    def has_nan(self) -> bool:
+        """Whether NaN was added. A name with no weight has a result of NaN too."""
+        return any(np.isnan(total) for total, _ in self._sums.values())
+
     def results(self) -> dict[str, float]:
         return {key: total / weight if weight else float("nan") for key, (total, weight) in self._sums.items()}
 
 
 class _Metric(Trace):
     _pools_itself = True
+    _has_met_nan = False
 
     def __init__(
         self, true_key: str, pred_key: str, outputs: list[str], mode: Filter, ds_id: Filter, channel_axis: int | None
@@ -63,6 +68,7 @@ class _Metric(Trace):
         super().__init__((true_key, pred_key), outputs, mode, ds_id)
         self._channel_axis = None if channel_axis is None else integer(channel_axis, "channel_axis")
         self._means = Means()
+        self._scores = list(outputs)  # A subclass may add outputs that are better when lower.
 
     def on_epoch_begin(self, data: Data) -> None:
         self._means = Means()
@@ -92,7 +98,9 @@ class _Metric(Trace):
         raise NotImplementedError
 
     def on_epoch_end(self, data: Data) -> None:
-        for key, value in self._means.pooled(self.system._ranks).results().items():
+        means = self._means.pooled(self.system._ranks)
+        self._has_met_nan = self._has_met_nan or means.has_nan()
+        for key, value in means.results().items():
             data.write_with_log(key, value)
 
 
@@ -204,8 +212,8 @@ class Dice(_Metric):
     Args:
         true_key: A mask for each channel; or class numbers, with one channel or none. Class 0 counts like any other.
         pred_key: The predicted scores, with a channel axis.
-        threshold: A score above this counts as inside. By default, a truth of class numbers is compared with the
-            class that scores highest instead.
+        threshold: A score above this counts as inside. By default it is 0.5, and the scores must be probabilities;
+            but a truth of class numbers is compared with the class that scores highest.
         channel_mapping: Names by channel index. Each named channel is also reported, as `Dice_name`.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
@@ -226,7 +234,7 @@ class Dice(_Metric):
         self,
         true_key: str,
         pred_key: str,
-        threshold: float = _HALF,
+        threshold: float | None = None,
         *,
         channel_mapping: Mapping[int, str] | None = None,
         mode: Filter = ("eval", "test"),
@@ -237,10 +245,9 @@ class Dice(_Metric):
     ) -> None:
         channels = {integer(n, "A channel", 0): f"{output_name}_{name}" for n, name in (channel_mapping or {}).items()}
         super().__init__(true_key, pred_key, [output_name, *channels.values()], mode, ds_id, channel_axis)
-        self._threshold, self._channels = float(threshold), channels
-        self._is_chosen = not isinstance(threshold, DefaultNumber)
-        self._from_logits = bool(from_logits)
-        if from_logits and not 0 < threshold < 1:
+        self._threshold = None if threshold is None else finite(threshold, "threshold")
+        self._channels, self._from_logits = channels, bool(from_logits)
+        if from_logits and threshold is not None and not 0 < threshold < 1:
             raise SlicingError(f"with from_logits, threshold is a probability, but got {threshold}. Leave it out.")
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
@@ -251,22 +258,29 @@ class Dice(_Metric):
                 "mask, with a channel for each class. If they are masks, scale the truth to 0 and 1."
             )
         truth, has_numbers = as_masks(truth, prediction, axis)
-        if has_numbers and not self._is_chosen:
+        if has_numbers and self._threshold is None:
             prediction = np.expand_dims(prediction.argmax(axis), axis) == along_channels(
                 np.arange(truth.shape[axis]), truth, axis, "int64"
             )
         elif self._from_logits:
             prediction = probabilities(prediction.astype("float32"), axis if has_numbers else None)
-        elif not self._is_chosen and prediction.dtype.kind not in "bu" and is_no_probability(prediction).any():
-            warn(
-                self,
-                "logits",
-                f"Dice of {self.inputs}: the prediction lies outside 0 to 1, so the default threshold of 0.5 may not "
-                "suit it. Give threshold, or for logits from_logits=True.",
+        elif self._threshold is None and not _suits_a_half(prediction):
+            raise SlicingError(
+                "the prediction lies outside 0 to 1, so it holds no probabilities. For logits, pass from_logits=True. "
+                "For other scores, give threshold."
             )
+        is_inside = prediction > (0.5 if self._threshold is None else self._threshold)
         with np.errstate(invalid="ignore"):
-            scores = dice((prediction > self._threshold) * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)
+            scores = dice(is_inside * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)
         if self._channels and max(self._channels) >= scores.shape[1]:
             raise SlicingError(f"channel_mapping names channel {max(self._channels)}, but there are {scores.shape[1]}.")
         groups = {self.outputs[0]: scores, **{name: scores[:, channel] for channel, name in self._channels.items()}}
         return {name: (np.nansum(group), np.isfinite(group).sum()) for name, group in groups.items()}
+
+
+def _suits_a_half(prediction: np.ndarray) -> bool:
+    """Whether it holds probabilities, or a mask of 0 and one other value, such as 255."""
+    if prediction.dtype.kind == "b" or not is_no_probability(prediction).any():
+        return True
+    highest = prediction.max()
+    return bool(highest > 1 and ((prediction == 0) | (prediction == highest)).all())

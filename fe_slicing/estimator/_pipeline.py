@@ -1,6 +1,7 @@
 """Pipeline."""
 
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._random import process_rank
 from fe_slicing.batching._collate import private
 from fe_slicing.batching._streams import batch, batched, iterate, unbatch
 from fe_slicing.config._arguments import choice, integer
@@ -19,29 +21,20 @@ from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._dataset import NumpyDataset
 from fe_slicing.estimator._generators import generators_in, with_own_draws
+from fe_slicing.estimator._limits import MOST_SAMPLES, MOST_WORKERS, bounded
 from fe_slicing.estimator._sharing import ALONE, Share, checksum, without_repeats
+from fe_slicing.estimator._sources import is_batched, is_indexed
 from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items, pass_over
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
 from fe_slicing.network._predict import as_numpy
+from fe_slicing.network._ranks import rows_in
 
 _ONE_SHAPE = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
 
 
 def _now(value: Any, epoch: int) -> Any:
     return value.get_current_value(epoch) if isinstance(value, Scheduler) else value
-
-
-def _is_batched(source: Any) -> bool:
-    datasets = registry.datasets_of(source)
-    return datasets is not None and datasets.is_batched(source)
-
-
-def _is_indexed(source: Any) -> bool:
-    datasets = registry.datasets_of(source)
-    return (
-        hasattr(source, "__len__") and hasattr(source, "__getitem__") and not (datasets and datasets.is_stream(source))
-    )
 
 
 @traceable()
@@ -78,15 +71,19 @@ class Pipeline:
         self.ops = checked_items(ops, NumpyOp, "ops")
         self.batch_size, self.num_process = (
             batch_size,
-            0 if num_process is None else integer(num_process, "num_process", 0),
+            0 if num_process is None else bounded(num_process, "num_process", 0, MOST_WORKERS),
         )
         sources = list(self._all_sources())
-        for sizes in ever(batch_size):
-            for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:
-                integer(size, "batch_size", 1)
-        if sources and batch_size is not None and all(map(_is_batched, sources)):
-            warn(self, "batch_size", "batch_size has no effect: a DataLoader or tf.data.Dataset does its own batching.")
-        if sources and self.num_process and not any(map(_is_indexed, sources)):
+        sizes = [
+            bounded(size, "batch_size", 1, sys.maxsize)
+            for own in ever(batch_size)
+            for size in (own.values() if isinstance(own, Mapping) else [own])
+        ]
+        self._has_only_loaders = bool(sizes) and all(map(is_batched, sources))
+        for source in sources if self._has_only_loaders and process_rank() is None else ():
+            if (stated := getattr(source, "batch_size", None)) not in (None, *sizes):
+                raise _ignored_size(stated)
+        if sources and self.num_process and not any(map(is_indexed, sources)):
             warn(self, "num_process", "num_process has no effect: only datasets that can be indexed are shared out.")
         self._seed = int(np.random.randint(2**31))  # So np.random.seed makes the shuffles repeatable.
 
@@ -94,11 +91,16 @@ class Pipeline:
         for mode, scheduled in self.data.items():
             for data in ever(scheduled):
                 for ds_id, entry in data.items() if isinstance(data, Mapping) else [("", data)]:
+                    if not isinstance(ds_id, str):
+                        raise SlicingError(
+                            f"{mode}_data has the ds_id {ds_id!r}. Name each dataset with a string, or give a single "
+                            "dataset without a dict."
+                        )
                     if ds_id != "" and parse_ds_ids(ds_id) != {ds_id.removeprefix("!")}:
                         raise SlicingError(f"{mode}_data has the ds_id {ds_id!r}. A dataset's id cannot be negated.")
                     for source in ever(entry):
                         if isinstance(source, np.ndarray | str | Iterator) or not (
-                            _is_indexed(source) or registry.datasets_of(source)
+                            is_indexed(source) or registry.datasets_of(source)
                         ):
                             raise TypeError(
                                 f"{mode}_data needs a dataset that can be read once each epoch, but got a "
@@ -123,26 +125,28 @@ class Pipeline:
             )
         return ds_id, sources[ds_id]
 
+    def _stated_size(self, mode: str, epoch: int) -> Any:
+        size = _now(self.batch_size, epoch)
+        return size.get(mode) if isinstance(size, Mapping) else size
+
     def _size(self, mode: str, epoch: int, share: Share = ALONE) -> int:
         if self.batch_size is None:
             return share.size if share.is_joint else 1
-        size = _now(self.batch_size, epoch)
-        size = size.get(mode) if isinstance(size, Mapping) else size
-        if size is None:
+        if (size := self._stated_size(mode, epoch)) is None:
             raise SlicingError(f"The Pipeline has no batch_size for mode {mode!r} in epoch {epoch}. Give one.")
         return int(size)
 
     def _gives_samples(self, mode: str, epoch: int, ds_id: str) -> bool:
-        return self.batch_size is None and not _is_batched(self._source(mode, epoch, ds_id)[1])
+        return self.batch_size is None and not is_batched(self._source(mode, epoch, ds_id)[1])
 
     def _length(self, mode: str, epoch: int, ds_id: str, steps: int | None = None, share: Share = ALONE) -> int | None:
         """The batches that `_batches` gives, if that is known."""
         source = self._source(mode, epoch, ds_id)[1]
         try:
-            total = steps or (len(source) if _is_batched(source) else -(-len(source) // self._size(mode, epoch, share)))
+            total = steps or (len(source) if is_batched(source) else -(-len(source) // self._size(mode, epoch, share)))
         except TypeError:
             return None
-        return len(range(share.rank, total, share.size)) if _is_indexed(source) and not share.is_joint else total
+        return len(range(share.rank, total, share.size)) if is_indexed(source) and not share.is_joint else total
 
     def _preparer(self, mode: str, epoch: int, ds_id: str) -> tuple[list[Op], Callable[[Any], dict[str, Any]]]:
         ops = current(self.ops, mode, epoch, ds_id)
@@ -167,13 +171,15 @@ class Pipeline:
         name = f"The {mode} data" + (f" {ds_id!r}" if ds_id else "")
         seed = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode()))
         own_seed = (*seed, 1 + share.rank)  # Ranks that were all seeded alike must not all draw alike.
-        if not _is_indexed(source):
+        if not is_indexed(source):
             if ops and share.size > 1:
                 prepare = with_own_draws(prepare, own_seed, list(generators_in({"ops": ops}).values()))
-            size = None if _is_batched(source) or self.batch_size is None else self._size(mode, epoch)
-            return _passes(
-                name, partial(_streamed, source, size, prepare, bool(ops), epoch, share), steps, share.size > 1
-            )
+            size = None if is_batched(source) or self.batch_size is None else self._size(mode, epoch)
+            one_stream = partial(_streamed, source, size, prepare, bool(ops), epoch, share)
+            if self._has_only_loaders and (expected := self._stated_size(mode, epoch)):
+                one_stream = partial(_of_size, one_stream, source, {expected, expected // share.size})
+            return _passes(name, one_stream, steps, share.size > 1)
+        bounded(len(source), f"The number of samples in {name[0].lower()}{name[1:]}", 0, MOST_SAMPLES)
         size, shuffler = self._size(mode, epoch, share), np.random.default_rng(seed)
         if share.is_joint and size < share.size:
             warn(
@@ -205,7 +211,7 @@ class Pipeline:
 
     def _facts(self, mode: str, epoch: int, ds_id: str) -> dict[str, Any] | None:
         """For indexed data, what must be alike on ranks that share it out."""
-        if not _is_indexed(source := self._source(mode, epoch, ds_id)[1]):
+        if not is_indexed(source := self._source(mode, epoch, ds_id)[1]):
             return None
         facts: dict[str, Any] = {f"the length of the {mode} data": len(source), "batch_size": self._size(mode, epoch)}
         if type(source) is NumpyDataset and len(source):  # Any other may be random, or slow.
@@ -227,8 +233,8 @@ class Pipeline:
         self, mode: str = "train", epoch: int = 1, ds_id: str = "", num_steps: int = 1, shuffle: bool = False
     ) -> Any:
         """The first batch, or for `num_steps` above 1 a list of up to that many."""
-        steps = integer(num_steps, "num_steps", 1)
-        if shuffle and not _is_indexed(self._source(mode, epoch, ds_id)[1]):
+        steps, epoch = bounded(num_steps, "num_steps", 1, sys.maxsize), integer(epoch, "epoch", 1)
+        if shuffle and not is_indexed(self._source(mode, epoch, ds_id)[1]):
             raise SlicingError("shuffle needs a dataset that can be indexed. Have the loader itself shuffle.")
         batches = list(itertools.islice(self._batches(mode, epoch, ds_id, shuffle, ahead=False), steps))
         return batches[0] if steps == 1 else batches
@@ -260,7 +266,7 @@ def _streamed(
 ) -> Iterator[dict[str, Any]]:
     datasets: Any = registry.datasets_of(source)
     datasets.set_epoch(source, epoch)
-    if not _is_batched(source):
+    if not is_batched(source):
         singles = map(prepare, iterate(source, "data"))
         return singles if size is None else batched(singles, size, remedy=_ONE_SHAPE)
     batches: Iterator[dict[str, Any]] = map(_as_dict, iterate(source, "data"))
@@ -270,6 +276,25 @@ def _streamed(
         return batches
     samples = ([nest.map_leaves(private, prepare(sample)) for sample in unbatch([one])] for one in batches)
     return (next(batch(rows, len(rows))) for rows in samples if rows)
+
+
+def _ignored_size(actual: int) -> SlicingError:
+    return SlicingError(
+        f"batch_size would have no effect: a DataLoader or tf.data.Dataset does its own batching, and this one gives "
+        f"{actual} rows. Batch the data there, and leave batch_size out."
+    )
+
+
+def _of_size(one_pass: Callable[[], Iterator[Any]], source: Any, sizes: set[int]) -> Iterator[Any]:
+    """A loader's batches, provided that the Pipeline's `batch_size` only repeats their size. The last may be short."""
+    if (stated := getattr(source, "batch_size", None)) not in (None, *sizes):
+        raise _ignored_size(stated)
+    first = 0
+    for number, one in enumerate(one_pass()):
+        first = first or rows_in(one)
+        if stated is None and first not in sizes and (number or first > max(sizes)):
+            raise _ignored_size(first)
+        yield one
 
 
 def _passes(name: str, one_pass: Any, steps: int | None, may_be_empty: bool = False) -> Iterator[Any]:

@@ -1,11 +1,13 @@
 """RestoreWizard."""
 
 import os
+from functools import partial
 
 from fe_slicing._files import local_path
 from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._checkpoint import FILE_NAME
+from fe_slicing.estimator._limits import folder
 from fe_slicing.estimator._trace import Data, Trace
 
 _OTHER_CHECKPOINTS = ("checkpoint*", "*.ckpt", "*.pt", "*.pth", "*.pkl", "*.h5", "*.keras", "key.txt")
@@ -14,7 +16,8 @@ _OTHER_CHECKPOINTS = ("checkpoint*", "*.ckpt", "*.pt", "*.pth", "*.pkl", "*.h5",
 class RestoreWizard(Trace):
     """Saves a checkpoint between epochs, and resumes from it when `fit` is run again.
 
-    A checkpoint replaces the last only once it is whole, so the run may be killed at any moment.
+    A checkpoint replaces the last only once it is whole, so the run may be killed at any moment. A checkpoint of
+    other data, another loss or other models is refused.
 
     Args:
         directory: Where the checkpoint goes. Give each run its own.
@@ -37,13 +40,25 @@ class RestoreWizard(Trace):
 
     def __init__(self, directory: str | os.PathLike[str], frequency: int = 1) -> None:
         super().__init__(mode="train")
-        self._directory, self._frequency = local_path(directory), integer(frequency, "frequency", 1)
+        self._directory, self._frequency = (
+            folder(local_path(directory), "directory"),
+            integer(frequency, "frequency", 1),
+        )
+        self._is_new = False
 
     def on_begin(self, data: Data) -> None:
-        if self.system._ranks.from_first(self._has_checkpoint):
-            self.system.load_state(self._directory)
-            data.write_with_log("resumed_after_epoch", self.system._epochs_done)
-        else:  # A run that is killed in its first epoch keeps its starting weights.
+        system = self.system
+        if system._ranks.from_first(self._has_checkpoint) and system._resume(self._directory):
+            data.write_with_log("resumed_after_epoch", system._epochs_done)
+            system._ledger.directory = self._directory
+        else:
+            self._is_new = True
+
+    def _after_begin(self) -> None:
+        """A run that is killed in its first epoch keeps its starting weights."""
+        if self._is_new:
+            self._is_new = False
+            self.system._ranks.from_first(partial(self.system._ledger.keep_copy_in, self._directory))
             self.system.save_state(self._directory)
 
     def _has_checkpoint(self) -> bool:

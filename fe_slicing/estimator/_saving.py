@@ -1,29 +1,62 @@
 """Saving and loading a model's weights."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fe_slicing._files import local_path, replacing
+from fe_slicing._files import local_path, replacing, sync_folder
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import ever_scheduled
 from fe_slicing.config._traceable import with_state
 from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._earlier import rename_earlier
+from fe_slicing.estimator._ledger import Ledger
+from fe_slicing.estimator._limits import file_name, folder
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._build import required_trainer
 
 
 def file_stem(model: Any, end: str = "") -> str:
-    return re.sub(r"[^\w.-]", "_", f"{getattr(model, 'model_name', 'model')}{end}")
+    return file_name(re.sub(r"[^\w.-]", "_", f"{getattr(model, 'model_name', 'model')}{end}"), "The model's name")
+
+
+def stem_of(model: Any, weights: Path) -> Path:
+    return weights.with_name(weights.name.removesuffix(required_trainer(model).weights_suffix))
+
+
+def _optimizer_suffix(model: Any) -> str:
+    return f"_opt{required_trainer(model).optimizer_suffix}"
 
 
 def _optimizer_and_path(model: Any, weights: Path) -> tuple[Any, Path]:
     if (optimizer := vars(model).get("current_optimizer")) is None:
         raise SlicingError("The model has no optimizer now. Make it with build(model_fn, optimizer_fn).")
+    return optimizer, Path(f"{stem_of(model, weights)}{_optimizer_suffix(model)}")
+
+
+def save_for_run(ledger: Ledger, model: Any, path: Path, is_own: bool, note: Sequence[Any] = ()) -> None:
+    """Write a saver's file. Unless it `is_own`, one that is there is kept under another name, with its optimizer."""
     trainer = required_trainer(model)
-    stem = weights.name.removesuffix(trainer.weights_suffix)
-    return optimizer, weights.with_name(f"{stem}_opt{trainer.optimizer_suffix}")
+    with ledger.writing(path, note) as partial:
+        trainer.save_weights(model, str(partial))
+        if path.exists():
+            rename_earlier(
+                stem_of(model, path), [_optimizer_suffix(model), *([] if is_own else [trainer.weights_suffix])]
+            )
+
+
+@contextlib.contextmanager
+def _replacing_as(rank: int, path: Path) -> Iterator[Path]:
+    """Ranks may write one path at the same time, so each has a name of its own until its file is whole."""
+    own = path.with_name(f".rank_{rank}.{path.name}") if rank else path
+    with replacing(own) as partial:
+        yield partial
+    if rank:
+        os.replace(own, path)
+        sync_folder(path.parent)
 
 
 def save_model(
@@ -31,14 +64,15 @@ def save_model(
 ) -> str:
     """Write a torch state dict (".pt") or Keras weights (".weights.h5"), and return the file's path.
 
-    Of a model in DistributedDataParallel, only rank 0 writes, and the others do not wait for it. The file also loads
-    without that wrapper.
+    Of a model in DistributedDataParallel, any one rank may call it, or all: the file is whole when the call returns.
+    It also loads without that wrapper.
 
     Args:
         model: A torch module or a Keras model.
         save_dir: Where the file goes. One of the same name is replaced once the new one is whole.
         model_name: The file's name without its suffix; by default the model's.
-        save_optimizer: Also write the current optimizer's state, as `<name>_opt.pt` or `<name>_opt.npz`.
+        save_optimizer: Also write the current optimizer's state, as `<name>_opt.pt` or `<name>_opt.npz`. Without
+            it, such a file of the weights that are replaced becomes `<name>_earlier_<n>_opt`.
 
     Example:
         >>> import os, tempfile, torch
@@ -47,14 +81,18 @@ def save_model(
         'line.pt'
     """
     trainer = required_trainer(model)
-    path = local_path(save_dir) / f"{model_name or file_stem(model)}{trainer.weights_suffix}"
+    name = file_name(model_name, "model_name") if model_name else file_stem(model)
+    path = folder(local_path(save_dir), "save_dir") / f"{name}{trainer.weights_suffix}"
     optimizer, beside = _optimizer_and_path(model, path) if save_optimizer else (None, path)
-    if trainer.ranks([model]).rank == 0:
-        with replacing(path) as partial:
-            trainer.save_weights(model, str(partial))
+    rank = trainer.ranks([model]).rank
+    with _replacing_as(rank, path) as partial:
+        trainer.save_weights(model, str(partial))
         if optimizer is not None:
-            with replacing(beside) as partial:
-                trainer.save_optimizer(model, optimizer, str(partial))
+            with _replacing_as(rank, beside) as partial_optimizer:
+                trainer.save_optimizer(model, optimizer, str(partial_optimizer))
+        elif path.exists():  # Left in place, the old optimizer would be loaded with the new weights.
+            with contextlib.suppress(FileNotFoundError):  # Another rank has just moved it.
+                rename_earlier(stem_of(model, path), [_optimizer_suffix(model)])
     return str(path)
 
 
@@ -89,6 +127,8 @@ def load_model(model: Any, weights_path: str | os.PathLike[str], load_optimizer:
 class ModelSaver(Trace):
     """Saves a model's weights between epochs, as `<weights_name>_epoch_<n>`.
 
+    Another run's file of that name is kept, with `_earlier_<n>` added to its name.
+
     Args:
         model: What `build` returned.
         save_dir: Where the files go.
@@ -117,7 +157,8 @@ class ModelSaver(Trace):
         required_trainer(model)
         self._model, self._frequency = model, integer(frequency, "frequency", 1)
         self._most = None if max_to_keep is None else integer(max_to_keep, "max_to_keep", 1)
-        self._directory, self._name = local_path(save_dir), weights_name or file_stem(model)
+        self._directory = folder(local_path(save_dir), "save_dir")
+        self._name = file_name(weights_name, "weights_name") if weights_name else file_stem(model)
         self.model_paths: list[str] = []
 
     def on_begin(self, data: Data) -> None:
@@ -130,10 +171,19 @@ class ModelSaver(Trace):
                     "own weights_name."
                 )
 
+    def _path(self, epoch: int) -> Path:
+        return self._directory / f"{self._name}_epoch_{epoch}{required_trainer(self._model).weights_suffix}"
+
+    def _after_begin(self) -> None:
+        for path in () if self.system.rank else self.model_paths:
+            self.system._ledger.adopt(self._path(0).with_name(Path(path).name))
+
     def _after_epoch(self) -> None:
         if self.system.rank or self.system.epoch_idx % self._frequency:
             return
-        path = save_model(self._model, self._directory, f"{self._name}_epoch_{self.system.epoch_idx}")
-        self.model_paths = [*(own for own in self.model_paths if own != path), path]
+        ledger, path = self.system._ledger, self._path(self.system.epoch_idx)
+        save_for_run(ledger, self._model, path, not ledger.is_foreign(path))
+        self.model_paths = [*(own for own in self.model_paths if own != str(path)), str(path)]
         while self._most is not None and len(self.model_paths) > self._most:
-            (self._directory / Path(self.model_paths.pop(0)).name).unlink(missing_ok=True)
+            if not ledger.is_foreign(oldest := path.with_name(Path(self.model_paths.pop(0)).name)):
+                oldest.unlink(missing_ok=True)

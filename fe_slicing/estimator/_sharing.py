@@ -83,7 +83,7 @@ def in_step(batches: Iterator[Batch], ranks: Ranks, is_joint: bool, owner: objec
     batch = next(batches, None)
     sums = ranks.gather(None if batch is None else checksum(batch))
     if len(sums) > len(set(sums)) == 1 and sums[0] not in (None, checksum(None)):
-        warn(
+        warn(  # The result is still that of one process.
             owner,
             ("same batch", name),
             f"{name} begins with the same batch on every rank, so they all do the same work. Give the loader a "
@@ -96,16 +96,15 @@ def in_step(batches: Iterator[Batch], ranks: Ranks, is_joint: bool, owner: objec
         batch = next(batches, None)
 
 
-def agree_on_run(system: System, settings: Mapping[str, Any]) -> None:
+def agree_on_run(system: System, settings: Mapping[str, Any], trains: bool) -> None:
     """Before the first step. The ranks take rank 0's order of samples."""
     ranks = system._ranks
     if not ranks.is_shared:
-        if process_rank() is not None and any(optimizers for _, _, optimizers in system._trained()):
-            warn(
-                system,
-                "alone",
-                "This process is one of several, but no model is in DistributedDataParallel, so each process trains, "
-                "logs and saves on its own. To train together, wrap the model inside the function that `build` gets.",
+        if trains and process_rank() is not None and any(optimizers for _, _, optimizers in system._trained()):
+            raise SlicingError(
+                "This process is one of several, but no model is in DistributedDataParallel, so each process would "
+                "train, log and save on its own. To train together, wrap the model inside the function that `build` "
+                "gets. To train apart, wrap it too, with a process_group that has only this rank."
             )
         return
     traces = [type(own).__name__ for own in ever_scheduled(system.traces) if own._pools_itself or own.outputs]
@@ -125,23 +124,29 @@ def refuse_drift(system: System) -> None:
     refuse_differences(system._ranks, sums, remedy)
 
 
-def take_first_outputs(system: System, trace: Trace, data: Data) -> None:
-    """A trace of the user's has seen only this rank's samples, and what follows must decide alike on every rank."""
+def agree_on_outputs(system: System, trace: Trace, data: Data, has_gathered: bool) -> None:
+    """What follows a trace must decide alike on every rank, so all take rank 0's outputs.
+
+    That would be wrong for a trace that has measured only its own rank's samples.
+    """
     if system.world_size == 1 or trace._pools_itself or not trace.outputs:
         return
     keys = [key for key in data if without_ds_id(key) in trace.outputs]
     numbers: Batch = {key: own for key in keys if isinstance(own := loggable(data[key]), Real | np.ndarray)}
     first, *others = system._ranks.gather(numbers)
     for key, value in first.items():
-        if any(key not in own or not np.array_equal(value, own[key], equal_nan=True) for own in others):
-            (data.write_with_log if key in data.read_logs() else data.write_without_log)(key, value)
-            if trace.inputs:
-                warn(
-                    trace,
-                    ("ranks", key),
-                    f"{type(trace).__name__} gives {key!r} another value on each rank, and rank 0's is used, which "
-                    "stands for its samples alone. Pool the trace's totals with self.system.gather first.",
-                )
+        if trace.inputs and not has_gathered and any(key not in own or _differ(value, own[key]) for own in others):
+            raise SlicingError(
+                f"{type(trace).__name__} gives {key!r} another value on each rank, since each sees only its own "
+                "samples. Pool the trace's totals with self.system.gather in on_epoch_end."
+            )
+        (data.write_with_log if key in data.read_logs() else data.write_without_log)(key, value)
+
+
+def _differ(a: Any, b: Any) -> bool:
+    if np.asarray(a).dtype.kind not in "biufc":
+        return not np.array_equal(a, b)
+    return np.shape(a) != np.shape(b) or not np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def means_over(ranks: Ranks, values: Mapping[str, tuple[float, float]]) -> dict[str, float]:

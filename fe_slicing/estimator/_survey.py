@@ -1,20 +1,19 @@
 """Checking every mode, dataset and scheduled epoch before the first step."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.config._filters import current, ever_scheduled, scheduled
-from fe_slicing.errors import MissingKeyError, SlicingError, warn
-from fe_slicing.estimator._metrics import Accuracy, Dice
+from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Scheduler
+from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.estimator._batch_axis import refuse_missing_batch_axis
 from fe_slicing.estimator._sharing import Share
 from fe_slicing.estimator._system import System
 from fe_slicing.estimator._trace import Trace, in_running_order, without_ds_id
-from fe_slicing.network._cross_entropy import CrossEntropy
 from fe_slicing.network._flow import Flow
-from fe_slicing.network._losses import DiceLoss, Loss
-from fe_slicing.network._network import place_of, stage_of
+from fe_slicing.network._network import stage_of
 from fe_slicing.network._stage import Stage
 
 
@@ -37,6 +36,27 @@ def stage_for(system: System, mode: str, epoch: int, ds_id: str, monitored: Coll
     asked = {*monitored, *(key for trace in current(system.traces, mode, epoch, ds_id) for key in trace.inputs)}
     written = {key for op in current([*network.ops, *network.pops], mode, epoch, ds_id) for key in op.outputs}
     return stage_of(network, mode, epoch, ds_id, None if "*" in asked else written & set(map(without_ds_id, asked)))
+
+
+def _schedulers_in(value: Any) -> Iterator[Scheduler]:
+    if isinstance(value, Scheduler):
+        yield value
+        for inner in value.get_all_values():
+            yield from _schedulers_in(inner)
+    elif isinstance(value, Mapping):
+        for inner in value.values():
+            yield from _schedulers_in(inner)
+
+
+def distinct_epochs(system: System) -> list[int]:
+    """The first epoch of each combination that the schedulers give, and perhaps a few more."""
+    pipeline, network, last = system.pipeline, system.network, system.total_epochs
+    parts = [pipeline.data, pipeline.batch_size, *pipeline.ops, *network.ops, *network.pops, *network.slicers]
+    schedulers = [own for part in (*parts, *system.traces) for own in _schedulers_in(part)]
+    starts = {1, *(epoch for own in schedulers if isinstance(own, EpochScheduler) for epoch in own.epoch_dict)}
+    cycles = (own for own in schedulers if not isinstance(own, EpochScheduler))
+    period = math.lcm(*(len(own.repeat_list) if isinstance(own, RepeatScheduler) else last for own in cycles))
+    return sorted({epoch for start in starts for epoch in range(start, min(start + period, last + 1))})
 
 
 def survey(
@@ -66,7 +86,7 @@ def survey(
 def build_models(system: System) -> None:
     """All of a survey that cannot be left out."""
     pipeline = system.pipeline
-    for epoch in range(1, system.total_epochs + 1):
+    for epoch in distinct_epochs(system):
         for mode in ("train", "eval"):
             for ds_id in pipeline._sources(mode, epoch):
                 if not (stage := stage_for(system, mode, epoch, ds_id, system._logged)).is_built:
@@ -91,34 +111,19 @@ def _checked(system: System, mode: str, epoch: int, ds_id: str, monitored: Colle
     try:
         batch = _first_batch(system, mode, epoch, ds_id)
         stage = stage_for(system, mode, epoch, ds_id, monitored)
-        setting = Setting(mode, epoch, ds_id, tuple(batch), stage, stage.flow(batch), stage.rehearse(batch))
         traces = in_running_order(current(system.traces, mode, epoch, ds_id))
+        setting = Setting(mode, epoch, ds_id, tuple(batch), stage, stage.flow(batch), stage.rehearse(batch))
         for trace in traces:
             if trace._reads_every_batch:
                 _require(f"{type(trace).__name__} reads", trace.inputs, _known(setting, traces))
+        if system.pipeline._gives_samples(mode, epoch, ds_id):
+            refuse_missing_batch_axis(system.network, [*stage.ops, *stage.pops, *traces], batch)
     except Exception as error:
         error.add_note(f"fe_slicing: found before the first step, in mode {mode!r}, epoch {epoch}, ds_id {ds_id!r}.")
         if system.pipeline._gives_samples(mode, epoch, ds_id) and isinstance(error, SlicingError):
             error.add_note("fe_slicing: the Pipeline has no batch_size, so there is no batch axis. 1 would add one.")
         raise
     return setting
-
-
-def warn_of_single_samples(system: System, parts: Iterable[Any]) -> None:
-    """Losses and metrics count the axes from a batch axis, unless they have been told where the channels are."""
-    backend = place_of(system.network).backend
-    for part in parts:
-        if isinstance(part, CrossEntropy | Accuracy):
-            is_doubtful = backend is not None and loss_maths(backend).channels_first
-        else:
-            is_doubtful = isinstance(part, DiceLoss | Dice)
-        if is_doubtful and (part.channel_axis if isinstance(part, Loss) else part._channel_axis) is None:
-            warn(
-                part,
-                "no batch axis",
-                f"{type(part).__name__} of {part.inputs} takes axis 0 for the batch, but a Pipeline without batch_size "
-                "adds no such axis. Give it batch_size=1. If each sample is a batch already, give channel_axis.",
-            )
 
 
 def _known(setting: Setting, traces: Sequence[Trace]) -> list[str]:

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import itertools
 import os
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fe_slicing._files import local_path
@@ -16,10 +18,12 @@ from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._filters import ever_scheduled
 from fe_slicing.config._traceable import configuration_of
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
 from fe_slicing.estimator._generators import generators_in, global_states, set_global_states
+from fe_slicing.estimator._job import Job
+from fe_slicing.estimator._ledger import Ledger, read_copy
 from fe_slicing.network._build import optimizers_of
 from fe_slicing.network._network import ranks_of
 from fe_slicing.slicer._keys import levels_in
@@ -79,6 +83,10 @@ class System:
         self._survey: list[Any] = []
         self._logged: list[str] = []  # The losses and the monitored keys.
         self._is_idle = False  # Whether only other ranks have rows of this batch.
+        self._run = uuid.uuid4().hex  # A resumed run takes its checkpoint's.
+        self._job: Job | None = None
+        self._allows_changes = False
+        self._gathers = 0  # How often users' code has called `gather`.
         self._reset()
 
     @property
@@ -95,6 +103,7 @@ class System:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in order. All ranks must call it at the same point, such as in `on_epoch_end`."""
+        self._gathers += 1
         return self._ranks.gather(value, is_users=True)
 
     def _stops(self) -> bool:
@@ -111,6 +120,11 @@ class System:
         self._epochs_done = 0
         self._loaded: dict[str, Any] | None = None
         self._loaded_held: dict[str, Any] = {}
+        self._unchecked_job: dict[str, Any] | None = None  # That of a checkpoint which was loaded by hand.
+        self._has_trained = self._is_resumed = False
+        self._ledger = Ledger()
+        self._last_held: dict[str, Any] = {}
+        self._remade: set[str] = set()  # The held objects that their owners make anew each epoch.
 
     def _stateful(self) -> dict[str, Any]:
         """Slicers, ops and traces by class and number, so that adding one of another class moves none."""
@@ -161,9 +175,12 @@ class System:
     def save_state(self, save_dir: str | os.PathLike[str]) -> None:
         """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces.
 
-        With several ranks, all must call it, and rank 0 writes.
+        Another run's checkpoint in `save_dir` is kept as `checkpoint_earlier_<n>.zip`, whose path `load_state` also
+        takes. With several ranks, all must call it, and rank 0 writes.
         """
         own = {
+            "job": self._current_job().record(self._epochs_done),
+            "remade": sorted(self._remade),
             "random": self._random_state(),
             "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
             "held": held.states(self._held()),
@@ -181,6 +198,9 @@ class System:
         }
         state = {
             "progress": [self.global_step, self.epoch_idx, self._epochs_done, self.stop_training],
+            "run": self._run,
+            "has_trained": self._has_trained,
+            "files": self._ledger.notes,
             "history": history,
             "shuffle_seed": self.pipeline._seed,
             "layout": self._layout(),
@@ -197,9 +217,41 @@ class System:
     def load_state(self, load_dir: str | os.PathLike[str]) -> None:
         """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed.
 
-        With several ranks, all must call it, and rank 0 reads. One that the saved run lacked takes up the state of 0.
+        `fit` then goes on from there, provided that the job is the same. With several ranks, all must call it, and
+        rank 0 reads. A rank that the saved run lacked takes up the state of rank 0.
         """
-        state = self._ranks.from_first(partial(checkpoint.read, local_path(load_dir)))
+        state = self._read(local_path(load_dir))
+        self._restore(state)
+        self._unchecked_job = state.get("job")
+
+    def _resume(self, directory: Path) -> bool:
+        """Like `load_state`, but the job is compared before anything changes. False if the run is to start afresh."""
+        state = self._read(directory)
+        if "job" in state and not self._allows_changes:
+            # An Estimator that is fitted again still has the rates that its last steps left behind.
+            difference = self._difference(state["job"], with_rates=checkpoint.run_of(state) != self._run)
+            if difference and not state["job"]["epochs"]:  # It holds no training, so nothing is lost.
+                self._run, self._ledger = checkpoint.run_of(state), Ledger(state["files"])
+                return False
+            _refuse_other_job(f"The checkpoint in {directory}", difference)
+        self._restore(state)
+        return True
+
+    def _current_job(self) -> Job:
+        self._job = self._job or Job(self)
+        return self._job
+
+    def _difference(self, job: dict[str, Any], with_rates: bool) -> str | None:
+        return next(filter(None, self._ranks.gather(self._current_job().difference(job, with_rates))), None)
+
+    def _read(self, load_dir: Path) -> dict[str, Any]:
+        """This rank's state, once it is known to fit the models."""
+
+        def read() -> dict[str, Any]:
+            state = checkpoint.read(load_dir)
+            return {**state, "files": {**state.get("files", {}), **read_copy(load_dir)}}
+
+        state = self._ranks.from_first(read)
         if 0 < self.rank <= len(state.get("ranks", ())):
             state.update(state["ranks"][self.rank - 1])
         theirs, ours = (
@@ -211,6 +263,9 @@ class System:
                     f"The checkpoint in {load_dir} is from other models or optimizers: it has {saved} where this "
                     f"Network has {current}. It has been left as it is. Choose another directory."
                 )
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
         for (trainer, model, optimizers), saved in zip(self._trained(), state["models"], strict=True):
             trainer.restore(model, optimizers, saved)
         self.global_step, self.epoch_idx, self._epochs_done, self.stop_training = state["progress"]
@@ -218,6 +273,9 @@ class System:
         for mode, keys in state["history"].items():
             self.summary.history[mode].update(keys)
         self.pipeline._seed = state["shuffle_seed"]
+        self._run, self._has_trained = checkpoint.run_of(state), state.get("has_trained", bool(self.global_step))
+        self._ledger, self._unchecked_job = Ledger(state["files"], is_complete="job" in state), None
+        self._remade, self._is_resumed = set(state.get("remade", ())), True
         self._set_random_state(state["random"])
         self._loaded, self._loaded_held = state["objects"], state.get("held", {})
         self._restore_objects()
@@ -229,16 +287,37 @@ class System:
         if self._loaded is not None:
             held.restore(self._held(), self._loaded_held)
 
-    def _warn_of_unrestored(self) -> None:
-        if self._loaded is not None and (lost := sorted(self._loaded_held.keys() - self._held().keys())):
-            owners = self._stateful()
-            if lost := [path for path in lost if path.partition(".")[0] in owners]:
-                warn(
-                    self,
-                    "unrestored",
-                    f"The checkpoint has the state of {lost}, which do not exist yet, and so will start afresh. Make "
-                    "them in __init__ or on_begin.",
-                )
+    def _finish_loading(self) -> None:
+        """After the traces' `on_begin`, which is where they reset what has just been loaded."""
+        if self._loaded is None:
+            return
+        if self._unchecked_job is not None and not self._allows_changes:
+            # A rate that was set after `load_state` stays in force, so it may differ.
+            _refuse_other_job("The checkpoint that was loaded", self._difference(self._unchecked_job, with_rates=False))
+        self._restore_objects()
+        owners, missing = self._stateful(), self._loaded_held.keys() - self._held().keys() - self._remade
+        lost = sorted(path for path in missing if path.partition(".")[0] in owners)
+        goes_on = self._epochs_done < self.total_epochs and not self.stop_training
+        if (lost := next(filter(None, self._ranks.gather(lost)), [])) and goes_on and not self._allows_changes:
+            raise SlicingError(
+                f"The checkpoint has the state of {lost}, which do not exist yet, and so would start afresh. Make "
+                "them in __init__ or on_begin. If they are meant to start afresh, call fit(allow_changes=True)."
+            )
+        self._loaded = self._unchecked_job = None
+
+    def _note_remade(self) -> None:
+        """After each epoch. An object that has been replaced since the last one needs no restoring."""
+        now = self._held()
+        self._remade.update(path for path, item in now.items() if self._last_held.get(path, item) is not item)
+        self._last_held = now
+
+
+def _refuse_other_job(checkpoint_name: str, difference: str | None) -> None:
+    if difference is not None:
+        raise SlicingError(
+            f"{checkpoint_name} is from another job. {difference}. For a new run, choose another directory. To go on "
+            "from this checkpoint regardless, call fit(allow_changes=True)."
+        )
 
 
 def _put_back(item: Any, name: str, current: Any, value: Any) -> None:

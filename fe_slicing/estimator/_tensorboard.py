@@ -1,6 +1,7 @@
 """TensorBoard."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -11,8 +12,12 @@ from typing import Any
 from fe_slicing._files import local_path
 from fe_slicing.config._arguments import choice, integer
 from fe_slicing.errors import require
+from fe_slicing.estimator._earlier import move_earlier
+from fe_slicing.estimator._limits import folder
 from fe_slicing.estimator._system import loggable
 from fe_slicing.estimator._trace import Data, Trace
+
+_OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.[0-9a-f]{8}")
 
 
 class TensorBoard(Trace):
@@ -21,7 +26,7 @@ class TensorBoard(Trace):
     A resumed run goes on with the same curves. In training, a loss's mean over the epoch is `<key>/epoch`.
 
     Args:
-        log_dir: Give each run its own: TensorBoard shows only the latest one in it.
+        log_dir: Where the curves go. Those of an earlier run are moved into the folder `earlier_<n>` there.
         update_freq: Write the losses of every this many training steps. "batch" means 1, and "epoch" none.
 
     Example:
@@ -43,10 +48,18 @@ class TensorBoard(Trace):
             self._every = {"batch": 1, "epoch": 0}[choice(update_freq, "update_freq", ("batch", "epoch"))]
         else:
             self._every = integer(update_freq, "update_freq", 1)
-        self._directory, self._files, self._by_batch = local_path(log_dir), dict[str, Path](), set[str]()
+        self._directory = folder(local_path(log_dir), "log_dir")
+        self._files, self._by_batch = dict[str, Path](), set[str]()
 
     def on_begin(self, data: Data) -> None:
         self._files, self._by_batch = {}, set()
+
+    def _after_begin(self) -> None:
+        """TensorBoard shows only the latest run in a folder."""
+        system = self.system
+        if not system.rank and system.mode == "train" and not system._is_resumed:
+            files = (path for mode in ("train", "eval", "test") for path in (self._directory / mode).glob("events.*"))
+            move_earlier(self._directory, [path for path in files if _OUR_NAME.fullmatch(path.name)])
 
     def on_batch_end(self, data: Data) -> None:
         step = self.system.global_step

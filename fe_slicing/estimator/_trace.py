@@ -70,6 +70,15 @@ class Trace:
     def _attach(self, system: Any) -> None:
         self.system = system
 
+    def _before_fit(self) -> None:
+        """Runs once the keys have been checked, and before any `on_begin`."""
+
+    def _after_begin(self) -> None:
+        """Runs after every `on_begin`, once a checkpoint has been accepted and restored."""
+
+    def _after_fit(self) -> None:
+        """Runs after every `on_end` of `fit`."""
+
     def _after_epoch(self) -> None:
         """Runs once the epoch is complete, evaluation and logging included."""
 

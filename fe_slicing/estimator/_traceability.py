@@ -7,9 +7,11 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from fe_slicing._files import local_path, replacing
+from fe_slicing._files import local_path
 from fe_slicing.config._codec import encode
 from fe_slicing.config._traceable import describe
+from fe_slicing.estimator._earlier import rename_earlier
+from fe_slicing.estimator._limits import folder
 from fe_slicing.estimator._report import page
 from fe_slicing.estimator._survey import Setting
 from fe_slicing.estimator._trace import Data, Trace
@@ -20,6 +22,7 @@ class Traceability(Trace):
 
     They hold every op, slicer and trace with its arguments, the flow of keys and the piece count in each
     mode, package versions, and the last logged values. Both are written when a run begins and when it ends.
+    Another run's are kept, with `_earlier_<n>` added to their names.
 
     Args:
         save_path: The directory to write to.
@@ -37,19 +40,24 @@ class Traceability(Trace):
 
     def __init__(self, save_path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self._directory = local_path(save_path)
+        self._directory = folder(local_path(save_path), "save_path")
 
-    def on_begin(self, data: Data) -> None:
-        if self.system.rank:
-            return
-        record = self._record()
-        texts = {"json": json.dumps(record, indent=1, allow_nan=False), "html": page(record)}
-        for suffix, text in texts.items():
-            with replacing(self._directory / f"traceability.{suffix}") as partial:
-                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    def _after_begin(self) -> None:
+        self._write()
 
     def on_end(self, data: Data) -> None:
-        self.on_begin(data)
+        self._write()
+
+    def _write(self) -> None:
+        if self.system.rank:
+            return
+        record, ledger, stem = self._record(), self.system._ledger, self._directory / "traceability"
+        texts = {".json": json.dumps(record, indent=1, allow_nan=False), ".html": page(record)}
+        if any(ledger.is_foreign(stem.with_suffix(suffix)) for suffix in texts):
+            rename_earlier(stem, list(texts))
+        for suffix, text in texts.items():
+            with ledger.writing(stem.with_suffix(suffix)) as partial:
+                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def _record(self) -> dict[str, Any]:
         system = self.system

@@ -151,7 +151,7 @@ EQUAL = {
     "rows": lambda: fitted(network_for(built(), rows_of(2), merge_grad="batch")),
     "rows, own loss": lambda: fitted(network_for(built(), rows_of(2), True, merge_grad="batch"), num_process=1),
     "windows, own loss": lambda: fitted(network_for(built(), windows, True, merge_grad="batch")),
-    "a step for each window": lambda: fitted(network_for(built(), windows, True)),
+    "a step for each window": lambda: fitted(network_for(built(), windows, True, merge_grad=1)),
     "every 2 windows": lambda: fitted(network_for(built(), windows, merge_grad=2)),
     "batches of one": lambda: fitted(network_for(built(), custom=True), batch_size=1, epochs=1),
     "branches": lambda: fitted(
@@ -175,7 +175,7 @@ def two_models():
         fs.ModelOp(second, "h", "p"),
         fs.CrossEntropy(("p", "y"), "loss", from_logits=True),
     ]
-    ops += [fs.UpdateOp(first, "loss", defer=True), fs.UpdateOp(second, "loss", merge_grad=2)]
+    ops += [fs.UpdateOp(first, "loss", merge_grad=1, defer=True), fs.UpdateOp(second, "loss", merge_grad=2)]
     result = fitted(fs.Network(ops, slicers=[rows_of(1)(slice=("x", "y"), unslice="p"), fs.MeanUnslicer("loss")]))
     return {"weights": np.r_[result["weights"], weights(second)]}
 
@@ -196,7 +196,9 @@ def own_loaders():
 
 
 ALIKE = {
-    "batch norm": lambda: fitted(network_for(built(lambda: net(0, lambda: nn.BatchNorm1d(4))), rows_of(2))),
+    "batch norm": lambda: fitted(
+        network_for(built(lambda: net(0, lambda: nn.BatchNorm1d(4))), rows_of(2), merge_grad=1)
+    ),
     "skips": lambda: fitted(network_for(built(), skipping, merge_grad=2)),
     "two models": two_models,
     "mixed precision": mixed,
@@ -254,6 +256,45 @@ def split_apart():
     return fitted(network_for(built()), data, data.split(0.3, seed=rank()))
 
 
+def apart():
+    groups = [distributed.new_group([own]) for own in range(2)]
+    return fitted(network_for(built(process_group=groups[rank()])))
+
+
+def saved_by_hand():
+    """Rank 0 comes late to the first call, and makes the second alone."""
+    model = built()
+    if rank():
+        fs.load_model(loaded := net(5), fs.save_model(model, FOLDER / "by hand"))
+    distributed.barrier()
+    if not rank():
+        fs.load_model(loaded := net(5), fs.save_model(model, FOLDER / "by hand"))
+        fs.save_model(model, FOLDER / "by hand", save_optimizer=True)
+    distributed.barrier()
+    return {"loaded": weights(loaded), "weights": weights(model), "files": sorted(os.listdir(FOLDER / "by hand"))}
+
+
+def resumed_on_other_shards():
+    for seed in (0, 5 * rank()):
+        train = DataLoader(fs.NumpyDataset(arrays(4, rank() + seed)), 2)
+        fitted(
+            network_for(built()),
+            train,
+            DataLoader(fs.NumpyDataset(arrays(2, rank())), 2),
+            None,
+            [fs.RestoreWizard(FOLDER / "shards")],
+        )
+
+
+def dropped():
+    """The masks of dropout, and then a draw, when every rank has the same seed."""
+    model, masks = built(lambda: net(0, nn.Dropout)), []
+    model.module[1].register_forward_hook(lambda part, x, y: masks.append((y == 0).tolist()) if part.training else None)
+    torch.manual_seed(0)
+    fitted(network_for(model), fs.NumpyDataset(arrays(8)), batch_size=4)
+    return {"masks": list(map(str, masks)), "afterwards": torch.rand(()).item()}
+
+
 class AsksAlone(fs.Trace):
     def on_epoch_end(self, data):
         if self.system.rank == 0:
@@ -277,6 +318,10 @@ DOUBTFUL = {
     "fully_shard": sharded,
     "FullyShardedDataParallel": flat_sharded,
     "damaged": damaged,
+    "apart": apart,
+    "saved by hand": saved_by_hand,
+    "other shards": resumed_on_other_shards,
+    "dropout": dropped,
 }
 
 

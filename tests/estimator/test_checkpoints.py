@@ -100,9 +100,9 @@ def flip_a_weight_bit(path):
         (lambda path: rewritten(path, pickled), "damaged"),
         (
             lambda path: rewritten(
-                path, lambda m: {"state.json": json.dumps({**json.loads(m["state.json"]), "version": 3})}
+                path, lambda m: {"state.json": json.dumps({**json.loads(m["state.json"]), "version": 4})}
             ),
-            "version 3",
+            "version 4",
         ),
         (lambda path: path.rename(path.with_name("model.pt")), "another program's checkpoint"),
         (

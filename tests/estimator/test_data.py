@@ -62,6 +62,9 @@ def test_a_split_reads_nothing_and_keeps_the_class():
     [
         ((), {}, "needs a share"),
         ((0.6, 0.5), {}, "110 of 100"),
+        ((0.2, 42), {}, "write seed=42"),
+        ((range(10**15),), {}, "only of the 100"),
+        (([10**30],), {}, "only of the 100"),
         ((1.0,), {}, "between 0 and 1"),
         ((0,), {}, "at least 1"),
         (([1, 2], [2]), {}, "given twice"),
@@ -114,22 +117,36 @@ def scoring(part, batch_size=None, slicers=None, shape=(1, 4, 4, 4)):
         fs.LambdaOp(torch.sigmoid, "p", "p"),
     ]
     traces, losses = ([part], []) if isinstance(part, fs.Trace) else ([], [part])
-    pipeline, network = fs.Pipeline(data, data, batch_size=batch_size), fs.Network([*ops, *losses], slicers=slicers)
-    return fs.Estimator(pipeline, network, 1, traces=traces, log_steps=None, monitor_names=part.outputs).fit("run")
+    pipeline, network = fs.Pipeline(test_data=data, batch_size=batch_size), fs.Network([*ops, *losses], slicers=slicers)
+    return fs.Estimator(pipeline, network, 1, traces=traces, log_steps=None, monitor_names=part.outputs).test("run")
 
 
-@pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
 @pytest.mark.parametrize("kind", [fs.CrossEntropy, fs.DiceLoss, fs.Dice, fs.Accuracy])
-def test_scoring_a_sample_as_if_it_were_a_batch_is_warned_of(kind):
+def test_scoring_a_sample_as_if_it_were_a_batch_is_refused(kind):
     def part(**options):
         if issubclass(kind, fs.Trace):
             return kind("y", "p", output_name="score", **options)
         return kind(("p", "y"), "score", **options)
 
-    with pytest.raises(fs.SlicingWarning, match="Give it batch_size=1"):
+    with pytest.raises(fs.SlicingError, match="Give it batch_size=1"):
         scoring(part())
-    assert "score" in scoring(part(), 1).history["eval"]
-    assert "score" in scoring(part(channel_axis=1), shape=(2, 1, 4, 4, 4)).history["eval"]
+    assert "score" in scoring(part(), 1).history["test"]
+    assert "score" in scoring(part(channel_axis=1), shape=(2, 1, 4, 4, 4)).history["test"]
+
+
+@pytest.mark.parametrize("warmup", [False, True])
+def test_a_one_hot_label_is_not_taken_for_a_batch_but_a_row_of_labels_is(warmup):
+    def fit(x, y):
+        model = fs.build(lambda: torch.nn.Linear(3, 3), "sgd")
+        loss = fs.CrossEntropy(("p", "y"), "ce", from_logits=True)
+        network = fs.Network([fs.ModelOp(model, "x", "p"), loss, fs.UpdateOp(model, "ce")])
+        estimator = fs.Estimator(fs.Pipeline([{"x": x, "y": y}]), network, 1, log_steps=None)
+        estimator.fit(warmup=warmup)
+        return estimator.system.global_step
+
+    with pytest.raises(fs.SlicingError, match="Give it batch_size=1"):
+        fit(np.ones(3), np.eye(3)[0])
+    assert fit(np.ones((5, 3)), np.arange(5) % 3) == 1
 
 
 def test_a_window_that_counts_on_a_batch_axis_is_told_of_batch_size():
@@ -193,6 +210,16 @@ class Holding:
         return {"x": np.array([float(self.parts["draws"][0]())])}
 
 
+class Slotted:
+    __slots__ = ("rng", "unset")
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self):
+        return self.rng.random()
+
+
 def torchs():
     generator = torch.Generator().manual_seed(0)
     return lambda: torch.rand((), generator=generator)
@@ -211,6 +238,7 @@ HOLDERS = {
     "Generator": lambda: (Holding(np.random.default_rng(0).random), {}),
     "RandomState": lambda: (Holding(np.random.RandomState(0).rand), {}),
     "Random": lambda: (Holding(random.Random(0).random), {}),
+    "slots": lambda: (Holding(Slotted()), {}),
     "torch": lambda: (Holding(torchs()), {}),
     "an op": lambda: (
         Holding(int),

@@ -125,7 +125,7 @@ def test_the_best_weights_are_kept(backend, tmp_path):
         def on_epoch_end(self, data):
             seen.append(weights_of(model))
 
-    saver = fs.BestModelSaver(model, tmp_path / "new", "score", load_best_final=True)
+    saver = fs.BestModelSaver(model, tmp_path / "new", "score", "min", load_best_final=True)
     estimator_for(model, [saver, Scripted(3, 1, 2), Note(mode="eval")]).fit()
     same(weights_of(model), seen[1])
     same(weights_of(linear(backend, weights_path=saver.model_path)), seen[1])

@@ -87,8 +87,23 @@ def test_bad_input():
         fs.Pipeline([], batch_size=1).get_results()
     with pytest.raises(fs.SlicingError, match=r"its ids are \['a', 'b'\]"):
         fs.Pipeline({"a": SAMPLES, "b": SAMPLES}, batch_size=1).get_results()
-    with pytest.warns(UserWarning, match="no effect"):
+    with pytest.raises(fs.SlicingError, match="no effect"):
         fs.Pipeline(torch.utils.data.DataLoader(SAMPLES), batch_size=2)
+
+
+@pytest.mark.parametrize("ds_id", [None, 0, ("a", "b")])
+def test_a_datasets_id_is_a_string(ds_id):
+    with pytest.raises(fs.SlicingError, match="Name each dataset with a string"):
+        fs.Pipeline({ds_id: SAMPLES})
+
+
+def test_batch_size_may_repeat_a_loaders_but_not_contradict_it():
+    rows = tf.data.Dataset.from_tensor_slices({"x": X})
+    for loader, size in [(rows.batch(4), 4), (rows.batch(16), 16), (torch.utils.data.DataLoader(SAMPLES, 4), 4)]:
+        assert values(fs.Pipeline(loader, batch_size=size).get_results(num_steps=9))[0] == X[:size].tolist()
+    for loader in (rows, rows.batch(3), rows.batch(5)):
+        with pytest.raises(fs.SlicingError, match="leave batch_size out"):
+            fs.Pipeline(loader, batch_size=4).get_results(num_steps=9)
 
 
 def test_transform_runs_under_the_id_of_the_only_dataset():

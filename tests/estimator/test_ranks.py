@@ -97,6 +97,22 @@ def test_ranks_that_are_seeded_alike_draw_apart(results, kind):
     assert first[f"{kind} afterwards"] == second[f"{kind} afterwards"] == random.Random(0).random()
 
 
+def test_ranks_that_are_seeded_alike_drop_out_apart(results):
+    first, second = results["dropout"]
+    assert len({*first["masks"], *second["masks"]}) == 8
+    assert first["afterwards"] == second["afterwards"]
+
+
+def test_ranks_in_groups_of_their_own_train_apart(results):
+    assert [len(own["ids"]["train"]) for own in results["apart"]] == [22, 22]
+
+
+def test_a_saved_file_is_whole_on_whichever_rank_saves_it(results):
+    for own in results["saved by hand"]:
+        same(own["loaded"], own["weights"])
+        assert own["files"] == ["net.pt", "net_opt.pt"]
+
+
 def test_a_trace_can_pool_its_totals(results):
     assert [own["history"]["eval count"] for own in results["pooled"]] == [[7], [7]]
 
@@ -106,9 +122,10 @@ def test_a_trace_can_pool_its_totals(results):
     {
         "gathered alone": "SlicingError: system.gather was called only on the ranks [0]",
         "idle ranks": "SlicingWarning: batch_size counts the rows of all ranks",
-        "not pooled": "SlicingWarning: Count gives 'count' another value on each rank",
-        "not wrapped": "SlicingWarning: This process is one of several",
+        "not pooled": "SlicingError: Count gives 'count' another value on each rank",
+        "not wrapped": "SlicingError: This process is one of several",
         "one loader for all": "SlicingWarning: The train data begins with the same batch on every rank",
+        "other shards": "is from another job. The train data differs",
         "other rates": "SlicingError: The ranks differ in the checksum of the weights of net",
         "other lengths": "the length of the train data: rank 0 has 8, and rank 1 has 9",
         "other splits": "split with one seed",

@@ -61,17 +61,17 @@ def test_a_step_that_the_loss_scaler_skips_is_no_error_until_all_are(backend):
         estimator_for(model, 3, spoil=NAN_DATA, train_steps_per_epoch=30).fit()
 
 
-def test_a_batch_with_no_target_is_only_warned_of():
-    model, batches = linear("torch"), [{"x": noise(2, 3), "y": torch.tensor(y)} for y in ([-100, -100], [0, 1])]
-    ops = [
-        fs.ModelOp(model, "x", "p"),
-        fs.LambdaOp(torch.nn.CrossEntropyLoss(), ("p", "y"), "e"),
-        fs.UpdateOp(model, "e"),
-    ]
-    estimator = fs.Estimator(fs.Pipeline(loading.DataLoader(batches, None)), fs.Network(ops), 2, log_steps=None)
-    with pytest.warns(fs.SlicingWarning, match="'e' became nan at step 1.*still finite"):
-        estimator.fit()
-    assert estimator.system.global_step == 4
+def test_a_batch_with_no_target_trains_nothing_and_logs_nan():
+    def fit(*targets):
+        model, batches = linear("torch"), [{"x": noise(2, 3), "y": torch.tensor(y)} for y in targets]
+        loss = fs.LambdaOp(torch.nn.CrossEntropyLoss(), ("p", "y"), "e")
+        network = fs.Network([fs.ModelOp(model, "x", "p"), loss, fs.UpdateOp(model, "e")])
+        estimator = fs.Estimator(fs.Pipeline(loading.DataLoader(batches, None)), network, 2, log_steps=1)
+        return estimator.fit("run").history["train"]["e"], weights_of(model)
+
+    losses, weights = fit([-100, -100], [0, 1])
+    assert np.isnan(list(losses.values())).tolist() == [True, False, True, False]
+    same(weights, fit([0, 1])[1])
 
 
 def test_a_trace_that_stops_on_nan_ends_the_run_quietly_and_unsaved(tmp_path):
@@ -161,17 +161,28 @@ def test_a_resumed_run_ends_as_an_unbroken_one(name, by_hand, tmp_path):
     same(run(4, tmp_path / "broken", True), run(4, tmp_path / "whole"))
 
 
-def test_a_scheduler_that_is_made_too_late_to_be_restored_is_warned_of(tmp_path):
+def test_a_scheduler_that_is_made_too_late_to_be_restored_is_refused(tmp_path):
     class Late(Schedule):
         on_epoch_begin, on_begin = Schedule.on_begin, fs.Trace.on_begin
 
-    def run(epochs):
-        model = linear("torch")
-        estimator_for(model, epochs, [Late(model, SCHEDULERS.ConstantLR, True), fs.RestoreWizard(tmp_path)]).fit()
+    def run(epochs, **options):
+        traces = [Late(model := linear("torch"), SCHEDULERS.ConstantLR, True), fs.RestoreWizard(tmp_path)]
+        return estimator_for(model, epochs, traces).fit("run", **options).history["eval"]["mse"]
 
-    run(1)
-    with pytest.raises(fs.SlicingWarning, match=r"Late 0.schedulers.0.*on_begin"):
+    assert run(1) == run(1)
+    with pytest.raises(fs.SlicingError, match=r"Late 0.schedulers.0.*on_begin"):
         run(2)
+    assert len(run(2, allow_changes=True)) == 2
+
+
+def test_what_a_trace_makes_anew_each_epoch_needs_no_restoring(tmp_path):
+    class Fresh(fs.Trace):
+        def on_epoch_begin(self, data):
+            self.rng = np.random.default_rng(self.system.epoch_idx)
+
+    for epochs in (2, 3):
+        (estimator := estimator_for(linear("torch"), epochs, [Fresh(), fs.RestoreWizard(tmp_path)])).fit()
+    assert estimator.system.global_step == 6
 
 
 def test_the_second_format_still_opens(tmp_path):
@@ -186,18 +197,6 @@ def test_eval_log_steps_can_name_no_step(capsys):
     pipeline = fs.Pipeline(DATA, DATA, batch_size=4)
     fs.Estimator(pipeline, fs.Network([]), 1, eval_log_steps=[-1]).fit()
     assert "eval: batch" not in capsys.readouterr().out
-
-
-def test_dice_warns_of_logits_unless_it_is_given_a_threshold():
-    def score(*threshold):
-        masks = np.array([[[1.0], [0.0], [1.0]]])
-        pipeline = fs.Pipeline(test_data=fs.NumpyDataset({"y": masks, "p": 0.8 * masks - 0.4}), batch_size=1)
-        estimator = fs.Estimator(pipeline, fs.Network([]), 1, traces=fs.Dice("y", "p", *threshold), log_steps=None)
-        return estimator.test("run").history["test"]["Dice"][0]
-
-    with pytest.raises(fs.SlicingWarning, match="Give threshold"):
-        score()
-    assert (score(0), score(0.5)) == (1, 0)
 
 
 def test_a_worker_that_dies_gets_a_clear_error():
@@ -221,14 +220,17 @@ def test_a_log_with_a_long_cell_can_be_added_to(tmp_path):
     assert csv.field_size_limit() == limit
 
 
-def test_a_piece_of_no_weight_that_is_nan_at_every_step_is_only_warned_of():
-    model, batch = linear("torch"), {"x": noise(4, 3), "y": torch.tensor([0, 1, -100, -100])}
-    ops = [
-        fs.ModelOp(model, "x", "p"),
-        fs.LambdaOp(torch.nn.CrossEntropyLoss(), ("p", "y"), "e"),
-        fs.LambdaOp(lambda y: (y >= 0).sum(), "y", "n"),
-        fs.UpdateOp(model, "e", merge_grad="batch", weight="n"),
-    ]
-    network = fs.Network(ops, slicers=[fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("e")])
-    with pytest.warns(fs.SlicingWarning, match="give MeanUnslicer"):
+def test_a_piece_of_no_weight_that_is_nan_at_every_step_does_not_spoil_training():
+    def fit(rows):
+        model, batch = linear("torch"), {"x": noise(4, 3)[:rows], "y": torch.tensor([0, 1, -100, -100])[:rows]}
+        ops = [
+            fs.ModelOp(model, "x", "p"),
+            fs.LambdaOp(torch.nn.CrossEntropyLoss(), ("p", "y"), "e"),
+            fs.LambdaOp(lambda y: (y >= 0).sum(), "y", "n"),
+            fs.UpdateOp(model, "e", merge_grad="batch", weight="n"),
+        ]
+        network = fs.Network(ops, slicers=[fs.ConcatSlicer(2, slice=("x", "y"), unslice=None), fs.MeanUnslicer("e")])
         fs.Estimator(fs.Pipeline(loading.DataLoader([batch], None)), network, 2, log_steps=None).fit()
+        return weights_of(model)
+
+    close(fit(4), fit(2))

@@ -144,24 +144,6 @@ def test_version_1_of_a_keras_optimizers_file_still_opens_and_a_later_one_is_ref
         fs.load_model(model, path, load_optimizer=True)
 
 
-@pytest.mark.filterwarnings("error::fe_slicing.SlicingWarning")
-@pytest.mark.parametrize("key", ["accuracy", "Dice_spot"])
-@pytest.mark.parametrize("is_saver", [False, True])
-def test_watching_a_score_for_its_minimum_is_warned_of_unless_it_was_chosen(key, is_saver, tmp_path):
-    def fit(*direction):
-        model, data = line("torch"), fs.NumpyDataset({"y": np.ones((2, 3, 1))})
-        watcher = (
-            fs.BestModelSaver(model, tmp_path, key, *direction) if is_saver else fs.EarlyStopping(key, 0, 0, *direction)
-        )
-        traces = [watcher, fs.Accuracy("y", "y"), fs.Dice("y", "y", channel_mapping={0: "spot"})]
-        fs.Estimator(fs.Pipeline(data, data, batch_size=2), fs.Network([]), 1, traces=traces, log_steps=None).fit()
-        return watcher.best
-
-    with pytest.raises(fs.SlicingWarning, match="but that is a score"):
-        fit()
-    assert fit("min") == fit("max") == 1
-
-
 @every_trainer
 def test_a_saver_keeps_its_latest_files_across_a_resume(backend, tmp_path):
     (stranger := tmp_path / "line_epoch_1.txt").touch()

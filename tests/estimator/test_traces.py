@@ -72,12 +72,12 @@ def fit(*traces):
 def test_two_savers_may_not_share_a_file(tmp_path):
     models = fs.build(lambda: [torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)], "sgd", model_name="twin")
     with pytest.raises(fs.SlicingError, match="overwrite each other"):
-        fit(*(fs.BestModelSaver(model, tmp_path, "level") for model in models))
+        fit(*(fs.BestModelSaver(model, tmp_path, "level", "min") for model in models))
     with pytest.raises(fs.SlicingError, match="overwrite each other"):
         fit(*(fs.BestModelSaver(models[0], tmp_path, "level", way) for way in ("min", "max")))
     fit(
         *(
-            fs.BestModelSaver(model, tmp_path, "level", weights_name=name)
+            fs.BestModelSaver(model, tmp_path, "level", "min", weights_name=name)
             for model, name in zip(models, "ab", strict=True)
         )
     )
@@ -102,3 +102,31 @@ def test_dice_of_two_maps_of_class_numbers_asks_for_scores():
 def test_dice_takes_byte_scores_beside_a_mask_that_rounding_has_lifted_above_1():
     truth, scores = (MAP[..., None] > 0) * 1.0001, (MAP[..., None] * 100).astype("uint8")
     assert measured(fs.Dice, truth, scores, threshold=50) == pytest.approx(1, abs=1e-3)
+
+
+MASK = np.array([[[1.0], [0.0], [1.0]]])
+
+
+@pytest.mark.parametrize("scores", [0.8 * MASK - 0.4, 3 * MASK - 1, MASK + 0.7, np.uint8([[[200], [9], [255]]])])
+def test_dice_refuses_scores_that_are_no_probabilities(scores):
+    with pytest.raises(fs.SlicingError, match="from_logits=True.*give threshold"):
+        measured(fs.Dice, MASK, scores)
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "expected"),
+    [
+        (0.8 * MASK - 0.4, {"from_logits": True}, 1),
+        (0.8 * MASK - 0.4, {"threshold": 0}, 1),
+        (0.8 * MASK - 0.4, {"threshold": 0.5}, 0),
+        (np.uint8(255 * MASK), {}, 1),
+        (MASK > 0, {}, 1),
+        (MASK * 1.0002 - 0.0001, {}, 1),
+    ],
+)
+def test_dice_takes_masks_probabilities_and_declared_scores(scores, options, expected):
+    assert measured(fs.Dice, MASK, scores, **options) == expected
+
+
+def test_a_config_keeps_that_dice_was_given_no_threshold():
+    assert fs.from_config(fs.Dice("y", "p").get_config()).get_config()["arguments"]["threshold"] is None

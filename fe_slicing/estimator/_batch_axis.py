@@ -1,0 +1,46 @@
+"""Refusing to score a single sample as if it were a batch, which would take its channels for samples."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fe_slicing import nest
+from fe_slicing.backend._loss_maths import loss_maths
+from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.errors import SlicingError
+from fe_slicing.estimator._metrics import Accuracy, Dice
+from fe_slicing.network._cross_entropy import CrossEntropy
+from fe_slicing.network._losses import DiceLoss, Loss
+from fe_slicing.network._network import Network, place_of
+
+
+def refuse_missing_batch_axis(network: Network, parts: Iterable[Any], sample: Mapping[str, Any]) -> None:
+    """For a Pipeline without `batch_size`. `parts` are the ops and traces that are on."""
+    backend = place_of(network).backend
+    channels_first = backend is not None and loss_maths(backend).channels_first
+    for part in parts:
+        if not isinstance(part, CrossEntropy | Accuracy | DiceLoss | Dice):
+            continue
+        is_loss = isinstance(part, Loss)
+        if (part.channel_axis if isinstance(part, Loss) else part._channel_axis) is not None:
+            continue
+        truth = sample.get(part.inputs[1 if is_loss else 0])
+        if isinstance(part, DiceLoss | Dice) or _may_misread_classes(sample, truth, channels_first):
+            raise SlicingError(
+                f"{type(part).__name__} of {part.inputs} takes axis 0 for the batch, but a Pipeline without batch_size "
+                "adds no such axis. Give it batch_size=1. If each sample is a batch already, give "
+                f"{type(part).__name__} its channel_axis."
+            )
+
+
+def _may_misread_classes(sample: Mapping[str, Any], truth: Any, channels_first: bool) -> bool:
+    if truth is None:  # An op makes it.
+        return channels_first
+    shape = shape_of(truth)
+    if math.prod(shape) == 1:  # One target, which a prediction with the wrong axes does not match.
+        return False
+    if len(shape) > 1:
+        return channels_first
+    # A row of labels beside rows of inputs is a batch. Beside a single row of inputs, it may be one one-hot label.
+    tables = [shape_of(leaf) for leaf in nest.leaves(dict(sample)) if is_array(leaf) and len(shape_of(leaf)) > 1]
+    return not tables or any(own[0] != shape[0] for own in tables)
