@@ -79,7 +79,7 @@ def _steady(passes: Iterator[Fingerprint]) -> Fingerprint:
 def _of_loader(source: Any) -> Fingerprint:
     """The folds of a cross-validation are often one dataset under different samplers."""
     sampler = getattr(source, "sampler", None) if is_batched(source) else None
-    indices = getattr(sampler, "indices", sampler)
+    indices: Any = getattr(sampler, "indices", sampler)
     if not isinstance(indices, list | tuple | range) and not is_array(indices):
         return {}
     if not all(hasattr(index, "__index__") for index in indices[:1]):

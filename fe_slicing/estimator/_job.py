@@ -41,10 +41,11 @@ class Job:
 
     def _current_rates(self) -> Recipe:
         found = {}
-        for number, (trainer, _, optimizers) in enumerate(self._system._trained()):
+        for number, (_, _, optimizers) in enumerate(self._system._trained()):
             for at, optimizer in enumerate(optimizers):
                 with contextlib.suppress(TypeError, KeyError):  # Some optimizers have no rate.
-                    found[f"optimizer {at} of model {number}"] = trainer.learning_rates(optimizer)
+                    groups = getattr(optimizer, "param_groups", None) or [{"lr": optimizer.learning_rate}]
+                    found[f"optimizer {at} of model {number}"] = [float(group["lr"]) for group in groups]
         return found
 
     def _reach(self, epochs: int) -> None:
@@ -128,9 +129,9 @@ class Job:
 
     def _in_ops(self, saved: Mapping[str, Any], use: _Use) -> Iterator[str]:
         lines = wiring(use.ops, self._system.network.models)
-        for then, now in itertools.zip_longest(saved["wiring"], lines, fillvalue="nothing"):
-            if then != now:
-                yield f"It was trained through {then}, where this Network has {now}"
+        for saved_line, line in itertools.zip_longest(saved["wiring"], lines, fillvalue="nothing"):
+            if saved_line != line:
+                yield f"It was trained through {saved_line}, where this Network has {line}"
         for op, then in zip(use.ops, saved["settings"], strict=False):
             now = self._settings.get(id(op), {})
             for name in (name for name in then if name in now and not is_alike(then[name], now[name])):

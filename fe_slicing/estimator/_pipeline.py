@@ -278,7 +278,7 @@ def _streamed(
     return (next(batch(rows, len(rows))) for rows in samples if rows)
 
 
-def _ignored_size(actual: int) -> SlicingError:
+def _ignored_size(actual: object) -> SlicingError:
     return SlicingError(
         f"batch_size would have no effect: a DataLoader or tf.data.Dataset does its own batching, and this one gives "
         f"{actual} rows. Batch the data there, and leave batch_size out."

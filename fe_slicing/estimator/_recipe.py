@@ -4,6 +4,7 @@ Two recipes are compared only in the entries that both have. So an entry that ca
 """
 
 import contextlib
+import dis
 import math
 import sys
 import zlib
@@ -74,8 +75,9 @@ def _is_ours(item: Any) -> bool:
 
 def _layers(model: Any) -> Iterator[str]:
     """The innermost layers' kinds. Wrappers such as torch.compile's and DistributedDataParallel leave them alone."""
-    is_keras = hasattr(model, "trainable_variables")
-    parts = list(getattr(model, "layers", ()) if is_keras else model.children())
+    is_torch = not hasattr(model, "trainable_variables")
+    found = list(model.children()) if is_torch else getattr(model, "layers", None)
+    parts = [part for part in found if registry.of_model(part)] if isinstance(found, list) else []
     if not parts:
         activation = getattr(getattr(model, "activation", None), "__name__", None)
         yield getattr(model, "original_name", type(model).__name__) + (f"({activation})" if activation else "")
@@ -125,7 +127,8 @@ def _of_callable(path: str, fn: Any, depth: int) -> Iterator[tuple[str, Any]]:
 
 def _used_by(fn: FunctionType) -> dict[str, Any]:
     """A list or dict that a function can see is usually a log or the whole program's settings, and is left out."""
-    found = {name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__}
+    names = (step.argval for step in dis.get_instructions(fn) if step.opname == "LOAD_GLOBAL")
+    found = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is empty.
             found[name] = cell.cell_contents

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import keras
+import monai
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -73,6 +74,11 @@ def tf_data(y=Y):
     return tf.data.Dataset.from_tensor_slices({"x": X, "y": y}).shuffle(12).batch(4)
 
 
+def monais(y):
+    steps = [monai.transforms.EnsureTyped(("x", "y")), monai.transforms.RandGaussianNoised("y", 0.5)]
+    return monai.data.Dataset(listed(y=y), monai.transforms.Compose(steps))
+
+
 def unseedable():
     return np.random.default_rng().random()
 
@@ -124,6 +130,7 @@ OTHER = {
     "lazy": lambda n: {"data": arrays(Lazy([X, edited(X)][n]))},
     "too large to read": lambda n: {"data": Indexed(Y + n, 10**6), "steps": 3},
     "under random transforms": lambda n: {"data": Indexed(Y + n, jitter=unseedable)},
+    "MONAI": lambda n: {"data": monais(Y + n)},
     "a loader": lambda n: {"data": DataLoader(Indexed(Y + n), 4, shuffle=True), "size": None},
     "another fold": lambda n: {
         "data": DataLoader(arrays(), 4, sampler=SubsetRandomSampler(range(n, 8 + n))),
