@@ -101,8 +101,9 @@ def test_schedules_that_cannot_work():
         descent(model, fs.LRScheduler(model, lambda step: 1))
     groups = [{"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.5}]
     model = line("torch", lambda weights: torch.optim.SGD([{"params": weights}, *groups], torch.tensor(0.25)))
-    descent(model, fs.LRScheduler(model, lambda step: 1))
-    assert weight(model) == -3  # Its group keeps half the rate of the other.
+    with pytest.warns(fs.SlicingWarning, match=r"groups, which had \[0.25, 0.5\]"):
+        descent(model, fs.LRScheduler(model, lambda step: 1))
+    assert weight(model) == -6
 
 
 @every_trainer
