@@ -1,14 +1,19 @@
 """`shuffle_batch`: threads that fill a BatchQueue, behind a plain iterator."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
+import numpy as np
+
 from fe_slicing import nest
+from fe_slicing.backend import _registry as registry
+from fe_slicing.backend import to_number
+from fe_slicing.batching import _checks as checks
 from fe_slicing.batching._collate import private
 from fe_slicing.batching._queue import BatchQueue
-from fe_slicing.batching._streams import iterate, unbatch
-from fe_slicing.config._arguments import integer
+from fe_slicing.batching._streams import Rows, iterate, unbatch
 from fe_slicing.errors import QueueClosed, SlicingError
 
 _END = object()
@@ -20,8 +25,9 @@ def shuffle_batch(
     capacity: int,
     min_after_dequeue: int,
     *,
-    keep_input: Callable[[Any], Any] | None = None,
+    keep_input: Callable[[Any], Any] | bool | Sequence[bool] | None = None,
     enqueue_many: bool = False,
+    shapes: Any = None,
     allow_smaller_final_batch: bool = False,
     num_threads: int = 1,
     seed: int | None = None,
@@ -34,13 +40,15 @@ def shuffle_batch(
     Args:
         elements: Any iterable.
         batch_size: The elements in a batch.
-        capacity: The most elements held. It must be at least `batch_size + min_after_dequeue`.
+        capacity: The most elements held, beside the batch that is being gathered. It must exceed `min_after_dequeue`.
         min_after_dequeue: How many elements stay behind to be mixed with later ones.
-        keep_input: Says whether to keep an element.
+        keep_input: A function that says whether to keep an element, or one bool for all elements. With `enqueue_many`
+            it may also be a vector, with a bool for each row of a batch.
         enqueue_many: The iterable yields batches, to be split into elements.
+        shapes: The shape that an element must have, or a nest of shapes like an element. None stands for any length.
         allow_smaller_final_batch: Give out the last elements too, instead of dropping them.
         num_threads: How many threads feed the queue.
-        seed: With one thread, makes the batches repeatable.
+        seed: Makes the batches repeatable.
         shuffle: If False, keep the order.
 
     Example:
@@ -48,20 +56,44 @@ def shuffle_batch(
         >>> sorted(np.concatenate(list(batches)).tolist())
         [0, 1, 2, 3, 4, 5]
     """
-    queue = BatchQueue(capacity, shuffle=shuffle, min_after_dequeue=min_after_dequeue, seed=seed)
-    size = integer(batch_size, "batch_size", 1)
-    if size + min_after_dequeue > capacity:
-        raise SlicingError(
-            f"A batch of {size} can never be ready with capacity={capacity} and min_after_dequeue="
-            f"{min_after_dequeue}. Raise the capacity to at least {size + min_after_dequeue}."
-        )
-    if keep_input is not None and not callable(keep_input):
-        raise TypeError(f"keep_input must be a function of an element, but got {keep_input!r}.")
-    source = unbatch(elements) if enqueue_many else iterate(elements, "elements")
-    producers = _Producers(source, queue, keep_input, integer(num_threads, "num_threads", 1), not shuffle)
-    # Drawing only from a full queue makes the draws independent of how the threads are timed.
-    wait_for = capacity if shuffle and seed is not None else size + min_after_dequeue
+    queue = BatchQueue(capacity, shuffle=shuffle, min_after_dequeue=min_after_dequeue, seed=seed, shapes=shapes)
+    size, threads = (
+        checks.count(batch_size, "batch_size"),
+        checks.count(num_threads, "num_threads", 1, checks.MOST_THREADS),
+    )
+    source = _source(elements, enqueue_many, True if keep_input is None or callable(keep_input) else keep_input)
+    # Filling the queue in order, and drawing only when it is full, makes the draws independent of the threads' timing.
+    is_repeatable = shuffle and seed is not None
+    wait_for = max(size + min_after_dequeue, capacity if is_repeatable else 0)
+    producers = _Producers(
+        source, queue, keep_input if callable(keep_input) else None, threads, is_repeatable or not shuffle
+    )
     return producers.batches(size, 1 if allow_smaller_final_batch else size, wait_for)
+
+
+def _source(elements: Iterable[Any], enqueue_many: bool, keep_input: Any) -> Iterator[Any]:
+    """The single elements that `keep_input`, a bool or a vector of them, lets through."""
+    flags = np.asarray(keep_input if registry.find(keep_input) is None else to_number(keep_input))
+    if flags.dtype != bool:
+        raise TypeError(f"keep_input must be a function of an element, or a bool, but got {keep_input!r}.")
+    if flags.ndim > bool(enqueue_many):
+        raise SlicingError(
+            f"keep_input has shape {flags.shape}. Give one bool; or, with enqueue_many=True, one for each row."
+        )
+    if flags.ndim and flags.any():
+        return _kept_rows(iterate(elements, "elements"), flags.tolist())
+    source = unbatch(elements) if enqueue_many else iterate(elements, "elements")
+    return source if flags.any() else iter(())  # An endless stream would otherwise be read for ever.
+
+
+def _kept_rows(batches: Iterator[Any], flags: list[bool]) -> Iterator[Any]:
+    for rows in map(Rows, batches):
+        if rows.left != len(flags):
+            raise SlicingError(
+                f"keep_input has {len(flags)} bools, but a batch has {rows.left} rows. For batches of several lengths, "
+                "give a function of an element."
+            )
+        yield from compress(rows.elements(), flags)
 
 
 class _Producers:

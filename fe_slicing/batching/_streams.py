@@ -11,9 +11,9 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._kinds import object_array
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import reader
+from fe_slicing.batching import _checks as checks
 from fe_slicing.batching._collate import PAD_THEM, Collator, Row, private
 from fe_slicing.batching._spec import declared_spec, leading_length
-from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
 
 _END = object()
@@ -148,7 +148,7 @@ def batch(elements: Iterable[Any], size: int, *, drop_remainder: bool = False, p
                [0, 0],
                [3, 0]])
     """
-    size = integer(size, "size", 1)
+    size = checks.count(size, "size")
     source = iterate(elements, "elements")
     if isinstance(source, Unbatched) and pad_value is None:
         return _rebatched(source, size, drop_remainder)

@@ -223,6 +223,29 @@ def _inner_seed(options: ReadOptions, outer: int) -> tuple[int, ...]:
     return (*options.seed(), outer + 1)
 
 
+def cutting_levels(plan: Plan, index: int) -> Iterator[tuple[Plan, Piece, Sequence[int]]]:
+    """The levels that cut a piece out of the first key, outermost first.
+
+    Each comes with its own piece, and with the input's axis for each axis of the array that it cuts.
+    """
+    axes: Sequence[int] = range(len(input_shape(plan)))
+    outer: tuple[Plan, Piece] | None = None
+    for level, number in _levels_that_cut(plan, index):
+        piece = level.piece(number)
+        if outer is not None:
+            axes = [axes[at] for at in outer[0]._fe_kept_axes(outer[1], len(piece.window))]
+        yield level, piece, axes
+        outer = level, piece
+
+
+def _levels_that_cut(plan: Plan, index: int) -> list[tuple[Plan, int]]:
+    if not isinstance(plan, NestedPlan):
+        return [(plan, index)]
+    outer, inner = plan.split(index)
+    levels = _levels_that_cut(plan.outer, outer)
+    return levels + _levels_that_cut(plan.inner[outer], inner) if plan.cuts_twice else levels
+
+
 def indices_in(plan: Plan, blocks: Sequence[Block]) -> Sequence[int]:
     """The pieces that a block needs."""
     if not any(block.owned for block in blocks):

@@ -2,21 +2,22 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import shares_cores
 from fe_slicing.geometry._nested import block_window, indices_in
 from fe_slicing.geometry._parts import Block, Placement
 from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import Plan, Shape, input_shape, padded_shape
+from fe_slicing.geometry._surroundings import halos_of, wrapped_cells
 
 
 def equal_weight(index: int) -> float:
@@ -24,15 +25,15 @@ def equal_weight(index: int) -> float:
 
 
 class _SharingPiece(Piece):
-    """A piece whose core overlaps others. That is right for a merger that never reads it, so only a read warns."""
-
-    def issuing(self, warning: Callable[[], None]) -> Self:
-        vars(self)["_warning"] = warning
-        return self
+    """A piece whose core overlaps others. That is right for a merger that never reads it, so only a read is refused."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "core" and "_warning" in vars(self):
-            self._warning()
+        if name == "core":
+            raise SlicingError(
+                "the merger reads a piece's core, but the plan's windows overlap and form no grid. So their cores "
+                "overlap too, and whatever is kept by its core would come more than once. Give each cell to one core "
+                "in `Plan.piece`. A merger that wants all of a piece's cells can read its `window`."
+            )
         return super().__getattribute__(name)
 
     def __reduce__(self) -> Any:
@@ -61,6 +62,7 @@ class MergeContext:
         block: The cells of the plan's input that the result stands for: all of them, or one block of `store`.
         shape: The shape of that input.
         indices: The pieces that may be added: all of them, or those that a block needs.
+        halos: For each axis of that input which a HaloSlicer cuts, its halo. In a nesting, the smallest.
 
     Example:
         >>> fs.MergeContext(key="loss", count=3).weight(0)
@@ -91,15 +93,7 @@ class MergeContext:
         """
         piece = (plan := self._known_plan()).piece(index)
         piece = piece if self._to_whole is None else self._to_whole(piece)
-        return _SharingPiece(**vars(piece)).issuing(self._warn_of_cores) if shares_cores(plan, index) else piece
-
-    def _warn_of_cores(self) -> None:
-        warn(
-            self if self._slicer is None else self._slicer,
-            "cores",
-            f"The merger of key {self.key!r} reads a piece's core, but the plan's windows overlap and form no grid, so "
-            "their cores overlap too, and what is kept by core comes more than once. Set the cores in `Plan.piece`.",
-        )
+        return _SharingPiece(**vars(piece)) if shares_cores(plan, index) else piece
 
     @property
     def block(self) -> Window:
@@ -116,6 +110,18 @@ class MergeContext:
     def piece_shape(self, index: int) -> Shape:
         """How long a piece is on each axis of the plan's input, with its padding. An axis that it lacks counts as 1."""
         return padded_shape(self._known_plan(), index)
+
+    @property
+    def halos(self) -> dict[int, int]:
+        return halos_of(self._known_plan())
+
+    def wrapped(self, index: int, axes: Collection[int]) -> dict[int, range]:
+        """For those `axes` that have pad_mode="wrap", the cells that a piece holds, counted on past both ends.
+
+        So -1 stands for the last cell. Flips are not followed. An inner level that wraps an outer piece is refused,
+        since the ends of that piece are no neighbours.
+        """
+        return wrapped_cells(self._known_plan(), index, axes)
 
     def _known_plan(self) -> Plan:
         if (plan := self._first_plan if self.plan is None else self.plan) is None:

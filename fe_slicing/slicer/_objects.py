@@ -34,10 +34,14 @@ class BoxUnslicer(Slicer):
         format: "xyxy", "xywh" or "cxcywh", with x on the last cut axis; or "ijij", which is the starts and then the
             stops on any number of cut axes. Coordinates count cells of the piece.
         boxes: The entry of a dict that has the boxes.
-        scores: The one that has the scores, if any. None ignores them.
-        labels: The one that has the classes, if any. None merges across classes.
-        points: Entries that are to be shifted with their box, such as keypoints.
+        scores: The entry that has the scores, if any. By default a usual name such as "confidence" does too. None
+            ignores scores.
+        labels: The entry that has the classes, if any. By default a usual name such as "classes" does too. None merges
+            across classes.
+        points: Further entries that are to be shifted with their box. Keypoints and landmarks are shifted unasked.
         threshold: The intersection over union from which two boxes agree. None only shifts the boxes.
+        check: Drop rows of padding, and refuse records that show a common mistake, such as normalised coordinates.
+            False takes every row as it is.
 
     Example:
         >>> def bursts(signal): return np.flatnonzero(np.diff(signal, prepend=0, append=0)).reshape(-1, 2)
@@ -60,6 +64,7 @@ class BoxUnslicer(Slicer):
         labels: Key | None = "labels",
         points: Key | Iterable[Key] = (),
         threshold: float | None = 0.5,
+        check: bool = True,
     ) -> None:
         super().__init__(None, unslice, mode, ds_id)
         self._fe_options = options = BoxOptions(
@@ -69,13 +74,14 @@ class BoxUnslicer(Slicer):
             None if labels is None else key(labels, "labels"),
             tuple(keys(points, "points")),
             None if threshold is None else _share(threshold),
+            _flag(check),
         )
         names = [name for name in (options.boxes, options.scores, options.labels, *options.points) if name is not None]
         if len(set(names)) < len(names):
             raise SlicingError(f"boxes, scores, labels and points name the entries {names}. Name each only once.")
 
     def _merger(self, context: MergeContext) -> Merger:
-        return BoxMerger(self, context, self._fe_options)
+        return BoxMerger(context, self._fe_options)
 
 
 class PointUnslicer(Slicer):
@@ -87,8 +93,10 @@ class PointUnslicer(Slicer):
         unslice: The keys to merge. None, for `sliced` only, means the model's whole output.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
-        format: "xy", with x on the last cut axis; or "ij", which follows any number of cut axes in order.
+        format: "xy", with x on the last cut axis; or "ij", which follows any number of cut axes in order, as
+            `np.argwhere` does. It has no default, since both are common and the points do not show which they are.
         points: The entry of a dict that has the points.
+        check: As for BoxUnslicer.
 
     Example:
         >>> find = fs.sliced(np.argwhere, [fs.SlidingSlicer((2, 2), overlap=0.5), fs.PointUnslicer(format="ij")])
@@ -104,14 +112,16 @@ class PointUnslicer(Slicer):
         mode: Filter = None,
         ds_id: Filter = None,
         *,
-        format: str = "xy",
+        format: str,
         points: Key = "points",
+        check: bool = True,
     ) -> None:
         super().__init__(None, unslice, mode, ds_id)
         self._fe_format, self._fe_points = choice(format, "format", ("xy", "ij")), key(points, "points")
+        self._fe_check = _flag(check)
 
     def _merger(self, context: MergeContext) -> Merger:
-        return PointMerger(self, context, self._fe_format, self._fe_points)
+        return PointMerger(context, self._fe_format, self._fe_points, self._fe_check)
 
 
 class InstanceUnslicer(Slicer):
@@ -130,6 +140,8 @@ class InstanceUnslicer(Slicer):
             exact connected components.
         batch_axes: The result's axes of independent samples, each numbered from 1; or `()`. It must be given if an
             axis that is not cut is longer than 1.
+        check: Refuse a model that seems to return a mask in place of ids, and one that finds other objects when
+            `store` runs a piece again. False takes the ids as they are.
 
     Example:
         >>> def runs(x): return np.cumsum(np.diff(x, prepend=0) > 0) * x
@@ -145,14 +157,15 @@ class InstanceUnslicer(Slicer):
         *,
         threshold: float = 0.5,
         batch_axes: int | Sequence[int] | None = None,
+        check: bool = True,
     ) -> None:
         super().__init__(None, unslice, mode, ds_id)
-        self._fe_threshold = _share(threshold)
+        self._fe_threshold, self._fe_check = _share(threshold), _flag(check)
         axes = tuple(integer(axis, "Each entry of batch_axes") for axis in listed(batch_axes))
         self._fe_batch_axes = None if batch_axes is None else axes
 
     def _merger(self, context: MergeContext) -> Merger:
-        return InstanceMerger(self, context, self._fe_threshold, self._fe_batch_axes)
+        return InstanceMerger(context, self._fe_threshold, self._fe_batch_axes, self._fe_check)
 
     def _fe_count_differences(self, whole: np.ndarray, in_pieces: np.ndarray) -> int:
         axes = self._fe_batch_axes or ()
@@ -160,9 +173,15 @@ class InstanceUnslicer(Slicer):
         return sum(differing_objects(one[sample], other[sample]) for sample in np.ndindex(one.shape[: len(axes)]))
 
 
+def _flag(check: Any) -> bool:
+    if not isinstance(check, bool | np.bool_):
+        raise TypeError(f"check must be True or False, but got {check!r}.")
+    return bool(check)
+
+
 def _share(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"threshold must be a number from 0 to 1, but got {value!r}.")
-    if not 0 <= float(value) <= 1:
+    if value < 0 or not value <= 1:
         raise SlicingError(f"threshold must be from 0 to 1, but got {value!r}.")
     return float(value)

@@ -257,7 +257,22 @@ def test_a_plan_can_read_the_batch(backend):
         tiled(x[0])
 
 
-def test_reading_cores_that_overlap_warns():
+def test_a_merger_is_told_the_halos_and_what_wraps():
+    contexts = []
+
+    class Asking(Keeper):
+        def _merger(self, context):
+            contexts.append(context)
+            return super()._merger(context)
+
+    tiles = fs.HaloSlicer((4, 4), (1, 2), pad_mode=("edge", "wrap"))
+    fs.sliced(identity, [fs.NestedSlicer(fs.AxisSlicer(0), tiles), Asking()])(noise(2, 4, 8))
+    assert contexts[0].halos == {1: 1, 2: 2}
+    assert [contexts[0].wrapped(index, (1, 2)) for index in (0, 1)] == [{2: range(-2, 6)}, {2: range(2, 10)}]
+    assert contexts[0].wrapped(0, (0, 1)) == {}
+
+
+def test_reading_cores_that_overlap_is_refused():
     class Corner(fs.SlidingSlicer):
         def _plan(self, context):
             return Listed([((0, 4), (0, 4)), ((0, 4), (2, 6)), ((2, 6), (0, 4))])
@@ -266,5 +281,7 @@ def test_reading_cores_that_overlap_warns():
         found = [piece for piece, _ in pieces_of(slicer, noise(6, 6))]
         assert [piece.origin for piece in found] == [(0, 0), (0, 2), (2, 0)]
         assert found[1] == fs.sliced(identity, slicer).plan(noise(6, 6)).piece(1)
-        with pytest.warns(fs.SlicingWarning, match="cores overlap"):
-            assert found[1].core == found[1].window
+        with pytest.raises(fs.SlicingError, match="cores overlap"):
+            found[1].core  # noqa: B018
+        with pytest.raises(fs.SlicingError, match="cores overlap"):
+            fs.sliced(np.argwhere, [slicer, fs.PointUnslicer(format="ij")])(noise(6, 6))

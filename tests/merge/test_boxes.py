@@ -114,7 +114,7 @@ def test_points_in_each_framework(backend):
     def centres(image):
         return {"points": np.argwhere(image == 1)[:, ::-1].astype("float32") + 0.5}
 
-    found = run(centres, [WINDOWS, fs.PointUnslicer()], IMAGE, backend)["points"]
+    found = run(centres, [WINDOWS, fs.PointUnslicer(format="xy")], IMAGE, backend)["points"]
     assert sorted(found.tolist()) == sorted(centres(IMAGE)["points"].tolist()) != []
 
 
@@ -290,24 +290,6 @@ def test_malformed_records_are_refused(record, options, message):
         replayed([record, record], **options)
 
 
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        (BOX / 100, "look normalised"),
-        (BOX * 20, "lies outside its piece"),
-        ({"boxes": BOX, "classes": np.ones(1)}, "Pass labels='classes'"),
-    ],
-)
-def test_doubtful_records_are_warned_of(record, message):
-    with pytest.warns(fs.SlicingWarning, match=message):
-        replayed([record, record])
-
-
-def test_pieces_that_do_not_overlap_are_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="do not overlap on axis 1"):
-        assert len(merged(BOX, BOX, slicer=fs.SlidingSlicer((100, 100)), shape=(100, 200))) == 2
-
-
 def test_one_record_for_several_pieces_is_refused():
     with pytest.raises(fs.SlicingError, match="should be a list with as many"):
         fs.sliced(lambda x: as_dict(x[0, 0]), [BATCHED, fs.BoxUnslicer()], slices_per_call=2)(IMAGES[:1])
@@ -324,7 +306,17 @@ def test_what_cannot_be_placed_is_refused():
         fs.check_slicer(fs.BoxUnslicer(), BOX)
 
 
-@pytest.mark.parametrize("options", [{"format": "yxyx"}, {"threshold": 50}, {"threshold": "1"}, {"points": "boxes"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "yxyx"},
+        {"threshold": 50},
+        {"threshold": 10**400},
+        {"threshold": "1"},
+        {"points": "boxes"},
+        {"check": "no"},
+    ],
+)
 def test_bad_arguments(options):
     with pytest.raises((fs.SlicingError, TypeError), match=next(iter(options))):
         fs.BoxUnslicer(**options)
@@ -335,20 +327,21 @@ def test_bad_arguments(options):
     [
         fs.BoxUnslicer("y", format="xywh", points=("a", "b"), threshold=None),
         fs.PointUnslicer(format="ij"),
-        fs.InstanceUnslicer(batch_axes=()),
+        fs.InstanceUnslicer(batch_axes=(), check=False),
     ],
 )
 def test_configs(slicer):
     assert fs.from_config(slicer.get_config()) == slicer
 
 
-def test_coordinates_for_an_axis_that_is_not_cut_are_warned_of():
+def test_coordinates_for_an_axis_that_is_not_cut_are_refused():
     volume, points = np.zeros((8, 40, 40)), fs.PointUnslicer(format="ij")
     volume[2, 30, 25] = 1
     assert fs.sliced(np.argwhere, [fs.HaloSlicer((8, 16, 16), 2), points])(volume).tolist() == [[2, 30, 25]]
     scored = fs.sliced(lambda x: np.argwhere(x.any(0)) @ np.eye(2, 3), [fs.HaloSlicer((-1, 16, 16), 2), points])
     assert scored(volume).tolist() == [[30, 25, 0]]
-    with pytest.warns(fs.SlicingWarning, match=r"for the axes \[0, 1, 2\]"):
+    assert scored(np.roll(volume, (-30, -25), (1, 2))).tolist() == [[0, 0, 0]]
+    with pytest.raises(fs.SlicingError, match=r"for the axes \[0, 1, 2\]"):
         fs.sliced(np.argwhere, [fs.HaloSlicer((-1, 16, 16), 2), points])(volume)
 
 
@@ -360,15 +353,9 @@ def test_a_list_of_images_is_not_joined():
         fs.sliced(for_batch, slicers, slices_per_call=2, join="concat")(images)
 
 
-@pytest.mark.parametrize("padding", [0, -1])
-def test_rows_of_padding_are_warned_of(padding):
-    with pytest.warns(fs.SlicingWarning, match="look like padding"):
-        merged([*BOX, [padding] * 4], BOX)
-
-
 @pytest.mark.parametrize("model", [lambda x: for_batch(x)[:2], lambda x: as_dict(x[0, 0])])
-def test_too_few_records_for_a_batch_are_warned_of(model):
-    with pytest.warns(fs.SlicingWarning, match="seems to hold 3 samples"):
+def test_too_few_records_for_a_batch_are_refused(model):
+    with pytest.raises(fs.SlicingError, match="seems to hold 3 samples"):
         fs.sliced(model, [BATCHED, fs.BoxUnslicer()])(IMAGES)
 
 

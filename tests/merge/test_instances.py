@@ -1,5 +1,7 @@
 """InstanceUnslicer in memory."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -212,7 +214,48 @@ def test_verify_counts_the_objects_that_differ():
     assert only_small.verify(masks) == 1
 
 
-def test_a_mask_in_place_of_ids_is_warned_of():
-    slicers = [fs.HaloSlicer((16, 16), 2), fs.InstanceUnslicer()]
-    with pytest.warns(fs.SlicingWarning, match="seems to return a mask"):
-        fs.sliced(lambda mask: 255 * mask.astype("uint8"), slicers)(np.indices((40, 40))[0] % 5 == 0)
+def painted(*boxes):
+    mask = np.zeros((40, 40), "uint8")
+    for top, left, bottom, right in boxes:
+        mask[top:bottom, left:right] = 1
+    return mask
+
+
+HIDDEN = painted((2, 2, 4, 6), (6, 2, 8, 6))  # One object, of which something hides the middle.
+
+
+@pytest.mark.parametrize("mask", [255 * HIDDEN, HIDDEN | HIDDEN[::-1], (np.indices((40, 40))[0] % 5 == 0).astype(int)])
+def test_a_mask_in_place_of_ids_is_refused(mask):
+    tiles = fs.HaloSlicer((16, 16), 2)
+    tiled = fs.sliced(identity, [tiles, fs.InstanceUnslicer()])
+    for call in (tiled, lambda x: tiled.store(np.zeros(x.shape, "int32"), x)):
+        with pytest.raises(fs.SlicingError, match="seems to return a mask"):
+            call(mask)
+    same(fs.sliced(identity, [tiles, fs.InstanceUnslicer(check=False)])(mask) > 0, mask > 0)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        HIDDEN,
+        painted((2, 2, 36, 4), (2, 8, 36, 10), (34, 2, 36, 10)),
+        painted((2, 2, 3, 6), (4, 2, 5, 6), (6, 2, 7, 6)) + 2 * painted((33, 2, 35, 4)) + 3 * painted((33, 6, 35, 8)),
+    ],
+    ids=["partly hidden", "a U that tiles cut", "in three parts, far from other objects"],
+)
+def test_objects_in_several_parts_are_no_mask(ids, tmp_path):
+    tiled = fs.sliced(identity, [fs.HaloSlicer((16, 16), 2), fs.InstanceUnslicer()])
+    same(tiled(ids), ids.astype("int32"))
+    same(np.array(tiled.store(tmp_path / "ids.npy", ids)), ids.astype("int32"))
+
+
+def test_a_model_that_does_not_repeat_itself_is_refused_by_store(tmp_path):
+    def stored(**options):
+        calls, slicers = itertools.count(), [TILES, fs.InstanceUnslicer(threshold=0, **options)]
+        return fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), slicers).store(
+            tmp_path / "out.npy", MASK, overwrite=True
+        )
+
+    with pytest.raises(fs.SlicingError, match="Make the model deterministic"):
+        stored()
+    assert stored(check=False).max() > 0

@@ -31,6 +31,18 @@ def meeting(low: np.ndarray, high: np.ndarray, kinds: np.ndarray) -> tuple[np.nd
     return first, second
 
 
+def pairs_to_compare(low: np.ndarray, high: np.ndarray, kinds: np.ndarray) -> int:
+    """How much work `meeting` would have with these boxes."""
+    counts = np.unique(_listed_in_cells(low, high, kinds)[1], return_counts=True)[1]
+    return int((counts * (counts - 1) // 2).sum())
+
+
+def counted_out(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end, each item's run and its position in that run."""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+
+
 def _listed_in_cells(low: np.ndarray, high: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
     """In order of cells: the box, the cell's number, and a bit for each axis on which the box begins in that cell."""
     corner, size = low.min(0), 2 * np.median(high - low, 0).clip(1e-9)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from fe_slicing.errors import SlicingError
+from fe_slicing.merge.objects._ends import matches_across
 from fe_slicing.merge.objects._graphs import connected, rejoined
 
 NOWHERE = np.iinfo(np.int64).max
@@ -35,6 +36,14 @@ def compacted(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     numbers = np.zeros(len(values), np.min_scalar_type(len(order)))
     numbers[order] = np.arange(1, len(order) + 1)
     return np.repeat(numbers[inverse], np.diff(starts, append=len(flat))).reshape(ids.shape), starts[firsts[order]]
+
+
+def renamed(ids: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The ids, changed as those of `before` were to give `after`. One that `before` lacks becomes 0."""
+    starts = run_starts(before := before.ravel())
+    values, firsts = np.unique(before[starts], return_index=True)
+    places = np.searchsorted(values, ids).clip(max=len(values) - 1)
+    return np.where(values[places] == ids, after.ravel()[starts[firsts]][places], 0)
 
 
 def _no_id(value: object) -> SlicingError:
@@ -70,21 +79,22 @@ def strips(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 def pruned(table: Table) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The table without the rows that neither show in its block nor are paired, and an array from old ids to new."""
     is_kept = table["firsts"] != NOWHERE
-    is_kept[table["matches"]] = is_kept[table["contacts"]] = True
+    is_kept[table["matches"]] = is_kept[table["contacts"]] = is_kept[table["exits"][:, 0]] = True
     rows = np.cumsum(is_kept) - 1
-    changed = {name: table[name][is_kept] for name in ("pieces", "cells", "samples", "firsts")}
+    changed = {name: table[name][is_kept] for name in ("pieces", "cells", "samples", "firsts", "signs")}
+    changed |= {name: np.stack([rows[table[name][:, 0]], table[name][:, 1]], 1) for name in ("exits", "ends")}
     changed |= {
         name: changed[name].astype(np.min_scalar_type(changed[name].max(initial=0))) for name in ("pieces", "samples")
     }
     return {**table, **changed, **{name: rows[table[name]] for name in ("matches", "contacts")}}, np.append(0, rows + 1)
 
 
-def final_ids(tables: Sequence[Table]) -> tuple[list[np.ndarray], bool]:
+def final_ids(tables: Sequence[Table], threshold: float) -> tuple[list[np.ndarray], bool]:
     """For each table, an array from its block's ids to the final ones; and whether the blocks saw shared pieces alike.
 
     A table has a row for each id of each piece, in "pieces", "cells" (its first there), "samples" and "firsts" (its
     first in the block, if any). "matches" and "contacts" are pairs of rows, and "strengths" goes with the first.
-    "ran" has the index of each piece, and a digest of what it found.
+    "ran" has the index of each piece, and a digest of what it found. For "exits" and "ends", see `_ends.py`.
     """
     offsets = np.cumsum([0, *(len(table["pieces"]) for table in tables)])
 
@@ -94,9 +104,20 @@ def final_ids(tables: Sequence[Table]) -> tuple[list[np.ndarray], bool]:
     def pairs(name: str) -> np.ndarray:
         return nodes[np.concatenate([table[name] + at for table, at in zip(tables, offsets, strict=False)])].T
 
+    def with_cells(name: str) -> np.ndarray:
+        none = np.zeros((0, 2), np.int64)  # A draft of an earlier release lacks these columns.
+        own = np.concatenate(
+            [table.get(name, none) + np.array([at, 0]) for table, at in zip(tables, offsets, strict=False)]
+        )
+        return np.stack([nodes[own[:, 0]], own[:, 1]], 1)
+
     nodes = _numbered(column("pieces"), column("cells"))
     count = int(nodes.max(initial=-1)) + 1
-    roots = _joined(count, pairs("matches"), column("strengths"), pairs("contacts"))[nodes]
+    matches, strengths = pairs("matches"), column("strengths")
+    if len(exits := with_cells("exits")):
+        across, their_strengths = matches_across(exits, with_cells("ends"), threshold)
+        matches, strengths = np.hstack([matches, across]), np.append(strengths, their_strengths)
+    roots = _joined(count, matches, strengths, pairs("contacts"))[nodes]
     firsts, samples = np.full(count, NOWHERE), np.zeros(count, column("samples").dtype)
     np.minimum.at(firsts, roots, column("firsts"))
     samples[roots] = column("samples")
@@ -132,12 +153,6 @@ def _joined(count: int, matches: np.ndarray, strengths: np.ndarray, touching: np
         return not any(rival in larger for one in smaller for rival in rivals.get(one, ()))
 
     return rejoined(roots, fused[0], matches[0], matches[1], strengths, may_join)
-
-
-def is_split(ids: np.ndarray) -> bool:
-    """Whether a plane of background has objects on both sides."""
-    planes = (ids.any(tuple(other for other in range(ids.ndim) if other != axis)) for axis in range(ids.ndim))
-    return any((np.diff(np.flatnonzero(used)) > 1).any() for used in planes)
 
 
 def differing_objects(one: np.ndarray, other: np.ndarray) -> int:

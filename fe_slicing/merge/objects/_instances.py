@@ -3,15 +3,16 @@
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fe_slicing.backend import to_number, to_tensor
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge.objects._ends import cells_at
 from fe_slicing.merge.objects._graphs import meeting
 from fe_slicing.merge.objects._ids import (
     NOWHERE,
@@ -19,19 +20,21 @@ from fe_slicing.merge.objects._ids import (
     contacts,
     counted_pairs,
     final_ids,
-    is_split,
     pruned,
+    renamed,
     run_starts,
     strips,
 )
 from fe_slicing.merge.objects._layout import layout_of
-from fe_slicing.merge.objects._seams import axis_without_overlap, windows_of
+from fe_slicing.merge.objects._masks import refuse_mask, sign_of
+from fe_slicing.merge.objects._seams import axis_without_overlap, is_empty, windows_of, wrapping_axes
 
 Box = tuple[slice, ...]
 _EMPTY: dict[str, np.ndarray] = {
     **dict.fromkeys(("pieces", "cells", "samples"), np.zeros(0, np.int64)),
-    **dict.fromkeys(("ran", "matches", "contacts"), np.zeros((0, 2), np.int64)),
+    **dict.fromkeys(("ran", "matches", "contacts", "exits"), np.zeros((0, 2), np.int64)),
     "strengths": np.zeros(0, np.float32),
+    "signs": np.zeros(0, np.uint8),
 }
 
 
@@ -60,20 +63,18 @@ class InstanceMerger(Merger):
     """Writes each core with ids of its own, and notes which of them match. A piece is kept until its last neighbour.
 
     Args:
-        owner: The slicer, for which warnings come once.
         context: That of the key.
-        threshold: As in InstanceUnslicer; and likewise `batch_axes`.
+        threshold: As in InstanceUnslicer; and likewise `batch_axes` and `check`.
     """
 
     fills_block = renumbers = True
 
-    def __init__(self, owner: object, context: MergeContext, threshold: float, batch_axes: Sequence[int] | None):
-        self._owner, self._context, self._threshold, self._batch_axes = owner, context, threshold, batch_axes
+    def __init__(self, context: MergeContext, threshold: float, batch_axes: Sequence[int] | None, check: bool):
+        self._context, self._threshold, self._batch_axes, self._check = context, threshold, batch_axes, check
         self._columns = {name: [column] for name, column in _EMPTY.items()}
         self._held: dict[int, dict[int, _Seen]] = {}  # By index and sample.
         self._table: dict[str, np.ndarray] = {}
         self._rows, self._like = 0, None
-        self._most_ids, self._has_split_id = 0, False  # In any one piece.
 
     def _start(self, index: int, value: Any) -> None:
         context, ids = self._context, to_number(value)
@@ -93,6 +94,7 @@ class InstanceMerger(Merger):
                 f"the pieces do not overlap on axis {axis}, so their ids cannot be matched. Give the slicer an overlap "
                 "or a halo there; or, if that axis holds independent samples, name it in batch_axes."
             )
+        self._wrapping = wrapping_axes(context, spatial)
         self._find_neighbours(*windows[:, :, list(axes) or [0]])
         self._block = self._box(context.block)
         dtype = ids.dtype if ids.dtype.kind in "iu" and ids.dtype.itemsize >= 4 else np.dtype(np.int32)
@@ -117,25 +119,32 @@ class InstanceMerger(Merger):
     def add(self, index: int, value: Any) -> None:
         if self._like is None:
             self._start(index, value)
-        piece, layout = self._context.piece(index), self._layout
-        ids, window, core = self._real_cells(piece, to_number(value)), self._box(piece.window), self._box(piece.core)
+        piece, digest = self._context.piece(index), 0
         held = self._held[index] = {}
-        digest = 0
-        for position in itertools.product(*(range(window[at].start, window[at].stop) for at in layout.batch)):
-            one = {at: slice(n, n + 1) for at, n in zip(layout.batch, position, strict=True)}
-            own = tuple(one.get(at, part) for at, part in enumerate(window))
-            sample = int(np.ravel_multi_index(position, [layout.shape[at] for at in layout.batch])) if one else 0
-            if seen := self._noted(index, sample, ids[_from(own, [part.start for part in window])], own, core):
+        for sample, ids, window, corner in () if is_empty(piece) else self._by_sample(piece, to_number(value)):
+            if seen := self._noted(index, sample, ids[_from(window, corner)], window, self._box(piece.core)):
                 held[sample], digest = seen, zlib.crc32(self._columns["cells"][-1].astype("<i8").tobytes(), digest)
                 for earlier in self._earlier[index]:
                     if other := self._held.get(earlier, {}).get(sample):
                         self._match(other, seen)
+                if self._wrapping:
+                    self._note_exits(index, seen, ids, corner)
         self._columns["ran"].append(np.array([[index, digest]]))
         for done in [n for n in (index, *self._earlier.pop(index, ())) if self._last_use.get(n, n) <= index]:
             self._held.pop(done, None)
 
-    def _real_cells(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
-        """The ids without their padding, and with any axis that the piece lacked."""
+    def _by_sample(self, piece: Piece, ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, Box, list[int]]]:
+        """For each sample: its number, the piece's ids, the box of its real cells, and where the ids begin."""
+        layout, ids, window = self._layout, self._on_all_axes(piece, ids), self._box(piece.window)
+        origin = {at: piece.origin[axis] for axis, at in layout.cut.items()}
+        corner = [origin.get(at, 0) for at in range(ids.ndim)]
+        for position in itertools.product(*(range(window[at].start, window[at].stop) for at in layout.batch)):
+            one = {at: slice(n, n + 1) for at, n in zip(layout.batch, position, strict=True)}
+            sample = int(np.ravel_multi_index(position, [layout.shape[at] for at in layout.batch])) if one else 0
+            yield sample, ids, tuple(one.get(at, part) for at, part in enumerate(window)), corner
+
+    def _on_all_axes(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
+        """The ids, with any axis that the piece lacked."""
         if any(
             piece.origin[at] > piece.window[at].start or piece.window[at].step not in (None, 1) for at in piece.axes
         ):
@@ -149,18 +158,29 @@ class InstanceMerger(Merger):
                 f"expected ids of shape {expected} for piece {piece.index}, but got {ids.shape}. Return an id for each "
                 "of the piece's cells."
             )
-        origin = {at: piece.origin[axis] for axis, at in self._layout.cut.items()}
-        return ids.reshape(expected)[_from(self._box(piece.window), [origin.get(at, 0) for at in range(len(expected))])]
+        return ids.reshape(expected)
+
+    def _note_exits(self, index: int, seen: _Seen, ids: np.ndarray, corner: Sequence[int]) -> None:
+        """Note where the objects of `seen` go on into wrapped padding. `ids` are the model's, and begin at `corner`."""
+        wraps = {self._layout.cut[axis]: own for axis, own in self._context.wrapped(index, self._wrapping).items()}
+        held, shape = (
+            [wraps.get(at, range(part.start, part.stop)) for at, part in enumerate(seen.window)],
+            self._layout.shape,
+        )
+        padded = ids[_from(tuple(slice(own.start, own.stop) for own in held), corner)]
+        values, cells = cells_at(padded, held, shape, ((at, place) for at in wraps for place in (-1, shape[at])))
+        if len(values):
+            numbers = renamed(values, ids[_from(seen.window, corner)], seen.ids).astype(np.int64)
+            self._columns["exits"].append(np.stack([numbers + seen.first_row - 1, cells], 1)[numbers > 0])
 
     def _noted(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> _Seen | None:
         """Give one sample's ids their rows in the table, and write the core. None if there is only background."""
-        ids, firsts = compacted(ids)
+        compact, firsts = compacted(ids)
         if not (count := len(firsts)):
             return None
-        seen, columns = _Seen(ids, window, core, self._rows), self._columns
+        seen, columns = _Seen(compact, window, core, self._rows), self._columns
         self._rows += count
-        self._most_ids = max(self._most_ids, count)
-        self._has_split_id = self._has_split_id or (self._most_ids == 1 and is_split(ids))
+        columns["signs"].append(np.full(count, sign_of(ids, count), np.uint8))
         columns["pieces"].append(np.full(count, index))
         columns["cells"].append(self._in_whole(firsts, window))
         columns["samples"].append(np.full(count, sample))
@@ -197,27 +217,19 @@ class InstanceMerger(Merger):
         return self._table
 
     def renumber(self, tables: Sequence[Mapping[str, np.ndarray]]) -> Sequence[np.ndarray]:
-        lookups, is_alike = final_ids(tables)
-        if not is_alike:
-            warn(
-                self._owner,
-                "unrepeatable",
-                f"{type(self._owner).__name__}, key {self._context.key!r}: the model found other objects in a piece "
-                "when it ran again for the next block, so objects on the blocks' borders may be split. Make the model "
-                "deterministic, and resume a job with the model that began it.",
+        lookups, is_alike = final_ids(tables, self._threshold)
+        if self._check and not is_alike:
+            raise SlicingError(
+                "the model found other objects in a piece when it ran again for the next block, so objects on the "
+                "blocks' borders may be split. Make the model deterministic, and resume a job with the model that "
+                "began it. To accept such splits, pass check=False."
             )
+        if self._check:
+            refuse_mask(tables, lookups)
         return lookups
 
     def result(self) -> Any:
         self._held.clear()
-        if self._most_ids == 1 and self._has_split_id:
-            warn(
-                self._owner,
-                "mask",
-                f"{type(self._owner).__name__}, key {self._context.key!r}: no piece has more than one id, and that "
-                "covers separate regions, so the model seems to return a mask. Number its objects in the model, as "
-                "scipy.ndimage.label(mask)[0] does.",
-            )
         firsts = np.full(self._rows + 1, NOWHERE)
         for start, strip in strips(self._ids):
             starts = run_starts(strip)
@@ -225,8 +237,13 @@ class InstanceMerger(Merger):
         is_shown = firsts != NOWHERE
         firsts[is_shown] = self._in_whole(firsts[is_shown], self._block)
         table = {name: np.concatenate(self._columns.pop(name)) for name in _EMPTY} | {"firsts": firsts[1:]}
-        self._table, lookup = pruned(table)
-        if self._ids.shape == self._layout.shape:  # There is no other block.
+        shape = self._layout.shape
+        places = (
+            (at, place) for at in map(self._layout.cut.__getitem__, self._wrapping) for place in (0, shape[at] - 1)
+        )
+        ids, cells = cells_at(self._ids, [range(part.start, part.stop) for part in self._block], shape, places)
+        self._table, lookup = pruned(table | {"ends": np.stack([ids.astype(np.int64) - 1, cells], 1)})
+        if self._ids.shape == shape:  # There is no other block.
             lookup = self.renumber([self._table])[0][lookup]
         lookup = lookup.astype(self._ids.dtype)
         for _, strip in strips(self._ids):

@@ -1,25 +1,67 @@
-"""Whether neighbouring pieces overlap, without which an object on their border cannot be matched."""
+"""Whether neighbouring pieces overlap. If they do not, no piece sees an object on their border as one."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext
 
 
-def windows_of(context: MergeContext) -> np.ndarray:
-    """The starts and the stops of the pieces in `context.indices`, with a column for each input axis."""
-    bounds = [[(part.start, part.stop) for part in context.piece(index).window] for index in context.indices]
+def _bounds_of(windows: Iterable[Sequence[slice]]) -> np.ndarray:
+    """The starts and the stops of the windows, with a column for each input axis."""
+    bounds = [[(part.start, part.stop) for part in window] for window in windows]
     return np.array(bounds, float).transpose(2, 0, 1)  # A length that is not known becomes NaN.
+
+
+def windows_of(context: MergeContext) -> np.ndarray:
+    """The starts and the stops of the pieces in `context.indices`."""
+    return _bounds_of(context.piece(index).window for index in context.indices)
+
+
+def is_empty(piece: Piece) -> bool:
+    """Whether it holds no real cell. An inner piece may lie wholly in the padding of an outer one."""
+    return any(piece.window[axis].start == piece.window[axis].stop for axis in piece.axes)
+
+
+def _have_cells(bounds: np.ndarray) -> np.ndarray:
+    return np.logical_not((bounds[0] == bounds[1]).any(1))
 
 
 def axis_without_overlap(context: MergeContext, windows: np.ndarray, axes: Iterable[int]) -> int | None:
     """An axis on which two pieces meet with no third across the border, or on which no two overlap."""
     for axis in axes:
-        starts, stops = np.unique(windows[:, :, axis], axis=1)
+        starts, stops = np.unique(windows[:, _have_cells(windows), axis], axis=1)
         block, length, reach = context.block[axis], context.shape[axis], np.maximum.accumulate(stops)
         if (starts[1:] == reach[:-1]).any() or reach[-1] == block.stop < length:
             return axis
         if block == slice(0, length) and len(starts) > 1 and (starts[1:] > reach[:-1]).all():
             return axis
     return None
+
+
+def axis_with_bare_cores(context: MergeContext, axes: Iterable[int]) -> int | None:
+    """An axis on which two cores meet, and neither piece sees a cell beyond that border."""
+    pieces = [context.piece(index) for index in context.indices]
+    windows, cores = _bounds_of(piece.window for piece in pieces), _bounds_of(piece.core for piece in pieces)
+    is_bare = (windows == cores) & _have_cells(cores)[:, None]
+    for axis in axes:
+        if len(np.intersect1d(cores[0, is_bare[0, :, axis], axis], cores[1, is_bare[1, :, axis], axis])):
+            return axis
+    return None
+
+
+def wrapping_axes(context: MergeContext, axes: Collection[int], needs_both_ends: bool = False) -> list[int]:
+    """Those of `axes` that wrap around. Their two ends meet at a border, which some piece must see across."""
+    first, last = context.wrapped(0, axes), context.wrapped(-1, axes)
+    for axis in first.keys() & last.keys():
+        if not (all if needs_both_ends else any)([first[axis].start < 0, last[axis].stop > context.shape[axis]]):
+            raise SlicingError(
+                f"with pad_mode='wrap', the two ends of axis {axis} are neighbours, but the pieces at its start do not "
+                "see its end, so an object across the ends would come back in parts. Use a HaloSlicer with a halo and "
+                "pad_mode='wrap'. If the input does not wrap around, use another pad_mode."
+            )
+    for index in context.indices:
+        context.wrapped(index, axes)  # It refuses an inner level that wraps.
+    return list(first)

@@ -1,0 +1,124 @@
+"""The entries of a record beside its coordinates: scores, classes and keypoints, under their usual names too."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from fe_slicing.errors import SlicingError
+from fe_slicing.merge.objects._found import Found, widened
+from fe_slicing.merge.objects._records import Columns, title
+
+_SCORES = re.compile("score|conf|prob|logit", re.IGNORECASE)
+_CLASSES = re.compile("label|class|cls|categ|cat_?id", re.IGNORECASE)
+_KEYPOINTS = re.compile(
+    r"(?!n_|num_)(.*(key_?points?|landmarks?)|(.*_)?(kpts?|kps|joints))(_?(xy|[23]d))?|points", re.I
+)
+
+
+def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
+    """The objects' scores, or zeros. `taken` has the entries that other arguments name."""
+    column = _named(found, "scores", name, 0)
+    if column is None and name is not None:
+        usual = [other for other in _matching(found, _SCORES, taken) if _is_single(found.columns[other], "fiuV")]
+        if len(usual) > 1:
+            raise SlicingError(
+                f"the record has no entry {name!r}, and any of {usual} could be the scores. Name one, as in "
+                f"scores={usual[0]!r}, or pass scores=None."
+            )
+        column = found.columns[usual[0]].ravel() if usual else None
+    if column is None:
+        return np.zeros(len(found.lengths))
+    found.refuse_nan("a score", column := column.astype(float))
+    return column
+
+
+def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
+    """A number for each pair of a sample and a class."""
+    kinds, named = found.samples, _named(found, "labels", name, 1)
+    for labels in [] if name is None else _usual_classes(found, taken) if named is None else [named]:
+        if labels.dtype.kind in "fV" and len(odd := labels[labels.astype(float) % 1 != 0]):
+            raise SlicingError(
+                f"an object has the class {odd[0]}, which is no whole number. In an array, the box comes first, then "
+                "the score, then the class. To merge across classes, pass labels=None."
+            )
+        distinct, numbers = np.unique(labels, return_inverse=True)
+        kinds = kinds * len(distinct) + numbers
+    return kinds
+
+
+def _usual_classes(found: Found, taken: Collection[Any]) -> list[np.ndarray]:
+    """For a record without "labels". Entries such as "class_id" and "class_name" say the same, so all of them count."""
+    columns, names = found.columns, _matching(found, _CLASSES, taken)
+    single = [name for name in names if _is_single(columns[name], "fiubVOSU")]
+    if usual := [name for name in single if not _SCORES.search(name)]:
+        return [columns[name].ravel() for name in usual]
+    unnamed = [name for name in columns if isinstance(name, int) and _is_single(columns[name], "iuOSU")]
+    if doubtful := [name for name in (*names, *unnamed) if name not in single and name not in taken]:
+        raise SlicingError(
+            f"the record has no entry 'labels', but its entry {doubtful[0]!r} may tell classes apart. Name an entry "
+            "with one class for each object as `labels`. To merge across classes, pass labels=None."
+        )
+    return []
+
+
+def _matching(found: Found, pattern: re.Pattern[str], taken: Collection[Any]) -> list[Any]:
+    names = (name for name in found.columns if isinstance(name, str) and name not in taken)
+    return [name for name in names if pattern.search(name) and not re.search("key_?point|kpt|mask", name, re.I)]
+
+
+def _is_single(column: np.ndarray, dtype_kinds: str) -> bool:
+    return column.size == len(column) and column.dtype.kind in dtype_kinds
+
+
+def _named(found: Found, argument: str, name: Any, position: int) -> np.ndarray | None:
+    """The entry that an argument names. Its default, the argument's own name, may be missing.
+
+    In a bare array, the default is the column at `position` after the box.
+    """
+    columns = found.columns
+    if None in columns and name == argument:
+        return next(iter(columns[None].T[2 * len(found.axes) + position :]), None)
+    if name is None or (name == argument and name not in columns):
+        return None
+    if (column := _entry(found, argument, name)).size != len(column):
+        raise SlicingError(f"{title(name)} has rows of shape {column.shape[1:]}. Give each object one value.")
+    return column.ravel()
+
+
+def _entry(found: Found, argument: str, name: Any) -> np.ndarray:
+    if name not in found.columns:
+        has = "is a bare array" if None in found.columns else f"has only {list(found.columns)}"
+        raise SlicingError(f"`{argument}` names the entry {name!r}, but the record {has}. Correct one or the other.")
+    return found.columns[name]
+
+
+def shifted_points(
+    found: Found, named: Sequence[Any], taken: Collection[Any], rows: np.ndarray, longest: int
+) -> Columns:
+    """Those `rows` of the `named` entries and of any keypoints, in the whole input's coordinates."""
+    usual = (
+        name
+        for name, column in found.columns.items()
+        if isinstance(name, str) and _KEYPOINTS.fullmatch(name) and name not in taken and column.ndim > 1
+    )
+    return {name: _shifted(found, name, rows, longest) for name in dict.fromkeys([*named, *usual])}
+
+
+def _shifted(found: Found, name: Any, rows: np.ndarray, longest: int) -> np.ndarray:
+    """A point may have one more column, such as its visibility."""
+    given, rank = _entry(found, "points", name), len(found.axes)
+    found.refuse_flips(f"the points in {name!r}")
+    width = given.shape[-1] if given.ndim > 1 else 1
+    is_flat = given.ndim == 2 and width % rank == 0 and width % (rank + 1) != 0
+    if given.dtype.kind in "OSU" or not (is_flat or width in (rank, rank + 1)):
+        raise SlicingError(
+            f"{title(name)} counts as points that move with their object, but has dtype {given.dtype} and rows of "
+            f"shape {given.shape[1:]}. Give it numbers, in the shape (objects, points, {rank}). If they are no "
+            "places in the piece, give the entry another name, and leave it out of `points`."
+        )
+    width = rank if is_flat else width
+    points = given[rows].astype(float).reshape(len(rows), given[0].size // width, width)
+    points[..., :rank] += found.origins[rows, None]
+    return points.astype(widened(given.dtype, points, longest)).reshape(len(rows), *given.shape[1:])
