@@ -21,7 +21,8 @@ def are_padding(found: Found, coordinates: np.ndarray) -> np.ndarray:
     For a point, and for a model whose boxes have no size, a row of zeros may also be an object at the piece's corner.
     """
     rank, first = len(found.axes), coordinates[:, 0]
-    is_blank = (coordinates == first[:, None]).all(1) & ((first == 0) | (first <= -1))
+    is_blank = (first == 0) | (first <= -1)
+    is_blank[is_blank] = (coordinates[is_blank] == first[is_blank, None]).all(1)
     if not is_blank.any():
         return is_blank
     others = coordinates[~is_blank]
@@ -67,6 +68,8 @@ def refuse_resized(found: Found, low: np.ndarray, high: np.ndarray, format: str)
     A model that completes the objects which a piece cuts off goes past both. One that enlarges the piece does not.
     """
     lengths = found.lengths
+    if low.min() >= -1 and (high <= lengths + 1).all():
+        return
     slack = np.maximum(1, lengths / 20)
     is_stray = (low > lengths + slack) | (high < -slack)
     if not (low < -slack).any():

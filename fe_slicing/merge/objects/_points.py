@@ -46,7 +46,8 @@ class PointMerger(RecordMerger):
         points, (starts, stops) = coordinates + origins, found.bounds("core")
         # A point beyond the input is its last cell's, unless the piece has padding there: then it is the padding's.
         is_padding = ((points <= -0.5) & (origins < 0)) | ((points >= whole) & (origins + found.lengths > whole))
-        is_padding |= (points < 0) & np.isin(self.axes, self._wrapping)  # The piece at the other end has it.
+        for column in map(self.axes.index, self._wrapping):
+            is_padding[:, column] |= points[:, column] < 0  # The piece at the other end has it.
         cells = points.clip(0, whole - 1)
         rows = np.flatnonzero(((starts <= cells) & (cells < stops) & ~is_padding).all(1))
         is_index = found.columns[name := self.name_in(found.columns)].dtype.kind in "iu"
