@@ -1,6 +1,7 @@
 """Users' paths, and writing a file so that a crash leaves either the old one or the new one."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -8,12 +9,21 @@ from pathlib import Path
 
 from fe_slicing.errors import SlicingError
 
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|\.localized|Icon\r|(eh)?thumbs\.db|desktop\.ini|\.directory|@eaDir", re.IGNORECASE
+)
+
 
 def local_path(value: str | os.PathLike[str], remedy: str = "Give a local path, and copy it from there.") -> Path:
     """A path as a user wrote it. pathlib alone would take "s3:" and "~" for the names of folders."""
     if re.match(r"[a-zA-Z][\w+-]+(:/|::)", str(value)):
         raise SlicingError(f"{str(value)!r} is a URL, and only a local path can be written to safely. {remedy}")
     return Path(os.path.expanduser(value))
+
+
+def is_litter(path: Path) -> bool:
+    """Whether a file manager left this in a folder that it showed, as macOS's Finder and Windows's Explorer do."""
+    return bool(_LITTER.fullmatch(path.name))
 
 
 def working_directory() -> str | None:
@@ -35,13 +45,18 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename in this folder survive a power cut. Windows cannot open a folder, so it is left out there."""
-    if os.name == "posix":
+    """Make a rename in this folder survive a power cut. Windows and some network file systems cannot do that."""
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
+            raise
 
 
 @contextlib.contextmanager

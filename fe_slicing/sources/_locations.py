@@ -125,6 +125,22 @@ def is_users(item: Any) -> bool:
     return isinstance(item, FunctionType) and not item.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
+def is_users_module(name: Any) -> bool:
+    """Whether the module of that name is neither Python's, nor an installed library, nor part of fe_slicing."""
+    if (package := str(name).partition(".")[0]) == "__main__":
+        return True
+    if package == "fe_slicing" or package in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(package)
+    folders = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    return not any(folder.startswith(_LIBRARIES) for folder in folders)
+
+
+def is_dead_end(item: Any) -> bool:
+    kind = type(item)
+    return issubclass(kind, ModuleType | FrameType | type) or str(kind.__module__).partition(".")[0] in _DEAD_ENDS
+
+
 def _is_foreign(item: Any) -> bool:
     """Whether it may come by data in a way of its own."""
     kind = type(item)
@@ -134,7 +150,7 @@ def _is_foreign(item: Any) -> bool:
 
 def _parts(item: Any) -> list[Any]:
     kind = type(item)
-    if isinstance(item, ModuleType | FrameType | type) or str(kind.__module__).partition(".")[0] in _DEAD_ENDS:
+    if is_dead_end(item):
         return []
     if is_from(item, "xarray", "DataArray") or is_from(item, "xarray", "Variable"):
         return [getattr(item, "variable", item)._data]  # `data` would read it whole.

@@ -27,7 +27,7 @@ from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._parts import Block, Placement
-from fe_slicing.geometry._plan import input_shape, kept_of, levels_of
+from fe_slicing.geometry._plan import has_foreign_cut, input_shape, kept_of, levels_of, plans_by_level
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.geometry._tracks import owned_cells
 from fe_slicing.merge._base import MergeContext, Merger, in_run
@@ -36,6 +36,8 @@ from fe_slicing.merge.objects._ids import Table
 from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import make_merger
 from fe_slicing.sources._slabs import Slabs
+from fe_slicing.store._checksums import Bounds, disjoint
+from fe_slicing.store._inputs import Read, named_leaves, note_of
 from fe_slicing.store._splits import caller, levels_and_splits
 
 Owned = tuple[range, ...]
@@ -60,11 +62,16 @@ class Target:
         return tuple(part.stop - part.start for part in self.region(owned))
 
 
+def _around(boxes: np.ndarray) -> np.ndarray:
+    return np.stack([boxes[..., 0].min(0), boxes[..., 1].max(0)], -1)[None]
+
+
 class Results(NamedTuple):
-    """One block of each output, and the tables of those that are still to be renumbered."""
+    """One block of each output, the tables of those that are still to be renumbered, and what it read of the inputs."""
 
     values: dict[Key, Any]
     tables: dict[Key, Table]
+    read: Read
 
 
 class Blocks:
@@ -81,8 +88,11 @@ class Blocks:
         plans: One for each slicer that cuts.
         count: The pieces of the first.
         kept: For each of those, whether the masks keep it; or None if there is no mask.
+        boxed_keys: The cut keys of which it is known what each piece reads. A plugin's own `cut` may read anything.
+        notes_reads: Whether each block's results come with checksums of what it read, for a journal.
         targets: The outputs, once `probe` has run.
         owners: The slicer that merges each, likewise.
+        model_dtypes: The dtype of each as the model returned it, likewise.
         keys: How they got their keys, likewise.
         probed_copies: The most buffers that a merger held for each unfinished cell, likewise.
         renumbered: The slicer of each one whose ids count within a block, likewise.
@@ -107,7 +117,12 @@ class Blocks:
         batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
         self.plans, self.cut_keys = batch.plans, list(batch.cut_by)
         self.count, self.kept = len(self.plans[0]), kept_of(self.plans[0])
-        self.is_stored = outputs is not None
+        self.boxed_keys = [
+            key
+            for key, reader in batch.cut_by.items()
+            if not any(has_foreign_cut(plan) for level in plans_by_level(reader.plan) for plan in level)
+        ]
+        self.is_stored, self.notes_reads = outputs is not None, False
         self.home = Place(NUMPY) if self.is_stored else batch.place
         named = [key for slicer in slicers if not slicer.drops for key in slicer.merges]
         self.levels, self.splits = levels_and_splits(slicers, batch, outputs or named or [0], self.is_stored)
@@ -120,6 +135,7 @@ class Blocks:
         self.targets: dict[Key, Target] = {}
         self.owners: Mapping[Key, KeyedSlicer] = {}
         self.renumbered: dict[Key, KeyedSlicer] = {}
+        self.model_dtypes: dict[Key, str] = {}
         self.keys: Any = None
         self.probed_copies = 0
         self.trimmer: Any = None
@@ -156,6 +172,27 @@ class Blocks:
         window = self.plans[0].piece(int(indices[int(place * len(indices))])).window
         return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
 
+    def boxes_read(self, owned: Owned) -> dict[str, list[Bounds]]:
+        """By the name of each cut array, the boxes that a block reads of it."""
+        batch, found = self._reader(owned, self.data, skips=False), {}
+        for name, key, leaf in named_leaves(self.data, self.boxed_keys):
+            if leaf is not None:
+                boxes = self._boxes(batch, key, leaf)
+                found[name] = [] if boxes is None else disjoint(boxes, shape_of(leaf))
+        return found
+
+    def _boxes(self, batch: BatchReader, key: Key, array: Any) -> np.ndarray | None:
+        """One box around all the pieces; or under a mask, one for each piece that it keeps."""
+        pages = (boxes for _, boxes in batch.reads(key, array) if len(boxes))
+        if not (found := list(pages if self.kept is not None else map(_around, pages))):
+            return None
+        return np.concatenate(found) if self.kept is not None else _around(np.concatenate(found))
+
+    def _read_by(self, owned: Owned, data: Data) -> Read:
+        """The block's slabs are in memory by now, so this reads nothing again."""
+        arrays = {name: leaf for name, _, leaf in named_leaves(data, self.boxed_keys)}
+        return {name: note_of(arrays[name], boxes) for name, boxes in self.boxes_read(owned).items() if boxes}
+
     def read(self, owned: Owned) -> dict[Key, Any]:
         """The data, with the part of each lazy array that one block needs in memory. Threads may call it at once."""
         [data] = self.read_in_turn([owned], 0, self._with_slabs())
@@ -170,10 +207,7 @@ class Blocks:
         for turn, owned in enumerate(blocks if lazy else ()):
             batch = self._reader(owned, self.data, skips=False)
             for own, (key, slabs) in zip(pages, lazy, strict=True):
-                if found := [boxes for _, boxes in batch.reads(key, slabs) if len(boxes)]:
-                    boxes = np.concatenate(found)
-                    if self.kept is None:
-                        boxes = np.stack([boxes[..., 0].min(0), boxes[..., 1].max(0)], -1)[None]
+                if (boxes := self._boxes(batch, key, slabs)) is not None:
                     own.append((np.full(len(boxes), turn), boxes))
         total = sum(math.prod(slabs.shape) for _, slabs in lazy)
         with contextlib.ExitStack() as stack:
@@ -202,6 +236,7 @@ class Blocks:
 
     def _start(self, owned: Owned, data: Data, workers: Workers | None, then: Callable[[Results], None]) -> None:
         mergers: dict[Key, Merger] = {}
+        read = self._read_by(owned, data) if self.notes_reads else {}
 
         def finish(values: dict[Key, Any]) -> None:
             is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
@@ -209,7 +244,8 @@ class Blocks:
             tabled = self.renumbered if has_run and not is_whole else ()
             tables: dict[Key, Table] = {key: leaf_merger(mergers[key]).table() for key in tabled}
             mergers.clear()
-            then(Results(values or {key: self._filled(target, owned) for key, target in self.targets.items()}, tables))
+            values = values or {key: self._filled(target, owned) for key, target in self.targets.items()}
+            then(Results(values, tables, read))
             if self.trimmer is not None and has_run:  # The next block's band need not fit where this one's lay.
                 self.trimmer.trim()
 
@@ -266,6 +302,8 @@ class Blocks:
                 self.trimmer.saw(address, leaf.nbytes)
 
     def _note_size(self, group: Group, outputs: Outputs) -> None:
+        for key, value in {**outputs.joined, **{key: own[0] for key, own in outputs.apart.items()}}.items():
+            self.model_dtypes[key] = dtype_of(value) if is_array(value) else type(value).__name__
         arrays = list(filter(is_array, outputs.leaves))
         widths = (8 if dtypes.is_exact(dtype_of(x)) else max(4, dtypes.bits(dtype_of(x)) // 8) for x in arrays)
         cells = sum(math.prod(shape_of(x)) for x in arrays) // len(group)
@@ -341,7 +379,7 @@ class Blocks:
         fill: Any,
         out_axes: Mapping[int, int],
     ) -> Target:
-        shape, tracks = list(shape_of(result)), []
+        shape, tracks = list(map(int, shape_of(result))), []
         for split in self.splits:
             if (key, split.level) in placements:
                 axis, count, step, length = placements[key, split.level].tracks[split.number]
@@ -359,7 +397,7 @@ class Blocks:
                     f"The output {key!r} has shape {shape_of(result)}, which lacks the cut axis {axis}. A merger that "
                     "sets fills_block must keep the input's axes, or set out_axes."
                 )
-            shape[axis] = length
-            tracks.append((axis, count, step, length))
+            shape[axis] = int(length)  # Some readers give NumPy integers, which JSON and Zarr do not take.
+            tracks.append((axis, int(count), int(step), int(length)))
         dtype = dtype_of(result)
         return Target(tuple(shape), "float32" if dtype == "bfloat16" and self.is_stored else dtype, tuple(tracks), fill)

@@ -1,9 +1,11 @@
 """A plain call with `memory`: the blocks of `store`, put together in memory."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from fe_slicing._files import working_directory
+from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import Place, dtype_of
@@ -17,6 +19,7 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.store._blocks import Blocks, Owned, Results
 from fe_slicing.store._budget import Budget
+from fe_slicing.store._limits import check_fits_memory
 from fe_slicing.store._splits import check_streaming
 
 
@@ -27,7 +30,10 @@ def in_blocks(function: Function, given: Data, memory: int) -> Any:
     slicers, data = unwrapped(as_given, given)
     check_streaming(slicers, is_stored=False)
     blocks = Blocks(function, slicers, data, None, working_directory(), memory)
-    blocks.probe()
+    if all(
+        backend_of(result).is_on_host(result) for result in blocks.probe()[1].values()
+    ):  # A device refuses by itself.
+        check_fits_memory(sum(math.prod(own.shape) * dtypes.bits(own.dtype) // 8 for own in blocks.targets.values()))
     budget = Budget(blocks, 0, memory)
     sizes = budget.grown(budget.choose(memory, 1, [1] * len(blocks.splits)), memory)
     budget.adopt(sizes, memory)

@@ -18,6 +18,7 @@ from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._splits import Split
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
+_MOST_BLOCKS = 1_000_000
 _NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
 _WORTH_A_TRIM = 1 << 20  # Smaller results leave little of the heap behind.
 _FINISHED_CELLS = 3 << 20  # A region of the canvas as it is finished, and what `finish` makes of it.
@@ -36,17 +37,21 @@ def _aim(memory: int) -> float:
     return memory - min(_NEGLIGIBLE, memory / 5)
 
 
+def _cells_in(array: Any) -> int:
+    return math.prod(map(int, shape_of(array)))
+
+
 class Budget:
     """Estimates a block's memory, and chooses its size. `writing` is the bytes that any write to the outputs takes."""
 
     def __init__(self, blocks: Blocks, writing: int, memory: int) -> None:
         self._blocks, self._splits = blocks, blocks.splits
-        self._survey, self._whole = cache(_Survey), tuple(split.axis.count for split in self._splits)
-        self._cells = math.prod(shape_of(blocks.cut_leaves[0]))
+        self._survey, self._whole = cache(_Survey), tuple(int(split.axis.count) for split in self._splits)
+        self._cells = _cells_in(blocks.cut_leaves[0])
         self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
         with back_in(blocks.directory):
             inputs = [
-                (is_lazy(x), math.prod(shape_of(x)) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8)
+                (is_lazy(x), _cells_in(x) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8)
                 for x in blocks.cut_leaves
             ]
         self._input_bytes = sum(size for _, size in inputs)
@@ -111,6 +116,9 @@ class Budget:
             self._survey(s, size).all_needed / s.axis.count for s, size in zip(self._splits, sizes, strict=True)
         )
 
+    def _count(self, sizes: Sizes) -> int:
+        return math.prod(-(-whole // size) for whole, size in zip(self._whole, sizes, strict=True))
+
     def _share(self, sizes: Sizes) -> float:
         found = [self._survey(split, size) for split, size in zip(self._splits, sizes, strict=True)]
         return math.prod(one.most_needed / one.all_needed for one in found)
@@ -133,7 +141,13 @@ class Budget:
             halves = (
                 (n, -(-size // (2 * unit)) * unit) for n, (size, unit) in enumerate(zip(sizes, units, strict=True))
             )
-            smaller = [(*sizes[:n], half, *sizes[n + 1 :]) for n, half in halves if half < sizes[n]]
+            halved = [(*sizes[:n], half, *sizes[n + 1 :]) for n, half in halves if half < sizes[n]]
+            smaller = [option for option in halved if self._count(option) <= _MOST_BLOCKS]
+            if halved and not smaller and (need := self.need(sizes)) > memory:
+                raise SlicingError(
+                    f"memory={in_words(memory)!r} is too small: the job would have more than {_MOST_BLOCKS:,} blocks, "
+                    f"which is the limit. Give at least memory={in_words(need)!r}."
+                )
             if not smaller:
                 break
             sizes = min(smaller, key=lambda option: (self.repeated(option), round(self._reread(option), 6)))

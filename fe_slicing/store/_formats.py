@@ -10,12 +10,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import filelock
 import numpy as np
 
-from fe_slicing._files import sync
+from fe_slicing._files import is_litter, sync, sync_folder
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import index_within
 from fe_slicing.errors import SlicingError, require
@@ -27,15 +27,19 @@ from fe_slicing.store._groups import (
     refresh_listings,
     without_format_warnings,
 )
-from fe_slicing.store._labelled import RECORD, VARIABLES, create_group, open_labelled
+from fe_slicing.store._labelled import RECORD, VARIABLES, create_group, open_labelled, stored_attributes
+from fe_slicing.store._limits import check_fits_disk
 
 _CHUNK_BYTES = 1 << 21
 _FAST_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+_READS = "fe_slicing_inputs"
 CHUNK_LOCK = "chunks.lock"
 Index = tuple[slice, ...]
 
 
 class Format(ABC):
+    is_mapped = False  # Whether it is written through a memory map.
+
     @abstractmethod
     def holds_array(self, path: Path) -> bool:
         """Whether `path` is such an array and nothing more, so that replacing it loses nothing else."""
@@ -52,10 +56,17 @@ class Format(ABC):
         """What `create` was given, or None."""
 
     @abstractmethod
-    def open(self, path: Path) -> Any:
-        """The array, for reading."""
+    def complete(self, path: Path, reads: str, labels: Any) -> None:
+        """Every block is written. Keep the text that says what they read, in place of any earlier one."""
 
-    def result(self, path: Path) -> Any:
+    @abstractmethod
+    def reads(self, path: Path) -> Any:
+        """What `complete` was given, if it has been called."""
+
+    @abstractmethod
+    def open(self, path: Path, mode: Literal["r", "r+"] = "r") -> Any: ...
+
+    def result(self, path: Path, labels: Any) -> Any:
         """What the caller gets."""
         return self.open(path)
 
@@ -102,8 +113,9 @@ class _Zarr(Format):
         except Exception:  # Zarr's errors for a group, a file and broken metadata share no other base.
             return False
         variables = map(re.escape, json.loads(self._labels(path).get(VARIABLES, "[]")))
-        expected = "|".join([r"zarr\.json|\.z(array|attrs|group|metadata)", *(list(variables) or [r"c|(c\.)?[\d.]+"])])
-        return all(re.fullmatch(expected, entry.name) for entry in path.iterdir())
+        metadata = r"zarr\.json|\.z(array|attrs|group|metadata)|.*\.[0-9a-f]{32}\.partial"  # Or Zarr's copy on its way.
+        expected = "|".join([metadata, *(list(variables) or [r"c|(c\.)?[\d.]+"])])
+        return all(re.fullmatch(expected, entry.name) or is_litter(entry) for entry in path.iterdir())
 
     def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
         options: dict[str, Any] = {"attributes": {RECORD: record}, "fill_value": 0, "zarr_format": self._zarr_format}
@@ -138,11 +150,27 @@ class _Zarr(Format):
         attrs = self._labels(path)
         return json.loads(attrs[RECORD]) if RECORD in attrs else self.open(path).attrs.get(RECORD)
 
-    def open(self, path: Path) -> Any:
-        return self._zarr.open_array(str(self._array_in(path)), mode="r")
+    def _recorder(self, path: Path, mode: str) -> Any:
+        """The array or group whose attributes describe the job."""
+        if group_version(path):
+            return self._zarr.open_group(str(path), mode=mode, use_consolidated=False)
+        return self._zarr.open_array(str(path), mode=mode)
 
-    def result(self, path: Path) -> Any:
-        return self.open(path) if (array := self._array_in(path)) == path else open_labelled(path, array.name)
+    def complete(self, path: Path, reads: str, labels: Any) -> None:
+        self._recorder(path, "r+").attrs[_READS] = reads
+        if labels is not None:  # A resume need not have the attributes that the job began with.
+            self.open(path, "r+").attrs.put(stored_attributes(labels, self._zarr_format))
+            with without_format_warnings():
+                self._zarr.consolidate_metadata(str(path))
+
+    def reads(self, path: Path) -> Any:
+        return self._recorder(path, "r").attrs.get(_READS)
+
+    def open(self, path: Path, mode: Literal["r", "r+"] = "r") -> Any:
+        return self._zarr.open_array(str(self._array_in(path)), mode=mode)
+
+    def result(self, path: Path, labels: Any) -> Any:
+        return self.open(path) if (array := self._array_in(path)) == path else open_labelled(path, array.name, labels)
 
     def make_way(self, path: Path) -> None:
         add_missing_groups(path)
@@ -163,8 +191,11 @@ class _Zarr(Format):
                 file.unlink()
 
     def seal(self, path: Path) -> None:
-        for file in filter(Path.is_file, path.rglob("*")):
+        entries = [entry for entry in path.rglob("*") if not is_litter(entry)]
+        for file in filter(Path.is_file, entries):
             file.unlink() if file.suffix == ".partial" else sync(file)
+        for folder in (path, *filter(Path.is_dir, entries)):
+            sync_folder(folder)
 
 
 def _chunk_files(array: Any, path: Path, index: Index) -> Iterator[tuple[tuple[int, ...], Path]]:
@@ -209,7 +240,12 @@ def _chunks(shape: Sequence[int], block: Sequence[int], itemsize: int) -> tuple[
 
 
 class _Npy(Format):
-    """The record follows the array's bytes, where NumPy does not look."""
+    """The record follows the array's bytes, where NumPy does not look. What the job read is on the next line.
+
+    Windows cannot rename or shorten a file that is mapped, so no map outlives the method that opens it.
+    """
+
+    is_mapped = True
 
     def holds_array(self, path: Path) -> bool:
         try:
@@ -218,6 +254,7 @@ class _Npy(Format):
             return False
 
     def create(self, path: Path, target: Target, block: Sequence[int], record: Mapping[str, Any], labels: Any) -> None:
+        check_fits_disk(math.prod(target.shape) * np.dtype(target.dtype).itemsize, path.parent)
         np.lib.format.open_memmap(path, "w+", target.dtype, target.shape).flush()
         with path.open("r+b") as file:  # Where glibc stands in for fallocate, it must read, and cannot append.
             file.seek(0, os.SEEK_END)
@@ -230,17 +267,31 @@ class _Npy(Format):
         array[index] = values
         array.flush()
 
-    def record(self, path: Path) -> Any:
+    def _tail(self, path: Path) -> tuple[bytes, bytes, int]:
+        """The two lines after the array, and the offset at which the first ends."""
         array = self.open(path)
         with path.open("rb") as file:
-            file.seek(array.offset + array.nbytes)
-            try:
-                return json.load(file)
-            except ValueError:
-                return None
+            start = file.seek(array.offset + array.nbytes)
+            record, _, reads = file.read().partition(b"\n")
+        return record, reads, start + len(record)
 
-    def open(self, path: Path) -> Any:
-        return np.load(path, mmap_mode="r")
+    def record(self, path: Path) -> Any:
+        try:
+            return json.loads(self._tail(path)[0])
+        except ValueError:
+            return None
+
+    def complete(self, path: Path, reads: str, labels: Any) -> None:
+        end = self._tail(path)[2]
+        with path.open("r+b") as file:
+            file.truncate(file.seek(end))
+            file.write(b"\n" + reads.encode())
+
+    def reads(self, path: Path) -> Any:
+        return self._tail(path)[1]
+
+    def open(self, path: Path, mode: Literal["r", "r+"] = "r") -> Any:
+        return np.load(path, mmap_mode=mode)
 
     def seal(self, path: Path) -> None:
         sync(path)

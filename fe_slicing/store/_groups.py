@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+from fe_slicing._files import is_litter
 from fe_slicing.errors import require
 
 
@@ -34,7 +35,7 @@ def groups_around(path: Path) -> list[Path]:
 
 
 def _is_empty(folder: Path) -> bool:
-    return os.access(folder, os.R_OK) and next(folder.iterdir(), None) is None
+    return os.access(folder, os.R_OK) and all(map(is_litter, folder.iterdir()))
 
 
 def folder_for(path: Path) -> Path:
@@ -50,9 +51,13 @@ def folder_for(path: Path) -> Path:
 
 @contextlib.contextmanager
 def without_format_warnings() -> Iterator[None]:
-    """Zarr warns that its format 3 does not yet specify consolidated metadata and strings. xarray expects both."""
+    """Zarr warns that its format 3 does not yet specify consolidated metadata and strings. xarray expects both.
+
+    It also warns of each file in a group that is not its own, such as a file manager's.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part|.*does not have a Zarr V3 spec")
+        warnings.filterwarnings("ignore", "Object at .* is not recognized as a component")
         yield
 
 

@@ -9,29 +9,59 @@ import json
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from fe_slicing._files import replacing
+from fe_slicing._files import is_litter, replacing, sync_folder
 from fe_slicing.errors import SlicingError
 from fe_slicing.store._blocks import Target
 from fe_slicing.store._drafts import Drafts
 from fe_slicing.store._formats import CHUNK_LOCK, format_for
 from fe_slicing.store._groups import folder_for
+from fe_slicing.store._inputs import Read
 
-FORMAT, VERSION = "fe_slicing store", 2
+FORMAT, VERSION = "fe_slicing store", 3
 _DATA = r"data(\.[0-9a-f]{32})?"
 _OURS = rf"{_DATA}|old|drafts|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
 _WHOLE = b"whole"
+_ENTRIES = {  # What the record of each version must have.
+    1: {"plan": dict, "block": list},
+    2: {"plan": dict, "block": list, "samples": dict},
+    3: {"plan": dict, "block": list, "arguments": dict, "weights": list},
+}
+Region = tuple[slice, ...]
 
 
 def _is_ours(folder: Path) -> bool:
-    if not folder.is_dir() or not all(re.fullmatch(_OURS, entry.name) for entry in folder.iterdir()):
-        return False
-    return all(re.fullmatch(r"c|zarr\.json|.*\.partial", entry.name) for entry in folder.glob("data/*"))
+    def holds_only(pattern: str, entries: Iterable[Path]) -> bool:
+        return all(re.fullmatch(pattern, entry.name) or is_litter(entry) for entry in entries)
+
+    is_array = holds_only(r"c|zarr\.json|.*\.partial", folder.glob("data/*"))
+    return folder.is_dir() and holds_only(_OURS, folder.iterdir()) and is_array
+
+
+def _bounds(region: Region) -> list[list[int]]:
+    return [[int(part.start), int(part.stop)] for part in region]
+
+
+def _line(note: Mapping[str, Any]) -> bytes:
+    text = json.dumps(note, separators=(",", ":")).encode()
+    return b"%08x %s" % (zlib.crc32(text), text)
+
+
+def _notes_in(lines: Iterable[bytes]) -> dict[str, dict[str, Any]]:
+    """By their regions, as text. A later line adds to an earlier one, and a damaged line is ignored."""
+    notes: dict[str, dict[str, Any]] = {}
+    for line in lines:
+        crc, _, text = line.strip().partition(b" ")
+        if text and crc == b"%08x" % zlib.crc32(text):
+            note = json.loads(text)
+            notes.setdefault(str(note["region"]), {}).update(note)
+    return notes
 
 
 def _remove(path: Path) -> None:
@@ -46,7 +76,8 @@ class Journal:
 
     Attributes:
         record: The job that is being resumed, if there is one.
-        done: The numbers of its blocks that are noted as written, each with its checksum if the version has those.
+        done: Once `divide` has run, the numbers of its blocks that are noted as written, each with its checksum if
+            the version has those.
         drafts: Its blocks that wait to be renumbered.
         is_finished: Whether that job's result is already in place.
     """
@@ -63,6 +94,9 @@ class Journal:
         self.done: dict[int, int | None] = {}
         self.drafts = Drafts(self._folder / "drafts")
         self.is_finished = False
+        self._lines: Sequence[bytes] = [b""]
+        self._regions: Sequence[Region] = ()
+        self._reads: dict[int, Read] = {}
 
     def __enter__(self) -> "Journal":
         if self._folder.exists() and not _is_ours(self._folder):
@@ -84,11 +118,12 @@ class Journal:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        is_idle = {entry.name for entry in self._folder.iterdir()} <= {"lock"}
+        entries = list(self._folder.iterdir())
         self._lock.release()
-        if is_idle:
+        if all(entry.name == "lock" or is_litter(entry) for entry in entries):
             with contextlib.suppress(OSError):  # The next job may have moved in already.
-                (self._folder / "lock").unlink(missing_ok=True)
+                for entry in entries:
+                    _remove(entry)
                 self._folder.rmdir()
 
     def _take_stock(self) -> None:
@@ -140,12 +175,12 @@ class Journal:
     def _checked(self, record: Any) -> dict[str, Any]:
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             raise self.damaged("it does not begin with the record of a job")
-        if (version := record.get("version")) not in (1, VERSION):
+        if (version := record.get("version")) not in list(_ENTRIES):
             raise SlicingError(
                 f"The journal of {self.path} has version {version}, and this fe_slicing reads versions up to "
                 f"{VERSION}. Upgrade it."
             )
-        for name, kind in {"plan": dict, "block": list, **({"samples": dict} if version > 1 else {})}.items():
+        for name, kind in _ENTRIES[version].items():
             if not isinstance(record.get(name), kind):
                 raise self.damaged(f"it lacks the {name!r} that version {version} has")
         return record
@@ -167,12 +202,49 @@ class Journal:
             raise self.damaged(f"its array, {self.data}, cannot be opened")
         if self.format.record(self.data) != record:
             raise self.damaged(f"it differs from the record in its array, {self.data}")
-        self.record = record
-        pattern = rb"(\d+)()" if record["version"] == 1 else rb"(\d+) ([0-9a-f]{8})"
-        notes = filter(None, (re.fullmatch(pattern, line.strip()) for line in lines[:-1]))
-        self.done = {int(note[1]): int(note[2], 16) if note[2] else None for note in notes}
+        self.record, self._lines = record, lines
+
+    @property
+    def version(self) -> int:
+        return VERSION if self.record is None else self.record["version"]
+
+    def divide(self, regions: Sequence[Region]) -> int:
+        """Give the regions of the job's blocks, to learn which are done. Returns how many drafts are damaged."""
+        self._regions = regions
+        if self.record is None or self.is_finished:
+            return 0
+        damaged = self.drafts.take_up(len(regions))
+        if self.version < 3:
+            pattern = rb"(\d+)()" if self.version == 1 else rb"(\d+) ([0-9a-f]{8})"
+            found = filter(None, (re.fullmatch(pattern, line.strip()) for line in self._lines[:-1]))
+            self.done = {
+                int(own[1]): int(own[2], 16) if own[2] else None for own in found if int(own[1]) < len(regions)
+            }
+            return damaged
+        by_region = _notes_in(self._lines[:-1])
+        notes = {number: by_region.get(str(_bounds(region)), {}) for number, region in enumerate(regions)}
+        self._reads = {number: note["read"] for number, note in notes.items() if "read" in note}
+        self.done = {n: int(notes[n]["checksum"], 16) for n in self._reads if "checksum" in notes[n]}
+        self.drafts.done &= self._reads.keys()
+        return damaged
+
+    def usable(self) -> Sequence[int]:
+        """The numbers of the blocks that a resume would build on."""
+        return range(len(self._regions)) if self.is_finished else sorted({*self.done, *self.drafts.done})
+
+    def reads(self) -> list[Read]:
+        """What the finished work read of the inputs. Only version 3 knows."""
+        if not self.is_finished:
+            return [self._reads[number] for number in self.usable()]
+        with contextlib.suppress(TypeError, ValueError):
+            return list(json.loads(self.format.reads(self.path)))
+        raise self.damaged("the result lacks the checksums of its inputs")
+
+    def go_on(self) -> None:
+        """Clear away what a crash left half written. Until this, a resume has changed nothing."""
         with self._file.open("r+b") as file:
-            file.truncate(self._file.stat().st_size - len(lines[-1]))
+            file.truncate(self._file.stat().st_size - len(self._lines[-1]))
+        self.format.remove_unreadable(self.data, [own for n, own in enumerate(self._regions) if n not in self.done])
 
     def declare(self) -> None:
         """Note that what is here is to be replaced, so that no later resume can take it for this job's work."""
@@ -182,7 +254,7 @@ class Journal:
 
     def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int], labels: Any) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
-        self.record, self.done, self.drafts.done = None, {}, set()
+        self.record, self.done, self.drafts.done, self._reads = None, {}, set(), {}
         self.declare()
         self._clear()
         # A task of an earlier job may still be running, and knows only that job's name.
@@ -201,22 +273,48 @@ class Journal:
         for path in (self._file, self._old, self.drafts.folder, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
             _remove(path)
 
+    def note_read(self, block: int, read: Read) -> None:
+        """What a block read. It is noted before the block counts as written or drafted."""
+        if self.version > 2:
+            self._reads[block] = read
+            self._append(_line({"region": _bounds(self._regions[block]), "read": read}))
+
     def note(self, block: int, checksum: int) -> None:
-        is_first_version = self.record is not None and self.record["version"] == 1
-        self._append(f"{block}".encode() if is_first_version else f"{block} {checksum:08x}".encode())
+        """A block has been written. An older journal goes on in its own version."""
+        if self.version > 2:
+            self._append(_line({"region": _bounds(self._regions[block]), "checksum": f"{checksum:08x}"}))
+        else:
+            self._append(b"%d" % block if self.version == 1 else b"%d %08x" % (block, checksum))
 
     def _append(self, line: bytes) -> None:
         with self._file.open("ab") as file:
             file.write(line + b"\n")
 
-    def publish(self) -> None:
+    def publish(self, labels: Any) -> None:
         if not self.is_finished:
             self._refuse_other_contents()
+            if self.version > 2:
+                reads = [read for _, read in sorted(self._reads.items()) if read]
+                self.format.complete(self.data, json.dumps(reads, separators=(",", ":")), labels)
             self.format.seal(self.data)
             self._append(_WHOLE)
+            self._move_into_place()
+        self.format.announce(self.path)
+        self._clear()
+
+    def _move_into_place(self) -> None:
+        new_folders = [folder for folder in self.path.parents if not folder.exists()]
+        try:
             if self.path.is_dir():  # One rename cannot replace a directory.
                 self.path.rename(self._old)
             self.format.make_way(self.path)
             self.data.replace(self.path)
-        self.format.announce(self.path)
-        self._clear()
+        except PermissionError as error:
+            error.add_note(
+                "fe_slicing: The result is whole, but could not take its name. On Windows, delete any array that "
+                "still has the earlier result open. Then run again with resume=True."
+            )
+            raise
+        # The journal is removed next, so the new name must be on the disk first.
+        for folder in {self.path.parent, *(folder.parent for folder in new_folders)}:
+            sync_folder(folder)

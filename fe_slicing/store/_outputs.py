@@ -1,5 +1,6 @@
 """Refusing a place for an output where it would be lost, or would destroy an input."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -10,12 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._places import is_array
+from fe_slicing.backend._agreement import unequal
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.sources._locations import Location, Storage, is_from, is_zarr, on_disk, storage_of
+from fe_slicing.store._formats import format_for
 from fe_slicing.store._groups import folder_for
+from fe_slicing.store._keeping import check_can_keep
+from fe_slicing.store._marking import corner_values, shows_through
 
 
 class _Mapped(NamedTuple):
@@ -44,8 +50,8 @@ class _Side:
             self.sure = [location for location in self.sure if location.is_array]
 
 
-def check_outputs(owner: Any, outs: Mapping[Key, Any], data: Mapping[Key, Any], overwrite: bool, resume: bool) -> bool:
-    """Returns whether any of the arrays depends on the working directory. Warnings are issued once for each `owner`."""
+def check_outputs(outs: Mapping[Key, Any], data: Mapping[Key, Any], overwrite: bool, resume: bool) -> bool:
+    """Returns whether any of the arrays depends on the working directory."""
     taken = [
         _Side(f"the input {key!r}", leaf)
         for key, value in data.items()
@@ -55,39 +61,22 @@ def check_outputs(owner: Any, outs: Mapping[Key, Any], data: Mapping[Key, Any], 
     for key, out in outs.items():
         side = _Side(f"the output {key!r}", out)
         if not isinstance(out, Path):
-            _check_array(owner, key, side, resume)
-        for other in taken:
-            if _overlap(side, other):
-                raise SlicingError(
-                    f"The output {key!r} would be written over {other.name}. Give it a place of its own."
-                )
-        for other in taken:
-            if _may_overlap(side, other) and _has_contents(side, overwrite):
-                warn(
-                    owner,
-                    ("same bytes", side.name, other.name),
-                    f"store cannot tell whether {side.name} would be written over {other.name}, a "
-                    f"{type(other.value).__name__}, since one of them does not show where its data lies. Write to a "
-                    "path that does not exist yet, or pass the Zarr, HDF5 or NumPy arrays themselves.",
-                )
+            _check_array(key, side, resume)
+        same = next((other for other in taken if _overlap(side, other)), None)
+        same = same or next((other for other in taken if _hidden_overlap(side, other, overwrite)), None)
+        if same is not None:
+            raise SlicingError(f"The output {key!r} would be written over {same.name}. Give it a place of its own.")
         taken.append(side)
     return any(side.storage.has_relative_path for side in taken)
 
 
-def _check_array(owner: Any, key: Key, side: _Side, resume: bool) -> None:
+def _check_array(key: Key, side: _Side, resume: bool) -> None:
     out, kind = side.value, type(side.value).__name__
     backend = registry.find(out)
     if not hasattr(out, "__setitem__") or (backend is not None and not backend.mutable):
         raise TypeError(f"store writes to a path, or to an array that can be assigned to, but got a {kind}.")
     if resume:
         raise SlicingError("resume needs a journal, which only a path has. Give a .zarr or .npy path.")
-    if isinstance(out, np.memmap) and out.mode == "c":
-        warn(
-            owner,
-            ("copy on write", key),
-            f"The output {key!r} is mapped with mode 'c', so the result stays in memory, and {out.filename} is not "
-            "written. Open it with mode 'r+', or pass an ordinary array.",
-        )
     is_xarray = is_from(out, "xarray", "DataArray") or is_from(out, "xarray", "Variable")
     is_in_memory = is_xarray and isinstance(getattr(out, "variable", out)._data, np.ndarray)
     if (is_xarray or is_from(out, "dask.array", "Array")) and not is_in_memory and side.locations:
@@ -95,6 +84,7 @@ def _check_array(owner: Any, key: Key, side: _Side, resume: bool) -> None:
             f"The output {key!r} is a {kind} over stored data. Assigning to it changes a copy in memory, so nothing "
             "would be written. Give the stored array itself, such as zarr.open_array(path, mode='r+'), or a path."
         )
+    check_can_keep(key, getattr(out, "variable", out)._data if is_in_memory else out)
 
 
 def _overlap(a: _Side, b: _Side) -> bool:
@@ -109,12 +99,34 @@ def _overlap(a: _Side, b: _Side) -> bool:
     return any((x.holds(y) and (x.is_array or y.holds(x))) or (y.holds(x) and y.is_array) for x, y in pairs)
 
 
-def _may_overlap(out: _Side, other: _Side) -> bool:
-    if any(x.holds(y) for x, y in itertools.product(other.storage.locations, out.locations)):
-        return True  # It holds the name of the output, or of the group or file that it lies in.
-    if not other.storage.is_known:
-        return bool(out.locations) or not out.storage.is_known
-    return not out.storage.is_known and bool(other.locations)
+def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
+    """Where one of them does not show where its data lies, and the output has contents to lose, it is tried out."""
+    # It may hold the name of the output, or of the group or file that the output lies in.
+    has_name = any(x.holds(y) for x, y in itertools.product(other.storage.locations, side.locations))
+    if other.storage.is_known:
+        is_hidden = not side.storage.is_known and bool(other.locations)
+    else:
+        is_hidden = bool(side.locations) or not side.storage.is_known
+    out, source = side.value, other.value
+    if not (has_name or is_hidden) or not _has_cells(source) or not _has_contents(side, overwrite):
+        return False
+    if not isinstance(out, Path):
+        with contextlib.suppress(NotImplementedError):  # It can only be written.
+            return _has_cells(out) and shows_through(out, source)
+        return False
+    if not (kind := format_for(out)).holds_array(out) or not _has_cells(kind.open(out)):
+        return False
+    # An earlier result is to stay as it is until the new one is whole, so it is marked only if it looks like the input.
+    looks_alike = has_name or _are_alike(corner_values(kind.open(out)), corner_values(source))
+    return looks_alike and os.access(out, os.W_OK) and shows_through(kind.open(out, "r+"), source)
+
+
+def _has_cells(array: Any) -> bool:
+    return is_array(array) and 0 not in shape_of(array) and dtypes.kind(dtype_of(array)) != "O"
+
+
+def _are_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and not unequal(np.sort(a), np.sort(b)).any()
 
 
 def _has_contents(side: _Side, overwrite: bool) -> bool:

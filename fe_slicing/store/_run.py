@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,19 +24,20 @@ from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._locations import pinned
 from fe_slicing.store._blocks import Blocks, Owned
 from fe_slicing.store._budget import Budget, Sizes
+from fe_slicing.store._checksums import checksum
+from fe_slicing.store._coordinates import check_storable
 from fe_slicing.store._drafts import Drafts
+from fe_slicing.store._inputs import Inspector
 from fe_slicing.store._journal import FORMAT, VERSION, Journal
+from fe_slicing.store._keeping import Rounding, check_rounding
 from fe_slicing.store._labelled import labels_of
+from fe_slicing.store._limits import check_path
 from fe_slicing.store._outputs import check_outputs
-from fe_slicing.store._resuming import (
-    forget_damaged,
-    input_samples,
-    plan_record,
-    resumed_sizes,
-    warn_of_changes,
-)
+from fe_slicing.store._plans import plan_record
+from fe_slicing.store._resuming import Probed, SameJob, argument_record, check_plan, forget_damaged, resumed_sizes
 from fe_slicing.store._splits import check_streaming
-from fe_slicing.store._writers import ArrayWriter, FileWriter, Work, Written, checksum
+from fe_slicing.store._weights import Weights
+from fe_slicing.store._writers import ArrayWriter, FileWriter, Work, Written
 
 _FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
 
@@ -46,17 +48,14 @@ def store(
     registry.refuse_under_tracing("store", dict(data))
     is_several = isinstance(out, Mapping | tuple | list) and not hasattr(out, "shape")
     given: dict[Key, Any] = nest.children(out) if is_several else {0: out}
-    outs = {
-        key: local_path(place, _FOR_A_URL) if isinstance(place, str | os.PathLike) else pinned(place)
-        for key, place in given.items()
-    }
+    outs = {key: _place(place) for key, place in given.items()}
     slicers = function.slicers_for(data)
     labelling = partial(labels_of, slicers=slicers, data=data)
     slicers, data = unwrapped(slicers, data)
     check_streaming(slicers, is_stored=True)
     cut = {key for slicer in slicers for key in slicer.cuts}
     data = {key: nest.map_leaves(pinned, value) if key in cut else value for key, value in data.items()}
-    has_relative_path = check_outputs(function, outs, data, overwrite, resume)
+    has_relative_path = check_outputs(outs, data, overwrite, resume)
     blocks = Blocks(
         function, slicers, data, list(outs) or [0], working_directory() if has_relative_path else None, budget
     )
@@ -69,26 +68,43 @@ def store(
         }
         for journal in journals.values():
             journal.declare()
-        sizes, slab_bytes, arrays = _prepare(blocks, outs, journals, budget, client is not None, labelling)
-        everything, unfinished = blocks.divided(sizes), {key: j for key, j in journals.items() if not j.is_finished}
-        writers = {**arrays, **{key: FileWriter(j.format, j.data) for key, j in unfinished.items()}}
-        drafts = {
-            key: unfinished[key].drafts
-            if key in unfinished
-            else Drafts(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            for key in blocks.renumbered
-            if key in writers and len(everything) > 1
+        weights = Weights([function.fn, slicers, data] if journals else [])
+        probed = _probe(blocks, outs)
+        labels = labelling(blocks)
+        arrays = {
+            key: ArrayWriter(key, place, blocks.targets[key], labels.get(key), function.workers)
+            for key, place in outs.items()
+            if key not in journals
         }
-        _run_missing(Work(blocks, writers, list(drafts)), everything, unfinished, drafts, slab_bytes, client, pack)
-        for key, own in drafts.items():
-            _write_renumbered(blocks, key, everything, own, writers[key], unfinished.get(key))
-        for journal in journals.values():
-            journal.publish()
+        plan = _checked_plan(blocks, journals, labels)
+        sizes, slab_bytes = _sizes(blocks, journals, arrays, budget, client is not None)
+        everything = blocks.divided(sizes)
+        if journals:
+            inspector = Inspector(budget, blocks.directory, function)
+            now = {
+                "block": list(sizes),
+                "arguments": argument_record(blocks, inspector),
+                "weights": weights.checksums(),
+            }
+            damaged = _check_earlier_work(
+                blocks, everything, journals, SameJob(blocks, everything, inspector, now, probed)
+            )
+            _open_journals(blocks, journals, damaged, plan, now, labels)
+        _write_all(blocks, everything, journals, arrays, slab_bytes, client, pack)
+        for key, journal in journals.items():
+            journal.publish(labels.get(key))
     opened = {
-        key: journals[key].format.result(journals[key].path) if key in journals else place
+        key: journals[key].format.result(journals[key].path, labels.get(key)) if key in journals else place
         for key, place in given.items()
     }
     return nest.rebuilder(out)(opened) if is_several else opened[0]
+
+
+def _place(given: Any) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        return pinned(given)
+    check_path(path := local_path(given, _FOR_A_URL))
+    return path
 
 
 def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[Any], bytes]:
@@ -113,52 +129,102 @@ def _packer(client: Any, blocks: Blocks, outs: Mapping[Key, Any]) -> Callable[[A
     return pack
 
 
-def _prepare(
-    blocks: Blocks,
-    outs: Mapping[Key, Any],
-    journals: Mapping[Key, Journal],
-    memory: int,
-    is_on_cluster: bool,
-    labelling: Callable[[Blocks], dict[Key, Any]],
-) -> tuple[Sizes, int, dict[Key, ArrayWriter]]:
-    """Learn the outputs, choose the blocks and the size of slabs, and have every journal ready for them."""
-    samples = input_samples(blocks) if journals else {}
+def _probe(blocks: Blocks, outs: Mapping[Key, Any]) -> Probed:
     probed = blocks.probe()
     if blocks.targets.keys() != outs.keys():
         raise SlicingError(
             f"The outputs are {list(blocks.targets)} (a bare output is 0), but store was given a place for "
             f"{list(outs)}. Give a dict with a path or an array for each."
         )
-    labels = labelling(blocks)
-    arrays = {
-        key: ArrayWriter(key, out, blocks.targets[key], labels.get(key), blocks.function.workers)
-        for key, out in outs.items()
-        if key not in journals
-    }
-    plan = plan_record(blocks, labels)
+    return probed
+
+
+def _checked_plan(
+    blocks: Blocks, journals: Mapping[Key, Journal], labels: Mapping[Key, Any]
+) -> dict[Key, dict[str, str]]:
+    """The plan that each journal records. One that has an earlier job must have the same."""
+    shared = plan_record(blocks, labels) if journals else {}
+    plans = {key: {**shared, "this output": repr(key)} for key in journals}
+    for key, journal in journals.items():
+        if key in labels and journal.path.suffix != ".npy":
+            check_storable(key, labels[key])
+        if journal.record is not None:
+            check_plan(journal, journal.record, plans[key], blocks)
+    return plans
+
+
+def _sizes(
+    blocks: Blocks, journals: Mapping[Key, Journal], arrays: Mapping[Key, ArrayWriter], memory: int, is_on_cluster: bool
+) -> tuple[Sizes, int]:
+    """The size of the blocks, and the bytes of a slab."""
     budget = Budget(blocks, max((writer.working_bytes() for writer in arrays.values()), default=0), memory)
-    if (sizes := resumed_sizes(plan, journals, budget, memory)) is None:
+    if (sizes := resumed_sizes(journals, budget, memory)) is None:
         columns = [writer.units(blocks.targets[key]) for key, writer in arrays.items() if is_on_cluster]
         units = [math.lcm(*(column[n] for column in columns)) for n in range(len(blocks.splits))]
         # A kill loses the blocks under way, and a cluster needs many to keep its workers evenly busy.
         sizes = budget.choose(memory, 1 / 32 if is_on_cluster else 1 / 10 if journals else 1, units)
-    for key, journal in journals.items():
-        target = blocks.targets[key]
-        if journal.record is not None and not journal.is_finished:
-            regions = list(map(target.region, blocks.divided(sizes)))
-            damaged = journal.drafts.take_up(len(regions))
-            if damaged := damaged + (forget_damaged(journal, regions) if journal.done or journal.drafts.done else 0):
-                logger.warning("%d blocks of %s were damaged, and will be done again.", damaged, journal.path)
-        if journal.done or journal.drafts.done or journal.is_finished:
-            warn_of_changes(blocks, key, journal, samples, probed)
-            continue
-        block = list(target.shape)
-        for (axis, _, step, _), size in zip(target.tracks, sizes, strict=True):
-            block[axis] = size * step
-        record = {"format": FORMAT, "version": VERSION, "plan": {**plan, "this output": repr(key)}}
-        journal.start({**record, "block": list(sizes), "samples": samples}, target, block, labels.get(key))
     budget.adopt(sizes, memory)
-    return sizes, budget.slab_bytes(sizes, memory), arrays
+    return sizes, budget.slab_bytes(sizes, memory)
+
+
+def _check_earlier_work(
+    blocks: Blocks, everything: Sequence[Owned], journals: Mapping[Key, Journal], same_job: SameJob
+) -> dict[Key, int]:
+    """Refuse work that another job did. Returns how many blocks of each output are damaged."""
+    damaged = {}
+    for key, journal in journals.items():
+        regions = list(map(blocks.targets[key].region, everything))
+        damaged[key] = journal.divide(regions) + (forget_damaged(journal, regions) if journal.done else 0)
+        if journal.record is not None and journal.usable():
+            same_job.check(key, journal, journal.record)
+    return damaged
+
+
+def _open_journals(
+    blocks: Blocks,
+    journals: Mapping[Key, Journal],
+    damaged: Mapping[Key, int],
+    plans: Mapping[Key, Mapping[str, str]],
+    now: Mapping[str, Any],
+    labels: Mapping[Key, Any],
+) -> None:
+    """Have each unfinished journal ready for more blocks."""
+    for key, journal in ((key, journal) for key, journal in journals.items() if not journal.is_finished):
+        if damaged[key]:
+            logger.warning("%d blocks of %s were damaged, and will be done again.", damaged[key], journal.path)
+        if journal.usable():
+            journal.go_on()
+        else:
+            block = list((target := blocks.targets[key]).shape)
+            for (axis, _, step, _), size in zip(target.tracks, now["block"], strict=True):
+                block[axis] = size * step
+            record = {"format": FORMAT, "version": VERSION, "plan": plans[key], **now}
+            journal.start(record, target, block, labels.get(key))
+        blocks.notes_reads |= journal.version > 2
+
+
+def _write_all(
+    blocks: Blocks,
+    everything: Sequence[Owned],
+    journals: Mapping[Key, Journal],
+    arrays: Mapping[Key, ArrayWriter],
+    slab_bytes: int,
+    client: Any,
+    pack: Callable[[Any], bytes] | None,
+) -> None:
+    unfinished = {key: journal for key, journal in journals.items() if not journal.is_finished}
+    writers = {**arrays, **{key: FileWriter(own.format, own.data) for key, own in unfinished.items()}}
+    with contextlib.ExitStack() as stack:
+        drafts = {
+            key: unfinished[key].drafts
+            if key in unfinished
+            else Drafts(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            for key in blocks.renumbered
+            if key in writers and len(everything) > 1
+        }
+        _run_missing(Work(blocks, writers, list(drafts)), everything, unfinished, drafts, slab_bytes, client, pack)
+        for key, own in drafts.items():
+            _write_renumbered(blocks, key, everything, own, writers[key], unfinished.get(key))
 
 
 def _run_missing(
@@ -170,7 +236,7 @@ def _run_missing(
     client: Any,
     pack: Callable[[Any], bytes] | None,
 ) -> None:
-    blocks = work.blocks
+    blocks, roundings = work.blocks, dict[Key, list[Rounding]]()
     kept = [
         drafts[key].done if key in drafts else unfinished[key].done if key in unfinished else () for key in work.writers
     ]
@@ -181,18 +247,36 @@ def _run_missing(
     ) as show:
 
         def on_done(number: int, written: Written) -> None:
+            for key, values in written.unwritten.items():
+                work.write_one(key, blocks.targets[key].region(everything[number]), values, written)
+            for journal in unfinished.values():
+                journal.note_read(number, written.read)
             for key, draft in written.drafts.items():
                 drafts[key].save(number, draft)
             for key, value in written.checksums.items():
                 unfinished[key].note(number, value)
+            for key, rounding in written.roundings.items():
+                roundings.setdefault(key, []).append(rounding)
             show(next(done))
 
         if pack is not None and missing:
             from fe_slicing.store._cluster import run_on_cluster
 
-            run_on_cluster(client, pack(work), missing, on_done, blocks.function)
+            run_on_cluster(client, pack(_for_cluster(work, client)), missing, on_done, blocks.function)
         else:
             work.run_here(missing, slab_bytes, on_done)
+    for key, own in roundings.items():
+        check_rounding(key, own)
+
+
+def _for_cluster(work: Work, client: Any) -> Work:
+    """The blocks of a mapped file share pages, which a network file system does not keep alike on several machines."""
+    from fe_slicing.store._shipping import shares_our_machine
+
+    mapped = [key for key, writer in work.writers.items() if writer.is_mapped]
+    if not mapped or shares_our_machine(client):
+        return work
+    return replace(work, writers={k: own for k, own in work.writers.items() if k not in mapped}, handed_back=mapped)
 
 
 def _write_renumbered(

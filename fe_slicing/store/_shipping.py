@@ -7,7 +7,8 @@ import os
 import socket
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,10 @@ def _process() -> tuple[str, int]:
 
 def shares_our_process(client: Any) -> bool:
     return {tuple(found) for found in client.run(_process).values()} == {_process()}
+
+
+def shares_our_machine(client: Any) -> bool:
+    return {host for host, _ in client.run(_process).values()} == {_process()[0]}
 
 
 def _is_whole_memmap(x: Any) -> bool:
@@ -49,6 +54,25 @@ def check_readable(array: Any) -> None:
 
 def _open_hdf5(filename: str, name: str) -> Any:
     return importlib.import_module("h5py").File(filename, "r")[name]
+
+
+def _found(root: Path) -> Path:
+    """Zarr would read a missing folder as empty chunks, and would make it anew to write."""
+    if not root.exists():
+        raise SlicingError(
+            f"The worker on {socket.gethostname()} cannot find {root}. Put the array where every worker reaches it by "
+            "that path."
+        )
+    return root
+
+
+class _Root(NamedTuple):
+    """The folder of a store, which a worker looks for as it unpickles it."""
+
+    path: Path
+
+    def __reduce__(self) -> Any:
+        return _found, (self.path,)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[name-defined]
@@ -93,7 +117,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[name-defined]
                 "which is empty. Put the array where they all can reach it."
             )
         if is_from(store, "zarr.storage", "LocalStore"):
-            return object.__new__, (type(store),), {**vars(store), "root": store.root.absolute()}
+            return object.__new__, (type(store),), {**vars(store), "root": _Root(store.root.absolute())}
         return NotImplemented
 
 

@@ -1,7 +1,6 @@
 """Where a block's values go: to a file that `store` manages, or to an array of the caller's."""
 
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,11 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.sources._chunks import in_whole_chunks
 from fe_slicing.sources._locations import is_zarr
 from fe_slicing.store._blocks import Blocks, Owned, Results, Target
+from fe_slicing.store._checksums import checksum
 from fe_slicing.store._drafts import Draft
 from fe_slicing.store._formats import Format
+from fe_slicing.store._inputs import Read
+from fe_slicing.store._keeping import Rounding, check_kept, converted, is_sure_to_keep
 
 _MOST_ENCODED_BYTES = 1 << 22
 # To write any part of a chunk or shard, Zarr holds it as read, decoded, changed, and encoded.
@@ -26,14 +28,21 @@ _COPIES_OF_A_CHUNK = 4
 
 
 class Written(NamedTuple):
-    """What is to be noted of one block: the checksums of its files' values, and the drafts that were not written."""
+    """What is to be noted of one block.
+
+    Attributes:
+        checksums: Of the values that went to files.
+        drafts: The outputs whose ids are still to be renumbered.
+        unwritten: The outputs that only the calling process may write.
+        roundings: What the caller's arrays of narrower floats lost.
+        read: What the block read of the inputs.
+    """
 
     checksums: dict[Key, int]
     drafts: dict[Key, Draft]
-
-
-def checksum(values: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    unwritten: dict[Key, np.ndarray]
+    roundings: dict[Key, Rounding]
+    read: Read
 
 
 @dataclass(frozen=True)
@@ -44,10 +53,15 @@ class FileWriter:
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
         self.format.write(self.data, index, values)
 
+    @property
+    def is_mapped(self) -> bool:
+        return self.format.is_mapped
+
 
 class ArrayWriter:
     def __init__(self, key: Key, array: Any, target: Target, labels: Any, workers: int) -> None:
         self._key, self._array, self._workers = key, array, workers
+        self.is_mapped = isinstance(array, np.memmap)
         self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
         dims = getattr(array, "dims", None)
         if labels is not None and isinstance(dims, tuple) and dims != labels.dims and set(dims) == set(labels.dims):
@@ -65,28 +79,17 @@ class ArrayWriter:
                 "with `finish`."
             )
 
-    def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
-        if self._dtype not in (values.dtype.name, "bfloat16"):
-            with np.errstate(all="ignore"):
-                cast = values.astype(self._dtype)
-                is_exact = dtypes.is_exact(values.dtype.name)
-                fits = (
-                    (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
-                    if is_exact
-                    else np.isfinite(cast) == np.isfinite(values)
-                )
-            if not fits.all():
-                raise SlicingError(
-                    f"The output {self._key!r} has the value {values[~fits][0]}, which its {self._dtype} array "
-                    "cannot hold. Give a wider one."
-                )
-            values = cast
-        if not is_zarr(self._array):
-            self._array[index] = Place.of(self._array).put(values)
-            return
-        box = [range(part.start, part.stop) for part in index]
-        for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, self._encoded_bytes):
-            self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
+    def write(self, index: tuple[slice, ...], values: np.ndarray) -> Rounding | None:
+        values, rounding = converted(self._key, values, self._dtype)
+        if is_zarr(self._array):
+            box = [range(part.start, part.stop) for part in index]
+            for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, self._encoded_bytes):
+                self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
+            return rounding
+        self._array[index] = Place.of(self._array).put(values)
+        if not is_sure_to_keep(self._array):
+            check_kept(self._key, self._array, index, values)
+        return rounding
 
     @property
     def _chunks(self) -> tuple[int, ...]:
@@ -117,11 +120,15 @@ class ArrayWriter:
 
 @dataclass(frozen=True)
 class Work:
-    """All that is needed to compute and write any block. The outputs in `drafted` are handed back instead."""
+    """All that is needed to compute and write any block.
+
+    The outputs in `drafted` are handed back as drafts, and those in `handed_back` as they are.
+    """
 
     blocks: Blocks
     writers: Mapping[Key, Any]
     drafted: Sequence[Key]
+    handed_back: Sequence[Key] = ()
 
     def run_here(
         self, blocks: Sequence[tuple[int, Owned]], slab_bytes: int, on_done: Callable[[int, Written], None]
@@ -136,15 +143,21 @@ class Work:
         self.blocks.compute_each(blocks, slab_bytes, write)
 
     def write(self, owned: Owned, results: Results) -> Written:
-        written = Written({}, {})
+        written = Written({}, {}, {}, {}, results.read)
         for key, target in self.blocks.targets.items():
             index, values = target.region(owned), self.blocks.taken(key, owned, results)
-            values, writer = values.astype(target.dtype, copy=False), self.writers.get(key)
+            values = values.astype(target.dtype, copy=False)
             if key in self.drafted:
                 written.drafts[key] = Draft.of(values, results.tables.pop(key, {}))
-                continue
-            if values.size and writer is not None:
-                writer.write(index, values)
-            if isinstance(writer, FileWriter):
-                written.checksums[key] = checksum(values)
+            elif key in self.handed_back:
+                written.unwritten[key] = values
+            else:
+                self.write_one(key, index, values, written)
         return written
+
+    def write_one(self, key: Key, index: tuple[slice, ...], values: np.ndarray, written: Written) -> None:
+        writer = self.writers.get(key)
+        if values.size and writer is not None and (rounding := writer.write(index, values)) is not None:
+            written.roundings[key] = rounding
+        if isinstance(writer, FileWriter):
+            written.checksums[key] = checksum(values)

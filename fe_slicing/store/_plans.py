@@ -1,0 +1,178 @@
+"""The plan of a job as text, and whether an earlier job's plan gives the same result."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
+from fe_slicing.config._arguments import Key
+from fe_slicing.config._traceable import arguments_of, defaults_of, describe
+from fe_slicing.geometry._boxes import boxes_of, may_overlap
+from fe_slicing.geometry._footprints import footprints
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._plan import Plan, input_shape, plans_by_level
+from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
+from fe_slicing.store._blocks import Blocks
+from fe_slicing.store._checksums import checksum, disjoint
+from fe_slicing.store._inputs import named_leaves
+from fe_slicing.store._labelled import labels_in_words
+
+# Giving one of these by name leaves the result as it is with None.
+_MEANINGS_OF_NONE = {"pad_mode": "'cover'", "threshold": "0.5"}
+
+
+def _levels(blocks: Blocks) -> dict[str, KeyedSlicer]:
+    return {f"slicer {n}": own for n, own in enumerate(level for top in blocks.slicers for level in top.cutters())}
+
+
+def plan_record(blocks: Blocks, labels: Mapping[Key, Any]) -> dict[str, str]:
+    """All that decides which values go where, apart from the model and the data, as readable text."""
+    record = {}
+    for title, level in _levels(blocks).items():
+        record[title] = level.name
+        record.update({f"{title}'s {name}": _text(name, value) for name, value in arguments_of(level.slicer).items()})
+    for number, own in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
+        if sums := [boxes_of(plan).checksum() for plan in own.plans if grid_of(plan) is None]:
+            record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
+    if blocks.kept is not None:
+        record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.kept):08x}"
+    for name, _, leaf in named_leaves(blocks.data, blocks.cut_keys):
+        record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {tuple(map(int, shape_of(leaf)))}"
+    record.update(
+        {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
+    )
+    record.update({f"the labels of output {key!r}": labels_in_words(own) for key, own in labels.items()})
+    return record
+
+
+def _text(name: str, value: Any) -> str:
+    return _stable(nest.map_leaves(_summed, value) if name == "unslice_mode" else value)
+
+
+def _summed(weights: Any) -> Any:
+    if not is_array(weights):
+        return weights
+    return f"weights of shape {shape_of(weights)} with checksum {checksum(np.array(to_number(weights), '<f4')):08x}"
+
+
+def _stable(value: Any) -> str:
+    """Text that is the same in every process, and for a list as for a tuple."""
+    if callable(value):
+        return "a function"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key!r}: {_stable(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, np.ndarray | np.generic):
+        return _stable(value.tolist())
+    if isinstance(value, list | tuple | range | set):
+        items = map(_stable, value)
+        return "(" + ", ".join(sorted(items) if isinstance(value, set) else items) + ")"
+    return repr(int(value)) if isinstance(value, float) and value.is_integer() else describe(value)
+
+
+def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -> list[str]:
+    """How the plan differs from the one in an earlier job's record, in ways that can change the result."""
+    then, harmless = record["plan"], set()
+    for title, level in _levels(blocks).items():
+        arguments, defaults = arguments_of(level.slicer), defaults_of(level.slicer)
+        for name in arguments:
+            entry, text = f"{title}'s {name}", _text(name, arguments[name])
+            if entry not in then:  # The class did not have that argument yet.
+                is_same = name in defaults and text == _stable(defaults[name])
+            else:
+                is_same = _means_the_same(name, then[entry], arguments, record["version"], blocks)
+            harmless |= {entry} if is_same else set()
+    return [
+        f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
+        for name in {**then, **now}
+        if then.get(name) != now.get(name) and name not in harmless
+    ]
+
+
+def _means_the_same(name: str, then: str, arguments: Mapping[str, Any], version: int, blocks: Blocks) -> bool:
+    """`missing_arguments` judges the cases in which leaving an argument out changes the result."""
+    value = arguments[name]
+    if name == "unslice_mode":
+        if value is None or then == "None":
+            is_averaged = {then, _text(name, value)} == {"None", "'avg'"}
+            return is_averaged and (value is None or not any(map(dtypes.is_exact, blocks.model_dtypes.values())))
+        return version < 3 and _spells_out(name, value, then, lambda key: "avg", blocks)
+    if name == "fill":
+        return _spells_out(name, value, then, lambda key: _old_fill(arguments, key) if version < 3 else 0, blocks)
+    return {then, _text(name, value)} == {"None", _MEANINGS_OF_NONE.get(name)}
+
+
+def _spells_out(name: str, value: Any, then: str, default: Callable[[Key], Any], blocks: Blocks) -> bool:
+    """Whether `value` is the earlier argument, with the defaults that the earlier job had written out."""
+    unset = "None" if name == "fill" else "'avg'"
+    if not isinstance(value, Mapping):
+        return then == unset and all(_text(name, value) == _stable(default(key)) for key in blocks.targets)
+    own = {k: item for k, item in value.items() if f"{k!r}: " in then or _text(name, item) != _stable(default(k))}
+    return (_text(name, own) if own else unset) == then
+
+
+def _old_fill(arguments: Mapping[str, Any], key: Key) -> Any:
+    return _for_key(arguments.get("pad_val"), key) or 0
+
+
+def _for_key(value: Any, key: Key) -> Any:
+    return value.get(key, value.get((key,))) if isinstance(value, Mapping) else value
+
+
+def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str]:
+    """What the slicers must be given by name, so that they go on as the earlier job began.
+
+    Before version 3 of the journal, integers were averaged by default, and `fill` defaulted to `pad_val`.
+    """
+    then, is_old = record["plan"], record["version"] < 3
+    titles = {id(level.slicer): title for title, level in _levels(blocks).items()}
+    for top, plan in zip((top for top in blocks.slicers if top.cuts_any(blocks.data)), blocks.plans, strict=True):
+        keys = [key for key in blocks.targets if blocks.owners[key] is top]
+        for level, plans in zip(top.cutters(), plans_by_level(plan), strict=True):
+            arguments, title = arguments_of(level.slicer), titles[id(level.slicer)]
+            mode = then.get(f"{title}'s unslice_mode", "None")
+            if mode == "'avg'" or (is_old and mode.startswith("{")):
+                blends = level is top.cutters()[-1] and any(map(may_overlap, plans))
+                unset = [key for key in keys if _for_key(arguments.get("unslice_mode"), key) is None]
+                if averaged := [key for key in unset if _was_averaged(then, key, blends, blocks)]:
+                    yield _step(level, "unslice_mode", dict.fromkeys(averaged, "avg"), keys)
+            if is_old and level.is_tiling and "fill" in arguments:
+                fills = {key: _old_fill(arguments, key) for key in keys if _for_key(arguments["fill"], key) is None}
+                if (fills := {key: fill for key, fill in fills.items() if fill != 0}) and _may_fill(plans, blocks):
+                    yield _step(level, "fill", fills, keys)
+
+
+def _was_averaged(then: Mapping[str, str], key: Key, blends: bool, blocks: Blocks) -> bool:
+    """Whether the earlier job made floats of what are now integers. A `finish` may hide that from the dtype."""
+    was_float = then.get(f"output {key!r}", "").startswith("float")
+    is_hidden = blends and dtypes.is_exact(blocks.model_dtypes.get(key, "object"))
+    return is_hidden or (was_float and dtypes.is_exact(blocks.targets[key].dtype))
+
+
+def _may_fill(plans: list[Plan], blocks: Blocks) -> bool:
+    if any(level.skips for level in skippers_among(blocks.slicers)):
+        return True
+    return (blocks.kept is not None and not blocks.kept.all()) or any(map(_has_gaps, plans))
+
+
+def _has_gaps(plan: Plan) -> bool:
+    if (grid := grid_of(plan)) is None:
+        covered = disjoint(footprints(plan, np.arange(len(plan)), shape := input_shape(plan), [True]), shape)
+        return covered != [[[0, length] for length in shape]]
+    for axis in grid.axes.values():
+        stops = [axis.start(n) + axis.size(n) for n in range(axis.count)]
+        if stops[-1] < axis.length or any(axis.start(n) > stop for n, stop in enumerate(stops[:-1], 1)):
+            return True
+    return False
+
+
+def _step(level: KeyedSlicer, name: str, values: Mapping[Key, Any], keys: list[Key]) -> str:
+    given = arguments_of(level.slicer).get(name)
+    if isinstance(given, Mapping):
+        return f"{level.name} the entries {dict(values)} in {name}"
+    is_for_all = len(values) == len(keys) and len(set(map(repr, values.values()))) == 1
+    value = next(iter(values.values())) if is_for_all or name == "unslice_mode" else dict(values)
+    return f"{level.name} {name}={value!r}"

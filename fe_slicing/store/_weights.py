@@ -1,0 +1,154 @@
+"""Finding the weights that a function uses, wherever it keeps its models, and telling whether they have changed."""
+
+import functools
+import inspect
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fe_slicing import nest
+from fe_slicing.backend._weights import may_have_weights, opened_model, values_of
+from fe_slicing.sources._locations import is_dead_end, is_users, is_users_module
+from fe_slicing.store._checksums import checksum
+
+_MOST_OBJECTS = 200_000
+_MOST_ITEMS = 10_000  # A longer list or dict holds data, not layers.
+_LARGEST_STATE = 1 << 12  # Counters and running totals have fewer cells than this.
+_PLAIN = (str, bytes, int, float, complex, type(None), np.ndarray, np.generic)
+
+
+class Weights:
+    """The weights that can be reached from `roots`. Make it before the model's first call.
+
+    Small tensors that the first call changes, such as counters, are the model's state and not its weights.
+    """
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
+        self._small_before = {_checksum(weight) for weight in _Search(roots).weights() if _is_small(weight)}
+
+    def checksums(self) -> list[str]:
+        """One for each tensor, after the model's first call, in which it may have built itself."""
+        found = ((_checksum(weight), _is_small(weight)) for weight in _Search(self._roots).weights())
+        before = self._small_before
+        return sorted(own for own, is_small in found if not is_small or not before or own in before)
+
+
+def replaced_weights(then: Sequence[str], now: Sequence[str]) -> int:
+    """How many tensors have given way to others. Finding more of them, or fewer, does not show another model."""
+    return min((Counter(then) - Counter(now)).total(), (Counter(now) - Counter(then)).total())
+
+
+def _is_small(weight: Any) -> bool:
+    return math.prod(weight.shape) < _LARGEST_STATE
+
+
+def _checksum(weight: Any) -> str:
+    """Of float32, so that a model that was widened to float64 is the same model."""
+    values = values_of(weight)
+    with np.errstate(all="ignore"):
+        return f"{checksum(values.astype('float32') if values.dtype == 'float64' else values):08x}"
+
+
+class _Search:
+    """Follows what a function can use: its closure and defaults, and the globals and attributes that it names.
+
+    The code of libraries is not read, so all attributes of their objects are followed. None of the objects' own code
+    runs, as it would for a property.
+    """
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._waiting = deque(roots if may_have_weights() else ())
+        self._seen: dict[int, Any] = {}  # Each is held, or its id could pass to another object.
+        self._names = {"__call__", "__wrapped__"}
+        self._holders: list[tuple[Any, set[str]]] = []  # The user's objects, with the names tried on each.
+
+    def weights(self) -> list[Any]:
+        found: dict[int, Any] = {}
+        while (self._waiting or self._follow_names()) and len(self._seen) < _MOST_OBJECTS:
+            item = self._waiting.popleft()
+            if id(item) in self._seen or issubclass(type(item), _PLAIN):
+                continue
+            self._seen[id(item)] = item
+            weights, parts = opened_model(item) or ([], self._parts(item))
+            found.update((id(weight), weight) for weight in weights)
+            self._waiting.extend(parts)
+        return list(found.values())
+
+    def _follow_names(self) -> bool:
+        """Returns whether that led anywhere."""
+        for holder, tried in self._holders:
+            self._waiting.extend(_attribute(holder, name) for name in sorted(self._names - tried))
+            tried |= self._names
+        return bool(self._waiting)
+
+    def _parts(self, item: Any) -> list[Any]:
+        kind = type(item)
+        if kind is FunctionType:
+            return self._parts_of_function(item)
+        if kind is MethodType:
+            return [item.__func__, item.__self__]
+        if issubclass(kind, functools.partial):
+            return [item.func, item.args, item.keywords]
+        if issubclass(kind, property | staticmethod | classmethod):
+            return [item.fget if issubclass(kind, property) else item.__func__]
+        if issubclass(kind, dict | list | tuple):
+            return [] if len(item) > _MOST_ITEMS else list(dict.values(item) if issubclass(kind, dict) else item)
+        is_namespace = issubclass(kind, ModuleType | type)
+        home = item.__name__ if kind is ModuleType else item.__module__ if issubclass(kind, type) else kind.__module__
+        if is_users_module(home):
+            self._holders.append((item, set()))
+            return list(nest.children(item).values()) if not is_namespace and _is_pytree(item) else []
+        if is_namespace or is_dead_end(item):
+            return []
+        if (wrapped := _attribute(item, "__wrapped__")) is not None:  # A compiled function also holds its caches.
+            return [wrapped]
+        return list(_attributes(item))
+
+    def _parts_of_function(self, function: Any) -> list[Any]:
+        parts = [function.__defaults__, function.__kwdefaults__, vars(function).get("__wrapped__")]
+        parts += [_contents(cell) for cell in function.__closure__ or ()]
+        if is_users(function):
+            self._names.update(names := sorted(set(_names_in(function.__code__))))
+            parts += [function.__globals__.get(name) for name in names]
+        return parts
+
+
+def _is_pytree(item: Any) -> bool:
+    """A library may be handed such an object, and use fields that the user's code never names."""
+    return nest.is_nest(item) and not callable(item)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been set yet.
+        return None
+
+
+def _attribute(item: Any, name: str) -> Any:
+    found = inspect.getattr_static(item, name, None)
+    if type(found) is not MemberDescriptorType:
+        return found
+    try:
+        return found.__get__(item)
+    except (AttributeError, TypeError):  # The slot is empty, or `item` is the class.
+        return None
+
+
+def _attributes(item: Any) -> Iterator[Any]:
+    try:
+        yield from list(object.__getattribute__(item, "__dict__").values())
+    except AttributeError:
+        yield from (_attribute(item, name) for name in getattr(type(item), "__slots__", ()))
