@@ -111,7 +111,7 @@ class Inspector:
             return self.in_words(value.to_numpy())
         if isinstance(value, np.ma.MaskedArray):
             return self.in_words((value.filled(), np.ma.getmaskarray(value)))
-        if not is_array(value) and hasattr(type(value), "__array__"):
+        if not is_array(value) and any(hasattr(type(value), name) for name in ("__array__", "__array_interface__")):
             value = np.asarray(value)
         # Any other object may hold a cache or a counter. Only its effect on the result can be checked.
         return self._array_in_words(value) if is_array(value) else "an object"
@@ -126,8 +126,12 @@ class Inspector:
         shape, running = tuple(map(int, shape_of(array))), 0
         if dtype_of(array).startswith("key<"):  # JAX's random keys have no values that NumPy can take.
             return _summed("random key", repr(array))
-        for _, _, values in read_in_strips(array, [list(map(range, shape))], self.memory, self.directory, self.owner):
-            running = checksum(values, running)
+        parts = read_in_strips(array, [list(map(range, shape))], self.memory, self.directory, self.owner)
+        try:
+            for _, _, values in parts:
+                running = checksum(values, running)
+        except (TypeError, NotImplementedError):  # It is not cut, so it need not take slices, or give NumPy values.
+            return f"{dtype_of(array)} of shape {shape}"
         return f"{dtype_of(array)} of shape {shape} with checksum {running:08x}"
 
 

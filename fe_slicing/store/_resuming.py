@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fe_slicing import nest
 from fe_slicing._files import back_in
+from fe_slicing.backend._places import is_tensor_like
 from fe_slicing.config._arguments import Key
+from fe_slicing.config._traceable import arguments_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.slicer._keys import mask_keys
 from fe_slicing.store._blocks import Blocks, Owned
@@ -18,9 +21,10 @@ from fe_slicing.store._journal import Journal
 from fe_slicing.store._parts import Written
 from fe_slicing.store._plans import changes, missing_arguments
 from fe_slicing.store._repeating import first_changed
-from fe_slicing.store._weights import replaced_weights
+from fe_slicing.store._weights import Weights, replaced_weights
 
 Probed = tuple[Owned, Mapping[Key, np.ndarray]]
+_STATE = "changed by the model"
 _START_AGAIN = "pass overwrite=True, without resume, to start again"
 
 
@@ -28,10 +32,29 @@ def _refusal(journal: Journal, cause: str, remedy: str = "Restore that") -> Slic
     return SlicingError(f"Cannot resume {journal.path}, because {cause}. {remedy}, or {_START_AGAIN}.")
 
 
-def argument_record(blocks: Blocks, inspector: Inspector) -> dict[str, str]:
-    """The arguments that are not noted box by box. A mask counts by the pieces that it keeps, which the plan has."""
-    left_out = {*blocks.boxed_keys, *mask_keys(blocks.slicers)}
-    return {f"input {key!r}": inspector.in_words(value) for key, value in blocks.data.items() if key not in left_out}
+class Identity:
+    """The arguments and the weights of a job, as a journal records them. Make it before the model's first call.
+
+    Inputs that are noted box by box are left out. So is a mask, which counts by the pieces that it keeps.
+    """
+
+    def __init__(self, blocks: Blocks, inspector: Inspector) -> None:
+        left_out = {*blocks.boxed_keys, *mask_keys(blocks.slicers)}
+        self._inspector = inspector
+        self._arguments = {f"input {key!r}": value for key, value in blocks.data.items() if key not in left_out}
+        # A model can change a list or dict without arrays, as it would a log or a cache. It gets copies of the rest.
+        self._before = {
+            name: inspector.in_words(value)
+            for name, value in self._arguments.items()
+            if not any(map(is_tensor_like, nest.leaves(value)))
+        }
+        slicers = [arguments_of(level.slicer) for top in blocks.slicers for level in top.cutters()]
+        self._weights = Weights([blocks.function.fn, slicers, self._arguments])
+
+    def record(self) -> dict[str, Any]:
+        now = {name: self._inspector.in_words(value) for name, value in self._arguments.items()}
+        arguments = {name: text if self._before.get(name, text) == text else _STATE for name, text in now.items()}
+        return {"arguments": arguments, "weights": self._weights.checksums()}
 
 
 def check_plan(journal: Journal, record: Mapping[str, Any], plan: Mapping[str, str], blocks: Blocks) -> None:
@@ -104,7 +127,8 @@ class SameJob:
     def _check_arguments(self, journal: Journal, then: Mapping[str, str]) -> None:
         now = self._now["arguments"]
         for name in (name for name in {**then, **now} if then.get(name) != now.get(name)):
-            raise _refusal(journal, f"the {name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
+            if then.get(name) != _STATE:
+                raise _refusal(journal, f"the {name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
 
     def _check_weights(self, journal: Journal, then: Sequence[str]) -> None:
         if count := replaced_weights(then, self._now["weights"]):

@@ -34,9 +34,8 @@ from fe_slicing.store._labelled import labels_of
 from fe_slicing.store._limits import check_path
 from fe_slicing.store._outputs import check_outputs
 from fe_slicing.store._plans import plan_record
-from fe_slicing.store._resuming import Probed, SameJob, argument_record, check_plan, forget_damaged, resumed_sizes
+from fe_slicing.store._resuming import Identity, Probed, SameJob, check_plan, forget_damaged, resumed_sizes
 from fe_slicing.store._splits import check_streaming
-from fe_slicing.store._weights import Weights
 from fe_slicing.store._writers import ArrayWriter, FileWriter, Work, Written
 
 _FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
@@ -68,7 +67,8 @@ def store(
         }
         for journal in journals.values():
             journal.declare()
-        weights = Weights([function.fn, slicers, data] if journals else [])
+        inspector = Inspector(budget, blocks.directory, function)
+        identity = Identity(blocks, inspector) if journals else None
         probed = _probe(blocks, outs)
         labels = labelling(blocks)
         arrays = {
@@ -79,16 +79,10 @@ def store(
         plan = _checked_plan(blocks, journals, labels)
         sizes, slab_bytes = _sizes(blocks, journals, arrays, budget, client is not None)
         everything = blocks.divided(sizes)
-        if journals:
-            inspector = Inspector(budget, blocks.directory, function)
-            now = {
-                "block": list(sizes),
-                "arguments": argument_record(blocks, inspector),
-                "weights": weights.checksums(),
-            }
-            damaged = _check_earlier_work(
-                blocks, everything, journals, SameJob(blocks, everything, inspector, now, probed)
-            )
+        if identity is not None:
+            now = {"block": list(sizes), **identity.record()}
+            same_job = SameJob(blocks, everything, inspector, now, probed)
+            damaged = _check_earlier_work(blocks, everything, journals, same_job)
             _open_journals(blocks, journals, damaged, plan, now, labels)
         _write_all(blocks, everything, journals, arrays, slab_bytes, client, pack)
         for key, journal in journals.items():

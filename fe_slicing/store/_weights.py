@@ -1,10 +1,12 @@
 """Finding the weights that a function uses, wherever it keeps its models, and telling whether they have changed."""
 
+import contextlib
+import dis
 import functools
 import inspect
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -29,13 +31,13 @@ class Weights:
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
-        self._small_before = {_checksum(weight) for weight in _Search(roots).weights() if _is_small(weight)}
+        self._small_before = set(_checksums(filter(_is_small, _Search(roots).weights())))
 
     def checksums(self) -> list[str]:
         """One for each tensor, after the model's first call, in which it may have built itself."""
-        found = ((_checksum(weight), _is_small(weight)) for weight in _Search(self._roots).weights())
-        before = self._small_before
-        return sorted(own for own, is_small in found if not is_small or not before or own in before)
+        weights, before = _Search(self._roots).weights(), self._small_before
+        small = [own for own in _checksums(filter(_is_small, weights)) if own in before or not before]
+        return sorted([*small, *_checksums(weight for weight in weights if not _is_small(weight))])
 
 
 def replaced_weights(then: Sequence[str], now: Sequence[str]) -> int:
@@ -44,14 +46,19 @@ def replaced_weights(then: Sequence[str], now: Sequence[str]) -> int:
 
 
 def _is_small(weight: Any) -> bool:
-    return math.prod(weight.shape) < _LARGEST_STATE
+    return math.prod(length or 1 for length in weight.shape) < _LARGEST_STATE
 
 
-def _checksum(weight: Any) -> str:
+def _checksums(weights: Iterable[Any]) -> Iterator[str]:
     """Of float32, so that a model that was widened to float64 is the same model."""
-    values = values_of(weight)
-    with np.errstate(all="ignore"):
-        return f"{checksum(values.astype('float32') if values.dtype == 'float64' else values):08x}"
+    for weight in weights:
+        try:
+            values = values_of(weight)
+        except (TypeError, RuntimeError):  # A packed or sharded tensor may have no form in NumPy.
+            continue
+        with np.errstate(all="ignore"):
+            values = values.astype("float32") if values.dtype == "float64" else values
+        yield f"{checksum(values):08x}"
 
 
 class _Search:
@@ -74,9 +81,10 @@ class _Search:
             if id(item) in self._seen or issubclass(type(item), _PLAIN):
                 continue
             self._seen[id(item)] = item
-            weights, parts = opened_model(item) or ([], self._parts(item))
-            found.update((id(weight), weight) for weight in weights)
-            self._waiting.extend(parts)
+            with contextlib.suppress(Exception):  # An object that cannot be looked into must not stop the job.
+                weights, parts = opened_model(item) or ([], self._parts(item))
+                found.update((id(weight), weight) for weight in weights)
+                self._waiting.extend(parts)
         return list(found.values())
 
     def _follow_names(self) -> bool:
@@ -113,8 +121,11 @@ class _Search:
         parts = [function.__defaults__, function.__kwdefaults__, vars(function).get("__wrapped__")]
         parts += [_contents(cell) for cell in function.__closure__ or ()]
         if is_users(function):
-            self._names.update(names := sorted(set(_names_in(function.__code__))))
-            parts += [function.__globals__.get(name) for name in names]
+            for step in _instructions(function.__code__):
+                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                    parts.append(function.__globals__.get(step.argval))
+                elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+                    self._names.add(step.argval)
         return parts
 
 
@@ -123,11 +134,11 @@ def _is_pytree(item: Any) -> bool:
     return nest.is_nest(item) and not callable(item)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+            yield from _instructions(inner)
 
 
 def _contents(cell: Any) -> Any:

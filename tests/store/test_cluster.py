@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import threading
 import time
@@ -12,6 +13,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 import fe_slicing as fs
+from fe_slicing.store._writers import FileWriter
 from tests.store.test_results import KINDS, on_disk
 from tests.support import Recorder, close, identity, noise
 
@@ -90,10 +92,45 @@ def test_a_models_error_comes_through_and_the_job_resumes_anywhere(client, tmp_p
         fs.sliced(lambda p: p * (1 / bool(p[0] < 300)), fs.ConcatSlicer(4)).store(
             tmp_path / "out.npy", x, client=client
         )
-    with pytest.warns(fs.SlicingWarning, match="another model"):
-        result = fs.sliced(np.negative, fs.ConcatSlicer(4)).store(tmp_path / "out.npy", x, resume=True)
-    assert (result[:280] == x[:280]).all()
-    assert (result[300:] == -x[300:]).all()
+    with pytest.raises(fs.SlicingError, match="another model"):
+        fs.sliced(np.negative, fs.ConcatSlicer(4)).store(tmp_path / "out.npy", x, resume=True)
+    tiled = fs.sliced(model := Recorder(), fs.ConcatSlicer(4))
+    with pytest.raises(fs.SlicingError, match="holds other values"):
+        tiled.store(tmp_path / "out.npy", np.where(x == 150, 0, x), resume=True, client=client)
+    close(tiled.store(tmp_path / "out.npy", x, resume=True), x)
+    assert len(model.calls) < 40
+
+
+def test_workers_note_what_they_read_of_a_lazy_input(client, tmp_path):
+    source, tiled = zarr.create_array(tmp_path / "in.zarr", data=X, chunks=(8, 8, 8)), fs.sliced(np.negative, SLICER)
+    tiled.store(tmp_path / "out.zarr", source, client=client)
+    close(tiled.store(tmp_path / "out.zarr", X, resume=True)[...], -X)
+    source[23, 0, 9] = 0
+    with pytest.raises(fs.SlicingError, match="holds other values"):
+        tiled.store(tmp_path / "out.zarr", source, client=client, resume=True)
+
+
+def test_workers_on_other_machines_leave_a_mapped_file_to_the_caller(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("fe_slicing.store._shipping.shares_our_machine", lambda client: False)
+    written, real = [], FileWriter.write
+    monkeypatch.setattr(FileWriter, "write", lambda self, *args: written.append(args[1].size) or real(self, *args))
+    mapped = np.lib.format.open_memmap(tmp_path / "own.npy", "w+", "float32", X.shape)
+    tiled = fs.sliced(lambda x: (-x, x + 1, x * 2), SLICER)
+    results = tiled.store((tmp_path / "a.npy", tmp_path / "b.zarr", mapped), X, client=client)
+    for result, expected in zip(results, (-X, X + 1, X * 2), strict=True):
+        close(result[...], expected)
+    assert sum(written) == X.size
+
+
+def test_a_worker_that_cannot_find_the_input_refuses(client, tmp_path):
+    source = zarr.create_array(tmp_path / "in.zarr", data=X)
+
+    def model(piece):  # It is first called here, before any worker has started.
+        shutil.rmtree(tmp_path / "in.zarr", ignore_errors=True)
+        return piece
+
+    with pytest.raises(fs.SlicingError, match="cannot find .*in.zarr"):
+        fs.sliced(model, SLICER).store(tmp_path / "out.zarr", source, client=client)
 
 
 @pytest.mark.parametrize("kind", ["path", "array"])
@@ -170,7 +207,11 @@ def test_a_persisted_input_is_refused(client, tmp_path):
 
 
 def test_a_workers_warning_reaches_the_caller(client, tmp_path):
-    tiled = fs.sliced(lambda piece: (piece * 0 + piece[0]).astype(int), fs.SlidingSlicer((4,), 2))
-    with pytest.warns(fs.SlicingWarning, match="unslice_mode='vote'") as caught:
-        tiled.store(tmp_path / "out.npy", np.arange(40.0), client=client)
+    caller, inner = os.getpid(), fs.sliced(identity, fs.ConcatSlicer(8))
+
+    def model(piece):
+        return piece + (os.getpid() != caller and inner.verify(piece))
+
+    with pytest.warns(fs.SlicingWarning, match="verify proves nothing") as caught:
+        fs.sliced(model, fs.ConcatSlicer(4)).store(tmp_path / "out.npy", np.arange(40.0), client=client)
     assert len(caught) == 1

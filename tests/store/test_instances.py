@@ -131,11 +131,16 @@ def test_a_resume_runs_the_model_only_for_drafts_that_are_damaged(tmp_path, monk
     assert len(resumed.calls) <= 13 if damage == "none" else 13 < len(resumed.calls) < 50  # The checks take 13.
 
 
-def test_a_resume_with_another_model_is_warned_of(tmp_path, monkeypatch):
+def test_a_resume_with_another_model_or_other_data_is_refused(tmp_path, monkeypatch):
     interrupted_while_writing(out := tmp_path / "out.npy", monkeypatch)
-    for effect in ("a mix of both", "The earlier result is returned"):
-        with pytest.warns(fs.SlicingWarning, match=effect):
+    edited = LARGER.copy()
+    edited[-1, -1] ^= True  # Its block has a draft, and is not written yet.
+    for _ in ("unfinished", "finished"):
+        with pytest.raises(fs.SlicingError, match="come out differently"):
             fs.sliced(lambda x: label(~x), [TILES, EXACT]).store(out, LARGER, resume=True)
+        with pytest.raises(fs.SlicingError, match="holds other values"):
+            fs.sliced(label, [TILES, EXACT]).store(out, edited, resume=True)
+        same(np.array(fs.sliced(label, [TILES, EXACT]).store(out, LARGER, resume=True)), label(LARGER))
 
 
 def test_an_overwrite_takes_no_draft_of_the_job_before(tmp_path, monkeypatch):

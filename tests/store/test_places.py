@@ -133,14 +133,32 @@ class Opaque:
         return np.load(".".join(["in", "npy"]))[index]
 
 
-def test_an_input_that_cannot_be_placed_is_warned_of_only_where_something_could_be_lost():
+def test_an_input_that_cannot_be_placed_is_refused_only_where_it_is_the_output():
     np.save("in.npy", X)
     tiled = fs.sliced(np.negative, fs.ConcatSlicer(4))
     for out in ("new.npy", np.empty_like(X), zarr.create_array("new.zarr", shape=X.shape, dtype=X.dtype)):
         close(tiled.store(out, Opaque(), overwrite=True)[...], -X)
     close(tiled.store("new.npy", dask.array.ones(X.shape) * 2, overwrite=True), X * 0 - 2)
-    with pytest.raises(fs.SlicingWarning, match="cannot tell whether the output 0 would be written over the input 0"):
-        tiled.store("in.npy", Opaque(), overwrite=True)
+    for out in ("in.npy", np.load("in.npy", mmap_mode="r+")):
+        with pytest.raises(fs.SlicingError, match="The output 0 would be written over the input 0"):
+            tiled.store(out, Opaque(), overwrite=True)
+    same(np.load("in.npy"), X)
+    for out in ("copy.npy", "other.npy", zarr.create_array("copy.zarr", data=X)):
+        np.save("copy.npy", X)
+        np.save("other.npy", X + 1)
+        close(tiled.store(out, Opaque(), overwrite=True)[...], -X)
+
+
+def test_an_input_that_hides_and_changes_its_data_is_found_out():
+    class Turned(Opaque):
+        shape = X.shape[::-1]
+
+        def __getitem__(self, index):
+            return 2 * np.load(".".join(["in", "npy"])).T[::-1][index]
+
+    np.save("in.npy", X)
+    with pytest.raises(fs.SlicingError, match="over the input 0"):
+        fs.sliced(np.negative, fs.ConcatSlicer(4)).store(np.load("in.npy", mmap_mode="r+").T, Turned())
     same(np.load("in.npy"), X)
 
 
@@ -249,14 +267,7 @@ def test_a_wrapper_that_only_remembers_the_outputs_name_is_not_refused():
     x.destination = "out.zarr"
     for _ in range(2):
         close(NEGATE.store(x.destination, x, resume=True)[...], -X)
-    with pytest.raises(fs.SlicingWarning, match="cannot tell"):
-        NEGATE.store(x.destination, x, overwrite=True)
-
-
-def test_a_copy_on_write_map_is_warned_of():
-    np.save("out.npy", X)
-    with pytest.raises(fs.SlicingWarning, match="out.npy is not written"):
-        NEGATE.store(np.load("out.npy", mmap_mode="c"), X)
+    close(NEGATE.store(x.destination, x, overwrite=True)[...], -X)
 
 
 def test_a_folder_of_the_users_in_the_way_is_left_alone():

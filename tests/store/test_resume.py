@@ -22,6 +22,7 @@ from tests.store.test_results import on_disk
 from tests.support import Recorder, close, identity, noise, same
 
 both_formats = pytest.mark.parametrize("name", ["out.zarr", "out.npy"])
+CHECK_CALLS = 5 * 4  # A resume of X computes up to five parts again, and four windows touch each.
 
 
 def contents(path):
@@ -118,7 +119,7 @@ def test_another_plan_is_refused_by_name(tmp_path, name, is_finished):
             tiled.store(out, x, resume=True)
     again = Recorder(model)
     fs.sliced(again, fs.SlidingSlicer([8, 8], 6, unslice_mode="gaussian")).store(out, X, resume=True, memory="5GB")
-    assert (len(again.calls) == 1) == is_finished
+    assert (len(again.calls) <= 1 + CHECK_CALLS) == is_finished
 
 
 @both_formats
@@ -175,13 +176,16 @@ def test_a_second_job_on_one_path_is_refused(tmp_path):
 
 def test_the_first_journal_format_still_resumes(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "data" / "store_v1", tmp_path, dirs_exist_ok=True)
-    # The fixture has its first four blocks, of a model that negates.
-    result = fs.sliced(identity, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
-    same(np.array(result), np.arange(20.0) * np.repeat([-1, 1], [8, 12]))
+    with pytest.raises(fs.SlicingError, match="come out differently"):
+        fs.sliced(identity, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
+    negate = Recorder(np.negative)  # The fixture has its first four blocks.
+    result = fs.sliced(negate, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
+    same(np.array(result), -np.arange(20.0))
+    assert [call[0] for call in negate.calls] == [0, 8, 10, 12, 14, 16, 18]
     shutil.copytree(Path(__file__).parents[1] / "data" / "store_v1", tmp_path, dirs_exist_ok=True)
     journal = tmp_path / "out.npy.partial" / "journal"
-    journal.write_text(journal.read_text().replace('"version": 1', '"version": 3'))
-    with pytest.raises(fs.SlicingError, match="version 3.*Upgrade"):
+    journal.write_text(journal.read_text().replace('"version": 1', '"version": 4'))
+    with pytest.raises(fs.SlicingError, match="version 4.*Upgrade"):
         fs.sliced(identity, fs.SlidingSlicer((2,))).store(tmp_path / "out.npy", np.arange(20.0), resume=True)
 
 
@@ -291,16 +295,16 @@ def test_every_chunk_is_on_the_disk_before_the_result_gets_its_name(tmp_path, mo
 
 @both_formats
 @pytest.mark.parametrize("is_finished", [False, True])
-def test_another_model_or_other_data_is_warned_of(tmp_path, name, is_finished):
+def test_another_model_or_other_data_is_refused(tmp_path, name, is_finished):
     out, x = tmp_path / name, np.pad(X[10:, 10:], (10, 0))  # In the blank corner, all these models agree.
     calls = itertools.count() if is_finished else iter(range(200))
     with contextlib.suppress(ZeroDivisionError):
         fs.sliced(lambda p: 2 * p if next(calls, None) is not None else 1 / 0, SLICER).store(out, x)
     for factor, data, cause in [(3, x, "another model"), (2, np.pad(X[:-10, :-10], (10, 0)), "input 0 holds other")]:
-        with pytest.raises(fs.SlicingWarning, match=f"{cause}.*overwrite=True"):
+        with pytest.raises(fs.SlicingError, match=f"{cause}.*overwrite=True"):
             fs.sliced(lambda p, factor=factor: factor * p, SLICER).store(out, data, resume=True)
     rounded = fs.sliced(lambda p: 2 * p.astype("float16").astype("float32"), SLICER)
-    close(rounded.store(out, x * np.float32(1 + 2e-7), resume=True)[...], 2 * x, 2e-3)
+    close(rounded.store(out, x.copy(), resume=True)[...], 2 * x, 2e-3)
 
 
 @both_formats
@@ -328,8 +332,8 @@ def test_another_threshold_or_offset_is_seen_in_a_scan_with_a_blank_margin(tmp_p
 
     with pytest.raises(ZeroDivisionError):
         store(lambda piece: piece if next(left, None) is not None else 1 / 0, 40, x)
-    for level, data in [(30, x), (40, x + 5)]:
-        with pytest.raises(fs.SlicingWarning, match="a mix of both"):
+    for level, data, cause in [(30, x, "come out differently"), (40, x + 5, "holds other values")]:
+        with pytest.raises(fs.SlicingError, match=cause):
             store(identity, level, data)
 
 
