@@ -78,8 +78,8 @@ if __name__ == "__main__":
 # ## Resume it
 #
 # The result gets its name only once it is complete, so nobody can take half a result for a whole one. A resumed job
-# redoes the block that was under way, and those not yet begun. It checks that the plan is the same; that the model
-# and the data are the same is up to you.
+# redoes the block that was under way, and those not yet begun. First it checks that the plan, the data and the model
+# are the same as before, and refuses if they are not.
 
 # %%
 if __name__ == "__main__":

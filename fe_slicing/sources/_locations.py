@@ -94,7 +94,8 @@ def storage_of(x: Any) -> Storage:
             if not _note(storage, item):
                 waiting += _parts(item)
                 has_foreign_code = has_foreign_code or _is_foreign(item)
-    has_data = storage.locations or sum(view.size for view in storage.views) >= math.prod(getattr(x, "shape", ()))
+    cells = math.prod(int(length or 0) for length in getattr(x, "shape", ()) if length == length)  # Dask's may be NaN.
+    has_data = storage.locations or sum(view.size for view in storage.views) >= cells
     storage.is_known &= not waiting and bool(has_data or not has_foreign_code)
     return storage
 
@@ -115,7 +116,8 @@ def _note(storage: Storage, item: Any) -> bool:
     elif is_from(item, "h5py", "Group"):
         storage.locations += [on_disk(item.file.filename, False)] if item else []
     elif (backend := find(item)) is not None:
-        storage.views += [backend.to_numpy(item)] if backend.is_on_host(item) else []
+        with contextlib.suppress(TypeError):  # JAX's random keys have no form in NumPy.
+            storage.views += [backend.to_numpy(item)] if backend.is_on_host(item) else []
     else:
         return False
     return True

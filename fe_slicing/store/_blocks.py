@@ -209,10 +209,10 @@ class Blocks:
             for own, (key, slabs) in zip(pages, lazy, strict=True):
                 if (boxes := self._boxes(batch, key, slabs)) is not None:
                     own.append((np.full(len(boxes), turn), boxes))
-        total = sum(math.prod(slabs.shape) for _, slabs in lazy)
+        cells = [math.prod(map(int, slabs.shape)) for _, slabs in lazy]
         with contextlib.ExitStack() as stack:
-            for own, (_, slabs) in zip(pages, lazy, strict=True):
-                slabs.follow(own.__iter__, slab_bytes * math.prod(slabs.shape) // max(1, total), self.function)
+            for own, (_, slabs), count in zip(pages, lazy, cells, strict=True):
+                slabs.follow(own.__iter__, slab_bytes * count // max(1, sum(cells)), self.function)
                 stack.callback(slabs.close)
             for turn in range(len(blocks)):
                 for _, slabs in lazy:

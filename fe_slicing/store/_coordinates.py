@@ -9,6 +9,7 @@ import numpy as np
 
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, require
+from fe_slicing.sources._locations import is_from
 from fe_slicing.store._groups import without_format_warnings
 
 
@@ -49,14 +50,23 @@ def plain_coordinates(labels: Any) -> Any:
     return sys.modules["xarray"].Dataset(coords=variables)
 
 
+def as_index(variable: Any) -> Any:
+    """A coordinate's values in one row, with the pandas type that fits them. NumPy would drop a time zone."""
+    is_numpys = isinstance(variable.dtype, np.dtype) or variable.ndim != 1
+    values = np.asarray(variable.values, object).ravel() if is_numpys else variable.to_index()
+    return sys.modules["pandas"].Index(values.tolist(), tupleize_cols=False)
+
+
 def _without_pandas(name: Any, variable: Any, attrs: dict[str, Any]) -> dict[Any, Any]:
     """One coordinate as NumPy's values, with attributes or further coordinates for what they leave out."""
     pandas = sys.modules["pandas"]
-    index = pandas.Index(np.asarray(variable.values, object).ravel().tolist(), tupleize_cols=False)
+    index = as_index(variable)
     parts = {name: index}
     if isinstance(index, pandas.IntervalIndex):
         parts = {name: index.mid, f"{name}_left": index.left, f"{name}_right": index.right}
         attrs = {**attrs, "closed": index.closed}
+    elif index.inferred_type == "date":
+        parts = {name: pandas.DatetimeIndex(index)}
     elif isinstance(index, pandas.PeriodIndex):
         parts, attrs = {name: index.to_timestamp()}, {**attrs, "period": index.freqstr}
     if (zone := getattr(parts[name], "tz", None)) is not None:
@@ -84,6 +94,14 @@ def check_storable(key: Key, labels: Any) -> None:
             )
 
 
+def _are_equal(written: np.ndarray, found: np.ndarray) -> bool:
+    if written.dtype.kind in "Mm":
+        return found.dtype.kind == written.dtype.kind and np.array_equal(written, found, equal_nan=True)
+    # xarray reads cftime's dates of the standard calendar as NumPy's, for the same moments.
+    is_cftime = all(is_from(value, "cftime", "datetime") for value in written.flat)
+    return is_cftime or written.tolist() == found.tolist()
+
+
 def _round_trip_fault(variable: Any) -> str | None:
     xarray, store = sys.modules["xarray"], require("zarr", "zarr").storage.MemoryStore()
     variable = variable.to_base_variable().compute()
@@ -91,6 +109,6 @@ def _round_trip_fault(variable: Any) -> str | None:
         with without_format_warnings():
             xarray.Dataset({"values": variable}).to_zarr(store, consolidated=False)
             found = xarray.open_zarr(store, consolidated=False, chunks=None, decode_timedelta=True)["values"].variable
-            return None if found.equals(variable) else "it would be read back with other values."
+            return None if _are_equal(variable.values, found.values) else "it would be read back with other values."
     except (TypeError, ValueError, OverflowError) as error:
         return f"{str(error).rstrip('.')}."

@@ -21,7 +21,7 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.sources._locations import is_from
 from fe_slicing.store._blocks import Blocks
-from fe_slicing.store._coordinates import plain_attributes, plain_coordinates
+from fe_slicing.store._coordinates import as_index, plain_attributes, plain_coordinates
 from fe_slicing.store._groups import without_format_warnings
 
 RECORD, VARIABLES = "fe_slicing", "fe_slicing_variables"  # The group's attributes. The result is the first variable.
@@ -51,8 +51,10 @@ def labels_in_words(labels: Any) -> str:
     """For the record of a job."""
     total = 0
     for name, own in sorted(labels.coords.items(), key=lambda pair: str(pair[0])):
-        values = repr(own.values.tolist()).encode() if own.values.dtype.hasobject else own.values.tobytes()
-        values += str(getattr(own.dtype, "tz", "")).encode()
+        if not isinstance(own.dtype, np.dtype):
+            values = repr((str(own.dtype), as_index(own.variable).tolist())).encode()
+        else:
+            values = repr(own.values.tolist()).encode() if own.dtype.hasobject else own.values.tobytes()
         attrs = sorted((str(key), str(value)) for key, value in own.attrs.items())
         total = zlib.crc32(repr((name, own.dims, attrs)).encode() + values, total)
     return f"dimensions {labels.dims} and coordinates with checksum {total:08x}"

@@ -1,6 +1,8 @@
 """The plan of a job as text, and whether an earlier job's plan gives the same result."""
 
-from collections.abc import Callable, Iterator, Mapping
+import ast
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,7 +85,7 @@ def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -
             if entry not in then:  # The class did not have that argument yet.
                 is_same = name in defaults and text == _stable(defaults[name])
             else:
-                is_same = _means_the_same(name, then[entry], arguments, record["version"], blocks)
+                is_same = _means_the_same(record, title, name, level, blocks)
             harmless |= {entry} if is_same else set()
     return [
         f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
@@ -92,34 +94,41 @@ def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -
     ]
 
 
-def _means_the_same(name: str, then: str, arguments: Mapping[str, Any], version: int, blocks: Blocks) -> bool:
+def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: KeyedSlicer, blocks: Blocks) -> bool:
     """`missing_arguments` judges the cases in which leaving an argument out changes the result."""
-    value = arguments[name]
+    then, value = record["plan"][f"{title}'s {name}"], arguments_of(level.slicer)[name]
+    if name == "unslice_mode" and then == "None":
+        return _text(name, value) == "'avg'" and not any(map(dtypes.is_exact, blocks.model_dtypes.values()))
+    if name == "unslice_mode" and isinstance(value, Mapping):
+        own = {key: mode for key, mode in value.items() if f"{key!r}: " in then or _text(name, mode) != "'avg'"}
+        return record["version"] < 3 and _text(name, own or "avg") == then
     if name == "unslice_mode":
-        if value is None or then == "None":
-            is_averaged = {then, _text(name, value)} == {"None", "'avg'"}
-            return is_averaged and (value is None or not any(map(dtypes.is_exact, blocks.model_dtypes.values())))
-        return version < 3 and _spells_out(name, value, then, lambda key: "avg", blocks)
-    if name == "fill":
-        return _spells_out(name, value, then, lambda key: _old_fill(arguments, key) if version < 3 else 0, blocks)
+        return value is None and then == "'avg'"
+    if name == "pad_val" and level.is_tiling:  # An entry for an output used to be its fill.
+        return all(_stable(_earlier(then, key) or 0) == _stable(_for_key(value, key) or 0) for key in level.cuts)
+    if name == "fill" and level.is_tiling:
+        pairs = ((_for_key(value, key), _earlier_fill(record, title, key)) for key in blocks.targets)
+        return all(now is None or _stable(now) == _stable(earlier) for now, earlier in pairs)
     return {then, _text(name, value)} == {"None", _MEANINGS_OF_NONE.get(name)}
 
 
-def _spells_out(name: str, value: Any, then: str, default: Callable[[Key], Any], blocks: Blocks) -> bool:
-    """Whether `value` is the earlier argument, with the defaults that the earlier job had written out."""
-    unset = "None" if name == "fill" else "'avg'"
-    if not isinstance(value, Mapping):
-        return then == unset and all(_text(name, value) == _stable(default(key)) for key in blocks.targets)
-    own = {k: item for k, item in value.items() if f"{k!r}: " in then or _text(name, item) != _stable(default(k))}
-    return (_text(name, own) if own else unset) == then
+def _earlier(text: str, key: Key) -> Any:
+    """The number that an argument had for a key, from the argument's text in a plan; or None if it had none."""
+    try:
+        parsed = ast.literal_eval(re.sub(r"(^|: )(nan|-?inf)\b", r"\1'\2'", text.replace("Ellipsis: ", "...: ")))
+    except (ValueError, SyntaxError):  # A number of another type, such as a Fraction.
+        return text
+    return float(value) if (value := _for_key(parsed, key)) in ("nan", "inf", "-inf") else value
 
 
-def _old_fill(arguments: Mapping[str, Any], key: Key) -> Any:
-    return _for_key(arguments.get("pad_val"), key) or 0
+def _earlier_fill(record: Mapping[str, Any], title: str, key: Key) -> Any:
+    names = ("fill", "pad_val") if record["version"] < 3 else ("fill",)
+    values = (_earlier(record["plan"].get(f"{title}'s {name}", "None"), key) for name in names)
+    return next((value for value in values if value is not None), 0)
 
 
 def _for_key(value: Any, key: Key) -> Any:
-    return value.get(key, value.get((key,))) if isinstance(value, Mapping) else value
+    return value.get(key, value.get((key,), value.get(...))) if isinstance(value, Mapping) else value
 
 
 def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str]:
@@ -139,8 +148,9 @@ def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str
                 unset = [key for key in keys if _for_key(arguments.get("unslice_mode"), key) is None]
                 if averaged := [key for key in unset if _was_averaged(then, key, blends, blocks)]:
                     yield _step(level, "unslice_mode", dict.fromkeys(averaged, "avg"), keys)
-            if is_old and level.is_tiling and "fill" in arguments:
-                fills = {key: _old_fill(arguments, key) for key in keys if _for_key(arguments["fill"], key) is None}
+            if level.is_tiling and "fill" in arguments:
+                unset = [key for key in keys if _for_key(arguments["fill"], key) is None]
+                fills = {key: _earlier_fill(record, title, key) for key in unset}
                 if (fills := {key: fill for key, fill in fills.items() if fill != 0}) and _may_fill(plans, blocks):
                     yield _step(level, "fill", fills, keys)
 

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,13 +32,13 @@ class Weights:
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
-        self._small_before = set(_checksums(filter(_is_small, _Search(roots).weights())))
+        self._small_before = Counter(_checksums(filter(_is_small, _Search(roots).weights())))
 
     def checksums(self) -> list[str]:
         """One for each tensor, after the model's first call, in which it may have built itself."""
         weights, before = _Search(self._roots).weights(), self._small_before
-        small = [own for own in _checksums(filter(_is_small, weights)) if own in before or not before]
-        return sorted([*small, *_checksums(weight for weight in weights if not _is_small(weight))])
+        small, large = Counter(_checksums(filter(_is_small, weights))), itertools.filterfalse(_is_small, weights)
+        return sorted([*(small & before if before else small).elements(), *_checksums(large)])
 
 
 def replaced_weights(then: Sequence[str], now: Sequence[str]) -> int:

@@ -80,7 +80,7 @@ class Copies(Rows):
 @pytest.mark.parametrize("out", [Rows(np.zeros_like), Rows(np.trunc), Copies()])
 def test_an_object_that_loses_what_it_is_given_is_refused(out):
     with pytest.raises(fs.SlicingError, match="does not keep what is assigned"):
-        NEGATE.store(out, np.pad(X[8:], ((8, 0), (0, 0))), memory=1000)
+        NEGATE.store(out, np.pad(X[8:], ((8, 0), (0, 0))), memory=1500)
 
 
 def test_an_object_that_keeps_or_passes_on_what_it_is_given_is_taken():
@@ -165,9 +165,8 @@ def litter(folder):
 
 @pytest.mark.parametrize("name", ["out.npy", "out.zarr", "group.zarr/labels/out"])
 def test_a_file_managers_files_stop_nothing(tmp_path, name):
-    zarr.create_group("group.zarr")
-    with pytest.warns(match="Consolidated"):
-        zarr.consolidate_metadata("group.zarr")
+    zarr.create_group("group.zarr", zarr_format=2)
+    zarr.consolidate_metadata("group.zarr")
     tiled = fs.sliced(model, SLICER)
     interrupted(name)
     for flag in ("resume", "resume", "overwrite"):

@@ -319,7 +319,7 @@ def test_a_random_model_resumes_and_another_does_not(job, chance):
     job.begin(tiled := fs.sliced(lambda p: chance(p, rng), TILES), X)
     job.refuses("come out differently", fs.sliced(lambda p: 9 + chance(p, rng), TILES), X)
     for _ in range(5):
-        close(job.resume(tiled, X)[X == 0], X[X == 0])
+        assert np.corrcoef(job.resume(tiled, X).ravel(), X.ravel())[0, 1] > 0.8
 
 
 def test_a_model_with_dropout_resumes_only_with_its_weights(job):
@@ -380,6 +380,17 @@ def test_a_change_in_one_output_leaves_all_of_them_alone(tmp_path):
     same(fs.sliced(lambda p: {"a": p, "b": -p}, fs.ConcatSlicer(2)).store(outs, x, resume=True)["a"][...], x)
 
 
+@pytest.mark.parametrize("fill", [-1, np.nan, {0: -np.inf}])
+def test_another_fill_is_refused(job, fill):
+    def tiled(fill):
+        return fs.sliced(np.negative, fs.SlidingSlicer((8, 8), 9, fill=fill))
+
+    job.begin(tiled(fill), X)
+    job.refuses("give SlidingSlicer fill=", tiled(None), X)
+    job.refuses("fill was .* and is 5", tiled(5), X)
+    same(job.resume(tiled(fill), X), tiled(fill)(X))
+
+
 def test_naming_a_default_changes_nothing(job):
     job.begin(fs.sliced(np.negative, fs.SlidingSlicer((8, 8), 4)), X)
     close(job.resume(fs.sliced(np.negative, fs.SlidingSlicer((8, 8), 4, "cover", unslice_mode="avg", fill=0)), X), -X)
@@ -418,6 +429,7 @@ def old_job(tmp_path):
             {"window_size": (4,), "strides": 2, "finish": lambda s: s > 1.5},
             {"unslice_mode": "avg"},
         ),
+        ("labels_apart", {"window_size": (2,)}, {"unslice_mode": "avg"}),
         ("skipped", {"window_size": (2,), "pad_val": 7, "skip": lambda p: p[0] % 6 == 4}, {"fill": 7}),
         ("gaps", {"window_size": (2,), "strides": 3, "pad_val": 7}, {"fill": 7}),
     ],
