@@ -37,7 +37,7 @@ from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
 from fe_slicing.slicer._plain import make_merger
 from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._checksums import Bounds, disjoint
-from fe_slicing.store._inputs import Read, named_leaves, note_of
+from fe_slicing.store._inputs import Read, named_leaves, start_noting
 from fe_slicing.store._splits import caller, levels_and_splits
 
 Owned = tuple[range, ...]
@@ -188,11 +188,6 @@ class Blocks:
             return None
         return np.concatenate(found) if self.kept is not None else _around(np.concatenate(found))
 
-    def _read_by(self, owned: Owned, data: Data) -> Read:
-        """The block's slabs are in memory by now, so this reads nothing again."""
-        arrays = {name: leaf for name, _, leaf in named_leaves(data, self.boxed_keys)}
-        return {name: note_of(arrays[name], boxes) for name, boxes in self.boxes_read(owned).items() if boxes}
-
     def read(self, owned: Owned) -> dict[Key, Any]:
         """The data, with the part of each lazy array that one block needs in memory. Threads may call it at once."""
         [data] = self.read_in_turn([owned], 0, self._with_slabs())
@@ -236,7 +231,8 @@ class Blocks:
 
     def _start(self, owned: Owned, data: Data, workers: Workers | None, then: Callable[[Results], None]) -> None:
         mergers: dict[Key, Merger] = {}
-        read = self._read_by(owned, data) if self.notes_reads else {}
+        arrays = {name: leaf for name, _, leaf in named_leaves(data, self.boxed_keys)}
+        read = start_noting(arrays, self.boxes_read(owned) if self.notes_reads else {})
 
         def finish(values: dict[Key, Any]) -> None:
             is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
@@ -245,13 +241,14 @@ class Blocks:
             tables: dict[Key, Table] = {key: leaf_merger(mergers[key]).table() for key in tabled}
             mergers.clear()
             values = values or {key: self._filled(target, owned) for key, target in self.targets.items()}
-            then(Results(values, tables, read))
+            then(Results(values, tables, read()))
             if self.trimmer is not None and has_run:  # The next block's band need not fit where this one's lay.
                 self.trimmer.trim()
 
         call, options = self._prepared(owned, data, workers, mergers)
         options = replace(options, needs_shapes=False, watch=self.trimmer and self._note_places)
         run(self.slicers, data, call, call.owners, options, self.plans, finish)
+        read()  # Only then may the block's slabs go.
 
     def _prepared(
         self, owned: Owned, data: Data, workers: Workers | None, mergers: dict[Key, Merger]

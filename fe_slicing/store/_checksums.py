@@ -68,14 +68,6 @@ def strips(box: Box, most_cells: int) -> Iterator[Box]:
             yield [*(range(at, at + 1) for at in corner), box[axis][start : start + step], *box[axis + 1 :]]
 
 
-def checksum_of_boxes(array: Any, boxes: Sequence[Bounds]) -> int:
-    """The checksum of one box after another, in an array that has them in memory."""
-    running = 0
-    for bounds in boxes:
-        running = checksum(to_number(read_box(array, as_box(bounds))), running)
-    return running
-
-
 def read_in_strips(
     array: Any, boxes: Sequence[Box], memory: int, directory: str | None, owner: object
 ) -> Generator[tuple[int, Box, np.ndarray], None, None]:

@@ -8,8 +8,10 @@ import contextlib
 import datetime
 import enum
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import reduce
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
@@ -25,10 +27,11 @@ from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.backend._registry import kind_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.sources._chunks import Box, read_box
-from fe_slicing.store._checksums import Bounds, as_box, checksum, checksum_of_boxes, read_in_strips
+from fe_slicing.store._checksums import Bounds, as_box, checksum, read_in_strips
 
 Read = dict[str, dict[str, Any]]  # By the name of an input: its "boxes", and their "checksum" in hex.
 SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
+_WORTH_A_THREAD = 1 << 21
 _PLAIN = (str, bytes, PurePath, enum.Enum, range, slice, np.dtype, datetime.date, datetime.time, datetime.timedelta)
 
 
@@ -39,8 +42,23 @@ def named_leaves(data: Mapping[Key, Any], keys: Iterable[Key]) -> Iterator[tuple
         yield from ((name, key, leaf) for name, leaf in zip(names, nest.leaves(data[key]), strict=True))
 
 
-def note_of(array: Any, boxes: list[Bounds]) -> dict[str, Any]:
-    return {"boxes": boxes, "checksum": f"{checksum_of_boxes(array, boxes):08x}"}
+def start_noting(arrays: Mapping[str, Any], boxes: Mapping[str, list[Bounds]]) -> Callable[[], Read]:
+    """Take the checksums of boxes that are in memory, while the model runs. Returns what waits for them."""
+    parts = {
+        name: [to_number(read_box(arrays[name], as_box(box))) for box in own] for name, own in boxes.items() if own
+    }
+
+    def notes() -> Read:
+        sums = {name: reduce(lambda running, part: checksum(part, running), own, 0) for name, own in parts.items()}
+        parts.clear()  # They would keep their slabs alive.
+        return {name: {"boxes": boxes[name], "checksum": f"{value:08x}"} for name, value in sums.items()}
+
+    if sum(part.nbytes for own in parts.values() for part in own) < _WORTH_A_THREAD:
+        return notes().copy
+    thread = ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-checksums")
+    future = thread.submit(notes)
+    thread.shutdown(wait=False)
+    return future.result
 
 
 @dataclass
@@ -124,7 +142,7 @@ class Inspector:
 
     def _array_in_words(self, array: Any) -> str:
         shape, running = tuple(map(int, shape_of(array))), 0
-        if dtype_of(array).startswith("key<"):  # JAX's random keys have no values that NumPy can take.
+        if str(getattr(array, "dtype", "")).startswith("key<"):  # NumPy cannot take the values of a JAX random key.
             return _summed("random key", repr(array))
         parts = read_in_strips(array, [list(map(range, shape))], self.memory, self.directory, self.owner)
         try:

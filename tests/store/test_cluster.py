@@ -207,7 +207,7 @@ def test_a_persisted_input_is_refused(client, tmp_path):
 
 
 def test_a_workers_warning_reaches_the_caller(client, tmp_path):
-    caller, inner = os.getpid(), fs.sliced(identity, fs.ConcatSlicer(8))
+    caller, inner = os.getpid(), fs.sliced(np.negative, fs.ConcatSlicer(8))
 
     def model(piece):
         return piece + (os.getpid() != caller and inner.verify(piece))

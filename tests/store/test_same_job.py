@@ -138,6 +138,14 @@ def test_the_same_values_in_another_container_are_the_same_input(job, backend, t
         same(job.resume(tiled, x), -X)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_large_blocks_are_checked_too(job, workers):
+    x, tiled = noise(10, 700, 800), fs.sliced(np.negative, fs.SlidingSlicer((1, -1, -1)), workers=workers)
+    job.begin(tiled, Lazy(x[:, ::-1]))
+    job.refuses("holds other values", tiled, edited(x[:, ::-1], (5, 699, 1)))
+    same(job.resume(tiled, x[:, ::-1]), -x[:, ::-1])
+
+
 def test_every_array_of_a_nested_input_is_checked(job):
     tiled = fs.sliced(lambda d: d["a"] + d["b"], TILES)
     job.begin(tiled, {"a": X, "b": X})
