@@ -94,7 +94,8 @@ def storage_of(x: Any) -> Storage:
             if not _note(storage, item):
                 waiting += _parts(item)
                 has_foreign_code = has_foreign_code or _is_foreign(item)
-    has_data = storage.locations or sum(view.size for view in storage.views) >= math.prod(getattr(x, "shape", ()))
+    cells = math.prod(int(length or 0) for length in getattr(x, "shape", ()) if length == length)  # Dask's may be NaN.
+    has_data = storage.locations or sum(view.size for view in storage.views) >= cells
     storage.is_known &= not waiting and bool(has_data or not has_foreign_code)
     return storage
 
@@ -115,7 +116,8 @@ def _note(storage: Storage, item: Any) -> bool:
     elif is_from(item, "h5py", "Group"):
         storage.locations += [on_disk(item.file.filename, False)] if item else []
     elif (backend := find(item)) is not None:
-        storage.views += [backend.to_numpy(item)] if backend.is_on_host(item) else []
+        with contextlib.suppress(TypeError):  # JAX's random keys have no form in NumPy.
+            storage.views += [backend.to_numpy(item)] if backend.is_on_host(item) else []
     else:
         return False
     return True
@@ -123,6 +125,22 @@ def _note(storage: Storage, item: Any) -> bool:
 
 def is_users(item: Any) -> bool:
     return isinstance(item, FunctionType) and not item.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+
+
+def is_users_module(name: Any) -> bool:
+    """Whether the module of that name is neither Python's, nor an installed library, nor part of fe_slicing."""
+    if (package := str(name).partition(".")[0]) == "__main__":
+        return True
+    if package == "fe_slicing" or package in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(package)
+    folders = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    return not any(folder.startswith(_LIBRARIES) for folder in folders)
+
+
+def is_dead_end(item: Any) -> bool:
+    kind = type(item)
+    return issubclass(kind, ModuleType | FrameType | type) or str(kind.__module__).partition(".")[0] in _DEAD_ENDS
 
 
 def _is_foreign(item: Any) -> bool:
@@ -134,7 +152,7 @@ def _is_foreign(item: Any) -> bool:
 
 def _parts(item: Any) -> list[Any]:
     kind = type(item)
-    if isinstance(item, ModuleType | FrameType | type) or str(kind.__module__).partition(".")[0] in _DEAD_ENDS:
+    if is_dead_end(item):
         return []
     if is_from(item, "xarray", "DataArray") or is_from(item, "xarray", "Variable"):
         return [getattr(item, "variable", item)._data]  # `data` would read it whole.
