@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+BOUNDS_VENV ?= .venv-bounds
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-models bench lint format
+.PHONY: demo test test-models test-bounds bench lint format
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/demo.installed
@@ -13,6 +14,11 @@ test: lint
 
 test-models: $(VENV)/test.installed
 	$(BIN)/pytest -q -m models
+
+# The oldest frameworks cannot share an environment with the newest, so they get their own.
+test-bounds:
+	$(MAKE) VENV=$(BOUNDS_VENV) $(BOUNDS_VENV)/bounds.installed
+	$(BOUNDS_VENV)/bin/pytest -q tests/bounds
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""The core, Zarr and Dask, at the oldest versions that the package admits."""
+"""The core, Zarr and Dask, at the oldest versions that the package admits. `make test-bounds` does the frameworks."""
 
 import re
 import shutil
@@ -31,6 +31,12 @@ try:
 except fs.SlicingError as error:
     print(error)
 """
+
+
+def test_the_frameworks_are_pinned_to_their_lower_bounds():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    pins = {bound.replace(">=", "==") for extra in ("torch", "tensorflow", "jax") for bound in extras[extra]}
+    assert len(pins) == 4 and pins <= set((ROOT / "requirements" / "bounds.txt").read_text().splitlines())
 
 
 @pytest.mark.timeout(900)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +15,7 @@ from fe_slicing.backend._numpy._arrays import NUMPY, native
 from fe_slicing.errors import SlicingError
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True) first."
+_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # Older releases have only the second.
 
 
 class JaxBackend(Backend):
@@ -86,13 +88,13 @@ class JaxBackend(Backend):
             x.block_until_ready()
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        """Such as `enable_x64`, `default_device` and `default_matmul_precision`, which are all of one class."""
+        """Such as `default_device` and `default_matmul_precision`, which are all of one class."""
         values = {mode: mode.value for mode in list(vars(jax).values()) if isinstance(mode, type(jax.default_device))}
-        is_eager = jax.config.jax_disable_jit
+        is_eager, is_wide = jax.config.jax_disable_jit, jax.config.jax_enable_x64
 
         @contextlib.contextmanager
         def entered() -> Iterator[None]:
-            with jax.disable_jit(is_eager), contextlib.ExitStack() as stack:
+            with jax.disable_jit(is_eager), _enable_x64(is_wide), contextlib.ExitStack() as stack:
                 for mode, value in values.items():
                     if mode.value != value:
                         stack.enter_context(mode(value))

@@ -13,6 +13,7 @@ import torch
 
 from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import CHEAP_TO_COPY, NUMPY, aligned, native
+from fe_slicing.backend._torch._autocast import no_gradients, with_own_casts
 from fe_slicing.backend._torch._cuda import Downloader, SlabUploader, sent
 from fe_slicing.backend._torch._memory import is_watched, memory_of
 from fe_slicing.backend._torch._threads import thread_modes
@@ -98,6 +99,12 @@ class TorchBackend(InPlaceBackend):
 
     def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
         return _rearranged(x, lambda t: t.index_select(axis, self.from_numpy(indices, x.device)))
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        twin = _SIGNED_TWIN.get(getattr(a, "dtype", None))
+        if twin is None or getattr(b, "dtype", None) != a.dtype:
+            return torch.where(condition, a, b)
+        return torch.where(condition, a.view(twin), b.view(twin)).view(a.dtype)
 
     def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
         return x.sum(tuple(axes), keepdim=keepdims) if len(axes) else x  # No axes means all, to torch.
@@ -201,10 +208,10 @@ class TorchBackend(InPlaceBackend):
         )
 
     def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.no_grad()
+        return no_gradients()
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        return thread_modes()
+        return with_own_casts(thread_modes())
 
     def _rows(self, x: Tensor, before: tuple[slice, ...]) -> Callable[[Any], Tensor]:
         return super()._rows(x, before) if before else partial(operator.getitem, x)
