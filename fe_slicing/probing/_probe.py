@@ -23,6 +23,8 @@ Sizes = Mapping[int, int]  # A length for each cut axis.
 Outputs = dict[KeyPath, np.ndarray]
 
 _SAMPLED_CELLS = 1 << 18
+_MOST_UNCUT_CELLS = 1 << 16
+_MOST_CUT_AXES = 6
 _GRAIN = 7
 # What rounding explains, as a share of the largest value, by the bits of a float. An accelerator may use TF32.
 _ROUNDING = {64: 1e-11, 32: 3e-5, 16: 2e-2}
@@ -93,9 +95,8 @@ class Probe:
         if not leaves or not all(map(is_array, leaves)):
             came = next((leaf for leaf in leaves if not is_array(leaf)), next(iter(data.values()), ()))
             raise TypeError(f"example must be an array like the model's input, but got a {type(came).__name__}.")
-        for shape in map(shape_of, leaves):
-            if 0 in shape or any(not -len(shape) <= at < len(shape) for at in axes):
-                raise SlicingError(f"example has shape {shape}. Give it cells on every axis that tile_size has.")
+        for leaf in leaves:
+            _check_shape(shape_of(leaf), axes)
         self.inputs = [_Input(leaf, self.axes, self._place) for leaf in leaves]
         self.tolerances: dict[KeyPath, float] = {}
         self.ranks: dict[KeyPath, int] = {}
@@ -207,6 +208,21 @@ class Probe:
             is_far = bits == 32 and backend is not None and not backend.is_on_host(leaves[path])
             self.tolerances[path] = 0 if dtypes.is_exact(dtype) else _ROUNDING_OFF_HOST if is_far else _ROUNDING[bits]
             self.ranks[path] = value.ndim
+
+
+def _check_shape(shape: Sequence[int], axes: Sequence[int]) -> None:
+    """Every made-up input has the example's uncut axes in full, and several cells on each cut axis."""
+    if 0 in shape or any(not -len(shape) <= at < len(shape) for at in axes):
+        raise SlicingError(f"example has shape {shape}. Give it cells on every axis that tile_size has.")
+    if len(axes) > _MOST_CUT_AXES:
+        raise SlicingError(
+            f"tile_size cuts {len(axes)} axes, and at most {_MOST_CUT_AXES} can be measured. Give the others -1."
+        )
+    if (uncut := math.prod(shape) // math.prod(shape[at] for at in axes)) > _MOST_UNCUT_CELLS:
+        raise SlicingError(
+            f"example has shape {shape}, with {uncut:,} cells on the axes that are not cut, and the limit is "
+            f"{_MOST_UNCUT_CELLS:,}. Give an example with a batch of one, and shorter on any long axis that is not cut."
+        )
 
 
 def _briefly(error: Exception) -> str:

@@ -163,7 +163,7 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
     ample, longest = _AMPLE[min(3, len(probe.axes))]
     room = MOST_CELLS * lengths.thin[lengths.axis] // math.prod(lengths.thin.values())
     longest, target, before = min(max(longest, 8 * tile), room), 64, math.inf
-    ample = max(ample, min(2 * tile, longest // 2))
+    ample = max(ample, min(2 * tile, longest // 2, 8 * ample))
     while target < max(16 * unit, lengths.thin[lengths.axis]):
         target *= 2
     while True:

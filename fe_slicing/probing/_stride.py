@@ -37,7 +37,7 @@ def stride_on(probe: Probe, lengths: Lengths, reach: Reach) -> int:
     if least is None:
         raise SlicingError(
             f"the model cannot be tiled exactly: no shift of up to {most * unit} cells on axis {axis} merely shifts "
-            "its output, as with position embeddings, or resizing with align_corners=True or to a fixed size. Blend "
+            "its output, as with position embeddings, or resizing with align_corners=True or to a given size. Blend "
             "windows with SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'). A model that takes its position "
             "as an argument can get it through `origin`, under a HaloSlicer made by hand."
         )

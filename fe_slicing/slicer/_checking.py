@@ -16,6 +16,8 @@ from fe_slicing.slicer._options import numbered, written_out
 
 _MOST_CELLS_ON_ALL_AXES = 1 << 19
 _MOST_TILES = 16
+_MORE_TILES_IF_UNEVEN = 4
+_MORE_ROUNDS = 4
 _BROAD_CELLS = {True: 1 << 15, False: 1 << 17}  # By whether the reach is proven.
 _GRAINS = (2, 4, 8, 16, 32)
 
@@ -72,6 +74,11 @@ class Check:
         less = fit.grown([at], -1)
         return sum(self._difference(less, *trial) is not None for trial in self._broad(less, at))
 
+    def holds_on_more_inputs(self, fit: Fit, at: int) -> bool:
+        """Whether the halo on one axis is also enough for several new rounds of broad inputs."""
+        trials = (trial for _ in range(_MORE_ROUNDS) for trial in self._broad(fit, at))
+        return all(self._difference(fit, *trial) is None for trial in trials)
+
     def _least(self, fit: Fit, at: int) -> tuple[int, int]:
         """A tile, and a length of three. The middle one has no more than its halo on either side."""
         tile = fit.aligned(max(fit.halo[at] + 1, self._lengths[at].thin[at]), at)
@@ -82,7 +89,9 @@ class Check:
         for at, own in self._lengths.items():
             (tile, length), align, step = least[at], fit.align[at], own.step if fit.multiple[at] == 1 else 1
             for extra in sorted({n * step % align for n in (0, 1, 2, 3, align // step // 2 + 1, align // step - 1)}):
-                yield {at: tile}, noise(own.sizes(length + extra))
+                # Resizing to an uneven length drifts along the axis. Over only three tiles, they may drift alike.
+                more = _MORE_TILES_IF_UNEVEN * tile if extra else 0
+                yield {at: tile}, noise(own.sizes(length + more + extra))
             tile = fit.aligned(self._given._fe_tile[at], at)
             length = own.at_least(fit.aligned(2 * tile + 2 * fit.halo[at] + 1, at))
             if length <= _MOST_TILES * tile and math.prod(own.sizes(length).values()) <= MOST_CELLS // 4:

@@ -24,6 +24,7 @@ from fe_slicing.slicer._unwrapping import unwrapped
 MEASURED = ("halo", "valid", "scale", "out_axes")
 _ENOUGH_WITNESSES = 3
 _MOST_COLOURS = 4
+_LONGEST_STRIDE = {1: 1 << 18, 2: 1 << 12, 3: 1 << 10}  # By the number of cut axes.
 
 
 def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any]:
@@ -46,16 +47,36 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
             f"example has shape {misfits[0]}, but tile_size has {len(numbered(given._fe_size))} entries. Give one for "
             "each axis, with -1 for an axis that is not cut, or `...` for any number of those."
         )
-    lengths = [probe.inputs[0].shape[at] for at in probe.axes]
-    if len(lengths) > 1 and lengths[-1] <= _MOST_COLOURS < min(lengths[:-1]) // 4:
-        _warn(f"tile_size cuts an axis of length {lengths[-1]}. If that holds channels, give it -1: (64, 64, -1).")
+    _refuse_long_strides(given)
+    try:
+        with trainer.keeping_state(model) if trainer else contextlib.nullcontext():
+            return _as_given(_measured(given, probe), given)
+    except SlicingError as error:
+        *others, last = (probe.inputs[0].shape[at] for at in probe.axes)
+        if others and last <= _MOST_COLOURS < min(others) // 4:
+            hint = f"tile_size cuts an axis of length {last}. If that holds channels, give it -1: (64, 64, -1)."
+            error.args = (f"{error} {hint}",)
+        raise
+
+
+def _refuse_long_strides(given: Any) -> None:
+    for at, align in given._fe_align.items():
+        most = _LONGEST_STRIDE[min(3, len(given._fe_align))]
+        if align > most:
+            raise SlicingError(
+                f"align and multiple make tiles start every {align} cells on axis {at}, and the most that can be "
+                f"checked is {most}. Leave them out, so that they are measured."
+            )
+
+
+def _measured(given: Any, probe: Probe) -> dict[str, Any]:
+    """The first inputs may be too thin for the model, so a few widths are tried."""
     failures = []
-    with trainer.keeping_state(model) if trainer else contextlib.nullcontext():
-        for thin in itertools.islice(thin_sizes(probe), 4):  # Inputs may be too thin for the model.
-            try:
-                return _as_given(_Fitting(given, probe, thin).arguments(), given)
-            except ModelFailed as error:
-                failures.append(error)
+    for thin in itertools.islice(thin_sizes(probe), 4):
+        try:
+            return _Fitting(given, probe, thin).arguments()
+        except ModelFailed as error:
+            failures.append(error)
     raise SlicingError(f"{failures[0]}.") from failures[0].__cause__
 
 
@@ -91,7 +112,9 @@ class _Fitting:
     def arguments(self) -> dict[str, Any]:
         self._check_wrapping()
         found = self._check.by_axis(fit := self._exact())
-        self._warn_of(fit, found)
+        self._refuse_stretching(fit, found)
+        self._refuse_moving_reach(fit, found)
+        self._warn_of_waste(fit, found)
         each = {path: self._check.by_output(path) for path in self._probe.ranks}
         return found | {
             name: _by_path({path: own[name] for path, own in each.items()}) for name in ("scale", "out_axes")
@@ -149,7 +172,7 @@ class _Fitting:
             fit = next((own for own in smaller if self._check.fault(own) is None), fit)
         return fit
 
-    def _warn_of(self, fit: Fit, found: Mapping[str, Any]) -> None:
+    def _warn_of_waste(self, fit: Fit, found: Mapping[str, Any]) -> None:
         tiles = {at: fit.aligned(n, at) for at, n in self._given._fe_tile.items()}
         if (work := math.prod(1 + 2 * fit.halo[at] / tile for at, tile in tiles.items())) > max(4, 2 ** len(tiles)):
             _warn(
@@ -157,23 +180,33 @@ class _Fitting:
                 f"whole call. Tiles of {tuple(max(n, 8 * fit.halo[at]) for at, n in tiles.items())} would waste "
                 "little, if they fit in memory; or blend with SlidingSlicer, which is not exact."
             )
+
+    def _refuse_stretching(self, fit: Fit, found: Mapping[str, Any]) -> None:
         if fit.multiple != self._multiple:
-            _warn(
+            raise SlicingError(
                 f"the model tiles exactly only at multiples of {found['multiple']}, as one does that resizes to the "
-                "size of its input or of a skip connection. At other sizes, the result is that of the input padded to "
-                "one, which may differ everywhere from the model's stretched result on the input itself. Pass "
-                f"multiple={found['multiple']} to accept that."
+                "size of its input or of a skip connection. At other sizes it stretches its result, which no tile can "
+                f"copy. Pass multiple={found['multiple']}: at those sizes the result is the model's own, and any other "
+                "input counts as padded at its end to the next multiple."
             )
-        doubtful = [at for at, halo in fit.halo.items() if halo and not fit.valid and at not in self._check.proven]
-        seen = {at: self._check.witnesses(fit, at) for at in doubtful}
-        grown = [at for at in doubtful if fit.halo[at] > fit.aligned(self._reach[at].furthest, at)]
-        if rare := [at for at, count in seen.items() if count < _ENOUGH_WITNESSES and (count or at in grown)]:
-            _warn(
-                f"on the axes {rare}, only a few inputs needed all of halo={found['halo']}, so the reach depends on "
-                "the values, and other data may need more. If you know its limit, call HaloSlicer with that halo. "
-                "Measure a model without its last argmax or threshold, and pass that as `finish`. A step that "
-                "follows shapes, such as filling holes or thinning, has no limit."
-            )
+
+    def _refuse_moving_reach(self, fit: Fit, found: Mapping[str, Any]) -> None:
+        """A fixed reach is needed in full by many inputs, or else is exceeded by none."""
+        for at, halo in fit.halo.items():
+            if not halo or fit.valid or at in self._check.proven:
+                continue
+            witnesses = self._check.witnesses(fit, at)
+            has_grown = halo > fit.aligned(self._reach[at].furthest, at)
+            if witnesses >= _ENOUGH_WITNESSES:
+                continue
+            if has_grown or (witnesses and not self._check.holds_on_more_inputs(fit, at)):
+                raise SlicingError(
+                    f"the model's reach on axis {at} depends on the values: a few inputs needed all of "
+                    f"halo={found['halo']}, and other data may need more. If it ends in an argmax or a threshold, "
+                    "measure it without that step, and pass the step as `finish`. If you know its limit, call "
+                    "HaloSlicer with that halo. A step that follows shapes, such as filling holes or thinning, has no "
+                    "limit: run it on the merged result."
+                )
 
 
 def _warn(message: str) -> None:

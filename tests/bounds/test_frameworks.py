@@ -168,18 +168,17 @@ def test_a_saved_model_and_optimizer_train_on_alike(backend, tmp_path):
 
 @every_trainer
 def test_a_run_goes_on_from_its_checkpoint(backend, tmp_path):
-    class Stop(fs.Trace):
-        epochs, last = 0, None
+    begun = []
 
+    class StopOnce(fs.Trace):
         def on_epoch_begin(self, data):
-            if self.system.epoch_idx == self.last:
+            begun.append(self.system.epoch_idx)
+            if len(begun) == 3:
                 raise InterruptedError
-            self.epochs += 1
 
     fit(unbroken := dense(backend, "adam"), 4)
-    (stop := Stop()).last = 3
     with pytest.raises(InterruptedError):
-        fit(dense(backend, "adam"), 4, [stop, fs.RestoreWizard(tmp_path)])
-    fit(resumed := dense(backend, "adam"), 4, [counter := Stop(), fs.RestoreWizard(tmp_path)])
-    assert counter.epochs == 2
+        fit(dense(backend, "adam"), 4, [StopOnce(), fs.RestoreWizard(tmp_path)])
+    fit(resumed := dense(backend, "adam"), 4, [StopOnce(), fs.RestoreWizard(tmp_path)])
+    assert begun == [1, 2, 3, 3, 4]
     close(weights(resumed), weights(unbroken), 1e-6)

@@ -211,10 +211,58 @@ def test_an_odd_size_no_longer_crashes_the_model():
     assert fs.sliced(lambda x: model(x.reshape(-1, 1, *x.shape[-2:])).reshape(x.shape), planes).verify(x) < 1e-10
 
 
-def test_a_model_that_is_exact_only_at_multiples_is_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="only at multiples of 4.*Pass multiple=4"):
-        found = fs.HaloSlicer.for_model(Skip(True), noise(1, 1, 9, 9), (..., 64, 64))
-    assert found == fs.HaloSlicer.for_model(Skip(True), noise(1, 1, 9, 9), (..., 64, 64), multiple=4)
+def test_a_model_that_is_exact_only_at_multiples_needs_them_named():
+    model, x = Skip(True), torch.tensor(noise(1, 1, 132, 144, dtype="float64"))
+    for options in ({}, {"multiple": 2}):
+        with pytest.raises(fs.SlicingError, match="only at multiples of 4.*Pass multiple=4"):
+            fs.HaloSlicer.for_model(model, x, (..., 64, 64), **options)
+    tiled = fs.sliced(model, fs.HaloSlicer.for_model(model, x, (..., 64, 64), multiple=4))
+    close(tiled(x), model(x), 1e-10)
+    odd = x[..., :131, :141]
+    close(tiled(odd), model(nn.functional.pad(odd, (0, 3, 0, 1)))[..., :131, :141], 1e-10)
+
+
+def resized_back(stride, mode, rounds_up=False):
+    def model(x):
+        pooled = nn.functional.avg_pool2d(x, stride, ceil_mode=rounds_up)
+        return x + nn.functional.interpolate(pooled, x.shape[2:], mode=mode)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        resized_back(2, "nearest-exact"),
+        resized_back(2, "nearest-exact", True),
+        resized_back(2, "bicubic"),
+        resized_back(3, "nearest"),
+        resized_back(4, "nearest"),
+        resized_back(4, "nearest-exact"),
+        resized_back(8, "nearest"),
+    ],
+)
+def test_resizing_back_to_the_inputs_length_is_refused(model):
+    with pytest.raises(fs.SlicingError, match="only at multiples|to a given size"):
+        fs.HaloSlicer.for_model(model, torch.tensor(noise(1, 1, 64, 64)), (..., 32, 32))
+
+
+@pytest.mark.parametrize("rounds_up", [False, True])
+def test_resizing_back_is_accepted_where_it_is_exact_at_every_length(rounds_up):
+    model = resized_back(2, "nearest", rounds_up)
+    tiled = fs.sliced(model, fs.HaloSlicer.for_model(model, torch.tensor(noise(1, 1, 64, 64)), (..., 32, 32)))
+    for shape in ((101, 102), (67, 1001)):
+        close(tiled(x := torch.tensor(noise(1, 1, *shape))), model(x))
+
+
+def test_a_strided_model_without_padding_is_given_advice_that_keeps_its_context():
+    encoder, mixer = nn.Conv1d(1, 2, 400, 320), nn.Conv1d(2, 1, 9, padding=4)
+    model, x = nn.Sequential(encoder, mixer).double(), torch.tensor(noise(1, 1, 16_123, dtype="float64"))
+    for options in ({}, {"scale": 1 / 320}):
+        with pytest.raises(fs.SlicingError, match="total stride as align, and a halo as long as the context") as caught:
+            fs.sliced(model, fs.SlidingSlicer((..., 3200), **options))(x)
+        assert "valid" not in str(caught.value)
+    close(fs.sliced(model, fs.HaloSlicer((..., 3200), 1600, align=320, scale=1 / 320))(x), model(x), 1e-10)
 
 
 class Attention(nn.Module):
@@ -301,8 +349,26 @@ def test_morphology_of_a_real_picture(model, halo):
 )
 def test_steps_that_follow_shapes_do_not_pass_in_silence(model):
     x = ~data.horse()
-    with contextlib.suppress(fs.SlicingError, fs.SlicingWarning):
+    with contextlib.suppress(fs.SlicingError):
         assert fs.sliced(model, fs.HaloSlicer.for_model(model, x, (64, 64))).verify(x) == 0
+
+
+@pytest.mark.parametrize("depth", [2, 5, 8])
+def test_a_network_that_ends_in_an_argmax_is_not_refused(depth):
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.ReLU()) for _ in range(depth)]
+    scores = nn.Sequential(nn.Conv2d(1, 4, 1), *layers, nn.Conv2d(4, 3, 1, bias=False)).double()
+    x = torch.tensor(noise(1, 1, 90, 70, dtype="float64"))
+    slicer = fs.HaloSlicer.for_model(lambda x: scores(x).argmax(1, keepdim=True), x, (..., 32, 32))
+    assert slicer.halo == depth
+
+
+def test_a_reach_that_moves_with_the_values_is_refused():
+    def grown(x):
+        return ndimage.binary_propagation(x > 0.97, mask=x > 0.8)
+
+    with pytest.raises(fs.SlicingError, match="depends on the values.*call HaloSlicer with that halo"):
+        fs.HaloSlicer.for_model(grown, np.random.default_rng(0).random((200, 200)), (64, 64))
 
 
 def test_resampling_by_an_uneven_ratio():
@@ -314,9 +380,11 @@ def test_resampling_by_an_uneven_ratio():
     assert fs.sliced(model, slicer).verify(x) < 1e-10
 
 
-def test_colours_that_are_cut_are_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="cuts an axis of length 3"):
-        fs.HaloSlicer.for_model(np.abs, noise(50, 50, 3), (..., 16, 16))
+def test_colours_that_are_cut_are_pointed_out_if_the_model_fails():
+    x = noise(50, 50, 3)
+    same(fs.sliced(np.abs, fs.HaloSlicer.for_model(np.abs, x, (..., 16, 16)))(x), np.abs(x))
+    with pytest.raises(fs.SlicingError, match="for_model: .*cuts an axis of length 3"):
+        fs.HaloSlicer.for_model(lambda x: x @ np.eye(3), x, (..., 16, 16))
 
 
 def test_the_model_and_the_random_state_are_left_as_they_were():
@@ -399,3 +467,24 @@ def test_bad_input():
         fs.HaloSlicer.for_model(np.abs, (1, 3, 64, 64), (..., 4))
     with pytest.raises(fs.SlicingError, match=r"shape \(2, 9, 9\), but tile_size has 2 entries"):
         fs.HaloSlicer.for_model(np.abs, noise(2, 9, 9), (4, 4))
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "options", "limit"),
+    [
+        ((9, 9), (4, 4), {"align": 10**9}, "the most that can be checked is 4096"),
+        ((9,), (4,), {"multiple": 10**12}, "the most that can be checked is 262144"),
+        ((10**6, 3, 512, 512), (..., 64, 64), {}, "the limit is 65,536"),
+        ((2,) * 12, (2,) * 12, {}, "at most 6"),
+    ],
+)
+def test_absurd_arguments_are_refused_before_any_call(shape, tile, options, limit):
+    with pytest.raises(fs.SlicingError, match=limit):
+        fs.HaloSlicer.for_model(model := Recorder(), np.broadcast_to(0.0, shape), tile, **options)
+    assert model.calls == []
+
+
+def test_a_huge_tile_is_measured_on_small_inputs():
+    model = Recorder(lambda x: ndimage.gaussian_filter(x, 1))
+    assert fs.HaloSlicer.for_model(model, noise(9, 9), (10**9, 10**9)).halo == 4
+    assert max(call.size for call in model.calls) < 1 << 19

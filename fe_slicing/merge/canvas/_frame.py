@@ -15,6 +15,13 @@ from fe_slicing.geometry._plan import Shape
 from fe_slicing.geometry._tapers import AxisWeights, Taper, taper
 from fe_slicing.geometry._tracks import Track
 
+_IF_RESIZED = (
+    "If the model resizes, give scale. If it has no padding, as a speech encoder has none, it also loses a few cells "
+    "of each piece: use HaloSlicer with that scale, the model's total stride as align, and a halo as long as the "
+    "context that it needs. For a stride of 1, HaloSlicer.for_model finds how much it crops. If it moves the cut axes, "
+    "give out_axes. For a detector, add a BoxUnslicer."
+)
+
 
 class Slot(NamedTuple):
     """One piece on one track."""
@@ -116,12 +123,7 @@ class Frame:
             return
         whole = with_axes(shape, self.inserted)
         resized = len(shape) == len(expected) and any(whole[a] != s.size for a, s in zip(self.axes, slots, strict=True))
-        remedy = (
-            "Shapes cannot tell a rescale from a crop: if the model resizes, give scale; if it crops, use "
-            "HaloSlicer with valid=True. If it moves the cut axes, give out_axes. For a detector, add a BoxUnslicer."
-            if resized
-            else "Return the same rank and the same uncut axes for every piece."
-        )
+        remedy = _IF_RESIZED if resized else "Return the same rank and the same uncut axes for every piece."
         raise SlicingError(f"expected the piece to come back with shape {expected}, but got {shape}. {remedy}")
 
     def _replaced(self, shape: list[int], lengths: Sequence[int]) -> Shape:
