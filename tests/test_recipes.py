@@ -90,19 +90,35 @@ def test_onnx(cook):
         close(cook("ONNX")["scores"], np.asarray(photo) / 255 @ kernel[:, :, 1, 1].T)
 
 
-@pytest.mark.parametrize("is_pretrained", [False, pytest.param(True, marks=pytest.mark.models)])
-def test_hugging_face(cook, is_pretrained):
+def test_hugging_face_gives_every_window_its_special_tokens(cook):
     import transformers
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "liver", "is", "normal", "small", "no", "mass", "seen"]
-    if not is_pretrained:  # A folder of that name is taken before the hub.
-        folder = "sentence-transformers/all-MiniLM-L6-v2"
-        transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)
-        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-        transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
-    Path("report.txt").write_text(" ".join(np.random.default_rng(0).choice(words[4:], 900)))
+    folder = "dslim/bert-base-NER"  # A folder of that name is taken before the hub.
+    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.5, **sizes)
+    transformers.BertForTokenClassification(config).save_pretrained(folder)
+    text = np.random.default_rng(0).choice(words[4:], 900).tolist()
+    for length, window, core in (
+        (900, slice(256, 512), slice(64, 192)),
+        (900, slice(768, 900), slice(-20, None)),
+        (9, slice(0, 9), slice(None)),
+    ):
+        Path("report.txt").write_text(" ".join(text[:length]))
+        names = cook("A Hugging Face model")
+        assert names["scores"].shape == (1, length, 2)
+        alone = names["model"](**names["tokenizer"](" ".join(text[window]), return_tensors="pt")).logits[:, 1:-1]
+        close(names["scores"][:, window][:, core], alone[:, core], 1e-4)
+
+
+@pytest.mark.models
+def test_hugging_face_finds_the_names_that_the_whole_text_gives(cook):
+    tutorial = (Path(__file__).parents[1] / "tutorial" / "04_pretrained_models.py").read_text()
+    text = " ".join(tutorial.split('"""')[1].split()[:370])  # It spans several windows, and still fits the model.
+    Path("report.txt").write_text(text)
     names = cook("A Hugging Face model")
-    inputs, vectors = names["inputs"], names["vectors"]
-    assert vectors.shape[:2] == inputs["input_ids"].shape == (1, 902)
-    third = names["model"](**{key: value[:, 256:512] for key, value in inputs.items()})
-    close(vectors[:, 320:448], third.last_hidden_state[:, 64:192], 1e-4)
+    whole = names["model"](**names["tokenizer"](text, return_tensors="pt")).logits[0, 1:-1].argmax(-1)
+    is_name = whole != names["model"].config.label2id["O"]
+    assert len(whole) > 400 and is_name.sum() > 80
+    assert (names["scores"][0].argmax(-1) == whole)[is_name].float().mean() > 0.95

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import fe_slicing as fs
+from tests import plugins_with_bugs as plugins
 from tests.slicer.public_windows import Blend, FromScratch, Listed
 from tests.slicer.test_plugins import Alternate, Shifted
-from tests.support import Halves, noise
+from tests.support import Halves, Lazy, noise
 
 X = noise(5, 7)
 WINDOW = {"window_size": (3, 4), "overlap": 0.5}
@@ -27,6 +28,12 @@ WINDOW = {"window_size": (3, 4), "overlap": 0.5}
         fs.StackUnslicer("y", axis=1),
         fs.MaskedSlicer(fs.SlidingSlicer(**WINDOW), np.eye(2)),
         fs.PatchSlicer((2, 3), 4),
+        fs.SlidingSlicer((2, 3), pad_mode="constant", fill=-1),
+        fs.SlidingSlicer((5, 7), pad_mode="drop"),
+        fs.SlidingSlicer((1, 2), pad_mode="partial", skip=np.all),
+        fs.HaloSlicer((2, -1), 1, multiple=2),
+        fs.NestedSlicer(fs.AxisSlicer(0), fs.SlidingSlicer((3,), 2)),
+        fs.DropUnslicer("y"),
         Halves(),
     ],
     ids=lambda slicer: type(slicer).__name__,
@@ -163,12 +170,19 @@ class Mirrored(Listed):
         return super().cut(array, index)[::-1]
 
 
-def test_other_weights_can_be_meant_and_moved_cells_are_warned_of():
+class Transposed(Listed):
+    def cut(self, array, index):
+        return super().cut(array, index).T
+
+
+def test_other_weights_can_be_meant_and_moved_cells_must_be_declared():
     (slicer := Rows()).plan = Equal
     assert fs.check_slicer(slicer, X, weights_by_size=False) is None
     slicer.plan = Mirrored
-    with pytest.warns(fs.SlicingWarning, match="Override `piece`"):
+    with pytest.raises(AssertionError, match='rule "pieces".*Override `piece`'):
         fs.check_slicer(slicer, X, backends="np")
+    slicer.plan = Transposed  # Its pieces still begin where their windows do.
+    assert fs.check_slicer(slicer, X, backends="np") is None
 
 
 class ByWholeInput(Blend):
@@ -248,3 +262,137 @@ def test_plans_that_read_and_unslicers_that_ask_for_pieces_can_be_checked():
     assert fs.check_slicer(Edged((2, -1)), X, batch={"edge": np.array(2)}) is None
     with pytest.raises(AssertionError, match="reads as `batch`"):
         fs.check_slicer(Edged((2, -1)), X)
+
+
+EVEN = noise(6, 8)
+
+
+def check(slicer, example=EVEN, **options):
+    return fs.check_slicer(slicer, example, backends="np", **options)
+
+
+def name_of(value):
+    return getattr(value, "__name__", None)
+
+
+@pytest.mark.parametrize("example", [EVEN, X, noise(4, 4, 4), noise(1, 9, 2, dtype="uint8")], ids=np.shape)
+@pytest.mark.parametrize(
+    "merger",
+    [
+        "Mean",
+        "Careless",
+        "Coverage",
+        "TwoMaps",
+        "Softmax",
+        "ArgmaxOfFirst",
+        "FirstAxisOnly",
+        "Summary",
+        "Cores",
+        "Serials",
+        "Borrows",
+    ],
+)
+def test_correct_unslicers_pass(merger, example):
+    assert check(plugins.Unslicer(getattr(plugins, merger)), example) is None
+
+
+@pytest.mark.parametrize("example", [EVEN, noise(6, 5, dtype="int16"), noise(4, 4, dtype="float64")], ids=np.shape)
+@pytest.mark.parametrize(
+    ("slicer", "round_trip"),
+    [
+        *((plugins.Windows(merger), True) for merger in (plugins.Mean, plugins.Careless, plugins.Borrows)),
+        *((plugins.Windows(merger), False) for merger in (plugins.Coverage, plugins.TwoMaps, plugins.Serials)),
+        (plugins.Windows(plugins.Mean, slice="x", unslice="y"), True),
+        (plugins.Unslicer(plugins.Mean, unslice="y"), True),
+        *((cls(), True) for cls in (plugins.Pairs, plugins.Standardises, plugins.SortsRows, plugins.NeedsEvenLengths)),
+    ],
+    ids=repr,
+)
+def test_correct_slicers_pass(slicer, round_trip, example):
+    assert check(slicer, example, round_trip=round_trip) is None
+
+
+@pytest.mark.parametrize("kind", [plugins.Unslicer, plugins.Windows], ids=name_of)
+@pytest.mark.parametrize(
+    ("merger", "rule"),
+    [
+        (plugins.BlockStartsAtZero, "blocks"),
+        (plugins.CropsOnlyThePiecesEnd, "blocks"),
+        (plugins.ForgetsTheLastAxisOffset, "blocks"),
+        (plugins.ReturnsTheWhole, "blocks"),
+        (plugins.DropsPiecesThatStartOutside, "blocks"),
+        (plugins.CountsItsOwnIndices, "blocks|skipping"),
+        (plugins.WaitsForPieceZero, "skipping"),
+        (plugins.DividesByThePiecesSeen, "blocks"),
+        (plugins.ScalesByTheBlocksMaximum, "blocks"),
+        (plugins.DtypeByValues, "blocks"),
+        (plugins.NoOutAxes, "blocks"),
+        (plugins.SwappedOutAxes, "blocks"),
+        (plugins.IdsStartOverInEachBlock, "blocks"),
+        (plugins.BackgroundIsRenumbered, "blocks"),
+        (plugins.RenumbersFromItsOwnState, "blocks"),
+        (plugins.TableOfObjects, "blocks"),
+        (plugins.ForgetsToSayItRenumbers, "blocks"),
+        (plugins.FailsWithoutAPiece, "skipping"),
+        (plugins.OneRowEach, "groups"),
+        (plugins.KeepsABorrowedGroup, "borrowing"),
+        (plugins.WeighsInPlace, "unchanged inputs"),
+    ],
+    ids=name_of,
+)
+def test_a_bug_in_a_merger_is_caught_in_a_slicer_and_in_an_unslicer(merger, rule, kind):
+    with pytest.raises(AssertionError, match=f'breaks the rule "({rule})"'):
+        check(kind(merger), round_trip=False)
+
+
+@pytest.mark.parametrize(
+    ("slicer", "rule"),
+    [
+        (plugins.Unslicer(plugins.IgnoresPaddingBefore), "blocks"),
+        (plugins.Unslicer(plugins.NanWhereSkipped), "blocks"),
+        (plugins.Unslicer(plugins.IgnoresFill), "blocks"),
+        (plugins.CountsIdsOnTheSlicer(None), "blocks"),
+        (plugins.Windows(plugins.IgnoresFill), "skipping"),
+        (plugins.Windows(plugins.NanWhereSkipped), "skipping"),
+        (plugins.Windows(plugins.AllSkippedAddsTheSample), "skipping"),
+        (plugins.Windows(plugins.AllSkippedGivesOnePiece), "skipping"),
+        (plugins.Windows(plugins.GroupsHaveNoGaps), "skipping"),
+        (plugins.SharesOneBuffer(plugins.Mean), "several outputs"),
+        (plugins.KeepsThePlan(plugins.Mean), "reuse"),
+        (plugins.CachesItsPieces(plugins.Mean), "reuse"),
+        (plugins.PadsWithoutSaying(), "pieces"),
+        (plugins.LosesTheRemainder(), "round trip"),
+        (plugins.KeepsThePadding(), "round trip"),
+        (plugins.TakesTheInputsDtype(), "round trip"),
+        (plugins.AddsToTheInput(), "round trip"),
+        (plugins.HalfPrecision(), "round trip"),
+        (plugins.ForgetsAfterOneOutput(), "several outputs"),
+        (plugins.ReusesItsResult(), "reuse"),
+    ],
+    ids=repr,
+)
+def test_a_bug_that_a_plain_round_trip_hides_is_caught(slicer, rule):
+    with pytest.raises(AssertionError, match=f'breaks the rule "{rule}"'):
+        check(slicer)
+
+
+def test_it_leaves_the_random_state_alone():
+    np.random.seed(0)
+    check(fs.PatchSlicer((2, 3), 4))
+    check(plugins.Unslicer(plugins.Mean))
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_absurd_arguments_are_refused_before_any_work():
+    huge = Lazy(np.broadcast_to(0.0, (10**5, 10**5)))
+    for example in (huge, np.ones((0, 3)), "text", {"x": X}):
+        with pytest.raises(fs.SlicingError, match="one array of 1 to 4,000,000 cells"):
+            check(Halves(), example)
+    assert huge.reads == []
+    for slicer in (fs.SlidingSlicer((2, 2), 1), fs.SlidingSlicer((900, 900), 2)):
+        with pytest.raises(fs.SlicingError, match="up to 10,000 with 100,000,000 cells"):
+            check(slicer, np.ones((1000, 1000)))
+    with pytest.raises(fs.SlicingError, match="at least one backend"):
+        fs.check_slicer(Halves(), X, backends=[])
+    with pytest.raises(TypeError, match="batch must be a dict"):
+        check(Halves(), batch=X)

@@ -80,6 +80,7 @@ def test_pretrained_models(run, tmp_path):
     assert probability > 0.9 and row > 200  # The wheels are at the bottom of the photograph.
     assert is_drawn(tmp_path / "out/04_heat_map.png")
     assert numbers("The text has # tokens", printed) == numbers("Labelled # tokens", printed) > 900
+    assert "the labels of one plain call: True" in printed
     for late_name in ("PER: .*Katherine Johnson", "ORG: .*Bell Labs", "LOC: .*Stockholm"):
         assert re.search(late_name, printed)
 

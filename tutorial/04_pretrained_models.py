@@ -127,12 +127,19 @@ def score_tokens(ids):
 passages = fs.SlidingSlicer(
     (-1, 128),
     overlap=0.5,
+    pad_mode="partial",  # A short text or a last window is not padded, so BERT needs no attention mask.
     unslice_mode="hann",
     out_axes=(1,),  # The output has one axis more than the input, so say where the tokens are.
     finish=lambda scores: scores.argmax(-1, keepdims=True),
 )
-labels = fs.sliced(score_tokens, passages, slices_per_call=4)(encoded.input_ids).flatten().tolist()
+label_tokens = fs.sliced(score_tokens, passages, slices_per_call=4)
+labels = label_tokens(encoded.input_ids).flatten().tolist()
 print(f"Labelled {len(labels)} tokens")
+
+short = encoded.input_ids[:, :20]
+with torch.no_grad():
+    is_same = torch.equal(label_tokens(short), score_tokens(short).argmax(-1, keepdims=True))
+print(f"A text shorter than a window gets the labels of one plain call: {is_same}")
 
 # %% [markdown]
 # A word takes the label of its first token. `B-` begins a name, and `I-` carries one on.

@@ -68,13 +68,16 @@ class DealPlan(fs.Plan):
 
 
 class DealMerger(fs.Merger):
-    def __init__(self, plan):
-        self.plan, self.merged = plan, None
+    def __init__(self, plan, fill):
+        self.plan, self.fill, self.merged = plan, fill, None
 
     def add(self, index, value):
         if self.merged is None:  # Only a result can tell the output's dtype and its other axes.
-            self.merged = np.empty((self.plan.length, *value.shape[1:]), value.dtype)
+            self.all_skipped(index, value)
         self.merged[self.plan.window(index)] = value
+
+    def all_skipped(self, index, sample):  # Under a mask or a `skip`, some pieces never come, or none does.
+        self.merged = np.full((self.plan.length, *sample.shape[1:]), self.fill, sample.dtype)
 
     def result(self):
         return self.merged
@@ -89,7 +92,7 @@ class StreamingDeal(fs.Slicer):
         return DealPlan(context.shape[0], self.hands)
 
     def _merger(self, context):
-        return DealMerger(context.plan)
+        return DealMerger(context.plan, context.fill)
 
 
 streaming = fs.sliced(smooth, StreamingDeal(3))
@@ -100,8 +103,9 @@ print("Windows:", streaming.plan(signal).windows)
 # ## Check it
 #
 # `check_slicer` belongs in your tests. It checks that cutting and merging gives the example back, that inputs are
-# left alone, that the slicer can be reused and pickled, and that frameworks agree. These two merge with NumPy, so we
-# name that backend only. Give it an example with distinct values and an awkward length.
+# left alone, that skipped pieces do no harm, that the slicer can be reused and pickled, and that frameworks agree.
+# These two merge with NumPy, so we name that backend only. Give it an example with distinct values and an awkward
+# length.
 
 # %%
 example = np.arange(22.0).reshape(11, 2)

@@ -1,18 +1,19 @@
 """The rules of `check_slicer` for a plan: that its pieces lie where it says, and weigh what they should."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fe_slicing.backend._functions import to_number, to_tensor
-from fe_slicing.errors import SlicingError, warn
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece, as_range, flipped_axes
 from fe_slicing.geometry._plan import Plan, has_own_piece, input_shape
+from fe_slicing.testing._rules import Broken
 
-
-class Broken(Exception):
-    """A rule is broken, in the way that the message says."""
+_FIRST_NUMBER = 4099.25  # No padding or arithmetic is likely to give this plus a whole number.
+MOST_CELLS = 4_000_000  # With more, float32 could not tell those numbers apart.
 
 
 def _located(plan: Plan) -> list[Piece]:
@@ -23,15 +24,28 @@ def _located(plan: Plan) -> list[Piece]:
         return []
 
 
-def check_pieces(slicer: Any, plan: Plan, backend: str) -> None:
+def coverage(plan: Plan, indices: Iterable[int]) -> np.ndarray | None:
+    """Which cells of the input those pieces hold; or None, if the plan refuses to say."""
+    try:
+        windows = [plan.piece(index).window for index in indices]
+    except SlicingError:
+        return None
+    covered = np.zeros(input_shape(plan), bool)
+    for window in windows:
+        covered[window] = True
+    return covered
+
+
+def check_pieces(plan: Plan, backend: str) -> None:
+    """The plan cuts an array in which each cell holds its own number."""
     shape = input_shape(plan)
-    # Each cell holds its own number, offset so that no padding or arithmetic is likely to give one of them.
-    cells = (np.arange(math.prod(shape)).reshape(shape) + 4099.25).astype("float32")
+    cells = (np.arange(math.prod(shape)).reshape(shape) + _FIRST_NUMBER).astype("float32")
+    tensor = to_tensor(cells.copy(), backend)
     for index, piece in enumerate(_located(plan)):
         _check_fields(plan, index, piece, cells)
         try:
-            cut = to_number(plan.cut(to_tensor(cells.copy(), backend), index))
-            is_marked = np.isin(cut, cells).any()
+            cut = to_number(plan.cut(tensor, index))
+            is_marked = _is_marked(cut, cells)
         except Exception:  # It is for other dtypes. The other rules try it on the example.
             continue
         if not is_marked:  # It changes the values, so they say nothing of their places.
@@ -45,13 +59,27 @@ def check_pieces(slicer: Any, plan: Plan, backend: str) -> None:
                 f"the cells of piece {index} do not run from its origin, {piece.origin}, through its window in "
                 "order, or backwards from an origin at the far end. If they cannot, have `piece` raise SlicingError"
             )
-        warn(
-            slicer,
-            "origins",
-            f"{type(slicer).__name__}: its plan's `cut` moves the cells of piece {index}, so it does not begin "
-            f"where its window does. Override `piece` to say where it lies, or to raise SlicingError if a Piece "
-            "cannot. Otherwise `origin=` will be wrong.",
-        )
+        if cut.flat[0] != cells[piece.window].flat[0] or _is_padded_before(piece, cut, cells):
+            raise Broken(
+                f"its plan's `cut` moves the cells of piece {index}, so it does not begin where its window does, and "
+                "`origin` would be wrong. Override `piece` to say where it lies, or to raise SlicingError if a Piece "
+                "cannot"
+            )
+
+
+def _is_marked(cut: np.ndarray, cells: np.ndarray) -> bool:
+    """Whether it holds the number of any cell."""
+    numbers = cut.astype(float) - _FIRST_NUMBER
+    return bool(((numbers % 1 == 0) & (numbers >= 0) & (numbers < cells.size)).any())
+
+
+def _is_padded_before(piece: Piece, cut: np.ndarray, cells: np.ndarray) -> bool:
+    """Whether the window's cells lie in the piece as a box, but further in. Edge padding repeats the first of them."""
+    window = cells[piece.window]
+    if cut.ndim != window.ndim or any(have < need for have, need in zip(cut.shape, window.shape, strict=True)):
+        return False
+    start = np.argwhere(cut == window.flat[0])[-1]
+    return np.array_equal(cut[tuple(map(slice, start, start + window.shape))], window)
 
 
 def _check_fields(plan: Plan, index: int, piece: Any, cells: np.ndarray) -> None:

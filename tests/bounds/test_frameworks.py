@@ -99,7 +99,7 @@ def test_a_call_without_gradients_leaves_the_next_one_its_own_under_autocast(bef
 
 @pytest.mark.parametrize("is_on", [False, True])
 def test_workers_get_the_modes_of_jax(is_on):
-    enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+    enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
     seen = set()
 
     def model(piece):
@@ -129,6 +129,10 @@ def network(model, merge_grad=1, **options):
     return fs.Network([fs.ModelOp(model, "x", "p"), loss, fs.UpdateOp(model, "loss", merge_grad=merge_grad)], **options)
 
 
+def micro_batches():
+    return [fs.ConcatSlicer(3, slice=["x", "y"], unslice="p"), fs.MeanUnslicer("loss")]
+
+
 def fit(model, epochs=2, traces=()):
     data = fs.Pipeline(fs.NumpyDataset(BATCH), batch_size=8, num_process=0)
     fs.Estimator(data, network(model), epochs=epochs, traces=list(traces), log_steps=None).fit()
@@ -139,10 +143,22 @@ def test_micro_batches_make_the_update_of_the_whole_batch(backend):
     whole, in_parts = dense(backend), dense(backend)
     start = weights(whole)
     network(whole).transform(copy.deepcopy(BATCH), "train")
-    slicers = [fs.ConcatSlicer(3, slice=["x", "y"], unslice="p"), fs.MeanUnslicer("loss")]
-    network(in_parts, "batch", slicers=slicers).transform(copy.deepcopy(BATCH), "train")
+    network(in_parts, "batch", slicers=micro_batches()).transform(copy.deepcopy(BATCH), "train")
     close(weights(in_parts), weights(whole))
     assert np.abs(weights(whole) - start).max() > 1e-4
+
+
+def test_regularizers_count_as_in_the_loop_of_keras():
+    def made():
+        keras.utils.set_random_seed(0)
+        layer = keras.layers.Dense(3, kernel_regularizer="l2", activity_regularizer=keras.regularizers.L2(0.2))
+        return keras.Sequential([keras.Input((4,)), layer])
+
+    theirs, ours = made(), fs.build(made, lambda: keras.optimizers.SGD(0.1))
+    theirs.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    theirs.train_on_batch(BATCH["x"], BATCH["y"])
+    network(ours, "batch", slicers=micro_batches()).transform(copy.deepcopy(BATCH), "train")
+    close(weights(ours), weights(theirs))
 
 
 @every_trainer

@@ -15,7 +15,8 @@ from fe_slicing.backend._numpy._arrays import NUMPY, native
 from fe_slicing.errors import SlicingError
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True) first."
-_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # Older releases have only the second.
+# Older releases have only the second.
+_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
 class JaxBackend(Backend):

@@ -1,0 +1,146 @@
+"""Cutting and merging one array as the engine does, with each step under the checker's control."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._functions import to_number, to_tensor
+from fe_slicing.config._arguments import Key
+from fe_slicing.geometry._piece import Piece
+from fe_slicing.geometry._plan import Plan, for_shape
+from fe_slicing.geometry._reader import Data, Reader, ReadOptions
+from fe_slicing.merge._base import MergeContext, Merger, in_run, inside
+from fe_slicing.slicer import _plain as plain
+from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._keys import for_one_key
+from fe_slicing.testing._feeds import Feed, one_by_one
+from fe_slicing.testing._rules import as_array
+
+READING = ReadOptions(gradients=False, skips=False, directory=None, seed=lambda: (0,))  # A random plan then repeats.
+_ONE_BY_ONE = one_by_one()
+
+
+class _Variants(Plan):
+    """The pieces of a slicer that only merges: three that each lie over the whole example."""
+
+    def __len__(self) -> int:
+        return 3
+
+    def window(self, index: int) -> tuple[slice, ...]:
+        return ()
+
+
+class Cut(NamedTuple):
+    """One array, cut.
+
+    Attributes:
+        slicer: The copy that cut it, and so the one to merge it.
+        batch: The array, in the trial's framework.
+        plan: None for a slicer that only merges.
+        indices: The pieces that its masks keep.
+        pieces: Those pieces, as NumPy.
+    """
+
+    slicer: Slicer
+    batch: Any
+    plan: Plan | None
+    indices: list[int]
+    pieces: list[np.ndarray]
+
+    def only(self, indices: Sequence[int]) -> "Cut":
+        pieces = dict(zip(self.indices, self.pieces, strict=True))
+        return self._replace(indices=list(indices), pieces=[pieces[index] for index in indices])
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One slicer in one framework. `others` are the other keys that its plan reads."""
+
+    slicer: Slicer
+    example: np.ndarray
+    others: Data
+    backend: str
+
+    @property
+    def key(self) -> Key:
+        return next(iter(self.slicer.unslice_inputs or self.slicer.slice_inputs), 0)
+
+    @property
+    def cuts(self) -> bool:
+        return plain.cut_style(self.slicer) is not None
+
+    @property
+    def merges(self) -> bool:
+        return plain.merge_style(self.slicer) is not None
+
+    @property
+    def streams(self) -> bool:
+        """Whether it uses only the streaming hooks, at every level."""
+        levels = [level.slicer for level in for_one_key(self.slicer, self.key).flattened()]
+        styles = {style(level) for level in levels for style in (plain.cut_style, plain.merge_style)}
+        return styles <= {None, plain.STREAMING}
+
+    @property
+    def has_levels(self) -> bool:
+        return bool(for_one_key(self.slicer, self.key).levels)
+
+    def fresh(self) -> Slicer:
+        return copy.deepcopy(self.slicer)
+
+    def tensor(self, array: np.ndarray) -> Any:
+        return to_tensor(array.copy(), self.backend)
+
+    def batch_of(self, array: Any) -> dict[Key, Any]:
+        return {self.key: array, **dict.fromkeys(self.slicer.slice_inputs, array), **self.others}
+
+    def reader(self, slicer: Slicer, batch: Any) -> Reader:
+        return plain.open_reader(for_one_key(slicer, self.key), self.batch_of(batch), READING)
+
+    def cut(self, slicer: Slicer | None = None, array: np.ndarray | None = None) -> Cut:
+        """By default a fresh copy of the slicer cuts the example."""
+        slicer, array = self.fresh() if slicer is None else slicer, self.example if array is None else array
+        batch, plan = self.tensor(array), None
+        if self.cuts:
+            reader = self.reader(slicer, batch)
+            plan, found = reader.plan, {index: data[self.key] for index, data, _ in reader.pieces()}
+        else:
+            found = {shift: self.tensor(np.roll(array, shift)) for shift in range(3)}
+        return Cut(slicer, batch, plan, list(found), [to_number(piece).copy() for piece in found.values()])
+
+    def results(self, cut: Cut, marks: bool = True) -> list[Any]:
+        """The pieces as a model's results. With `marks`, they differ from piece to piece, so that blending shows."""
+        if not marks or cut.pieces[0].dtype.kind not in "iufc":
+            return list(map(self.tensor, cut.pieces))
+        pairs = zip(cut.indices, cut.pieces, strict=True)
+        return [self.tensor(np.asarray(piece + piece.dtype.type(index % 3))) for index, piece in pairs]
+
+    def merger(self, cut: Cut, is_nested: bool = False, **options: Any) -> Merger:
+        """`options` are those of its MergeContext."""
+        first_plan = cut.plan or for_shape(_Variants(), tuple(cut.batch.shape))
+        context = in_run(MergeContext(key=self.key, count=len(first_plan), **options), first_plan)
+        context = inside(context, _moved) if is_nested else context
+        return plain.make_merger(for_one_key(cut.slicer, self.key), cut.plan, context)
+
+    def merged(self, cut: Cut, values: Sequence[Any], feed: Feed = _ONE_BY_ONE, **options: Any) -> Any:
+        feed(merger := self.merger(cut, **options), cut.indices, values)
+        return merger.result()
+
+    def round_trip(self, cut: Cut, **options: Any) -> np.ndarray:
+        return as_array(self.merged(cut, self.results(cut, marks=False), **options))
+
+    def outcome(self, cut: Cut, **options: Any) -> list[np.ndarray]:
+        """The pieces, and then the merge of their marked results, all as NumPy."""
+        if not self.merges:
+            return cut.pieces
+        return [*cut.pieces, as_array(self.merged(cut, self.results(cut), **options))]
+
+
+def _moved(piece: Piece) -> Piece:
+    """As if the example were an outer piece that begins one cell into the whole input."""
+    window, core = (
+        tuple(slice(part.start + 1, part.stop + 1, part.step) for part in parts) for parts in (piece.window, piece.core)
+    )
+    return Piece(piece.index, piece.axes, window, tuple(start + 1 for start in piece.origin), core)
