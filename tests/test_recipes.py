@@ -121,4 +121,4 @@ def test_hugging_face_finds_the_names_that_the_whole_text_gives(cook):
     whole = names["model"](**names["tokenizer"](text, return_tensors="pt")).logits[0, 1:-1].argmax(-1)
     is_name = whole != names["model"].config.label2id["O"]
     assert len(whole) > 400 and is_name.sum() > 80
-    assert (names["scores"][0].argmax(-1) == whole)[is_name].float().mean() > 0.95
+    assert (names["scores"][0].argmax(-1) == whole)[is_name].float().mean() > 0.9

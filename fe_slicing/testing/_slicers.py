@@ -50,8 +50,8 @@ def check_slicer(
     """Check that a slicer keeps the rules that the engine relies on.
 
     It must leave its inputs unchanged, give the example back from its pieces, and keep nothing from one batch or output
-    to the next. Its merger must give the same result however it is fed: in groups, from memory that is then reused, with
-    pieces skipped, inside a NestedSlicer, and in the blocks of `store` and `memory`. docs/plugins.md lists every rule.
+    to the next. Its merger must be right however it is fed: in groups, from memory that is then reused, with pieces
+    skipped, inside a NestedSlicer, and in the blocks of `store` and `memory`. docs/plugins.md lists every rule.
 
     A slicer that only merges has no round trip, and gets three variants of the example as its pieces. If its merger
     sets `fills_block`, it is also run beside the built-in slicers, whole and in blocks.
@@ -138,8 +138,8 @@ def _check_plan(trial: Trial, weights_by_size: bool) -> None:
         cells = count * math.prod(shape_of(plan.cut(batch, 0))) if count else 0
     if count > _MOST_PIECES or cells > _MOST_CELLS_IN_PIECES:
         raise SlicingError(
-            f"check_slicer holds all pieces at once, up to {_MOST_PIECES:,} with {_MOST_CELLS_IN_PIECES:,} cells in all, "
-            f"but this example gives {count:,} with about {cells:,}. Give a smaller example."
+            f"check_slicer holds all pieces at once, up to {_MOST_PIECES:,} with {_MOST_CELLS_IN_PIECES:,} cells in "
+            f"all, but this example gives {count:,} with about {cells:,}. Give a smaller example."
         )
     plan = trial.reader(slicer, batch).plan
     for level, its_plan in for_one_key(slicer, trial.key).with_plans(plan):
