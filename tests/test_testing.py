@@ -376,6 +376,10 @@ def test_a_bug_that_a_plain_round_trip_hides_is_caught(slicer, rule):
         check(slicer)
 
 
+def test_a_list_may_be_the_example():
+    assert check(Halves(), [1.0, 2.0, 3.0]) is None
+
+
 def test_it_leaves_the_random_state_alone():
     np.random.seed(0)
     check(fs.PatchSlicer((2, 3), 4))

@@ -107,11 +107,12 @@ def check_slicer(
 
 
 def _checked_example(example: Any) -> np.ndarray:
-    """Its size is checked first, since it may be lazy."""
-    if not is_array(example) or not 0 < math.prod(shape_of(example)) <= MOST_CELLS:
-        came = f"shape {shape_of(example)}" if is_array(example) else f"a {type(example).__name__}"
+    """An array is not converted until its size is known, since it may be lazy."""
+    array = example if is_array(example) else to_number(example)
+    if not is_array(array) or not 0 < math.prod(shape_of(array)) <= MOST_CELLS:
+        came = f"shape {shape_of(array)}" if is_array(array) else f"a {type(example).__name__}"
         raise SlicingError(f"check_slicer needs one array of 1 to {MOST_CELLS:,} cells as its example, but got {came}.")
-    return to_number(example)
+    return np.asarray(to_number(array))
 
 
 @contextlib.contextmanager
