@@ -87,9 +87,20 @@ class HaloTrack(Track):
         if not self._is_rounding_of(expected) or not self._supplies_cores():
             raise SlicingError(
                 f"a piece of length {axis.window} should come back with length {float(expected):g}, but came "
-                f"back with {returned}. If the model resizes, give scale (and align, its total stride). If it "
-                "crops, and only then, give valid=True and a halo of exactly what it takes from each side."
+                f"back with {returned}. {self._remedy()}"
             )
+
+    def _remedy(self) -> str:
+        """`valid` makes the halo just what the model crops, which would leave a strided model no context."""
+        if self._scale < 1 or 2 * self._returned < self._axis.window - 2 * self._axis.halo:
+            return (
+                "Give the model's scale, and its total stride as align. If it has no padding, as a speech encoder has "
+                "none, leave valid and pad_mode out, and give a halo as long as the context that it needs."
+            )
+        return (
+            "If the model resizes, give scale (and align, its total stride). If it keeps the resolution and crops, "
+            "give valid=True and a halo of exactly what it takes from each side."
+        )
 
     def _is_rounding_of(self, expected: Fraction) -> bool:
         """A strided model may round a length up or down, but by less than one stride."""

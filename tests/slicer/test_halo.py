@@ -259,6 +259,14 @@ def test_bad_input():
         fs.sliced(identity, fs.HaloSlicer((8,), 2), slices_per_call=2)(noise(40))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 1 / 8, "align": 8, "valid": True}, {"scale": 1 / 8, "align": 8, "pad_mode": "edge"}]
+)
+def test_a_strided_model_without_padding_is_not_told_to_give_up_its_context(options):
+    with pytest.raises(fs.SlicingError, match="leave valid and pad_mode out, and give a halo as long as the context"):
+        fs.sliced(lambda x: np.convolve(x, np.ones(10), "valid")[::8], fs.HaloSlicer((64,), 16, **options))(noise(400))
+
+
 @pytest.mark.parametrize("length", [40, 41])
 @pytest.mark.parametrize("pad_mode", [None, "edge"])
 def test_align_does_not_hide_that_a_model_said_to_be_valid_pads(length, pad_mode):
