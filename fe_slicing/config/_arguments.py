@@ -13,18 +13,6 @@ Key = str | int
 KeyPath = tuple[Any, ...]  # A key, and then the way into the nest that it holds.
 
 
-class DefaultText(str):
-    """A default that can be told from the same value given by the caller."""
-
-
-class DefaultNumber(float):
-    """A default number that can be told from the same value given by the caller."""
-
-
-def plain(value: Any) -> Any:
-    return str(value) if isinstance(value, DefaultText) else float(value) if isinstance(value, DefaultNumber) else value
-
-
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
     try:
         if isinstance(value, bool):

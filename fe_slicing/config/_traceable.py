@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from fe_slicing.config._arguments import plain
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.config._migrations import changes_since_version_1
 from fe_slicing.errors import SlicingError, blame
@@ -146,13 +145,13 @@ def arguments_of(self: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        found.update(value if is_keywords else {name: plain(value)})
+        found.update(value if is_keywords else {name: value})
     return found
 
 
 def defaults_of(self: Any) -> dict[str, Any]:
     parameters = _signature(type(self)).parameters.values()
-    return {own.name: plain(own.default) for own in parameters if own.default is not own.empty}
+    return {own.name: own.default for own in parameters if own.default is not own.empty}
 
 
 def describe(value: Any) -> str:

@@ -25,6 +25,7 @@ from fe_slicing.kernels._heap import keep_freed_memory
 from fe_slicing.merge._base import MergeContext, Merger, in_run
 from fe_slicing.merge._nested import blended
 from fe_slicing.slicer._keys import KeyedSlicer, skipped_fill
+from fe_slicing.slicer._loose_rows import LooseRows
 from fe_slicing.slicer._plain import make_merger
 
 
@@ -186,6 +187,7 @@ class _Mergers:
         self._batch, self._owners, self._options = batch, owners, options
         self._home = options.home or batch.place
         self._mergers: dict[Key, tuple[Merger, int]] | None = None
+        self._loose = LooseRows({})
         self._in_hand: list[Any] = []  # The group being merged, and its outputs.
 
     def _opened(self, key: Key, owner: KeyedSlicer) -> tuple[Merger, int]:
@@ -212,6 +214,7 @@ class _Mergers:
     def add(self, group: Group, outputs: Outputs) -> None:
         if self._mergers is None:
             self._mergers = {key: self._opened(key, self._owners[key]) for key in outputs.keys if key in self._owners}
+            self._loose = LooseRows({key: self._owners[key] for key in self._mergers})
         self._in_hand[:] = group, outputs
         for key, (merger, number) in self._mergers.items():
             indices = group.indices(number)
@@ -225,6 +228,8 @@ class _Mergers:
                 for index, value in zip(indices, group.apart(outputs, key), strict=True):
                     merger.add(index, value)
         self._in_hand.clear()
+        if self._loose.pairs and not group.is_skipped:
+            self._loose.note(partial(group.apart, outputs))
 
     def results(self) -> dict[Key, Any]:
         mergers = self._mergers or {}
@@ -232,6 +237,7 @@ class _Mergers:
             for key, (merger, _) in mergers.items():
                 self._options.opened(key, merger)
         results = {key: nest.map_leaves(self._at_home, merger.result()) for key, (merger, _) in mergers.items()}
+        self._loose.check(results)
         return {key: wrapped(self._batch, self._owners[key], key, result) for key, result in results.items()}
 
     def _at_home(self, leaf: Any) -> Any:

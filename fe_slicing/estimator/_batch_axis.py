@@ -5,19 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._metrics import Accuracy, Dice
 from fe_slicing.network._cross_entropy import CrossEntropy
 from fe_slicing.network._losses import DiceLoss, Loss
-from fe_slicing.network._network import Network, place_of
+from fe_slicing.network._network import Network, has_channels_first
 
 
 def refuse_missing_batch_axis(network: Network, parts: Iterable[Any], sample: Mapping[str, Any]) -> None:
     """For a Pipeline without `batch_size`. `parts` are the ops and traces that are on."""
-    backend = place_of(network).backend
-    channels_first = backend is not None and loss_maths(backend).channels_first
     for part in parts:
         if not isinstance(part, CrossEntropy | Accuracy | DiceLoss | Dice):
             continue
@@ -25,6 +22,7 @@ def refuse_missing_batch_axis(network: Network, parts: Iterable[Any], sample: Ma
         if (part.channel_axis if isinstance(part, Loss) else part._channel_axis) is not None:
             continue
         truth = sample.get(part.inputs[1 if is_loss else 0])
+        channels_first = bool(has_channels_first(network, part.inputs[0 if is_loss else 1]))
         if isinstance(part, DiceLoss | Dice) or _may_misread_classes(sample, truth, channels_first):
             raise SlicingError(
                 f"{type(part).__name__} of {part.inputs} takes axis 0 for the batch, but a Pipeline without batch_size "

@@ -35,7 +35,7 @@ from fe_slicing.estimator._survey import build_models, distinct_epochs, stage_fo
 from fe_slicing.estimator._system import Summary, System, loggable
 from fe_slicing.estimator._trace import Data, Trace, in_running_order, without_ds_id
 from fe_slicing.network._flow import Results
-from fe_slicing.network._network import Network, checked_items, loss_keys
+from fe_slicing.network._network import Network, checked_items, finish_models, loss_keys
 from fe_slicing.network._ops import Names, names
 from fe_slicing.network._ranks import rows_in
 from fe_slicing.network._step import runs_eagerly
@@ -144,6 +144,7 @@ class Estimator:
             system._job = Job(system)
             traces = self._begin(("train", "eval"))
             self._run_epochs(updates := Updates(system))
+            finish_models(self.network, system.epoch_idx)
         finally:
             runs_eagerly.reset(token)
         self._end(traces, "train")

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._loss_maths import loss_maths
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import integer
@@ -15,7 +14,6 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.estimator._limits import finite
 from fe_slicing.estimator._trace import Data, Trace
-from fe_slicing.network._build import has_foreign_layout
 from fe_slicing.network._losses import (
     along_channels,
     as_masks,
@@ -25,9 +23,8 @@ from fe_slicing.network._losses import (
     is_share,
     matched,
     probabilities,
-    warn_of_layout,
 )
-from fe_slicing.network._network import place_of
+from fe_slicing.network._network import has_channels_first
 
 _SLACK = 0.02  # Smoothed labels in 16 bits add up to 1 only roughly.
 
@@ -77,15 +74,9 @@ class _Metric(Trace):
         truth, prediction = (data[key] for key in self.inputs)
         if self.system._is_idle:
             return
-        backend = place_of(self.system.network).backend
         fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
         try:
-            if self._channel_axis is None and backend is not None:  # `pops` may have turned it into NumPy.
-                if has_foreign_layout(self.system.network.models):
-                    warn_of_layout(self, fuller)
-                axis = min(1, len(fuller.shape) - 1) if loss_maths(backend).channels_first else len(fuller.shape) - 1
-            else:
-                axis = channel_axis_of(self._channel_axis, fuller)
+            axis = channel_axis_of(self._channel_axis, fuller, has_channels_first(self.system.network, self.inputs[1]))
             truth, prediction = to_number(truth), to_number(prediction)
             has_diverged = np.isnan(prediction).any()
             for name, (total, weight) in self._measure(truth, prediction, axis).items():
@@ -115,7 +106,7 @@ class Accuracy(_Metric):
         ds_id: The datasets whose batches it sees.
         from_logits: The prediction holds logits. A single one is split at 0 instead of 0.5.
         output_name: The key that it writes.
-        channel_axis: The axis of the classes; by default 1 with torch, and -1 otherwise.
+        channel_axis: The axis of the classes. By default it follows the model, as for CrossEntropy.
 
     Example:
         >>> data = fs.NumpyDataset({"y": np.array([0, 0]), "p": np.eye(2)})
@@ -218,7 +209,7 @@ class Dice(_Metric):
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
         output_name: The key that it writes.
-        channel_axis: By default 1 with torch, and -1 otherwise.
+        channel_axis: By default it follows the model, as for CrossEntropy.
         from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
             `threshold` is then a probability.
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,6 @@ from fe_slicing.config._schedules import EpochScheduler, RepeatScheduler, Schedu
 from fe_slicing.errors import SlicingError
 
 _unnamed = itertools.count()
-
-
-def has_foreign_layout(models: Iterable[Any]) -> bool:
-    """Whether any is a Keras model on torch with its channels last."""
-    trained = ((trainer, model) for model in models if (trainer := trainer_of(model)))
-    return any(trainer.weights_suffix == ".pt" and not trainer.has_channels_first(model) for trainer, model in trained)
 
 
 def required_trainer(model: Any) -> Trainer:

@@ -15,7 +15,7 @@ from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend, never_rewritten
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame, warn
+from fe_slicing.errors import SlicingError, blame
 from fe_slicing.network._ops import Names, NumpyOp, State, TensorOp
 
 
@@ -46,17 +46,6 @@ def counted_cells(mask: Tensor, prediction: Tensor) -> Tensor:
 def zero_outside(counted: Tensor | None, x: Tensor) -> Tensor:
     backend = backend_of(x)
     return x if counted is None else backend.where(counted, x, backend.xp.zeros_like(x))
-
-
-def warn_of_layout(owner: Any, x: Tensor) -> None:
-    """For a Keras model on torch, where no `channel_axis` was given."""
-    if len(shape_of(x)) > 2:
-        warn(
-            owner,
-            "layout",
-            f"{type(owner).__name__} of {owner.inputs} takes axis 1 of shape {shape_of(x)} for the channels, as is "
-            "usual in torch, but Keras models usually have them last. Give channel_axis: -1 or 1.",
-        )
 
 
 def matched(truth: Tensor, prediction: Tensor, class_axis: int | None = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
 
-import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -12,7 +11,7 @@ from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, ref
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
-from fe_slicing.errors import MissingKeyError, SlicingError, warn
+from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
 from fe_slicing.slicer._surplus import Surplus
 from fe_slicing.wrappers._base import ResultAxis
@@ -300,22 +299,9 @@ def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:
                 if key in owners:
                     raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {slicer.name}. {remedy}")
                 owners[key] = slicer.name
-    _warn_of_loose_scores(slicers)
     merging = next((slicer for slicer in slicers if slicer.merges), None)
     if merging is not None and not any(slicer.cuts for slicer in slicers):
         raise SlicingError(
             f"{merging.name} unslices {list(merging.merges)}, but nothing is sliced. Add a slicer that cuts, "
             "or give both the same mode and ds_id."
-        )
-
-
-def _warn_of_loose_scores(slicers: Sequence[KeyedSlicer]) -> None:
-    taker = next((slicer for slicer in slicers if slicer.takes_records and slicer.merges), None)
-    joined = (key for slicer in slicers if slicer.name == "ConcatUnslicer" for key in slicer.merges)
-    if taker and (loose := [key for key in joined if re.search("score|conf|label|class", str(key), re.IGNORECASE)]):
-        warn(
-            taker.slicer,
-            "loose",
-            f"{taker.name} drops and reorders the rows of {list(taker.merges)}, and ConcatUnslicer keeps all those of "
-            f"{loose}, so they will not match. If they describe the same objects, put them in one dict under one key.",
         )

@@ -359,11 +359,32 @@ def test_too_few_records_for_a_batch_are_refused(model):
         fs.sliced(model, [BATCHED, fs.BoxUnslicer()])(IMAGES)
 
 
-def test_a_scale_that_no_box_follows_is_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="scale has no effect"):
+def test_a_scale_that_no_box_follows_is_refused():
+    with pytest.raises(fs.SlicingError, match="scale"):
         merged(BOX, BOX, slicer=fs.SlidingSlicer((100, 100), overlap=0.25, scale=2))
 
 
-def test_scores_that_are_merged_apart_from_their_boxes_are_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="will not match"):
-        fs.sliced(as_dict, [WINDOWS, fs.BoxUnslicer("boxes"), fs.ConcatUnslicer(["scores", "labels"])])(IMAGE)
+def one_box_twice(piece):
+    start = 40 - piece[0, 0]
+    return {"boxes": np.array([[start, 9, start + 10, 19]]), "scores": np.array([0.9]), "mean": piece.mean()[None]}
+
+
+def test_scores_that_are_merged_apart_from_their_boxes_are_refused():
+    def beside(model, image, windows, *keys, **options):
+        return fs.sliced(model, [windows, fs.BoxUnslicer("boxes", **options), fs.ConcatUnslicer(keys)])(image)
+
+    with pytest.raises(fs.SlicingError, match="Key 'scores' has a row for each object of 'boxes'"):
+        beside(as_dict, IMAGE, WINDOWS, "scores", "labels")
+    with pytest.raises(fs.SlicingError, match="Key 'area' has a row for each object"):
+        beside(lambda x: {"boxes": (found := as_dict(x))["boxes"], "area": found["scores"]}, IMAGE, WINDOWS, "area")
+    image, windows = np.tile(np.arange(96.0), (64, 1)), fs.SlidingSlicer((64, 64), overlap=0.5)
+    with pytest.raises(fs.SlicingError, match="Key 'scores'"):
+        beside(one_box_twice, image, windows, "scores", "mean")
+    only_shifted = beside(one_box_twice, image, windows, "scores", "mean", threshold=None)
+    assert len(only_shifted["boxes"]) == len(only_shifted["scores"]) == 2
+
+
+def test_a_row_for_each_piece_may_stand_beside_boxes():
+    model = lambda x: {"boxes": as_dict(x)["boxes"], "label": np.array([x.any()])}
+    found = fs.sliced(model, [WINDOWS, fs.BoxUnslicer("boxes"), fs.ConcatUnslicer("label")])(IMAGE)
+    assert len(found["label"]) == len(fs.sliced(as_dict, WINDOWS).plan(IMAGE))
