@@ -43,7 +43,7 @@ class QueueClosed(Exception):
 
 
 class SlicingWarning(UserWarning):
-    """A call that is right for some callers, and may be wrong for this one. The message names what settles it.
+    """A call that gives the right result, but wastes time or memory. The message says how to avoid that.
 
     Each object issues each of its warnings once. A filter makes them errors, as here.
 
@@ -51,9 +51,9 @@ class SlicingWarning(UserWarning):
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", fs.SlicingWarning)
-        ...     fs.sliced(np.cumsum, fs.ConcatSlicer(8)).verify(np.ones(4))
+        ...     fs.HaloSlicer.for_model(lambda x: np.convolve(x, np.ones(9), "same"), np.arange(50.0), (2,))
         Traceback (most recent call last):
-        fe_slicing.errors.SlicingWarning: verify proves nothing here: ...
+        fe_slicing.errors.SlicingWarning: HaloSlicer.for_model: ...
     """
 
 

@@ -8,6 +8,7 @@ from fe_slicing._files import working_directory
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._memory import check_fits_memory
 from fe_slicing.backend._places import Place, dtype_of
 from fe_slicing.backend._registry import backend_of, refuse_under_tracing
 from fe_slicing.config._arguments import Key
@@ -19,7 +20,6 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.store._blocks import Blocks, Owned, Results
 from fe_slicing.store._budget import Budget
-from fe_slicing.store._limits import check_fits_memory
 from fe_slicing.store._splits import check_streaming
 
 
@@ -30,9 +30,8 @@ def in_blocks(function: Function, given: Data, memory: int) -> Any:
     slicers, data = unwrapped(as_given, given)
     check_streaming(slicers, is_stored=False)
     blocks = Blocks(function, slicers, data, None, working_directory(), memory)
-    if all(
-        backend_of(result).is_on_host(result) for result in blocks.probe()[1].values()
-    ):  # A device refuses by itself.
+    # A device refuses a result that is too large by itself.
+    if all(backend_of(result).is_on_host(result) for result in blocks.probe()[1].values()):
         check_fits_memory(sum(math.prod(own.shape) * dtypes.bits(own.dtype) // 8 for own in blocks.targets.values()))
     budget = Budget(blocks, 0, memory)
     sizes = budget.grown(budget.choose(memory, 1, [1] * len(blocks.splits)), memory)

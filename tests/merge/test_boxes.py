@@ -385,6 +385,8 @@ def test_scores_that_are_merged_apart_from_their_boxes_are_refused():
 
 
 def test_a_row_for_each_piece_may_stand_beside_boxes():
-    model = lambda x: {"boxes": as_dict(x)["boxes"], "label": np.array([x.any()])}
+    def model(x):
+        return {"boxes": as_dict(x)["boxes"], "label": np.array([x.any()])}
+
     found = fs.sliced(model, [WINDOWS, fs.BoxUnslicer("boxes"), fs.ConcatUnslicer("label")])(IMAGE)
     assert len(found["label"]) == len(fs.sliced(as_dict, WINDOWS).plan(IMAGE))

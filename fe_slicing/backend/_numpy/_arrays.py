@@ -9,12 +9,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fe_slicing.backend._base import Backend, InPlaceBackend, Shape, Tensor
+from fe_slicing.backend._memory import check_fits_memory
 from fe_slicing.errors import SlicingError
 from fe_slicing.kernels import _compiled as compiled
 from fe_slicing.kernels._multiply_add import multiply_add
 
 ALIGNMENT = 64
 CHEAP_TO_COPY = 1 << 20
+_ALWAYS_FITS = 1 << 30
 
 
 def aligned(shape: Shape, dtype: Any, zeroed: bool = False) -> np.ndarray:
@@ -23,6 +25,8 @@ def aligned(shape: Shape, dtype: Any, zeroed: bool = False) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or size < 1 << 14:
         return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
+    if size > _ALWAYS_FITS:
+        check_fits_memory(size)
     raw = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % ALIGNMENT
     return raw[offset : offset + size].view(dtype).reshape(shape)
