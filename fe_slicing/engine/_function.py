@@ -9,6 +9,7 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._blenders import Blenders, OuterBlenders
@@ -21,7 +22,6 @@ from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined
 from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
 from fe_slicing.engine._reducing import cuts_of
 from fe_slicing.engine._run import RunOptions
-from fe_slicing.engine._training_mode import TrainingMode
 from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError, collecting_warnings, share_settled
 from fe_slicing.geometry._reader import Data, ReadOptions

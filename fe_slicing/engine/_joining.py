@@ -157,7 +157,7 @@ def _most_unlike(group: Group) -> list[Read]:
 def _contrast(one: Read, other: Read) -> int:
     """0 for equal pieces, 1 if they differ, and 2 if they do in the rows that meet, or hold no numbers."""
     pairs = list(zip(_numbers(one), _numbers(other), strict=True))
-    if not any(unequal(a, b).any() for a, b in pairs):
+    if all(a.shape == b.shape and not unequal(a, b).any() for a, b in pairs):
         return 0 if pairs else _DIFFER_AT_SEAM
     return _DIFFER_AT_SEAM if any(disagree(a[-1:], b[:1]) for a, b in pairs) else 1
 

@@ -1,6 +1,5 @@
 """Refusing a list with an entry for each sample. Lists are merged entry by entry, which would mix the samples up."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.backend._registry import is_under_tracing
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._joining import group_of, piece_of
-from fe_slicing.engine._outputs import joined
+from fe_slicing.engine._outputs import SplitError, joined
 from fe_slicing.errors import SlicingError, settled
 
 
@@ -32,8 +31,13 @@ def refuse_lists_of_samples(owner: object, group: Group, joins: bool, name: str,
         return
     lengths = {}
     if rerun is not None and not is_under_tracing(dict(group.batch.data)):
-        with contextlib.suppress(Exception), keeping_random_state():  # The model takes no other number of rows.
-            lengths = {path: len(items) for path, items in _lists(rerun(_with_other_rows(group, joins, rows)))}
+        try:
+            with keeping_random_state():
+                lengths = {path: len(items) for path, items in _lists(rerun(_with_other_rows(group, joins, rows)))}
+        except SplitError:  # The entries kept their length, so they had the call's rows only by chance.
+            lengths = dict.fromkeys(suspects, 0)
+        except Exception:  # The model takes no other number of rows.
+            pass
     if any(lengths[path] != rows if path in lengths else _are_records(items) for path, items in suspects.items()):
         raise SlicingError(
             f"{name} has a list with an entry for each of the call's {rows} samples. A list is merged entry by entry "

@@ -127,7 +127,7 @@ class Plan(ABC):
         """Where piece `index` lies.
 
         By default its origin is its window's first cell. Where the windows form a grid, its core is the cells
-        nearest to its centre; otherwise its whole window, and a merger that reads that is warned.
+        nearest to its centre; otherwise its whole window, and if those overlap, reading it is refused.
         Where a Piece cannot describe the cells, as for a
         permutation, raise SlicingError here.
         """

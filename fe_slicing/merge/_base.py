@@ -77,7 +77,6 @@ class MergeContext:
     fill: Any = 0
     gradients: bool = True
     path: tuple[Any, ...] = ()
-    _slicer: object = field(default=None, repr=False, compare=False)  # Warnings come once for it.
     _home: Place | None = field(default=None, repr=False)  # Where the result ends up.
     _first_plan: Plan | None = field(default=None, repr=False)  # That of the first slicer that cuts.
     _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Out of an outer piece.

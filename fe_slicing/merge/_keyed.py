@@ -78,7 +78,7 @@ class KeyMerger(Merger):
         self, slicer: object, hook: Hook, context: MergeContext, check_paths: CheckPaths, finish: Finish | None
     ) -> None:
         self._check_paths, self._finish = check_paths, finish
-        self._slicer, self._hook, self._context = slicer, hook, replace(context, _slicer=slicer)
+        self._slicer, self._hook, self._context = slicer, hook, context
         self._structure: nest.Structure | None = None
         self._mergers: list[Merger] = []
         self._bare_type: type | None = None  # That of a lone tensor that is lent. Others like it need no look.

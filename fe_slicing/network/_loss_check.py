@@ -8,8 +8,7 @@ they do while a model gives every class the same score.
 
 import contextlib
 import math
-import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, detached, dtype_of, shape_of
-from fe_slicing.backend._random import random_states, set_random_states
+from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._rows import join
 from fe_slicing.backend._training import Ranks
@@ -154,7 +153,7 @@ class LossCheck:
             if last is None:
                 continue
             self.has_seen_a_pair = True
-            with _keeping_random_state():
+            with keeping_random_state():
                 verdicts = (self._agrees(way, (last[0], piece), (last[1], float(weight))) for way in self._joins)
                 agrees = next((verdict for verdict in verdicts if verdict is not None), True)
             if not agrees:
@@ -260,14 +259,3 @@ def _tolerance(piece: Piece) -> float:
 
 def _is_near(a: Any, b: Any, tolerance: float) -> bool:
     return bool(np.linalg.norm(a - b) <= tolerance * max(float(np.linalg.norm(a)), float(np.linalg.norm(b))))
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    python, numpy, frameworks = random.getstate(), np.random.get_state(), random_states()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        set_random_states(frameworks)

@@ -14,6 +14,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._agreement import snapshot, unequal
+from fe_slicing.backend._left_in_training import LeftInTraining
 from fe_slicing.backend._places import Place, dtype_of, is_array, read, shape_of
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.errors import SlicingError
@@ -163,6 +164,8 @@ class Probe:
                 output = self._model(*(value for key, value in data.items() if key not in keywords), **keywords)
                 leaves = {path: leaf for path, leaf in self._leaves(output).items() if leaf is not None}
                 found = {path: snapshot(leaf) for path, leaf in leaves.items()}
+            except LeftInTraining:
+                raise
             except Exception as error:
                 raise ModelFailed(f"on shape {arrays[0].shape}, the model raised {_briefly(error)}") from error
         if not self.tolerances:

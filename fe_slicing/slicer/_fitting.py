@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._registry import refuse_under_tracing, trainer_of
 from fe_slicing.config._arguments import KeyPath
 from fe_slicing.config._traceable import describe
@@ -49,7 +50,8 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
         )
     _refuse_long_strides(given)
     try:
-        with trainer.keeping_state(model) if trainer else contextlib.nullcontext():
+        keeping_state = trainer.keeping_state(model) if trainer else contextlib.nullcontext()
+        with keeping_state, TrainingMode(model, gradients=False, workers=1).watching():
             return _as_given(_measured(given, probe), given)
     except SlicingError as error:
         *others, last = (probe.inputs[0].shape[at] for at in probe.axes)

@@ -1,16 +1,14 @@
 """Computing a few finished parts of a result again, to see whether the model still gives the same."""
 
-import contextlib
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fe_slicing.backend._agreement import differing, unequal
-from fe_slicing.backend._random import random_states, set_random_states
+from fe_slicing.backend._random import keeping_random_state
 
 Part = TypeVar("Part")
 # Rounding on another device moves a few cells across a threshold or an argmax.
@@ -40,7 +38,7 @@ def first_changed(
     parts: Sequence[Part], stored: Callable[[Part], np.ndarray], compute: Callable[[Part], np.ndarray]
 ) -> Part | None:
     """The first part that comes out differently now, by more than rounding or the model's own randomness explains."""
-    with _keeping_random_states():
+    with keeping_random_state():
         then, now = list(map(stored, parts)), list(map(compute, parts))
         # A blank part has no scale of its own, so rounding is judged over all the parts together.
         differs = differing(*(np.concatenate([values.ravel() for values in side]) for side in (then, now)))
@@ -77,14 +75,3 @@ def _distance(a: np.ndarray, b: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         total = float(np.abs(a[differs] - b[differs]).sum(dtype="float64"))
     return math.inf if math.isnan(total) else total
-
-
-@contextlib.contextmanager
-def _keeping_random_states() -> Iterator[None]:
-    pythons, numpys, frameworks = random.getstate(), np.random.get_state(), random_states()
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        set_random_states(frameworks)

@@ -118,7 +118,8 @@ def test_jax_pieces_are_bound_to_a_device_only_if_the_input_is(slices_per_call, 
     x, kept = noise(1, 64, 512), []
     whole = jax.device_put(x, jax.devices()[0] if committed else None)
     slicer = fs.SlidingSlicer((-1, -1, 128))
-    result = fs.sliced(lambda piece: kept.append(piece) or piece, slicer, slices_per_call=slices_per_call)(whole)
+    options = {"slices_per_call": slices_per_call, "join": "concat"}
+    result = fs.sliced(lambda piece: kept.append(piece) or piece, slicer, **options)(whole)
     assert {piece.committed for piece in (*kept, result)} == {committed}
     assert np.array_equal(np.concatenate([row for piece in kept for row in np.asarray(piece)], -1), x[0])
 

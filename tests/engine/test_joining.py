@@ -213,7 +213,7 @@ def test_the_check_leaves_a_training_network_as_it_was():
 )
 def test_a_list_with_an_entry_for_each_sample_is_refused(record, size, options):
     slicers, x = [fs.ConcatSlicer(size), fs.StackUnslicer()], np.arange(4.0)
-    refusal = "an entry for each of the call's.*dtype=object|cannot be split by piece"
+    refusal = "an entry for each of the call's.*dtype=object|cannot be split by piece|alone with \\(2,\\)"
     for model in (lambda x: list(map(record, x)), lambda x: {"found": list(map(record, x))}):
         with pytest.raises(fs.SlicingError, match=refusal):
             fs.sliced(model, slicers, **options)(x)

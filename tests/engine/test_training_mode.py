@@ -116,3 +116,10 @@ def test_gradients_allow_training_with_no_extra_call():
     with pytest.raises(fs.SlicingError, match="workers=1"):
         fs.sliced(norm, WINDOWS, gradients=True, workers=2)(X)
     same(norm.num_batches_tracked, np.int64(4))
+
+
+def test_for_model_refuses_a_function_around_a_model_in_training_mode():
+    model = torch.nn.BatchNorm1d(1)
+    with pytest.raises(fs.SlicingError, match=r"BatchNorm1d is in training mode.*model.eval\(\)"):
+        fs.HaloSlicer.for_model(lambda x: model(x).relu(), torch.rand(1, 1, 64), (..., 16))
+    assert model.num_batches_tracked == 0

@@ -252,9 +252,9 @@ def test_a_jax_gradient_through_the_models_own_values_is_refused():
         jax.grad(loss)(2.0)
 
 
-def test_training_on_threads_is_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="train mode.*workers=1"):
-        fs.sliced(torch.nn.Dropout(), ROWS, workers=2, gradients=True)(torch.ones(3))
+def test_running_statistics_are_not_updated_from_threads():
+    with pytest.raises(fs.SlicingError, match="training mode.*workers=1"):
+        fs.sliced(torch.nn.BatchNorm1d(1), fs.ConcatSlicer(2), workers=2, gradients=True)(torch.rand(4, 1))
 
 
 def test_an_exception_stops_the_others_and_names_the_earliest_piece():

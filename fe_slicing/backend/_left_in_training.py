@@ -1,11 +1,16 @@
 """Refusing a model that has been left in training mode, before it changes anything."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
 from fe_slicing.errors import SlicingError
+
+
+class LeftInTraining(SlicingError):
+    """Code that tries a model on made-up inputs lets this through, since no other input would help."""
 
 
 class TrainingMode:
@@ -23,11 +28,15 @@ class TrainingMode:
         # Training is what gradients are for. But threads would update running statistics at the same time.
         self._refused = [layer for layer in layers if not gradients or (workers > 1 and layer.keeps_statistics)]
 
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """In here, a layer that is to be refused raises just before it would run."""
+        return self._part.watching(self._refused, self._refuse) if self._refused else contextlib.nullcontext()
+
     def guarded(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return partial(self._watched, call) if self._refused else call
 
     def _watched(self, call: Callable[[Any], Any], arguments: Any) -> Any:
-        with self._part.watching(self._refused, self._refuse):
+        with self.watching():
             return call(arguments)
 
     def _refuse(self, layer: Any) -> None:
@@ -37,7 +46,7 @@ class TrainingMode:
             effect = "its results would not be those of inference"
             sampling = " To sample with dropout, call eval() and then switch only the dropout on."
         remedy = "use workers=1" if self._gradients else "pass gradients=True"
-        raise SlicingError(
+        raise LeftInTraining(
             f"{layer.name} is in training mode, so {effect}. Call model.eval() first; or, to train it, {remedy}."
             + sampling
         )
