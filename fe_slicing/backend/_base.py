@@ -135,6 +135,10 @@ class Backend(ABC):
     def is_tracing(self) -> bool:
         return False
 
+    def _hides_values(self, x: Tensor) -> bool:
+        """Whether the checks must do without reading `x`."""
+        return self.is_traced(x)
+
     def is_live(self, x: Tensor, gradients: bool) -> bool:
         """Whether a graph, compiled or recorded for gradients, must see what is done to `x`."""
         return self.is_traced(x)

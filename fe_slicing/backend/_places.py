@@ -49,9 +49,17 @@ def dtype_of(x: Any) -> str:
     return backend.dtype(x) if backend is not None else str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.")
 
 
+def chunks_of(x: Any) -> Any:
+    """A lazy array's chunks, or None. Each axis has one length, or a length for each chunk."""
+    try:
+        return getattr(x, "chunks", None)
+    except NotImplementedError:  # Zarr lists chunks of unequal lengths under another name.
+        return x.read_chunk_sizes
+
+
 def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
     """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
-    if isinstance(getattr(x, "chunks", None), tuple):  # These state the truth, and a cell would cost a whole chunk.
+    if isinstance(chunks_of(x), tuple):  # These state the truth, and a cell would cost a whole chunk.
         return dtype_of(x)
     return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
 

@@ -176,6 +176,15 @@ def is_under_tracing(data: Any) -> bool:
     return any(backend.is_tracing() for backend in loaded()) or any(map(is_traced, nest.leaves(data)))
 
 
+def hides_values(x: Any) -> bool:
+    return (backend := find(x)) is not None and backend._hides_values(x)
+
+
+def can_be_checked(data: Any) -> bool:
+    """Whether a check may read the values, and call the model on its own account."""
+    return not is_under_tracing(data) and not any(map(hides_values, nest.leaves(data)))
+
+
 def refuse_under_tracing(what: str, data: Any) -> None:
     if is_under_tracing(data):
         raise SlicingError(f"{what} cannot work under tf.function or jit. Call it eagerly, and compile only the model.")

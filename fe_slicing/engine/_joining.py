@@ -60,7 +60,7 @@ class JoinCheck:
         if len(group) == 1 and not self._pads:
             return False
         known, topic = settled(self._owner), ("join", group.shape(group.batch.first_key))
-        if (topic, _DIFFER_AT_SEAM) in known or group.is_skipped or registry.is_under_tracing(dict(group.batch.data)):
+        if (topic, _DIFFER_AT_SEAM) in known or group.is_skipped or not registry.can_be_checked(dict(group.batch.data)):
             return True
         pair = _most_unlike(group)
         if (topic, contrast := _contrast(*pair)) not in known:

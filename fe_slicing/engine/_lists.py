@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._random import keeping_random_state
-from fe_slicing.backend._registry import is_under_tracing
+from fe_slicing.backend._registry import can_be_checked
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._joining import group_of, piece_of
 from fe_slicing.engine._outputs import SplitError, joined
@@ -30,7 +30,7 @@ def refuse_lists_of_samples(owner: object, group: Group, joins: bool, name: str,
     if not suspects or (topic := ("lists", name)) in settled(owner):
         return
     lengths = {}
-    if rerun is not None and not is_under_tracing(dict(group.batch.data)):
+    if rerun is not None and can_be_checked(dict(group.batch.data)):
         try:
             with keeping_random_state():
                 lengths = {path: len(items) for path, items in _lists(rerun(_with_other_rows(group, joins, rows)))}

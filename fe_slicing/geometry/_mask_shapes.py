@@ -48,9 +48,7 @@ def refuse_other_batch(mask: Shape, shape: Shape, axes: Sequence[int], cut: Sequ
         return
     first, pairs = (mask[0], shape[0]), _spanning(mask, [shape[at] for at in axes])
     is_thumbnail = len(pairs) > 1 and _are_to_scale(pairs) and all(size != length for size, length in pairs)
-    if (
-        rows > 1 and len(pairs) == 1 and 0 in cut
-    ):  # Chunks of samples, with an entry for each chunk or for every few samples.
+    if rows > 1 and len(pairs) == 1 and 0 in cut:  # Chunks of samples, with an entry for every few samples.
         fits = not _is_nearly_whole(first)
     elif rows > 1 and 1 in cut and (0 in cut or len(shape) == 2):  # Windows reach along axis 0, so it lies in space.
         fits = True

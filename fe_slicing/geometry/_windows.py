@@ -110,7 +110,9 @@ class WindowAxis(Track):
             check_scale(self.window, self.step, scale)
             raise SlicingError(
                 f"with scale={scale}, a length of {self.length} puts the last window between output cells. "
-                f"Use pad_mode='constant', 'mirror' or 'edge', or a length that is a multiple of {unit}."
+                f"Use pad_mode='constant', 'mirror' or 'edge', or a length that is a multiple of {unit}. For a model "
+                "without padding, use HaloSlicer with its total stride as align, and a halo as long as the context "
+                "that it needs."
             )
         window, step, start, size = (int(n * scale) for n in (self.window, self.step, self.last_start, self.last_size))
         reaches_edge = self.last_start + self.last_size >= self.length

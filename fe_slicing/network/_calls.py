@@ -14,8 +14,9 @@ from fe_slicing.geometry._plan import whole_weight
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ranks import Lockstep
-from fe_slicing.network._step import Grouping, Inputs, Step
+from fe_slicing.network._step import Step
 from fe_slicing.network._update_op import UpdateOp
+from fe_slicing.network._values import Grouping, Inputs
 
 
 class StepCall:

@@ -140,6 +140,9 @@ class _JoinUnslicer(_Unslicer):
 class ConcatUnslicer(_JoinUnslicer):
     """Joins the pieces' results along an existing axis, on which their lengths may differ.
 
+    Rows that stand for cells are refused beside overlap or padding that you have not asked for, since cells would
+    come twice. A SlidingSlicer with `pad_mode="partial"` has neither.
+
     Example:
         >>> fs.sliced(lambda x: x[x > 1], [fs.ConcatSlicer(2), fs.ConcatUnslicer()])(np.arange(5))
         array([2, 3, 4])

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.backend._places import as_tensor, shape_of, without_mask
+from fe_slicing.backend._places import as_tensor, chunks_of, shape_of, without_mask
 from fe_slicing.sources._locations import is_from, is_zarr
 
 Box = Sequence[range]
 Edges = list[np.ndarray]  # For each axis, the cells at which its units begin, and then its length.
+Chunks = Sequence[int | Sequence[int]]  # For each axis, one length or a length for each chunk.
 _MOST_DECODED_BYTES = 1 << 25
 
 
@@ -22,7 +23,7 @@ def chunk_edges(array: Any) -> Edges | None:
     shape = shape_of(array)
     if not isinstance(array.dtype, np.dtype) or not all(isinstance(n, Integral) and n for n in shape):
         return None
-    chunks: Any = shape if compressed_file(array) else getattr(array, "chunks", None)
+    chunks: Any = shape if compressed_file(array) else chunks_of(array)
     is_xarray = is_from(array, "xarray", "DataArray") or is_from(array, "xarray", "Variable")
     if chunks is None and is_xarray and not array._in_memory and (stored := array.encoding.get("preferred_chunks")):
         chunks = tuple(stored.get(name, length) for name, length in zip(array.dims, shape, strict=True))
@@ -58,27 +59,43 @@ def strips_of(array: Any, box: Box) -> list[Box]:
     """The box in parts that can each be read in little more memory than they fill."""
     if not is_zarr(array):
         return [box]
-    chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
-    return [strip for _, strip in in_whole_chunks(box, array.chunks, chunk_bytes, _MOST_DECODED_BYTES)]
+    return [strip for _, strip in in_whole_chunks(box, chunks_of(array), array.dtype.itemsize, _MOST_DECODED_BYTES)]
+
+
+def written_chunks(array: Any) -> Chunks:
+    """The units in which a Zarr array is written: its shards, or else its chunks."""
+    try:
+        return array.shards or array.chunks
+    except NotImplementedError:  # They have unequal lengths.
+        return array.write_chunk_sizes
+
+
+def largest_chunk(chunks: Chunks) -> int:
+    """Its number of cells."""
+    return math.prod(int(np.max(lengths, initial=1)) for lengths in chunks)
 
 
 def in_whole_chunks(
-    box: Sequence[range], chunks: Sequence[int], chunk_bytes: int, most_bytes: int
+    box: Sequence[range], chunks: Chunks, itemsize: int, most_bytes: int
 ) -> Iterator[tuple[tuple[slice, ...], tuple[range, ...]]]:
     """The box in parts of a few chunks, each with its place in the box. Zarr would work on ten chunks at once."""
-    per_axis = [[cells] for cells in box]
+    per_axis, chunk_bytes = [[cells] for cells in box], largest_chunk(chunks) * itemsize
     if 10 * chunk_bytes > most_bytes:
         room = max(1, most_bytes // chunk_bytes)
         for axis in reversed(range(len(box))):
-            cells, chunk = box[axis], chunks[axis]
-            starts = range(cells.start - cells.start % chunk, cells.stop, chunk)
-            per_axis[axis] = [
-                range(max(start, cells.start), min(start + room * chunk, cells.stop)) for start in starts[::room]
-            ]
+            starts = _chunk_starts(box[axis], chunks[axis])
+            per_axis[axis] = list(itertools.starmap(range, itertools.pairwise([*starts[::room], box[axis].stop])))
             room = max(1, room // len(starts))
     for strip in itertools.product(*per_axis):
         pairs = zip(strip, box, strict=True)
         yield tuple(slice(own.start - cells.start, own.stop - cells.start) for own, cells in pairs), strip
+
+
+def _chunk_starts(cells: range, lengths: int | Sequence[int]) -> list[int]:
+    """The first of the cells in each chunk that they touch."""
+    if isinstance(lengths, Sequence):
+        return [cells.start, *(edge for edge in itertools.accumulate(lengths) if cells.start < edge < cells.stop)]
+    return [cells.start, *range(cells.start - cells.start % lengths + lengths, cells.stop, lengths)]
 
 
 def _is_on_worker() -> bool:

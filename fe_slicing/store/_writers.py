@@ -13,7 +13,7 @@ from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import Place, dtype_of, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
-from fe_slicing.sources._chunks import in_whole_chunks
+from fe_slicing.sources._chunks import in_whole_chunks, largest_chunk, written_chunks
 from fe_slicing.sources._locations import is_zarr
 from fe_slicing.store._blocks import Blocks, Owned, Results, Target
 from fe_slicing.store._checksums import checksum
@@ -83,7 +83,8 @@ class ArrayWriter:
         values, rounding = converted(self._key, values, self._dtype)
         if is_zarr(self._array):
             box = [range(part.start, part.stop) for part in index]
-            for inside, strip in in_whole_chunks(box, self._chunks, self._chunk_bytes, self._encoded_bytes):
+            chunks, itemsize = written_chunks(self._array), self._array.dtype.itemsize
+            for inside, strip in in_whole_chunks(box, chunks, itemsize, self._encoded_bytes):
                 self._array[tuple(slice(cells.start, cells.stop) for cells in strip)] = values[inside]
             return rounding
         self._array[index] = Place.of(self._array).put(values)
@@ -92,13 +93,8 @@ class ArrayWriter:
         return rounding
 
     @property
-    def _chunks(self) -> tuple[int, ...]:
-        """The unit in which Zarr writes."""
-        return self._array.shards or self._array.chunks
-
-    @property
     def _chunk_bytes(self) -> int:
-        return math.prod(self._chunks) * self._array.dtype.itemsize
+        return largest_chunk(written_chunks(self._array)) * self._array.dtype.itemsize
 
     @property
     def _encoded_bytes(self) -> int:
@@ -114,8 +110,16 @@ class ArrayWriter:
 
     def units(self, target: Target) -> list[int]:
         """For each split, the fewest pieces whose cells make whole chunks, so that writers share none."""
-        chunks = self._chunks if is_zarr(self._array) else [1] * len(target.shape)
-        return [chunks[axis] // math.gcd(chunks[axis], step) for axis, _, step, _ in target.tracks]
+        chunks = written_chunks(self._array) if is_zarr(self._array) else [1] * len(target.shape)
+        periods = [_period(lengths) for lengths in chunks]
+        return [periods[axis] // math.gcd(periods[axis], step) for axis, _, step, _ in target.tracks]
+
+
+def _period(lengths: int | Sequence[int]) -> int:
+    """A number of cells whose every multiple is a border between chunks, or the axis's end."""
+    if not isinstance(lengths, Sequence):
+        return lengths
+    return lengths[0] if len(set(lengths[:-1])) == 1 and lengths[-1] <= lengths[0] else max(1, sum(lengths))
 
 
 @dataclass(frozen=True)

@@ -99,11 +99,13 @@ def test_schedules_that_cannot_work():
     model = line("tf", lambda: keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)))
     with pytest.raises(fs.SlicingError, match="a schedule of its own"):
         descent(model, fs.LRScheduler(model, lambda step: 1))
+
+
+def test_a_group_whose_rate_is_a_tensor_keeps_its_ratio():
     groups = [{"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.5}]
     model = line("torch", lambda weights: torch.optim.SGD([{"params": weights}, *groups], torch.tensor(0.25)))
-    with pytest.warns(fs.SlicingWarning, match=r"groups, which had \[0.25, 0.5\]"):
-        descent(model, fs.LRScheduler(model, lambda step: 1))
-    assert weight(model) == -6
+    descent(model, fs.LRScheduler(model, lambda step: 1))
+    assert weight(model) == -3  # Six steps at half the scheduled rate.
 
 
 @every_trainer
@@ -227,17 +229,17 @@ def test_without_warmup_a_model_is_still_built_for_its_checkpoint(tmp_path):
     close(weight(model), -0.02)
 
 
-def test_eager_runs_ops_on_values_and_trains_alike():
+def test_eager_runs_a_step_on_values_and_trains_alike():
     def train(eager):
         np.random.seed(0)
         model, seen = line("tf"), []
+        model.layers[-1].activation = lambda p: seen.append(tf.executing_eagerly()) or p
         ops = [
             fs.ModelOp(model, "x", "p"),
             fs.MeanSquaredError(("p", "y"), "mse"),
             fs.UpdateOp(model, "mse", merge_grad=2),
         ]
-        run = estimator(model, [], ops=[*ops, fs.LambdaOp(lambda p: seen.append(tf.executing_eagerly()), "p")])
-        run.fit(eager=eager)
+        estimator(model, [], ops=ops).fit(eager=eager)
         return weight(model), set(seen)
 
     (one, in_graph), (other, eagerly) = train(False), train(True)

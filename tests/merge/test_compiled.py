@@ -1,6 +1,7 @@
 """Whole jobs with the compiled loops and without, and the tensors that those loops must leave to torch."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 from unittest import mock
@@ -232,12 +233,16 @@ def dual(fn, a, b):
     ],
     ids=["dual", "jvp", "constant under grad", "make_fx", "export"],
 )
-def test_torch_sees_every_operation_where_it_is_watching(through, slices_per_call):
+@pytest.mark.parametrize("finishes", [False, True])
+def test_torch_sees_every_operation_where_it_is_watching(through, slices_per_call, finishes):
     a, b = torch.from_numpy(noise(2, 8, 100, 130))
-    close(through(fs.sliced(lambda piece: 2 * piece, WINDOWS, slices_per_call=slices_per_call), a, b), 2 * b)
+    double = functools.partial(torch.mul, other=2)
+    windows = fs.SlidingSlicer((-1, 64, 64), overlap=0.5, finish=double) if finishes else WINDOWS
+    close(through(fs.sliced(identity if finishes else double, windows, slices_per_call=slices_per_call), a, b), 2 * b)
 
 
 def test_a_traced_job_starts_from_zeros_each_time_however_large():
     x = torch.ones(1, 2100, 4100)
-    traced = make_fx(Wrapper(fs.sliced(identity, fs.SlidingSlicer((-1, 2100, 2100), unslice_mode="sum"))))(x)
+    windows = fs.SlidingSlicer((-1, 2100, 2100), pad_mode="cover", unslice_mode="sum")
+    traced = make_fx(Wrapper(fs.sliced(identity, windows)))(x)
     same(traced(x)[0, 0, [0, 2050, -1]], np.float32([1, 2, 1]))

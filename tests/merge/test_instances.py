@@ -196,8 +196,8 @@ def test_refusals(model, slicer, message):
         fs.sliced(model, [slicer, EXACT])(MASK)
 
 
-def test_an_unslicer_that_is_left_nothing_is_warned_of():
-    with pytest.warns(fs.SlicingWarning, match="Give HaloSlicer unslice=None"):
+def test_an_unslicer_that_is_left_nothing_is_refused():
+    with pytest.raises(fs.SlicingError, match="Give HaloSlicer unslice=None"):
         fs.sliced(label, [fs.HaloSlicer((8, 8), 1, slice=0), EXACT])(MASK)
 
 

@@ -186,8 +186,8 @@ def test_a_wrapped_model_gets_its_inputs_in_its_own_form(kind, example, wrap):
         same(network.transform({"a": 3 * ROWS, "b": ROWS}, mode)["c"], 3 * ROWS - ROWS)
 
 
-def test_a_scripted_model_that_is_left_in_training_is_warned_of():
-    with pytest.raises(fs.SlicingWarning, match="train mode"):
+def test_a_scripted_model_that_is_left_in_training_is_refused():
+    with pytest.raises(fs.SlicingError, match="is in training mode"):
         fs.sliced(torch.jit.script(nn.Sequential(nn.Dropout())), fs.ConcatSlicer(2))(ROWS)
 
 

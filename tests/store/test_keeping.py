@@ -127,9 +127,11 @@ def test_a_result_with_no_room_is_refused_after_one_piece():
     tiles = fs.SlidingSlicer((2000, 2000))
     with pytest.raises(fs.SlicingError, match="64,000.0 GB, and the limit is this machine's .* GB.*store"):
         fs.sliced(calls, tiles, memory="1GB")(huge)
+    with pytest.raises(fs.SlicingError, match="64,000.0 GB, and the limit is this machine's .* GB.*store"):
+        fs.sliced(calls, tiles)(huge)
     with pytest.raises(fs.SlicingError, match="64,000.0 GB, and the limit is the .* GB that are free.*zarr"):
         fs.sliced(calls, tiles).store("out.npy", huge)
-    assert (len(calls.calls), os.listdir()) == (2, [])
+    assert (len(calls.calls), os.listdir()) == (3, [])
 
 
 def test_too_many_blocks_are_refused_with_the_memory_that_will_do(monkeypatch):

@@ -15,7 +15,7 @@ from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import CHEAP_TO_COPY, NUMPY, aligned, native
 from fe_slicing.backend._torch._autocast import no_gradients, with_own_casts
 from fe_slicing.backend._torch._cuda import Downloader, SlabUploader, sent
-from fe_slicing.backend._torch._memory import is_watched, memory_of
+from fe_slicing.backend._torch._memory import is_transformed, is_watched, memory_of
 from fe_slicing.backend._torch._threads import thread_modes
 from fe_slicing.kernels import _compiled as compiled
 
@@ -120,6 +120,9 @@ class TorchBackend(InPlaceBackend):
 
     def is_on_host(self, x: Tensor) -> bool:
         return x.is_cpu
+
+    def _hides_values(self, x: Tensor) -> bool:
+        return is_transformed() or x.is_meta
 
     def is_live(self, x: Tensor, gradients: bool) -> bool:
         return gradients and x.requires_grad

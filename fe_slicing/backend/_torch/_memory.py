@@ -17,6 +17,12 @@ def is_watched(x: Tensor = None) -> bool:
     return is_tracing or torch.overrides.has_torch_function((x,)) or count_dispatch_modes() > 0
 
 
+def is_transformed() -> bool:
+    """Whether a tracer or a transform of torch.func is at work, so that a tensor's values may be out of reach."""
+    is_tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_tracing or count_dispatch_modes() > 0 or torch._C._are_functorch_transforms_active()
+
+
 @cache
 def _numpy_code(dtype: torch.dtype) -> str | None:
     name = str(dtype).removeprefix("torch.")

@@ -8,7 +8,7 @@ import numpy as np
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Workspace, as_tensor, shape_of
-from fe_slicing.backend._registry import backend_of, is_traced
+from fe_slicing.backend._registry import backend_of, hides_values
 from fe_slicing.errors import SlicingError, settled
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.canvas._finish_checks import CellByCellCheck, Cells, hides_nan
@@ -45,7 +45,7 @@ class Finisher:
     def __call__(self, slab: Tensor, place_of: Callable[[Sequence[int]], str]) -> Tensor:
         """`place_of` says in words where a cell of the slab lies, from its position on the cut axes."""
         before = shape_of(slab)
-        has_values = not is_traced(slab) and 0 not in before
+        has_values = not hides_values(slab) and 0 not in before
         is_whole = all(before[axis] == length for axis, length in self._lengths.items())
         check = self._check if has_values and not is_whole else None
         if has_values and self._watches_nan:
@@ -61,7 +61,7 @@ class Finisher:
             )
         if self._may_give_labels:
             self._refuse_averaged_labels(result, before)
-        if check is not None and not is_traced(result):
+        if check is not None and not hides_values(result):
             result = backend_of(result).copy(result)  # `finish` may reuse its buffer when the check calls it.
             if check.after(result):
                 settled(self._owner).add(self._topic)
@@ -95,7 +95,7 @@ class Finisher:
         context = self._context
         if dtypes.is_exact(backend_of(result).dtype(result)):
             self._may_give_labels = context._averaged_by is not None
-        elif is_traced(result) or 0 in before:
+        elif hides_values(result) or 0 in before:
             return
         elif math.prod(shape_of(result)) >= math.prod(before):
             self._may_give_labels = False
