@@ -128,7 +128,10 @@ def test_a_large_sparse_result_with_finish():
     finish = Recorder(lambda scores: scores.argmax(0, keepdims=True).astype("uint8"))
     slicer = fs.SlidingSlicer((-1, 50, 50), overlap=0.5, finish=finish, fill=255)
     covered = ndimage.maximum_filter(np.kron(mask, np.ones((100, 100), bool)), 51)
-    same(fs.sliced(identity, fs.MaskedSlicer(slicer, mask))(x)[0], np.where(covered, x.argmax(0), 255).astype("uint8"))
+    tiled = fs.sliced(identity, fs.MaskedSlicer(slicer, mask))
+    for _ in range(2):  # The first call also tries `finish` on made-up regions.
+        finish.calls.clear()
+        same(tiled(x)[0], np.where(covered, x.argmax(0), 255).astype("uint8"))
     assert sum(call.size for call in finish.calls) < x.size / 4
 
 
