@@ -54,7 +54,7 @@ def fit(clean, steps, rng):
         ops=[
             fs.ModelOp(model, "noisy", "guess"),
             fs.MeanSquaredError(("guess", "clean"), "loss"),
-            fs.UpdateOp(model, "loss"),
+            fs.UpdateOp(model, "loss", merge_grad=1),
         ],
         slicers=[fs.ConcatSlicer(8, slice=("noisy", "clean"), unslice=None), fs.MeanUnslicer("loss")],
     )

@@ -23,7 +23,7 @@ ROOMS = [room for floor in FLOORS for room in floor]
 # The one exception, for which docs/architecture.md gives the reason.
 UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store")}
 # Members of torch, xarray and fsspec that happen to share a name with one of ours.
-FOREIGN = {"backend": {"_buffers"}, "sources": {"_data", "_join"}, "store": {"_data"}, "wrappers": {"_data"}}
+FOREIGN = {"backend": {"_buffers", "_value"}, "sources": {"_data", "_join"}, "store": {"_data"}, "wrappers": {"_data"}}
 HOOKS = {"_slice_batch", "_unslice_batch", "_plan", "_merger"}
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "scipy"}
 

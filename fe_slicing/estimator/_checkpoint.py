@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,15 @@ def is_plain_data(value: Any) -> bool:
     except (_NotPlainData, RecursionError):
         return False
     return True
+
+
+def checksum(value: Any) -> int:
+    """For plain data."""
+    tensors = list[Any]()
+    found = zlib.crc32(json.dumps(encode(value, _encoder(tensors))).encode())
+    for tensor in tensors:
+        found = zlib.crc32(snapshot(tensor).tobytes(), found)
+    return found
 
 
 def write(directory: Path, state: dict[str, Any]) -> None:

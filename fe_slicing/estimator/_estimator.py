@@ -119,7 +119,8 @@ class Estimator:
             summary: A name for the run.
             warmup: Check every mode, dataset and scheduled epoch before the first step.
             eager: Run TensorFlow's steps without `tf.function`, so that ops can be debugged. torch always does.
-            allow_changes: Go on from a checkpoint even though the data, the loss or the layers have changed.
+            allow_changes: Go on from a checkpoint even though the data, the loss or the layers have changed, or a
+                trace of your own had stopped the run.
 
         Returns:
             If `summary` names the run, an object with `history[mode][key][step]`. Otherwise None.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fe_slicing.config._filters import current, ever_scheduled
 from fe_slicing.estimator._fingerprint import Fingerprint, Reading, fingerprint, first_difference
 from fe_slicing.estimator._generators import reseeder
+from fe_slicing.estimator._rates import LRScheduler
 from fe_slicing.estimator._recipe import Recipe, is_alike, leading_to_updates, settings_of, wiring
 from fe_slicing.estimator._sources import is_indexed
 from fe_slicing.network._ops import Op
@@ -39,13 +40,17 @@ class Job:
         self._epochs: list[list[int]] = []  # For each epoch, the numbers of its uses.
         self._fingerprints: dict[int, Fingerprint] = {}
 
+    def _optimizers(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each one's name in a checkpoint, its model, and itself."""
+        for number, (_, model, optimizers) in enumerate(self._system._trained()):
+            yield from ((f"optimizer {at} of model {number}", model, own) for at, own in enumerate(optimizers))
+
     def _current_rates(self) -> Recipe:
         found = {}
-        for number, (_, _, optimizers) in enumerate(self._system._trained()):
-            for at, optimizer in enumerate(optimizers):
-                with contextlib.suppress(TypeError, KeyError):  # Some optimizers have no rate.
-                    groups = getattr(optimizer, "param_groups", None) or [{"lr": optimizer.learning_rate}]
-                    found[f"optimizer {at} of model {number}"] = [float(group["lr"]) for group in groups]
+        for name, _, optimizer in self._optimizers():
+            with contextlib.suppress(TypeError, KeyError):  # Some optimizers have no rate.
+                groups = getattr(optimizer, "param_groups", None) or [{"lr": optimizer.learning_rate}]
+                found[name] = [float(group["lr"]) for group in groups]
         return found
 
     def _reach(self, epochs: int) -> None:
@@ -105,11 +110,14 @@ class Job:
         return next(found, None)
 
     def _in_rates(self, saved: Recipe) -> Iterator[str]:
+        models = [trace._model for trace in ever_scheduled(self._system.traces) if isinstance(trace, LRScheduler)]
+        scheduled = {name for name, model, _ in self._optimizers() if any(model is own for own in models)}
         for name, rates in saved.items():
-            if not is_alike(rates, self._rates.get(name, rates)):
+            now = self._rates.get(name, rates)
+            if not is_alike(rates, now) and not (name in scheduled and is_alike(_ratios(rates), _ratios(now))):
                 yield (
-                    f"The learning rate of {name} was {rates}, and is now {self._rates[name]}. Resuming restores the "
-                    "saved rate, so set a new one with an LRScheduler"
+                    f"The learning rate of {name} was {rates}, and is now {now}. Resuming restores the saved rate, so "
+                    "set a new one with an LRScheduler. Groups of weights keep their saved ratio"
                 )
 
     def _in_epochs(self, saved: Mapping[str, Any]) -> Iterator[str]:
@@ -150,6 +158,10 @@ class Job:
                 f"The {use.mode} data{f' {use.ds_id!r}' if use.ds_id else ''} differs in {name}. If it is drawn or "
                 "split at random, give that a seed"
             )
+
+
+def _ratios(rates: list[float]) -> list[float]:
+    return [rate / max(rates) if max(rates) else 1.0 for rate in rates]
 
 
 def _as_it_is(sample: Any) -> Any:

@@ -122,6 +122,7 @@ class _Watcher(Trace):
             )
 
 
+@with_state(*_WATCHED_STATE, "_has_stopped")
 class EarlyStopping(_Watcher):
     """Ends training once a value has stopped improving.
 
@@ -172,8 +173,16 @@ class EarlyStopping(_Watcher):
         self._find_direction()
 
     def on_epoch_end(self, data: Data) -> None:
-        if not self._improved(data) and self.wait >= self._patience:
+        self._has_stopped = not self._improved(data) and self.wait >= self._patience
+        if self._has_stopped:
             self.system.stop_training = True
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._has_stopped = False
+
+    def _still_stops(self) -> bool:
+        return self._watched == [*self.inputs, self._direction] and self.wait >= max(1, self._patience)
 
 
 @with_state(*_WATCHED_STATE, "model_path")
@@ -250,7 +259,18 @@ class BestModelSaver(_Watcher):
 
     def _after_begin(self) -> None:
         super()._after_begin()
-        self.model_path, self._saved = self.system._ranks.from_first(self._own_file)
+        system, path = self.system, self.model_path
+        self.model_path, self._saved = system._ranks.from_first(self._own_file)
+        goes_on = system._epochs_done < system.total_epochs and not system.stop_training
+        if path is None or not goes_on or not self._is_better(self.best, self._saved):
+            return
+        if not system._allows_changes:
+            raise SlicingError(
+                f"BestModelSaver: the best weights so far, with {self.inputs[0]} {self.best:g}, were in {path}, which "
+                f"is gone or has changed. Worse weights would take their name. Put the file at {self._path()}; or to "
+                "keep the best of the epochs still to come, call fit(allow_changes=True)."
+            )
+        self.best, self.wait = self._saved, 0
 
     def _value_in(self, path: Path) -> float | None:
         """None unless this run has saved the file as its best."""

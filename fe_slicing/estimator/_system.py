@@ -17,10 +17,10 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._filters import ever_scheduled
-from fe_slicing.config._traceable import configuration_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
+from fe_slicing.estimator._attributes import AsMade, own_attributes, plain_attributes, put_back
 from fe_slicing.estimator._generators import generators_in, global_states, set_global_states
 from fe_slicing.estimator._job import Job
 from fe_slicing.estimator._ledger import Ledger, read_copy
@@ -46,16 +46,6 @@ class Summary:
 
     def __repr__(self) -> str:
         return f"<Summary {self.name!r} of { ({mode: list(keys) for mode, keys in self.history.items()}) }>"
-
-
-def _own_attributes(item: Any) -> dict[str, Any]:
-    """What our own constructors set is configuration, which the program decides afresh."""
-    configured = configuration_of(item)
-    return {name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")}
-
-
-def plain_attributes(item: Any) -> dict[str, Any]:
-    return {name: value for name, value in _own_attributes(item).items() if checkpoint.is_plain_data(value)}
 
 
 class System:
@@ -87,6 +77,7 @@ class System:
         self._job: Job | None = None
         self._allows_changes = False
         self._gathers = 0  # How often users' code has called `gather`.
+        self._as_made = {name: AsMade(item) for name, item in self._stateful().items()}
         self._reset()
 
     @property
@@ -143,7 +134,7 @@ class System:
     def _held(self) -> dict[str, Any]:
         """The schedulers, generators and the like that slicers, ops and traces hold, by where they are."""
         saved = {id(part) for _, model, optimizers in self._trained() for part in (model, *optimizers)}
-        attributes = {name: _own_attributes(item) for name, item in self._stateful().items()}
+        attributes = {name: own_attributes(item) for name, item in self._stateful().items()}
         return {path: item for path, item in held.find(attributes) if id(item) not in saved}
 
     def _generators(self) -> dict[str, Any]:
@@ -170,7 +161,7 @@ class System:
             self._set_random_state(randomness)
             for (item, before), (_, values) in zip(saved, attributes, strict=True):
                 for name, value in values.items():
-                    _put_back(item, name, value, before[name])
+                    put_back(item, name, value, before[name])
 
     def save_state(self, save_dir: str | os.PathLike[str]) -> None:
         """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces.
@@ -183,6 +174,7 @@ class System:
             "remade": sorted(self._remade),
             "random": self._random_state(),
             "objects": {name: plain_attributes(item) for name, item in self._stateful().items()},
+            "made": {name: made.record() for name, made in self._as_made.items()},
             "held": held.states(self._held()),
         }
         others = self._ranks.gather(own if self.rank else None)[1:]
@@ -277,13 +269,17 @@ class System:
         self._ledger, self._unchecked_job = Ledger(state["files"], is_complete="job" in state), None
         self._remade, self._is_resumed = set(state.get("remade", ())), True
         self._set_random_state(state["random"])
-        self._loaded, self._loaded_held = state["objects"], state.get("held", {})
+        self._loaded = {name: dict(attributes) for name, attributes in state["objects"].items()}
+        for name, made in self._as_made.items():
+            for setting in made.settings_in(state.get("made", {}).get(name)):
+                self._loaded.get(name, {}).pop(setting, None)
+        self._loaded_held = state.get("held", {})
         self._restore_objects()
 
     def _restore_objects(self) -> None:
         for name, item in self._stateful().items():
             for attribute, value in (self._loaded or {}).get(name, {}).items():
-                _put_back(item, attribute, vars(item).get(attribute), copy.deepcopy(value))
+                put_back(item, attribute, vars(item).get(attribute), copy.deepcopy(value))
         if self._loaded is not None:
             held.restore(self._held(), self._loaded_held)
 
@@ -295,6 +291,10 @@ class System:
             # A rate that was set after `load_state` stays in force, so it may differ.
             _refuse_other_job("The checkpoint that was loaded", self._difference(self._unchecked_job, with_rates=False))
         self._restore_objects()
+        # A stop is lifted if EarlyStopping made it and would no longer, or if the caller allows changes.
+        was_patience = any(attributes.get("_has_stopped") for attributes in self._loaded.values())
+        if self.stop_training and (was_patience or self._allows_changes):
+            self.stop_training = any(trace._still_stops() for trace in ever_scheduled(self.traces))
         owners, missing = self._stateful(), self._loaded_held.keys() - self._held().keys() - self._remade
         lost = sorted(path for path in missing if path.partition(".")[0] in owners)
         goes_on = self._epochs_done < self.total_epochs and not self.stop_training
@@ -318,18 +318,6 @@ def _refuse_other_job(checkpoint_name: str, difference: str | None) -> None:
             f"{checkpoint_name} is from another job. {difference}. For a new run, choose another directory. To go on "
             "from this checkpoint regardless, call fit(allow_changes=True)."
         )
-
-
-def _put_back(item: Any, name: str, current: Any, value: Any) -> None:
-    """A list or dict is refilled in place, because the program may hold it too."""
-    if isinstance(current, list) and isinstance(value, list):
-        current[:] = value
-    elif isinstance(current, dict) and isinstance(value, dict):
-        current.clear()
-        current.update(value)
-    else:
-        current = value
-    vars(item)[name] = current
 
 
 def _with_levels(item: Any) -> list[Any]:

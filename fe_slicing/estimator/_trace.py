@@ -73,6 +73,10 @@ class Trace:
     def _before_fit(self) -> None:
         """Runs once the keys have been checked, and before any `on_begin`."""
 
+    def _still_stops(self) -> bool:
+        """For a restored run that had been stopped: whether this trace keeps it so."""
+        return False
+
     def _after_begin(self) -> None:
         """Runs after every `on_begin`, once a checkpoint has been accepted and restored."""
 

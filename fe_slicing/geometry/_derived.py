@@ -1,5 +1,6 @@
 """Plans that take their windows from another plan."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -34,13 +35,16 @@ class UnplacedPlan(Plan):
     Args:
         name: That of the slicer that cut them.
         shape: The input's.
-        count: How many there are.
         like: A plan with the same number and shapes of pieces, from which they take their places.
         is_reordered: Whether they are known to come in another order than those of `like`.
+        sizes: How many cells each has.
     """
 
-    def __init__(self, name: str, shape: Shape, count: int, like: Plan | None, is_reordered: bool) -> None:
-        self._name, self._count, self._like, self._is_reordered = name, count, like, is_reordered
+    def __init__(self, name: str, shape: Shape, like: Plan | None, is_reordered: bool, sizes: Sequence[float]) -> None:
+        self._name, self._count, self._like, self._is_reordered = name, len(sizes), like, is_reordered
+        # Pieces that make up the input weigh as their sizes. Others, such as rescaled copies of it, weigh the same.
+        is_partition = len(set(sizes)) > 1 and None not in shape and sum(sizes) == math.prod(shape)
+        self._weights = sizes if is_partition else [1.0] * len(sizes)
         self._fe_shape, self._fe_grid = shape, None if like is None else like._fe_grid
 
     def __len__(self) -> int:
@@ -69,16 +73,16 @@ class UnplacedPlan(Plan):
 
     @cached_property
     def _weighs_like(self) -> Plan | None:
-        """The pieces weigh the same, unless each is known to be one slicer's piece of that index."""
+        """The plan whose weights hold, if each piece is known to be one slicer's piece of that index."""
         is_known = self._like is not None and not self._is_reordered and len(self._like._fe_levels(0)) == 1
         return self._like if is_known else None
 
     def weight(self, index: int) -> float:
-        return 1.0 if self._weighs_like is None else self._weighs_like.weight(index)
+        return self._weights[index] if self._weighs_like is None else self._weighs_like.weight(index)
 
     @property
     def _fe_whole_weight(self) -> float:
-        return self._count if self._weighs_like is None else self._weighs_like._fe_whole_weight
+        return sum(self._weights) if self._weighs_like is None else self._weighs_like._fe_whole_weight
 
     def _fe_summary(self) -> str:
         return f"{super()._fe_summary()} by {self._name}" if self._like is None else self._like._fe_summary()

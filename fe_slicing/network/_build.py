@@ -39,7 +39,7 @@ def build(
         model_fn: Returns a torch module, a Keras model, or any callable if it is not to be trained. If it
             returns a list of models, the next three arguments may be lists too, and a list comes back.
         optimizer_fn: None; one of "adadelta", "adagrad", "adam", "adamax", "rmsprop" and "sgd"; a function
-            of the parameters (torch) or of nothing (Keras); or a scheduler of those.
+            of the parameters (on torch) or of nothing (on TensorFlow); or a scheduler of those.
         weights_path: A file of weights to load: a torch state dict, or a Keras ".weights.h5".
         model_name: The name in logs and saved files.
         mixed_precision: In a Network, compute in 16 bits, with float32 weights and outputs, and scale the loss.

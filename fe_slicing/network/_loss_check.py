@@ -161,7 +161,7 @@ class LossCheck:
                     f"UpdateOp: the mean of the pieces' losses {self.op.loss_name!r} is not the loss of their outputs "
                     "taken together, so the update would differ from the whole batch's. If the loss divides by a total "
                     "of its own, as with class weights or ignored labels, compute that total in an op, and give its "
-                    "key as `weight`, here and to MeanUnslicer. Make a sum a mean. A loss such as Dice, which is no "
+                    "key as `weight`. Make a sum a mean. A loss such as Dice, which is no "
                     "mean over its targets, needs sliced(..., recompute=True) to be exact. To train on the mean of "
                     "the pieces' own losses, give as `weight` a key that holds 1."
                 )

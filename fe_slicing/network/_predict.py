@@ -20,7 +20,8 @@ def as_batch(x: Any, keys: Sequence[str]) -> dict[str, Any]:
     if len(values) != len(keys):
         raise SlicingError(
             f"predict_on_batch needs {len(keys)} input(s), for the keys {list(keys)}, but got {len(values)}. "
-            "Pass a list in that order, or a dict."
+            "Pass a list in that order, or a dict. If some of those are labels, give the ops and slicers that read "
+            "them mode='!infer'."
         )
     return {key: _array(value) for key, value in zip(keys, values, strict=True)}
 

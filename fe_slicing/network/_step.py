@@ -56,10 +56,8 @@ class Step:
         self._backend, self._mode, self._ds_id = backend, mode, ds_id
         self._trainer = trainer_for(backend)
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
-        self._shared = {
-            "updates": all_updates,
-            "periods": periods,
-        }
+        self._weighted = [op for op in all_updates if op.weight and op.loss_name in outputs]
+        self._shared = {"updates": all_updates, "periods": periods}
         self._layouts = layouts_of(ops)
         self._trained = upstream(ops, (at for at, op in enumerate(ops) if isinstance(op, UpdateOp)))
         self._has_keras = any(isinstance(op, ModelOp) and keras_layers.owns(op.model) for op in ops)
@@ -132,6 +130,10 @@ class Step:
                     self._one_by_one(op, values, state)
         for step in state["deferred"]:
             step()
+        # A loss is reported with the weights that it is trained with, in evaluation too.
+        for op in self._weighted:
+            if op.loss_name not in values.weights and op.weight in values:
+                values.weights[op.loss_name] = _weights(op, values, None)
         return values.outputs(self._outputs)
 
     def _forward(self, op: Op, arguments: list[Any], state: State) -> dict[str, Any]:

@@ -57,6 +57,9 @@ class Values:
         self.weights: dict[str, list[Any]] = {}
         self._apart, self._joined = dict(inputs.apart), dict(inputs.joined)
 
+    def __contains__(self, key: object) -> bool:
+        return any(key in form for form in (self.whole, self._apart, self._joined))
+
     def _forget(self, key: str) -> None:
         for form in (self.whole, self.weights, self._apart, self._joined):
             form.pop(key, None)

@@ -213,10 +213,13 @@ class KeyedSlicer:
         """The model's own output is merged by the innermost level, so that level's scale applies."""
         return self.cutters()[-1].slicer._fe_row_scale(key, rank)
 
+    def own_fill(self, key: Key, default: Any) -> Any:
+        return self.slicer._fe_resolve_fill(key, default)
+
     def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
         """What the cells of a block get in which every piece is skipped."""
         level = next((level for level in self.cutters() if level.is_tiling), self.cutters()[-1])
-        return level.slicer._fe_resolve_fill(key, skipped_fill(skippers, key))
+        return level.own_fill(key, skipped_fill(skippers, key))
 
 
 def checked_mask(mask: Any) -> Any:

@@ -7,6 +7,7 @@ share no argument, so what was cut is remembered in between, for each slicer and
 
 import contextlib
 import copy
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -146,7 +147,7 @@ class _PlainPlan(UnplacedPlan):
         self, keyed: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: _Record | None, is_reordered: bool
     ) -> None:
         like = record.plan if record and record.plan is not None and _fits(record.plan, shape, pieces) else None
-        super().__init__(keyed.name, shape, len(pieces), like, is_reordered)
+        super().__init__(keyed.name, shape, like, is_reordered, list(map(_cells_in, pieces)))
         self._keyed, self.record = keyed, record
 
     def cut(self, array: Any, index: int) -> Any:
@@ -233,6 +234,12 @@ def _record_from_shapes(keyed: KeyedSlicer, batch: Data, options: ReadOptions) -
     except SlicingError:  # The override takes inputs that the class under it would not.
         return None
     return _Record(keyed, plan, len(plan), range(len(plan)))
+
+
+def _cells_in(piece: Any) -> int:
+    """Those of its first array. 0 if a length is not known."""
+    shape = next((shape_of(leaf) for leaf in nest.leaves(piece) if leaf is not None), ())
+    return math.prod(length or 0 for length in shape)
 
 
 def _fits(plan: Plan, shape: Shape, pieces: Sequence[Any]) -> bool:

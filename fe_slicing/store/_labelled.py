@@ -83,9 +83,9 @@ def stored_attributes(labels: Any, version: int) -> dict[str, Any]:
     if version == 2:
         attrs["_ARRAY_DIMENSIONS"] = list(labels.dims)
     elif isinstance(missing := _missing_value(labels), complex):
-        attrs["_FillValue"] = [_packed(missing.real), _packed(missing.imag)]
+        attrs["_FillValue"] = [_as_base64(missing.real), _as_base64(missing.imag)]
     elif missing is not None:
-        attrs["_FillValue"] = _packed(missing) if isinstance(missing, float) else missing
+        attrs["_FillValue"] = _as_base64(missing) if isinstance(missing, float) else missing
     return attrs
 
 
@@ -107,7 +107,7 @@ def _missing_value(labels: Any) -> Any:
         return None
 
 
-def _packed(number: float) -> str:
+def _as_base64(number: float) -> str:
     """In Zarr's format 3, xarray expects a float's `_FillValue` as its bytes, since JSON has no NaN."""
     return base64.standard_b64encode(struct.pack("<d", number)).decode()
 

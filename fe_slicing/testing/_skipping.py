@@ -8,6 +8,7 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import Merger
 from fe_slicing.merge._keyed import leaf_merger
+from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.testing._feeds import all_skipped, in_groups
 from fe_slicing.testing._plans import coverage
 from fe_slicing.testing._rules import Broken, agreement, case, compare
@@ -66,7 +67,7 @@ def _check_groups(trial: Trial, cut: Cut) -> None:
 
 def _fill_of(trial: Trial, cut: Cut, like: np.ndarray) -> np.ndarray:
     """A subclass of a built-in slicer may have a fill of its own."""
-    return np.full(like.shape, cut.slicer._fe_resolve_fill(trial.key, _FILL)).astype(like.dtype)
+    return np.full(like.shape, for_one_key(cut.slicer, trial.key).own_fill(trial.key, _FILL)).astype(like.dtype)
 
 
 def _check_cells(trial: Trial, whole: Cut, cut: Cut, result: np.ndarray, expects_skips: bool) -> None:

@@ -108,7 +108,7 @@ def check_slicer(
 
 def _checked_example(example: Any) -> np.ndarray:
     """An array is not converted until its size is known, since it may be lazy."""
-    array = example if is_array(example) else to_number(example)
+    array = example if is_array(example) or isinstance(example, str | bytes) else to_number(example)
     if not is_array(array) or not 0 < math.prod(shape_of(array)) <= MOST_CELLS:
         came = f"shape {shape_of(array)}" if is_array(array) else f"a {type(example).__name__}"
         raise SlicingError(f"check_slicer needs one array of 1 to {MOST_CELLS:,} cells as its example, but got {came}.")

@@ -33,7 +33,7 @@ class Notes(fs.Trace):
             raise Killed
 
 
-def run(folder, scores, wizard=None, backend="torch", rate=0.1, dies_in=None, frequency=1, **options):
+def run(folder, scores, wizard=None, backend="torch", rate=0.1, dies_in=None, frequency=1, allows=False, **options):
     model, notes = linear(backend, sgd(backend, rate), model_name="net"), Notes(dies_in)
     traces = [
         Scripted(),
@@ -45,7 +45,7 @@ def run(folder, scores, wizard=None, backend="torch", rate=0.1, dies_in=None, fr
         fs.RestoreWizard(wizard, frequency) if wizard else None,
     ]
     traces[0].on_epoch_end = lambda data: data.write_with_log("score", scores[notes.system.epoch_idx - 1])
-    estimator_for(model, traces, epochs=len(scores), log_steps=None).fit()
+    estimator_for(model, traces, epochs=len(scores), log_steps=None).fit(allow_changes=allows)
     return model, saver, notes.weights
 
 
@@ -110,7 +110,10 @@ def test_a_resumed_run_whose_best_is_gone_says_so_or_saves_the_next_best(tmp_pat
     shutil.rmtree(tmp_path / "out")
     with pytest.raises(fs.SlicingError, match="cannot load the best weights"):
         run(tmp_path / "out", [5, 1], tmp_path / "state", load_best_final=True)
-    _, saver, weights = run(tmp_path / "out", [5, 1, 2, 3, 1], tmp_path / "state")
+    with pytest.raises(fs.SlicingError, match="with score 5, were in .*gone.*allow_changes"):
+        run(tmp_path / "out", [5, 1, 2, 3, 1], tmp_path / "state")
+    _, saver, weights = run(tmp_path / "out", [5, 1, 2, 3, 1], tmp_path / "state", allows=True)
+    assert saver.best == 3
     same(loaded(saver.model_path), weights[4])
 
 

@@ -298,3 +298,65 @@ def test_the_third_format_still_opens_and_knows_its_job_and_its_files(tmp_path):
         run(folder, loss=Power(2))
     assert list(run(folder)["train"]["resumed_after_epoch"].values()) == [1]
     assert sorted(os.listdir(folder)) == ["checkpoint.zip", "net_best_loss.pt", "written_files.json"]
+
+
+class Warming(fs.Trace):
+    def __init__(self, rate, ramp=(1.0,)):
+        super().__init__(mode="train")
+        self.half, self.ramp, self.epochs, self.token = rate / 2, torch.tensor(ramp), 0, os.urandom(8).hex()
+
+    def on_epoch_end(self, data):
+        self.epochs += 1
+
+
+def test_new_arguments_of_an_own_trace_take_effect_and_its_state_goes_on(tmp_path):
+    job(tmp_path, 1, traces=[first := Warming(2)]).fit()
+    job(tmp_path, 2, traces=[alike := Warming(2)]).fit()
+    assert (alike.epochs, alike.token) == (2, first.token)
+    job(tmp_path, 3, traces=[other := Warming(6)]).fit()
+    assert (other.epochs, other.half, other.token) == (3, 3, first.token)
+    job(tmp_path, 4, traces=[last := Warming(6, (2.0,))]).fit()
+    assert (last.epochs, last.half, last.ramp.item()) == (4, 3, 2)
+
+
+def test_a_changed_op_that_is_allowed_runs_with_its_new_setting(tmp_path):
+    class Scale(fs.TensorOp):
+        def __init__(self, factor):
+            super().__init__("loss", "scaled")
+            self.factor = factor
+
+        def forward(self, data, state):
+            return data * self.factor
+
+    job(tmp_path, 1, loss=[mse(), Scale(1.0)]).fit()
+    job(tmp_path, 1, model=(before := linear("torch")), loss=[mse(), Scale(1.0)]).fit()
+    job(tmp_path, 2, model=(after := linear("torch")), loss=[mse(), Scale(0.0)]).fit(allow_changes=True)
+    same(weights_of(after), weights_of(before))
+
+
+def test_a_run_that_stopped_early_goes_on_with_more_patience(tmp_path):
+    def last_epoch(patience, **options):
+        stop = [] if patience is None else [fs.EarlyStopping(min_delta=1e6, patience=patience)]
+        (run := job(tmp_path, 9, held_out=arrays(), traces=stop)).fit(**options)
+        return run.system.epoch_idx
+
+    assert [last_epoch(1), last_epoch(1), last_epoch(1, allow_changes=True)] == [2, 2, 2]
+    assert [last_epoch(3), last_epoch(None)] == [4, 9]
+
+
+def test_a_run_that_an_own_trace_stopped_goes_on_only_when_that_is_allowed(tmp_path):
+    class Stop(fs.Trace):
+        def on_epoch_end(self, data):
+            self.system.stop_training = True
+
+    for traces, allows, expected in (([Stop()], False, 1), ([], False, 1), ([], True, 3)):
+        (run := job(tmp_path, 3, traces=traces)).fit(allow_changes=allows)
+        assert run.system.epoch_idx == expected
+
+
+@every_trainer
+def test_a_scheduler_may_set_another_rate_whatever_the_optimizer_was_made_with(backend, tmp_path):
+    job(tmp_path, 1, model=(first := linear(backend, sgd(backend, 0.1)))).fit()
+    second = linear(backend, sgd(backend, 0.01))
+    job(tmp_path, 2, model=second, traces=[fs.LRScheduler(second, lambda epoch: 0)]).fit()
+    same(weights_of(second), weights_of(first))

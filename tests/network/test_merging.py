@@ -294,3 +294,31 @@ def test_a_refusal_that_one_rank_finds_is_raised_on_all(tmp_path):
         for line, expected in zip(lines[:-1], ["batch norm", "`weight`", "`weight`"], strict=True):
             assert expected in line
         assert lines[-1] == "trained"
+
+
+@every_trainer
+def test_unequal_pieces_of_a_plain_hook_give_the_whole_update(backend):
+    class Chunks(fs.Slicer):
+        def _slice_batch(self, batch):
+            return [batch[:6], batch[6:]]
+
+    loss = own(lambda p, y: fs.reduce_mean((p - y) ** 2))
+    close(train(linear(backend), loss, Chunks(**KEYS)), train(linear(backend), loss))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("slices_per_call", [1, 2])
+def test_a_loss_is_reported_with_the_weight_that_it_is_trained_with(mode, slices_per_call):
+    model, batch = linear("torch"), {"x": ROWS["x"], "y": np.array([0, 0, 0, 1, 1, 0, 0])}
+    loss = nn.CrossEntropyLoss(CLASS_WEIGHTS)
+    expected = loss(model(torch.tensor(batch["x"])), torch.tensor(batch["y"])).item()
+    mass = fs.LambdaOp(lambda y: CLASS_WEIGHTS[y].sum(), "y", "mass")
+    ops = [fs.ModelOp(model, "x", "p"), own(loss), mass, fs.UpdateOp(model, "loss", weight="mass")]
+    slicers = [fs.ConcatSlicer(2, **KEYS), fs.MeanUnslicer("loss")]
+    network = fs.Network(ops, slicers=slicers, slices_per_call=slices_per_call)
+    assert float(network.transform(batch, mode)["loss"]) == pytest.approx(expected)
+
+
+def test_a_torch_model_needs_a_function_of_its_parameters_for_an_optimizer():
+    with pytest.raises(TypeError, match="must take the parameters and return a torch optimizer"):
+        fs.build(lambda: nn.Linear(1, 1), lambda: keras.optimizers.SGD())

@@ -480,7 +480,7 @@ def test_a_merger_of_its_own_can_store_strided_windows():
     check_stored(fs.sliced(np.cumsum, Phases()), x)
 
 
-def test_pieces_that_a_plain_hook_has_reordered_or_taken_from_a_nesting_weigh_the_same():
+def test_pieces_that_a_plain_hook_has_reordered_or_taken_from_a_nesting_weigh_as_their_sizes():
     class Uneven(FromScratch):
         def _plan(self, context):
             return Listed([((0, 1),), ((1, 4),)])
@@ -497,4 +497,12 @@ def test_pieces_that_a_plain_hook_has_reordered_or_taken_from_a_nesting_weigh_th
         (Reversed((4,)), [6.0, 0, 0, 0]),
         (Copied(fs.ConcatSlicer(4), fs.ConcatSlicer(3)), [0.0, 0, 0, 6]),
     ):
-        assert fs.sliced(np.mean, [slicer, fs.MeanUnslicer()])(np.array(x)) == 3
+        assert fs.sliced(np.mean, [slicer, fs.MeanUnslicer()])(np.array(x)) == np.mean(x)
+
+
+def test_pieces_of_a_plain_hook_that_do_not_make_up_the_input_weigh_the_same():
+    class Scales(fs.Slicer):
+        def _slice_batch(self, batch):
+            return [batch, batch[::4]]
+
+    assert fs.sliced(np.mean, [Scales(), fs.MeanUnslicer()])(np.array([4.0, 0, 0, 0])) == 2.5

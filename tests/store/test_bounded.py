@@ -143,7 +143,7 @@ def test_instance_ids_are_numbered_across_blocks(backend):
 
 
 def test_results_come_back_in_the_inputs_kind():
-    raster = xr.DataArray(noise(30, 20), {"y": np.arange(30.0), "x": np.arange(20.0)}, attrs={"unit": "m"})
+    raster = xr.DataArray(noise(30, 20), {"y": np.arange(30.0), "x": np.arange(20.0)}, attrs={"source": "survey"})
     tiles = fs.HaloSlicer({"x": 8, "y": 8}, 1, finish=identity)
     xr.testing.assert_identical(in_smallest_blocks(identity, tiles, raster), raster)
     scan = MetaTensor(noise(1, 1, 9, 12, 10), affine=torch.diag(torch.tensor([2.0, 3, 4, 1])))

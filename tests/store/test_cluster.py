@@ -207,11 +207,17 @@ def test_a_persisted_input_is_refused(client, tmp_path):
 
 
 def test_a_workers_warning_reaches_the_caller(client, tmp_path):
-    caller, inner = os.getpid(), fs.sliced(np.negative, fs.ConcatSlicer(8))
+    caller = os.getpid()
+
+    class Stream:
+        def __iter__(self):
+            return iter([])
 
     def model(piece):
-        return piece + (os.getpid() != caller and inner.verify(piece))
+        if os.getpid() != caller:
+            fs.Pipeline(Stream(), num_process=2)
+        return piece
 
-    with pytest.warns(fs.SlicingWarning, match="verify proves nothing") as caught:
+    with pytest.warns(fs.SlicingWarning, match="num_process has no effect") as caught:
         fs.sliced(model, fs.ConcatSlicer(4)).store(tmp_path / "out.npy", np.arange(40.0), client=client)
     assert len(caught) == 1

@@ -163,9 +163,9 @@ def test_a_draft_from_the_future_is_refused_and_kept(tmp_path, monkeypatch):
     assert np.load(draft)["version"] == 2
 
 
-def test_a_model_that_does_not_repeat_itself_is_warned_of(tmp_path):
+def test_a_model_that_does_not_repeat_itself_is_refused(tmp_path):
     calls = itertools.count()
-    with pytest.warns(fs.SlicingWarning, match="Make the model deterministic"):
+    with pytest.raises(fs.SlicingError, match="Make the model deterministic"):
         fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), [TILES, EXACT]).store(tmp_path / "out.npy", MASK)
 
 

@@ -129,6 +129,13 @@ class TorchTrainer(Trainer):
         if isinstance(recipe, str):
             kind = getattr(torch.optim, {"rmsprop": "RMSprop", "sgd": "SGD"}.get(recipe, recipe.title()))
             return kind(model.parameters(), lr=0.01) if recipe == "sgd" else kind(model.parameters())
+        try:
+            inspect.signature(recipe).bind(None)
+        except TypeError:
+            raise TypeError(
+                "optimizer_fn must take the parameters and return a torch optimizer, as in `lambda weights: "
+                "torch.optim.Adam(weights)`. That holds for a Keras model on torch too."
+            ) from None
         optimizer = recipe(model.parameters())
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer_fn must return a torch optimizer, not {type(optimizer).__name__}.")
