@@ -140,16 +140,24 @@ class _Rebuilder:
         arrays = [name for name in left if _has_array(self._kept[name])]
         arguments = inspect.signature(self._kind.__init__).parameters
         own = [name for name in left if name.lstrip("_") not in arguments]  # The others are settings.
-        if made is not None and not self._alters_entries:
-            self._renewed = [name for name in own if _is_blank(made.get(name))]  # Such as a cache.
-            own = []
-        elif made is not None:
-            # It acts on the entries a second time, so it is trusted only for what that leaves alone, such as a length.
-            own = [name for name in own if name in made]
-            self._renewed = [name for name in own if _is_blank(made[name]) or (name in alike and name not in arrays)]
-            if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what differs was made from them.
-                self._computed = [name for name in own if name not in alike]
+        if made is not None:
+            later = [name for name in own if _is_blank(made.get(name))]  # They were set after the constructor ran.
+            self._renewed = [name for name in later if self._is_cache(name, made.get(name))]
+            if self._alters_entries:
+                # It acts on the entries again, so it is trusted only for what that leaves alone, such as a length.
+                built = [name for name in own if name not in later]
+                self._renewed += [name for name in built if name in alike and name not in arrays]
+                if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what differs came from them.
+                    self._computed = [name for name in built if name not in alike]
+            else:
+                own = later
         self._doubtful = [name for name in left if name in (*own, *arrays) and name not in self._renewed]
+
+    def _is_cache(self, name: str, at_first: Any) -> bool:
+        """It is one if its name says so, if a user has no way to set it, or if it is a dict that fills with arrays."""
+        is_settable = not name.startswith("_") or getattr(getattr(self._kind, name.lstrip("_"), None), "fset", None)
+        is_named = {"cache", "caches", "cached", "memo"} & set(name.lower().split("_"))
+        return bool(is_named) or not is_settable or (isinstance(at_first, dict) and _has_array(self._kept[name]))
 
     def _refuse_stale(self, entries: Entries) -> None:
         """An attribute with a length that the entries no longer have was made for the old entries."""

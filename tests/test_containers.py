@@ -174,6 +174,36 @@ def test_a_cache_is_not_carried_over_to_a_piece():
     same(fs.sliced(model, CHUNKS)(given), whole)
 
 
+@dataclasses.dataclass
+class Plain:
+    x: np.ndarray
+
+
+class Unset(Plain):
+    def __init__(self, x):
+        self.x, self.gain = x, None
+
+
+class Guarded(Plain):
+    gain = property(lambda self: self._gain, lambda self, value: setattr(self, "_gain", value))
+
+
+@pytest.mark.parametrize("kind", [Plain, Unset, Guarded, Scaled])
+def test_a_setting_made_after_the_constructor_reaches_every_piece(kind):
+    given = kind(X)
+    given.gain = 3.0
+    same(fs.sliced(lambda batch: batch.x * batch.gain, CHUNKS)(given), 3 * given.x)
+
+
+@pytest.mark.parametrize("kind", [Plain, Unset])
+@pytest.mark.parametrize("value", [len(X), noise(5, 1)])
+def test_an_attribute_set_later_for_the_whole_length_is_refused(kind, value):
+    given = kind(X)
+    given.gain = value
+    with pytest.raises(fs.SlicingError, match="'gain'"):
+        fs.sliced(lambda batch: batch.x * batch.gain, CHUNKS)(given)
+
+
 def test_a_length_is_derived_again_by_a_constructor_that_also_scales():
     class Both(Counted):
         def __post_init__(self):

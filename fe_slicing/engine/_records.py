@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
-from fe_slicing.merge.objects._records import per_sample
+from fe_slicing.merge.objects._records import is_table, per_sample
 from fe_slicing.slicer._keys import KeyedSlicer
 
 
@@ -33,7 +33,7 @@ class OutputKeys:
         if taker is None:
             return
         # A position that is merged only because it is also cut says nothing about a list of records.
-        is_one_value = self._rebuild is None or per_sample(first) is not None
+        is_one_value = self._rebuild is None or per_sample(first) is not None or is_table(first)
         named = {key for s in slicers for key in s.merges if not (is_one_value and key in s.cuts)}
         rest = [key for key in self._keys if key not in named and all(key != s.weight_key for s in slicers)]
         if rest == self._keys:

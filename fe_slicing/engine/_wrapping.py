@@ -15,7 +15,7 @@ from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unwrapping import first_part
-from fe_slicing.wrappers._base import ResultAxis, applies
+from fe_slicing.wrappers._base import ResultAxis, applies, rewrapped
 from fe_slicing.wrappers._labels import dims_of, in_order_of
 from fe_slicing.wrappers._registry import wrapper_of
 
@@ -38,11 +38,13 @@ def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> An
     levels = [(owner, reader.plan)] if number is None else cutter.with_plans(reader.plan)
     levels = [(level, plan) for level, plan in levels if number is None or first in level.cuts]
     source = shape_of(first_part(batch.data[first]))
+    parts = (part for name in reader.data for part in nest.leaves(batch.given[name]))
+    inputs = [in_order_of(part, like) for part in parts if wrapper_of(part) is wrapper]
 
     def one(steps: KeyPath, leaf: Any) -> Any:
         leaf = wrapper.unwrap(leaf) if wrapper_of(leaf) is wrapper else leaf  # What the model put on is a piece's.
         axes = None if find(leaf) is None else result_axes(levels, (key, *steps), source, shape_of(leaf))
-        return leaf if axes is None else wrapper.wrap(leaf, like, axes)
+        return leaf if axes is None else rewrapped(wrapper, leaf, like, inputs, axes)
 
     structure = nest.Structure(result)
     try:

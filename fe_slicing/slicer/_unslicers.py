@@ -21,7 +21,7 @@ class _Unslicer(Slicer):
 
 
 class MeanUnslicer(_Unslicer):
-    """Averages the pieces' results, weighted so that a mean of means is the whole mean.
+    """Averages the pieces' results by weight. If the pieces do not overlap, a mean of means is the whole mean.
 
     A piece weighs what its `weight` key says; else, for a built-in loss, its number of valid targets; else, for a
     loss whose UpdateOp has a `weight`, that; else its unpadded size. A piece of weight 0 adds nothing, even if

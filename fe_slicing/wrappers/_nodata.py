@@ -2,13 +2,16 @@
 
 import importlib
 import math
-from functools import partial
+import operator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from fe_slicing.errors import SlicingError
+from fe_slicing.wrappers._base import ResultAxis
 
 _NAMES = ("_FillValue", "missing_value", "fill_value", "nodata", "nodatavals")  # Those that rioxarray reads.
 _SLAB_CELLS = 1 << 22
@@ -33,20 +36,73 @@ def guarded(x: Any) -> Any:
     return x
 
 
-def pass_on_nan(like: Any, result: Any) -> None:
-    """Declare NaN as the result's nodata if it is the raster's; or refuse a result that cannot hold its NaN."""
-    is_raster = any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for own in like.coords.values())
-    is_decoded = like.dtype.kind == "f" and _declared(like.encoding, like)  # xarray has made those cells NaN.
-    if not is_raster or not (is_decoded or any(map(math.isnan, _declared(like.attrs, like)))):
+def pass_on_nan(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, ResultAxis]) -> None:
+    """Declare what the result has where a raster has NaN; or refuse a result that has ordinary values there.
+
+    `axes` are the result's, by name, for the dimensions that it has from the inputs.
+    """
+    if not any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for x in inputs for own in x.coords.values()):
         return
+    floats = [x for x in inputs if x.dtype.kind == "f" and x.size]
     if result.dtype.kind in "fc":
-        result.attrs["nodata"] = math.nan
-    elif any(np.isnan(part).any() for part in _slabs(like)):
-        raise SlicingError(
-            f"the raster has cells with no data, as NaN, and a result of dtype {result.dtype} would give them ordinary "
-            "values. Have the model return floats, with NaN there. If the model deals with those cells, give them a "
-            "value first with fillna."
-        )
+        # What the encoding declares, xarray has made NaN.
+        if any(_declared(x.encoding, x) or any(map(math.isnan, _declared(x.attrs, x))) for x in floats):
+            result.attrs["nodata"] = math.nan
+        return
+    label, count = None, 0
+    for values in _at_holes(floats, result, axes):
+        label, count = values[0] if label is None else label, count + len(values)
+        if result.dtype.kind not in "iu" or (values != label).any():
+            raise _ordinary_values(result)
+    if label is not None:
+        if not _is_set_apart(label.item(), count, result):
+            raise _ordinary_values(result)
+        result.attrs["nodata"] = label.item()
+
+
+def _ordinary_values(result: Any) -> SlicingError:
+    return SlicingError(
+        f"the raster has cells with no data, as NaN, and a result of dtype {result.dtype} would give them ordinary "
+        "values. Have the model return floats, with NaN there. If the model deals with those cells, give them a value "
+        "first with fillna. Except for store, it may also give them an integer label of their own, such as 255."
+    )
+
+
+def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, ResultAxis]) -> Iterator[np.ndarray]:
+    """The result's values, part by part, where some input has only NaN: in every band, if the result has no bands."""
+    if not inputs or not result.size:
+        return
+    centres = {name: axis.centres for name, axis in axes.items() if axis.centres is not None}
+    for part in _parts({name: len(own) for name, own in centres.items()}, max(x.size for x in (result, *inputs))):
+        holes = []
+        for x in inputs:
+            nearest = {
+                name: np.rint(own[part.get(name, slice(None))]).astype(int).clip(0, x.sizes[name] - 1)
+                for name, own in centres.items()
+                if name in x.dims
+            }
+            is_nan = x.variable[{name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}].compute().isnull()
+            if is_nan.any():
+                is_nan = is_nan.all([name for name in x.dims if name not in nearest])
+                holes.append(is_nan[{name: at - at.min() for name, at in nearest.items()}])
+        if holes and (is_hole := reduce(operator.or_, holes)).any():
+            values = result.variable[part]
+            yield values.values[is_hole.set_dims(dict(values.sizes)).transpose(*values.dims).values]
+
+
+def _is_set_apart(label: int, holes: int, result: Any) -> bool:
+    """Whether the label, which all the holes have, means "no data" and nothing else.
+
+    A model may spread NaN, so other cells may share a label such as 255 or -1; but not in a mask of two values.
+    """
+    count, others = 0, set()
+    for part in _slabs(result):
+        rest = part[part != label]
+        count += part.size - rest.size
+        others |= {rest.min(), rest.max()} if rest.size else set()
+    if 0 <= label < 255:
+        return count == holes and bool(others)
+    return count == holes or len(others) > 1
 
 
 def _declared(attrs: Any, x: Any) -> list[Any]:
@@ -56,14 +112,20 @@ def _declared(attrs: Any, x: Any) -> list[Any]:
     return list({value for value in values if isinstance(value, Real)})
 
 
-def _slabs(x: Any) -> Any:
-    """The array's values, a few million at a time."""
-    if not x.size or not x.ndim:
+def _parts(sizes: Mapping[Hashable, int], cells: int) -> Iterator[dict[Hashable, slice]]:
+    """Slices along the longest dimension that divide this many cells into a few million each."""
+    if not sizes:
+        yield {}
         return
-    name = max(x.dims, key=x.sizes.get)
-    step = max(1, _SLAB_CELLS * x.sizes[name] // x.size)
-    for start in range(0, x.sizes[name], step):
-        yield x.variable[{name: slice(start, start + step)}].values
+    name = max(sizes, key=sizes.__getitem__)
+    step = max(1, _SLAB_CELLS * sizes[name] // cells)
+    for start in range(0, sizes[name], step):
+        yield {name: slice(start, start + step)}
+
+
+def _slabs(x: Any) -> Iterator[np.ndarray]:
+    if x.size:
+        yield from (x.variable[part].values for part in _parts(x.sizes, x.size))
 
 
 def _refuse_nodata(values: list[Any], cells: Any) -> Any:

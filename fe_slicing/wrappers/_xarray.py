@@ -66,8 +66,13 @@ class XarrayWrapper(Wrapper):
         wrapped.name, wrapped.attrs = like.name, _attributes(like, own)
         if "grid_mapping" in like.encoding:  # The rest of the encoding says how the input's values were stored.
             wrapped.encoding["grid_mapping"] = like.encoding["grid_mapping"]
-        nodata.pass_on_nan(like, wrapped)
         return wrapped
+
+    def _fe_marked(self, result: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
+        if self.owns(result):
+            own = {name: axis for name, axis in zip(result.dims, axes, strict=True) if axis.source is not None}
+            nodata.pass_on_nan(inputs, result, own)
+        return result
 
 
 def _is_resampled(axes: Axes) -> bool:

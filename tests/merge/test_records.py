@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 import fe_slicing as fs
 from tests.merge.test_boxes import BOX, merged, replayed
@@ -15,6 +16,19 @@ def points(left, right=(), **options):
     answers = (np.reshape(own, (-1, 2)) if isinstance(own, list | tuple) else own for own in (left, right))
     slicers = [WINDOWS, fs.PointUnslicer(format="xy", **options)]
     return fs.sliced(lambda piece: next(answers), slicers)(np.zeros((100, 175)))
+
+
+@pytest.mark.parametrize("spots", [[(10, 10)], [(10, 160)], [(10, 10), (50, 20), (60, 85), (70, 150)]])
+def test_a_list_of_centroids_is_one_record(spots):
+    def centroids(piece):
+        ids, count = ndimage.label(piece)
+        return ndimage.center_of_mass(piece, ids, range(1, count + 1))
+
+    image = np.zeros((100, 175))
+    for row, column in spots:
+        image[row : row + 4, column : column + 4] = 1
+    found = fs.sliced(centroids, [WINDOWS, fs.PointUnslicer(format="ij")])(image)
+    assert sorted(map(tuple, np.asarray(found).tolist())) == centroids(image)
 
 
 def test_points_need_a_format():

@@ -368,6 +368,50 @@ def test_nodata_as_nan_comes_back_as_nodata(tmp_path):
             same(labelled(whole).values, whole.values > 50)
 
 
+def clouded():
+    """A raster that declares no nodata, and has none at one place."""
+    x = scene().drop_vars("lon").rio.write_crs(32633)
+    x[:, 4:8, 6:10] = np.nan
+    return x
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.argmax(0),
+        lambda x: np.where(x[0] < 0.5, 0, 255),
+        lambda x: np.where(x[0] > 0.5, 1, -1),
+        lambda x: np.where(np.isnan(x[0]), [254, 255] * 3, x.argmax(0)),
+    ],
+)
+def test_an_ordinary_label_for_a_cell_with_no_data_is_refused(tmp_path, model):
+    x, tiled = clouded(), fs.sliced(lambda _, x: model(x), fs.SlidingSlicer(NAMED))
+    for call in (tiled, lambda *inputs: tiled.store(tmp_path / "out.zarr", *inputs)):
+        for first in (x, x.fillna(0)):
+            with pytest.raises(fs.SlicingError, match="would give them ordinary values"):
+                call(first, x)
+
+
+@pytest.mark.parametrize(("label", "reach", "scale"), [(9, 0, 1), (255, 1, 1), (-1, 0, 0.5)])
+def test_a_label_for_cells_with_no_data_becomes_the_nodata(label, reach, scale):
+    def model(x):
+        x = x if scale == 1 else halved(x)
+        is_missing = np.isnan(x[0])
+        return np.where(is_missing | np.roll(is_missing, reach, 0), label, x.argmax(0))
+
+    x = clouded()
+    y = fs.sliced(model, fs.SlidingSlicer({"y": 10, "x": 12}, scale=scale))(x)
+    same(y.values, model(x.values))
+    assert y.rio.nodata == label
+
+
+def test_a_gap_in_one_layer_of_a_stack_is_left_to_the_model():
+    x = clouded()
+    x[2] = 0.5
+    y = fs.sliced(lambda x: np.nanmean(x, 0) > 0.4, fs.SlidingSlicer(NAMED))(x)
+    same(y.values, np.nanmean(x.values, 0) > 0.4)
+
+
 @pytest.mark.parametrize("model", [lambda x: x > 273, lambda x: x - 273.15])
 def test_what_was_measured_is_not_said_of_the_result(model):
     x = scene().assign_attrs(units="K", standard_name="air_temperature", long_name="Air", GRIB_units="K")
@@ -435,10 +479,9 @@ def test_xarray_opens_what_store_wrote(tmp_path):
         assert list(opened.data_vars) == [name]
         for result in (opened[name], stored[name]):
             xarray.testing.assert_equal(result, expected[name])
-            assert (result.dtype, result.attrs) == (
-                expected[name].dtype,
-                {"sensor": ["a", "b"], "gain": 2, "made": "2020-01-01"},
-            )
+            assert result.dtype == expected[name].dtype
+        assert opened[name].attrs == {"sensor": ["a", "b"], "gain": 2, "made": "2020-01-01"}
+        assert stored[name].attrs == expected[name].attrs
     same(np.array(stored["plain"]), x.values)
 
 

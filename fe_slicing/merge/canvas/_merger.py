@@ -265,8 +265,8 @@ class CanvasMerger(Merger):
         if not is_traced(covered) or any(track.has_gaps for track in self._frame.tracks):
             raise SlicingError(
                 f"its windows leave cells uncovered, and the outer {self._context._blended_by} would mix their fill "
-                "with values that other pieces computed. Cover every cell, as the default pad_mode does; or swap the "
-                "levels, or have the outer pieces not overlap."
+                "with values that other pieces computed. Cover every cell, as the default pad_mode does, and give any "
+                "skip to the outer level. Or swap the levels, or have the outer pieces not overlap."
             )
 
     def _place_of(self, start: int, columns: Window, position: Sequence[int]) -> str:

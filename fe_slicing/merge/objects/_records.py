@@ -18,7 +18,7 @@ def _is_row(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(item, Number) for item in value)
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     """Whether it is Python's spelling of an array."""
     return isinstance(value, list | tuple) and (_is_row(value) or all(map(_is_row, value)))
 
@@ -29,7 +29,7 @@ def per_sample(value: Any) -> list[Any] | None:
         is_list = value.dtype == object and value.ndim == 1
     else:
         is_list = isinstance(value, list) or (type(value) is tuple and all(isinstance(x, Mapping) for x in value))
-    return list(value) if is_list and not _is_table(list(value)) else None
+    return list(value) if is_list and not is_table(list(value)) else None
 
 
 def like_samples(model: Any, records: Sequence[Any]) -> Any:
@@ -40,7 +40,7 @@ def like_samples(model: Any, records: Sequence[Any]) -> Any:
 
 
 def _entries(record: Any) -> dict[Any, Any]:
-    if not nest.is_nest(record) or _is_table(record):
+    if not nest.is_nest(record) or is_table(record):
         return {None: record}
     return dict(zip(getattr(record, "_fields", entries := nest.children(record)), entries.values(), strict=True))
 
