@@ -42,7 +42,7 @@ def refuse_lists_of_samples(owner: object, group: Group, joins: bool, name: str,
         raise SlicingError(
             f"{name} has a list with an entry for each of the call's {rows} samples. A list is merged entry by entry "
             "with those of the other calls, which would mix the samples up. Return one array, or "
-            "np.fromiter(records, dtype=object), which is joined in order. If they are separate outputs, return a tuple."
+            "np.fromiter(records, dtype=object), which is joined in order. Return separate outputs as a tuple."
         )
     settled(owner).add(topic)
 

@@ -17,7 +17,7 @@ from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unwrapping import first_part
 from fe_slicing.wrappers._base import ResultAxis, applies, rewrapped
 from fe_slicing.wrappers._labels import dims_of, in_order_of
-from fe_slicing.wrappers._registry import wrapper_of
+from fe_slicing.wrappers._registry import parts_of, wrapper_of
 
 
 def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> Any:
@@ -38,7 +38,7 @@ def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> An
     levels = [(owner, reader.plan)] if number is None else cutter.with_plans(reader.plan)
     levels = [(level, plan) for level, plan in levels if number is None or first in level.cuts]
     source = shape_of(first_part(batch.data[first]))
-    parts = (part for name in reader.data for part in nest.leaves(batch.given[name]))
+    parts = (part for name in reader.data for part in parts_of(batch.given[name]))
     inputs = [in_order_of(part, like) for part in parts if wrapper_of(part) is wrapper]
 
     def one(steps: KeyPath, leaf: Any) -> Any:

@@ -113,7 +113,7 @@ class Job:
         models = [trace._model for trace in ever_scheduled(self._system.traces) if isinstance(trace, LRScheduler)]
         scheduled = {name for name, model, _ in self._optimizers() if any(model is own for own in models)}
         for name, rates in saved.items():
-            now = self._rates.get(name, rates)
+            now: Any = self._rates.get(name, rates)
             if not is_alike(rates, now) and not (name in scheduled and is_alike(_ratios(rates), _ratios(now))):
                 yield (
                     f"The learning rate of {name} was {rates}, and is now {now}. Resuming restores the saved rate, so "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Number
 from typing import Any, NamedTuple
 
 from fe_slicing import nest
@@ -188,4 +189,5 @@ class _WholeKeyMerger(KeyMerger):
 
     def _given(self, leaf: Any) -> Any:
         nest.map_leaves(refuse_mask, leaf)
-        return nest.map_leaves(super()._given, leaf)
+        copied = super()._given
+        return nest.map_leaves(lambda part: part if isinstance(part, Number) else copied(part), leaf)

@@ -81,7 +81,9 @@ def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, Result
                 for name, own in centres.items()
                 if name in x.dims
             }
-            is_nan = x.variable[{name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}].compute().isnull()
+            is_nan = (
+                x.variable[{name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}].compute().isnull()
+            )
             if is_nan.any():
                 is_nan = is_nan.all([name for name in x.dims if name not in nearest])
                 holes.append(is_nan[{name: at - at.min() for name, at in nearest.items()}])
