@@ -1,6 +1,5 @@
 """Arguments that are given per key, per axis, or both."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def number(value: Any, name: str) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, Number):
         raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if isinstance(value, Rational) and abs(math.floor(value)) > sys.float_info.max:
+    if isinstance(value, Rational) and abs(Fraction(value)) > sys.float_info.max:
         raise SlicingError(f"{name} is above the limit of {sys.float_info.max:.1e}. Give a number that a float holds.")
     return value
 
