@@ -120,9 +120,13 @@ def with_state(*names: str) -> Callable[[T], T]:
     return mark
 
 
+def state_of(item: Any) -> set[str]:
+    return set(getattr(item, "_fe_state", ()))
+
+
 def configuration_of(item: Any) -> set[str]:
     """The attributes that our own constructors set, less those that `with_state` has marked."""
-    return set(vars(item).get("_fe_configured", ())) - set(getattr(item, "_fe_state", ()))
+    return set(vars(item).get("_fe_configured", ())) - state_of(item)
 
 
 def _snapshot(value: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from fe_slicing.config._traceable import arguments_of, configuration_of
+from fe_slicing.config._traceable import arguments_of, configuration_of, state_of
 from fe_slicing.estimator._checkpoint import checksum, is_plain_data
 
 
@@ -41,7 +41,9 @@ class AsMade:
         self._item, self._arguments = item, {}
         with contextlib.suppress(TypeError):  # A copy of an object may not have the arguments that made it.
             self._arguments = _checksums(arguments_of(item))
-        self._attributes = _checksums(own_attributes(item))
+        # A built-in's private state says what its other state means, so it is always restored.
+        private = {name for name in state_of(item) if name.startswith("_")}
+        self._attributes = _checksums({k: v for k, v in own_attributes(item).items() if k not in private})
 
     def record(self) -> dict[str, Any]:
         now = _checksums({name: value for name, value in vars(self._item).items() if name in self._attributes})

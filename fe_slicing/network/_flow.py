@@ -96,7 +96,9 @@ def trace_flow(
     present: Collection[str],
     desired: Collection[str] | None,
     origin: str | None,
+    loss_weights: Collection[str],
 ) -> Flow:
+    """`loss_weights` are the UpdateOps' `weight` keys, which weigh the reported losses in every mode."""
     if origin is not None and (origin in present or any(origin in op.outputs for op in ops)):
         raise SlicingError(f"origin={origin!r} names a key that the batch or an op also gives. Choose another name.")
     reads = needed_inputs([op for op in ops if not isinstance(op, Delete)])
@@ -119,7 +121,7 @@ def trace_flow(
             raise MissingKeyError(f"The key {key!r} is needed whole, but a DropUnslicer discards it. Merge it instead.")
         if key in asked:
             raise MissingKeyError(not_merged(key, "is needed whole"))
-        if desired is None and key in unread_outputs(ops) and key not in weights and key not in dropped:
+        if desired is None and key in unread_outputs(ops) and key not in (*weights, *loss_weights, *dropped):
             raise SlicingError(not_merged(key, "no later op reads it"))
     outputs = [key for key in written if (key in owners or key in weights if cut else key in wanted)]
     kept = [key for key in there if key in present or key in owners or (not cut and key in wanted and key != origin)]

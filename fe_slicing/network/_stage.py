@@ -87,7 +87,8 @@ class Stage:
 
     def flow(self, present: Collection[str]) -> Flow:
         if (known := tuple(present)) not in self._flows:
-            flow = trace_flow(self.ops, self.pops, self.slicers, known, self._desired, self._origin)
+            weights = [op.weight for op in self._learned.updates if op.weight]
+            flow = trace_flow(self.ops, self.pops, self.slicers, known, self._desired, self._origin, weights)
             if flow.is_sliced and self._slices_per_call != 1 and any(op.merge_grad == 1 for op in self.updates):
                 raise SlicingError(
                     "slices_per_call joins pieces for the model, but merge_grad=1 steps the optimizer between them. "

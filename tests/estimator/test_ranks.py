@@ -165,6 +165,8 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(results, folder, tmp_path)
 def test_a_checkpoint_of_two_ranks_still_opens_in_one_process(tmp_path, monkeypatch):
     (tmp_path / "rank 0/state").mkdir(parents=True)
     shutil.copy(Path(__file__).parents[1] / "data/checkpoint_v2_ranks.zip", tmp_path / "rank 0/state/checkpoint.zip")
+    best = fs.build(lambda: ranks_run.net(0, torch.nn.Dropout), None)  # The fixture lacks its run's best weights.
+    fs.save_model(best, tmp_path / "rank 0", "net_best_loss")
     monkeypatch.setattr(ranks_run, "FOLDER", tmp_path, raising=False)
     history = ranks_run.outcome("long")["history"]
     assert (history["train resumed_after_epoch"], len(history["eval loss"])) == ([2], 4)

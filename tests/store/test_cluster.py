@@ -9,6 +9,7 @@ import dask.array
 import h5py
 import numpy as np
 import pytest
+import torch
 import zarr
 from distributed import Client, LocalCluster
 
@@ -209,13 +210,9 @@ def test_a_persisted_input_is_refused(client, tmp_path):
 def test_a_workers_warning_reaches_the_caller(client, tmp_path):
     caller = os.getpid()
 
-    class Stream:
-        def __iter__(self):
-            return iter([])
-
     def model(piece):
         if os.getpid() != caller:
-            fs.Pipeline(Stream(), num_process=2)
+            fs.Pipeline(torch.utils.data.DataLoader([{"x": 1}]), num_process=2)
         return piece
 
     with pytest.warns(fs.SlicingWarning, match="num_process has no effect") as caught:
