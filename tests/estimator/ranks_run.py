@@ -391,8 +391,6 @@ def seeded_alike():
 def outcome(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error", fs.SlicingWarning)
-        if name == "batch norm":
-            warnings.filterwarnings("ignore", ".*has batch norm")
         if name == "batches of one":
             warnings.filterwarnings("ignore", ".*never get a row")
         try:
