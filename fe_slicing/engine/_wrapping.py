@@ -39,7 +39,7 @@ def wrapped(batch: BatchReader, owner: KeyedSlicer, key: Key, result: Any) -> An
     levels = [(level, plan) for level, plan in levels if number is None or first in level.cuts]
     source = shape_of(first_part(batch.data[first]))
     parts = (part for name in reader.data for part in parts_of(batch.given[name]))
-    inputs = [in_order_of(part, like) for part in parts if wrapper_of(part) is wrapper]
+    inputs = [part for part in parts if wrapper_of(part) is wrapper]
 
     def one(steps: KeyPath, leaf: Any) -> Any:
         leaf = wrapper.unwrap(leaf) if wrapper_of(leaf) is wrapper else leaf  # What the model put on is a piece's.

@@ -103,13 +103,13 @@ class Wrapper(ABC):
         """`x` as it is to be cut, still wrapped. Raise here if the model must not be given its cells."""
         return x
 
-    def _fe_marked(self, result: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
-        """What `wrap` gave, with the cells marked for which any of the cut inputs of this kind has no data."""
+    def _fe_marked(self, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
+        """The result of `wrap`, with its nodata declared. `inputs` are all the cut arrays of this kind."""
         return result
 
 
 def rewrapped(wrapper: Wrapper, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
-    return wrapper._fe_marked(wrapper.wrap(result, like, axes), inputs, axes)
+    return wrapper._fe_marked(wrapper.wrap(result, like, axes), like, inputs, axes)
 
 
 def checked(wrapper: Wrapper, x: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers._base import ResultAxis
+from fe_slicing.wrappers._labels import in_order_of
 
 _NAMES = ("_FillValue", "missing_value", "fill_value", "nodata", "nodatavals")  # Those that rioxarray reads.
 _SLAB_CELLS = 1 << 22
@@ -36,21 +37,20 @@ def guarded(x: Any) -> Any:
     return x
 
 
-def pass_on_nan(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, ResultAxis]) -> None:
-    """Declare what the result has where a raster has NaN; or refuse a result that has ordinary values there.
+def pass_on_nan(inputs: Sequence[Any], like: Any, result: Any, axes: Mapping[Hashable, ResultAxis]) -> None:
+    """Set the result's nodata to the value that it has where a raster has NaN. Refuse it if that is an ordinary label.
 
-    `axes` are the result's, by name, for the dimensions that it has from the inputs.
+    `axes` says where each of the result's dimensions lies in the input `like`.
     """
     if not any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for x in inputs for own in x.coords.values()):
         return
     floats = [x for x in inputs if x.dtype.kind == "f" and x.size]
     if result.dtype.kind in "fc":
-        # What the encoding declares, xarray has made NaN.
-        if any(_declared(x.encoding, x) or any(map(math.isnan, _declared(x.attrs, x))) for x in floats):
+        if any(map(_declares_nan, floats)):
             result.attrs["nodata"] = math.nan
         return
     label, count = None, 0
-    for values in _at_holes(floats, result, axes):
+    for values in _at_holes([in_order_of(x, like) for x in floats], result, axes):
         label, count = values[0] if label is None else label, count + len(values)
         if result.dtype.kind not in "iu" or (values != label).any():
             raise _ordinary_values(result)
@@ -60,16 +60,25 @@ def pass_on_nan(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, Resu
         result.attrs["nodata"] = label.item()
 
 
+def _declares_nan(x: Any) -> bool:
+    """A nodata value in the encoding counts, since xarray has turned those cells into NaN."""
+    return bool(_declared(x.encoding, x)) or any(map(math.isnan, _declared(x.attrs, x)))
+
+
 def _ordinary_values(result: Any) -> SlicingError:
     return SlicingError(
         f"the raster has cells with no data, as NaN, and a result of dtype {result.dtype} would give them ordinary "
         "values. Have the model return floats, with NaN there. If the model deals with those cells, give them a value "
-        "first with fillna. Except for store, it may also give them an integer label of their own, such as 255."
+        "first with fillna. Except for store, it may also give them an integer label of their own, such as 255. "
+        "If it skips NaN in some bands, as np.nanmean does, pass x.drop_attrs(deep=False).drop_encoding()."
     )
 
 
 def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, ResultAxis]) -> Iterator[np.ndarray]:
-    """The result's values, part by part, where some input has only NaN: in every band, if the result has no bands."""
+    """The result's values, part by part, at the holes: the cells for which an input has no data.
+
+    Where the result has no bands, NaN in one band makes a hole if it is declared as nodata. Else all must be NaN.
+    """
     if not inputs or not result.size:
         return
     centres = {name: axis.centres for name, axis in axes.items() if axis.centres is not None}
@@ -85,7 +94,8 @@ def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, Result
                 x.variable[{name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}].compute().isnull()
             )
             if is_nan.any():
-                is_nan = is_nan.all([name for name in x.dims if name not in nearest])
+                bands = [name for name in x.dims if name not in nearest]
+                is_nan = is_nan.any(bands) if _declares_nan(x) else is_nan.all(bands)
                 holes.append(is_nan[{name: at - at.min() for name, at in nearest.items()}])
         if holes and (is_hole := reduce(operator.or_, holes)).any():
             values = result.variable[part]

@@ -68,10 +68,10 @@ class XarrayWrapper(Wrapper):
             wrapped.encoding["grid_mapping"] = like.encoding["grid_mapping"]
         return wrapped
 
-    def _fe_marked(self, result: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
+    def _fe_marked(self, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
         if self.owns(result):
             own = {name: axis for name, axis in zip(result.dims, axes, strict=True) if axis.source is not None}
-            nodata.pass_on_nan(inputs, result, own)
+            nodata.pass_on_nan(inputs, like, result, own)
         return result
 
 

@@ -369,7 +369,7 @@ def test_nodata_as_nan_comes_back_as_nodata(tmp_path):
 
 
 def clouded():
-    """A raster that declares no nodata, and has none at one place."""
+    """A raster with a patch of NaN, which it does not declare as nodata."""
     x = scene().drop_vars("lon").rio.write_crs(32633)
     x[:, 4:8, 6:10] = np.nan
     return x
@@ -403,6 +403,16 @@ def test_a_label_for_cells_with_no_data_becomes_the_nodata(label, reach, scale):
     y = fs.sliced(model, fs.SlidingSlicer({"y": 10, "x": 12}, scale=scale))(x)
     same(y.values, model(x.values))
     assert y.rio.nodata == label
+
+
+def test_nodata_in_one_band_is_refused_for_labels_of_all_bands(tmp_path):
+    windows = fs.HaloSlicer({"y": 32, "x": 32}, 0)
+    with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), masked=True) as x:
+        with pytest.raises(fs.SlicingError, match=r"ordinary values.*drop_encoding"):
+            fs.sliced(lambda x: x.argmax(0), windows)(x)
+        y = fs.sliced(lambda x: np.nanargmax(x, 0), windows)(x.drop_attrs(deep=False).drop_encoding())
+        same(y.values, np.nanargmax(x.values, 0))
+        assert y.rio.crs == x.rio.crs
 
 
 def test_a_gap_in_one_layer_of_a_stack_is_left_to_the_model():
