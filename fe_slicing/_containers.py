@@ -5,6 +5,7 @@ A class is not called to make it: a constructor that scales or converts its argu
 
 import contextlib
 import dataclasses
+import dis
 import inspect
 import sys
 from collections import OrderedDict, defaultdict
@@ -154,10 +155,14 @@ class _Rebuilder:
         self._doubtful = [name for name in left if name in (*own, *arrays) and name not in self._renewed]
 
     def _is_cache(self, name: str, at_first: Any) -> bool:
-        """It is one if its name says so, if a user has no way to set it, or if it is a dict that fills with arrays."""
-        is_settable = not name.startswith("_") or getattr(getattr(self._kind, name.lstrip("_"), None), "fset", None)
-        is_named = {"cache", "caches", "cached", "memo"} & set(name.lower().split("_"))
-        return bool(is_named) or not is_settable or (isinstance(at_first, dict) and _has_array(self._kept[name]))
+        """Whether an attribute that was set after the constructor holds something computed, rather than a setting."""
+        has_setter = getattr(getattr(self._kind, name.lstrip("_"), None), "fset", None) is not None
+        return (
+            (name.startswith("_") and not has_setter)
+            or not {"cache", "caches", "cached", "memo"}.isdisjoint(name.lower().split("_"))
+            or (isinstance(at_first, dict) and _has_array(self._kept[name]))
+            or _is_filled_on_demand(self._kind, name)
+        )
 
     def _refuse_stale(self, entries: Entries) -> None:
         """An attribute with a length that the entries no longer have was made for the old entries."""
@@ -198,6 +203,16 @@ class _Rebuilder:
         }.items():
             object.__setattr__(made, name, value)
         return made
+
+
+def _is_filled_on_demand(kind: type, name: str) -> bool:
+    """Whether a property, or a method without arguments, reads the attribute and later assigns it."""
+    members = (getattr(member, "fget", member) for owner in kind.__mro__ for member in vars(owner).values())
+    for method in filter(inspect.isfunction, members):
+        uses = [step.opname for step in dis.get_instructions(method) if step.argval == name]
+        if method.__code__.co_argcount == 1 and "STORE_ATTR" in uses and uses[0] != "STORE_ATTR":
+            return True
+    return False
 
 
 def _is_blank(value: Any) -> bool:

@@ -195,6 +195,20 @@ def test_a_setting_made_after_the_constructor_reaches_every_piece(kind):
     same(fs.sliced(lambda batch: batch.x * batch.gain, CHUNKS)(given), 3 * given.x)
 
 
+def test_a_number_that_is_computed_on_demand_is_computed_for_each_piece():
+    class Totalled(Plain):
+        def __init__(self, x):
+            self.x, self.total = x, None
+
+        def summed(self):
+            if self.total is None:
+                self.total = float(self.x.sum())
+            return self.total
+
+    whole = (given := Totalled(X)).summed()
+    assert fs.sliced(Totalled.summed, [CHUNKS, fs.SumUnslicer()])(given) == pytest.approx(whole)
+
+
 @pytest.mark.parametrize("kind", [Plain, Unset])
 @pytest.mark.parametrize("value", [len(X), noise(5, 1)])
 def test_an_attribute_set_later_for_the_whole_length_is_refused(kind, value):
