@@ -41,7 +41,7 @@ class AsMade:
         self._item, self._arguments = item, {}
         with contextlib.suppress(TypeError):  # A copy of an object may not have the arguments that made it.
             self._arguments = _checksums(arguments_of(item))
-        # A built-in's private state says what its other state means, so it is always restored.
+        # A built-in's private state is never a setting. A saver's says which metric its saved `best` belongs to.
         private = {name for name in state_of(item) if name.startswith("_")}
         self._attributes = _checksums({k: v for k, v in own_attributes(item).items() if k not in private})
 

@@ -15,9 +15,10 @@ FILE_NAME = "written_files.json"
 _FORMAT, _VERSION = "fe_slicing written files", 1
 
 
-def _key(content: Path, name: str) -> str:
+def _keys(content: Path, *names: str) -> list[str]:
     with content.open("rb") as file:
-        return f"{name} {hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return [f"{name} {checksum}" for name in names]
 
 
 class Ledger:
@@ -35,8 +36,11 @@ class Ledger:
         self._latest: dict[Path, str] = {}
 
     def note_of(self, path: Path, name: str | None = None) -> list[Any] | None:
-        """None unless this run wrote the file. `name` is the name that it had then, if it has been renamed."""
-        return self.notes.get(_key(path, name or path.name)) if path.is_file() else None
+        """None unless this run wrote the file. `name` is another name that it may have had then."""
+        if not path.is_file():
+            return None
+        own, other = _keys(path, path.name, name or path.name)
+        return self.notes.get(own) or self.notes.get(other)
 
     def is_foreign(self, path: Path) -> bool:
         return path.exists() and self.note_of(path) is None
@@ -44,14 +48,15 @@ class Ledger:
     def adopt(self, path: Path, note: Sequence[Any] = ()) -> None:
         """Where the checkpoint has no checksums, count a file that it names as this run's."""
         if not self.is_complete and self.is_foreign(path):
-            self.notes[_key(path, path.name)] = list(note)
+            [key] = _keys(path, path.name)
+            self.notes[key] = list(note)
 
     @contextlib.contextmanager
     def writing(self, path: Path, note: Sequence[Any] = ()) -> Iterator[Path]:
         """Like `replacing`. The file is recorded before it is published, so a kill never leaves it unknown."""
         with replacing(path) as partial:
             yield partial
-            key = _key(partial, path.name)
+            [key] = _keys(partial, path.name)
             self.notes[key] = list(note)
             self._write_copy()
         before, self._latest[path] = self._latest.get(path), key

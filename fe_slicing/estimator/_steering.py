@@ -274,8 +274,7 @@ class BestModelSaver(_Watcher):
 
     def _value_in(self, path: Path) -> float | None:
         """None unless this run has saved the file as its best."""
-        ledger = self.system._ledger
-        note = ledger.note_of(path) or ledger.note_of(path, self._path().name)
+        note = self.system._ledger.note_of(path, self._path().name)
         return note[-1] if note and note[:-1] == self._watched else None
 
     def _own_file(self) -> tuple[str | None, float]:
