@@ -11,12 +11,12 @@ import torch
 
 from benchmarks.cases import CASES
 from benchmarks.measure import header, row, seconds
-from fe_slicing.kernels import _heap
+from fe_slicing.kernels import _pages
 
 TUNED = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}
 CONTENDERS = {
     "MONAI": ("monai", {}),
-    "ours, malloc left alone": ("untouched", {}),
+    "ours, with no reserve": ("untouched", {}),
     "ours": ("ours", {}),
     "ours, with the variables": ("ours", TUNED),
 }
@@ -24,7 +24,7 @@ CONTENDERS = {
 
 def alone(contender, case, rounds=5):
     if contender == "untouched":
-        _heap._is_glibc = lambda: False
+        _pages._CALLS_WATCHED = 0
     x, model = torch.from_numpy(case.data()), case.model()
     job = partial(case.monai, model, x) if contender == "monai" else partial(case.sliced(model), x)
     job()

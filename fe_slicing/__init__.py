@@ -28,13 +28,11 @@ from fe_slicing.errors import QueueClosed, SlicingError, SlicingWarning
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.slicer._axis import AxisSlicer
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._concat import ConcatSlicer
+from fe_slicing.slicer._concat import AxisSlicer, ConcatSlicer
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._halo import HaloSlicer
-from fe_slicing.slicer._masked import MaskedSlicer
-from fe_slicing.slicer._nested import NestedSlicer
+from fe_slicing.slicer._nested import MaskedSlicer, NestedSlicer
 from fe_slicing.slicer._sliding import SlidingSlicer
 from fe_slicing.slicer._unslicers import (
     ConcatUnslicer,

@@ -26,19 +26,6 @@ def is_litter(path: Path) -> bool:
     return bool(_LITTER.fullmatch(path.name))
 
 
-def working_directory() -> str | None:
-    """None if it has been removed."""
-    with contextlib.suppress(FileNotFoundError):
-        return os.getcwd()
-    return None
-
-
-def back_in(directory: str | None) -> contextlib.AbstractContextManager[None]:
-    """For reading an array that was opened by a relative path, after a model may have changed directory."""
-    has_moved = directory is not None and working_directory() not in (directory, None) and os.path.isdir(directory)
-    return contextlib.chdir(str(directory)) if has_moved else contextlib.nullcontext()
-
-
 def sync(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())

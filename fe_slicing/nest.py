@@ -5,7 +5,7 @@ list of strings into its items. Batches need the opposite on both counts, so the
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from numbers import Number
 from typing import Any
@@ -91,12 +91,10 @@ class Structure:
         return found
 
     def build(self, leaves: Iterable[Any]) -> Any:
-        return self._build(iter(leaves))
-
-    def _build(self, leaves: Iterator[Any]) -> Any:
+        remaining = iter(leaves)  # Shared by all parts, each of which takes its own leaves from it.
         if self._rebuild is None:
-            return next(leaves)
-        return self._rebuild({name: part._build(leaves) for name, part in self._parts.items()})
+            return next(remaining)
+        return self._rebuild({name: part.build(remaining) for name, part in self._parts.items()})
 
     def _step(self, name: Any) -> str:
         fields = getattr(self._kind, "_fields", None)

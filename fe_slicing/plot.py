@@ -1,6 +1,5 @@
 """Pictures of plans."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,26 +9,24 @@ from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._masks import stretch
-from fe_slicing.geometry._plan import Plan, kept_of, summary_of
+from fe_slicing.geometry._plan import Plan, geometry_of, summary_of
 
 _MOST_DRAWN = 1_000_000
 _MOST_PIXELS = 2000
 _PIECE, _CORE, _PADDING, _LEFT_OUT = "#1f6feb", "#f0883e", "#cf222e", "#8250df"
-Box = tuple[tuple[int, int], ...]
 
 
 class _Layout(NamedTuple):
     """A plan on the one or two axes that are shown. `plane` fixes any other cut axis.
 
-    `pieces` and `cores` are of the pieces that run, and `left_out` has the cores of those that a mask does not keep.
+    `pieces` and `cores` have a start and a stop for each piece and axis. `is_kept` says which pieces a mask lets run.
     """
 
     shape: tuple[int, ...]
     axes: list[int]
     plane: dict[int, int]
-    pieces: list[Box]
-    cores: list[Box]
-    left_out: list[Box]
+    pieces: np.ndarray
+    cores: np.ndarray
     is_kept: np.ndarray
 
     @property
@@ -77,7 +74,7 @@ def _layout(plan: Plan) -> _Layout:
         raise SlicingError(f"{len(plan):,} pieces are too many to draw. Plot the plan of a smaller input.")
     if (grid := grid_of(plan)) is not None:
         shape, cut = grid.shape, list(grid.axes)
-        boxes = [(grid.extents(index), grid.counted(index)) for index in range(len(plan))]
+        windows, cores = ([of(index) for index in range(len(plan))] for of in (grid.extents, grid.counted))
     else:
         pieces = map(plan.piece, range(len(plan)))
         windows = [{a: (s.start, s.stop) for a, s in enumerate(own.window) if s.stop is not None} for own in pieces]
@@ -85,25 +82,20 @@ def _layout(plan: Plan) -> _Layout:
             max(window.get(axis, (0, 1))[1] for window in windows) for axis in range(max(map(max, windows)) + 1)
         )
         cut = [a for a in range(len(shape)) if len({window.get(a) for window in windows}) > 1] or [len(shape) - 1]
-        boxes = [(window, window) for window in windows]
+        cores = windows
     axes, plane = cut[-2:], {axis: shape[axis] // 2 for axis in cut[:-2]}
-    kept = np.ones(len(plan), bool) if (flags := kept_of(plan)) is None else flags
-    shown = [n for n, (_, core) in enumerate(boxes) if all(core[at][0] <= c < core[at][1] for at, c in plane.items())]
-
-    def chosen(which: int, is_kept: bool) -> list[Box]:
-        return [tuple(boxes[n][which][axis] for axis in axes) for n in shown if kept[n] == is_kept]
-
-    return _Layout(shape, axes, plane, chosen(0, True), chosen(1, True), chosen(1, False), kept[shown])
+    kept = np.ones(len(plan), bool) if (flags := geometry_of(plan).kept_flags) is None else flags
+    shown = [n for n, core in enumerate(cores) if all(core[at][0] <= c < core[at][1] for at, c in plane.items())]
+    extents, counted = (np.array([[box[axis] for axis in axes] for box in own])[shown] for own in (windows, cores))
+    return _Layout(shape, axes, plane, extents, counted, kept[shown])
 
 
 def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
     """Counted between the pieces' edges, so that the cost does not depend on the input's size."""
-    edges = [
-        np.unique([0, length, *(edge for core in layout.cores for edge in core[n])])
-        for n, length in enumerate(layout.lengths)
-    ]
+    cores = layout.cores[layout.is_kept]
+    edges = [np.union1d([0, length], cores[:, n]) for n, length in enumerate(layout.lengths)]
     counts = np.zeros([len(found) - 1 for found in edges], int)
-    for core in layout.cores:
+    for core in cores:
         counts[tuple(slice(*np.searchsorted(found, span)) for found, span in zip(edges, core, strict=True))] += 1
     return edges, counts
 
@@ -134,46 +126,35 @@ def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
     return (cells - np.nanmin(cells)) / (np.nanmax(cells) - np.nanmin(cells) or 1)
 
 
-def _corners(box: Box) -> list[tuple[float, float]]:
-    (top, bottom), (left, right) = box
-    return [(left, top), (right, top), (right, bottom), (left, bottom)]
-
-
-def _add_boxes(axes: Any, boxes: Sequence[Any], label: str, **style: Any) -> None:
+def _add_boxes(axes: Any, boxes: np.ndarray, label: str, facecolor: str = "none", **style: Any) -> None:
     from matplotlib.collections import PolyCollection
 
-    if boxes:
-        axes.add_collection(PolyCollection([_corners(box) for box in boxes], label=label, **style))
+    corners = [[(left, top), (right, top), (right, bottom), (left, bottom)] for (top, bottom), (left, right) in boxes]
+    if corners:
+        axes.add_collection(PolyCollection(corners, label=label, facecolor=facecolor, **style))
 
 
-def _overhangs(box: Any, lengths: Sequence[Any]) -> list[Any]:
+def _overhangs(boxes: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The parts of the boxes that lie outside `limits`."""
     found = []
-    for axis, ((start, stop), length) in enumerate(zip(box, lengths, strict=True)):
-        spans = [] if length is None else [(start, 0)] * (start < 0) + [(length, stop)] * (stop > length)
-        found += [(*box[:axis], span, *box[axis + 1 :]) for span in spans]
-    return found
+    for axis, (start, stop) in enumerate(limits):
+        before, after = boxes[boxes[:, axis, 0] < start], boxes[boxes[:, axis, 1] > stop]
+        before[:, axis, 1], after[:, axis, 0] = start, stop
+        found += [before, after]
+    return np.concatenate(found)
 
 
-def _draw_boxes(
-    axes: Any, pieces: Sequence[Any], cores: Sequence[Any], left_out: Sequence[Any], lengths: Sequence[Any]
-) -> None:
-    """If every core is just its piece without the padding, there is no halo to show."""
-    clipped = [
-        tuple(span if n is None else (max(0, span[0]), min(n, span[1])) for span, n in zip(box, lengths, strict=True))
-        for box in pieces
-    ]
-    has_halos = clipped != list(cores)
+def _draw_boxes(axes: Any, layout: _Layout, limits: np.ndarray) -> None:
+    """`limits` has the input's start and stop on both axes of the picture. What lies beyond them is padding."""
+    pieces, cores, left_out = layout.pieces[layout.is_kept], layout.cores[layout.is_kept], layout.cores[~layout.is_kept]
+    has_halos = (pieces.clip(limits[:, :1], limits[:, 1:]) != cores).any()
     middle = len(pieces) // 2
-    _add_boxes(
-        axes, left_out, "left out by the mask", facecolor="none", edgecolor=_LEFT_OUT, linewidth=0.7, linestyle=":"
-    )
-    _add_boxes(
-        axes, pieces, "piece with its halo" if has_halos else "piece", facecolor="none", edgecolor=_PIECE, linewidth=0.9
-    )
+    _add_boxes(axes, left_out, "left out by the mask", edgecolor=_LEFT_OUT, linewidth=0.7, linestyle=":")
+    _add_boxes(axes, pieces, "piece with its halo" if has_halos else "piece", edgecolor=_PIECE, linewidth=0.9)
     _add_boxes(axes, pieces[middle : middle + 1], "_one", facecolor=_PIECE, alpha=0.4)
-    _add_boxes(axes, cores if has_halos else [], "core", facecolor="none", edgecolor=_CORE, linewidth=1.6)
-    padding = [part for box in pieces for part in _overhangs(box, lengths)]
-    _add_boxes(axes, padding, "padding", facecolor="none", edgecolor=_PADDING, hatch="////", linewidth=0)
+    if has_halos:
+        _add_boxes(axes, cores, "core", edgecolor=_CORE, linewidth=1.6)
+    _add_boxes(axes, _overhangs(pieces, limits), "padding", edgecolor=_PADDING, hatch="////", linewidth=0)
     axes.autoscale_view()
 
 
@@ -187,10 +168,11 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
     right.figure.colorbar(mesh, ticks=np.unique([0, *counts.flat]), shrink=0.7)
     if backdrop is not None:
         left.imshow(backdrop, cmap="gray", extent=(0, layout.lengths[1], layout.lengths[0], 0))
-    if layout.left_out:
+    if not layout.is_kept.all():
         left.pcolormesh(columns, rows, np.where(counts, np.nan, 0), cmap=ListedColormap([_LEFT_OUT]), alpha=0.25)
-    _draw_boxes(left, layout.pieces, layout.cores, layout.left_out, layout.lengths)
-    spans = np.array([*layout.pieces, [(0, length) for length in layout.lengths]])
+    limits = np.array([(0, length) for length in layout.lengths])
+    _draw_boxes(left, layout, limits)
+    spans = np.array([*layout.pieces[layout.is_kept], limits])
     left.set(
         xlim=(spans[:, 1].min(), spans[:, 1].max()),
         ylim=(spans[:, 0].max(), spans[:, 0].min()),
@@ -203,26 +185,14 @@ def _draw_plane(left: Any, right: Any, layout: _Layout, backdrop: np.ndarray | N
 
 
 def _draw_line(top: Any, bottom: Any, layout: _Layout, backdrop: np.ndarray | None) -> None:
-    run = np.flatnonzero(layout.is_kept)
-    pieces, cores, left_out = (
-        [((n - 0.35, n + 0.35), *box) for n, box in zip(rows, boxes, strict=True)]
-        for rows, boxes in (
-            (run, layout.pieces),
-            (run, layout.cores),
-            (np.flatnonzero(~layout.is_kept), layout.left_out),
-        )
-    )
-    _draw_boxes(top, pieces, cores, left_out, [None, *layout.lengths])
-    count = len(pieces) + len(left_out)
+    count, [length] = len(layout.pieces), layout.lengths
+    bars = np.arange(count)[:, None, None] + [-0.35, 0.35]  # Each piece is drawn as a bar on a row of its own.
+    on_rows = layout._replace(pieces=np.hstack([bars, layout.pieces]), cores=np.hstack([bars, layout.cores]))
+    _draw_boxes(top, on_rows, np.array([(-1, count), (0, length)]))
     top.set(ylabel="piece", ylim=(count - 0.5, -0.5))
     if backdrop is not None:
-        top.plot(
-            np.linspace(0, layout.lengths[0], len(backdrop)),
-            (1 - backdrop) * (count - 1),
-            color="grey",
-            linewidth=0.6,
-            zorder=0,
-        )
+        heights = (1 - backdrop) * (count - 1)
+        top.plot(np.linspace(0, length, len(backdrop)), heights, color="grey", linewidth=0.6, zorder=0)
     [edges], counts = _coverage(layout)
     bottom.stairs(counts, edges, fill=True, color=_PIECE)
     bottom.set(xlabel=f"axis {layout.axes[0]}")

@@ -57,6 +57,8 @@ def stored_as(dtype, backend):
 class Recorder:
     """A model that notes what it is called with."""
 
+    __slots__ = ("__dict__", "__weakref__", "calls")  # In a slot, the notes are not taken for the model's state.
+
     def __init__(self, fn=identity):
         self.fn, self.calls = fn, []
 

@@ -9,7 +9,7 @@ from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import as_tensor
 from fe_slicing.backend._registry import backend_of
 
-# Of the values' range. Another batch size or device means other kernels, which may compute in TF32 or 16 bits.
+# Fractions of the values' range or size. Another batch size or device may pick kernels that use TF32 or 16 bits.
 _TOLERANCE = 5e-3
 _TOLERANCE_IN_16_BITS = 5e-2
 
@@ -44,7 +44,7 @@ def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return differs & ~(np.abs(a - b) <= slack)
 
 
-def disagree(a: Any, b: Any, share: float = 0.0) -> bool:
-    """Whether the shapes differ, or more than `share` of the cells."""
+def disagree(a: Any, b: Any) -> bool:
+    """Whether the shapes differ, or any cell does by more than rounding explains."""
     a, b = np.asarray(a), np.asarray(b)
-    return a.shape != b.shape or bool(differing(a, b).sum() > share * a.size)
+    return a.shape != b.shape or bool(differing(a, b).any())

@@ -19,7 +19,7 @@ class Kind(ABC):
     framework: str
 
     def shape(self, x: Any) -> tuple[Any, ...]:
-        """With None for a ragged axis."""
+        """The shape, with None for a ragged axis."""
         return tuple(x.shape)
 
     @abstractmethod
@@ -42,7 +42,7 @@ class Kind(ABC):
 
 
 class Sparse(Kind):
-    """Worked on as coordinates, which are on the host, and values, which stay in their framework."""
+    """A sparse type. It is cut and joined as coordinates, on the host, and values, which stay in their framework."""
 
     name = "sparse"
 
@@ -121,10 +121,10 @@ class Datasets(ABC):
         return True
 
     def set_epoch(self, x: Any, epoch: int) -> None:  # noqa: B027 - only torch's samplers ask to be told.
-        """Before each pass."""
+        """Called before each pass over `x`."""
 
     def own_samples(self, x: Any) -> int | None:
-        """For a loader that is one rank's share, how many of its samples no other rank has, if the rest are repeats."""
+        """For one rank's loader that is padded with repeats of other ranks' samples, how many samples are its own."""
         return None
 
     def declared_spec(self, x: Any, make: Callable[..., Any]) -> Any:
@@ -137,8 +137,5 @@ class Datasets(ABC):
 
 
 def object_array(items: Sequence[Any]) -> np.ndarray:
-    """The items side by side. `np.array` would look inside any that has a length."""
-    array = np.empty(len(items), object)
-    for position, item in enumerate(items):
-        array[position] = item
-    return array
+    """A 1-D object array of the items. `np.array` would look inside any that has a length."""
+    return np.fromiter(items, object, len(items))

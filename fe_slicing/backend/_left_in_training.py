@@ -10,11 +10,11 @@ from fe_slicing.errors import SlicingError
 
 
 class LeftInTraining(SlicingError):
-    """Code that tries a model on made-up inputs lets this through, since no other input would help."""
+    """Probing lets this error propagate, since trying the model on another input would not help."""
 
 
 class TrainingMode:
-    """The layers within reach of a function that are in training mode, and would act on it.
+    """The layers reachable from a function that are in training mode, and behave differently in that mode.
 
     Attributes:
         is_on: Whether there are any, so that an extra call of the function could change the model.
@@ -29,7 +29,7 @@ class TrainingMode:
         self._refused = [layer for layer in layers if not gradients or (workers > 1 and layer.keeps_statistics)]
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        """In here, a layer that is to be refused raises just before it would run."""
+        """A context in which a refused layer raises just before it would run."""
         return self._part.watching(self._refused, self._refuse) if self._refused else contextlib.nullcontext()
 
     def guarded(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -59,7 +59,7 @@ def chunks_of(x: Any) -> Any:
 
 def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
     """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
-    if isinstance(chunks_of(x), tuple):  # These state the truth, and a cell would cost a whole chunk.
+    if isinstance(chunks_of(x), tuple):  # Chunked arrays state the true dtype, and a read costs a whole chunk.
         return dtype_of(x)
     return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
 
@@ -136,7 +136,7 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def cells_of(index: Any, shape: Shape) -> list[int | range]:
-    """An index of integers and slices, with an entry for each axis."""
+    """The cells that an index of integers and slices selects: an integer or a range for each axis."""
     parts = list(index) if isinstance(index, tuple) else [index]
     rest = next((at for at, part in enumerate(parts) if part is ...), len(parts))
     parts[rest : rest + 1] = [slice(None)] * (len(shape) - len(parts) + (rest < len(parts)))
@@ -144,7 +144,7 @@ def cells_of(index: Any, shape: Shape) -> list[int | range]:
 
 
 def index_within(index: Any, shape: Shape, firsts: Sequence[int]) -> tuple[Any, ...]:
-    """An index into an array of `shape`, as one into the part of it that begins at `firsts`."""
+    """Convert an index into an array of `shape` to an index into the part that begins at the cell `firsts`."""
     moved = (
         cells - first if isinstance(cells, int) else slice(cells.start - first, cells.stop - first, cells.step)
         for cells, first in zip(cells_of(index, shape), firsts, strict=True)
@@ -163,7 +163,7 @@ class Place:
     @classmethod
     def of(cls, x: Any) -> "Place":
         backend = find(x)
-        if backend is None:  # Sparse and ragged leaves never change framework, so nor does what is made of them.
+        if backend is None:  # Sparse and ragged leaves, and results made from them, never change framework.
             return cls(NUMPY) if kind_of(x) is None else cls()
         return cls(backend, backend.device(x))
 
@@ -201,7 +201,7 @@ class Place:
         return placed if source is NUMPY else mark_ragged_row(placed, ragged_origin(x))
 
     def copier(self, whole: Any) -> Callable[[Any], Any]:
-        """A private `put`, for parts of `whole`. If that is in this place already, it only copies them."""
+        """`put(part, private=True)` for parts of `whole`. It is a plain copy if `whole` is in this place already."""
         backend = find(whole)
         if (
             backend is not None
@@ -243,7 +243,7 @@ class Place:
         return backend.cast(x, self.floats)
 
     def uploader(self, array: Any, axis: int, box: tuple[slice, ...]) -> Any:
-        """`array` as a source of pieces for this place. They lie in `box`, and are taken in order along `axis`."""
+        """`array`, wrapped for faster reads to this device. The pieces lie in `box`, and come in order along `axis`."""
         target = self.backend or find(array)
         return array if target is None or self.device is None else target._uploader(array, axis, self.device, box)
 
@@ -252,7 +252,7 @@ class Place:
         return (self.backend or default)._team()
 
     def lender(self, x: Any) -> Callable[[], Any]:
-        """A source of `x` in this place for one call after another, through which none can change it."""
+        """A function that gives `x`, in this place, to each call of a model. No call can change what later ones get."""
         placed = self.put(x)
         backend = find(placed)
         if backend is not None:
@@ -261,7 +261,7 @@ class Place:
 
 
 class Workspace:
-    """Where values like a given one are worked on.
+    """The backend and device on which a merger computes, for values like `sample`.
 
     Immutable arrays in host memory are worked on through NumPy views, where writing in place is possible.
     So are torch's integers, because NumPy has every operation for every width. Values that are being
@@ -275,7 +275,7 @@ class Workspace:
         self.dtype = origin.dtype(sample)
         self._raw_dtype = sample.dtype
         self._gradients = gradients
-        self.traced_sample: Any = sample if origin.is_traced(sample) else None  # It shows lengths not yet known.
+        self.traced_sample: Any = sample if origin.is_traced(sample) else None  # For lengths unknown until run time.
         live = origin.is_live(sample, gradients)
         stays = isinstance(origin, InPlaceBackend) and dtypes.kind(self.dtype) in "fc"
         self.backend: Any = origin if live or stays or not origin.is_on_host(sample) else NUMPY
@@ -298,7 +298,7 @@ class Workspace:
         return x if self._gradients else self.origin.detached(x)
 
     def give(self, x: Tensor) -> Tensor:
-        """A result of ours in the sample's framework."""
+        """A result that was computed here, converted back to the sample's framework."""
         if self.backend is not NUMPY:
             return x
         return self.origin._adopt(np.asarray(x), self.origin_device)
@@ -324,3 +324,8 @@ class Workspace:
 
     def scalar(self, value: Any, dtype: str) -> Tensor:
         return self.backend.full((), value, dtype, self.device)
+
+
+def private_copy(value: Any) -> Any:
+    """A nest with each array copied into memory of its own, in the same framework and on the same device."""
+    return nest.map_leaves(partial(Place().put, private=True), value)

@@ -15,7 +15,7 @@ def _modules() -> dict[str, Any]:
 
 
 def random_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
-    """By framework, as plain data. Datasets that have a generator of their own are included."""
+    """Each framework's random state, as plain data. It includes any generators that the datasets own."""
     return {name: module.state(datasets) for name, module in _modules().items()}
 
 
@@ -38,7 +38,7 @@ def keeping_random_state() -> Iterator[None]:
 
 
 def process_rank() -> int | None:
-    """This process's place among several that a framework has joined, or None if it is alone."""
+    """This process's rank in a distributed run, or None if it runs alone."""
     return next((module.process_rank() for module in _modules().values()), None)
 
 

@@ -5,58 +5,58 @@ import os
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 _MOST_OBJECTS = 2000
-_MOST_ITEMS = 100  # Of one container.
+_MOST_ITEMS = 100  # The most items that are followed in one container.
 _PLAIN = (str, bytes, int, float, complex, type(None), types.ModuleType, types.BuiltinFunctionType)
 
 
 def reachable(start: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    """The wanted objects that `start` refers to, nearest first. It does not look inside those, and runs no code."""
+    """The wanted objects that `start` refers to, nearest first. It runs no code, and stops at each wanted object."""
     found, seen, waiting = [], {id(start)}, deque([start])
     while waiting:
         if is_wanted(item := waiting.popleft()):
             found.append(item)
         elif len(seen) < _MOST_OBJECTS:
             for other in _referents(item):
-                if not isinstance(other, _PLAIN) and id(other) not in seen:
+                if id(other) not in seen and (not isinstance(other, _PLAIN) or is_wanted(other)):
                     seen.add(id(other))
                     waiting.append(other)
     return found
 
 
+def bound_values(fn: Any) -> list[Any]:
+    """The objects that a function, a method or a partial carries with it. Globals are not included."""
+    if isinstance(fn, types.MethodType):
+        return [fn.__self__, fn.__func__]
+    if isinstance(fn, functools.partial):
+        return [fn.func, fn.args, fn.keywords]
+    cells = [cell for cell in fn.__closure__ or () if cell != types.CellType()]  # An unset variable's cell is empty.
+    return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), *(cell.cell_contents for cell in cells)]
+
+
 def _referents(item: Any) -> Iterable[Any]:
     if isinstance(item, types.FunctionType):
-        return _of_function(item)
-    if isinstance(item, types.MethodType):
-        return item.__self__, item.__func__
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
+        return [*bound_values(item), *_named_globals(item)]
+    if isinstance(item, types.MethodType | functools.partial):
+        return bound_values(item)
     if isinstance(item, dict | list | tuple | set | frozenset | deque):
         return list(islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS))
     if isinstance(item, type):
         return [*vars(item).values(), *item.__bases__] if _is_users(item) else ()
     if hasattr(type(item), "__array__"):  # Data, which may be a large graph.
         return ()
-    return [*_attributes(item).values(), type(item)]
-
-
-def _attributes(item: Any) -> Mapping[str, Any]:
     try:
-        return vars(item)
-    except TypeError:
-        return {}
+        return [*vars(item).values(), type(item)]
+    except TypeError:  # It has no __dict__.
+        return [type(item)]
 
 
-def _of_function(fn: types.FunctionType) -> Iterator[Any]:
-    yield from (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
-    for cell in fn.__closure__ or ():
-        if cell != types.CellType():  # An empty cell has no contents yet.
-            yield cell.cell_contents
-    if not _is_installed(fn.__code__.co_filename):  # A library's globals hold none of the caller's models.
+def _named_globals(fn: types.FunctionType) -> Iterator[Any]:
+    if not is_installed(fn.__code__.co_filename):  # A library's globals hold none of the caller's models.
         names = _names_in(fn.__code__)
         for value in (fn.__globals__[name] for name in names if name in fn.__globals__):
             yield value
@@ -74,10 +74,11 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
 def _is_users(cls: type) -> bool:
     methods = [own for own in vars(cls).values() if isinstance(own, types.FunctionType)]
     is_ours = cls.__module__.startswith("fe_slicing.")
-    return not is_ours and any(not _is_installed(method.__code__.co_filename) for method in methods)
+    return not is_ours and any(not is_installed(method.__code__.co_filename) for method in methods)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_installed(filename: str) -> bool:
+def is_installed(filename: str) -> bool:
+    """Whether a file is part of Python, of an installed library or of fe_slicing, and so is not the user's code."""
     folders = [sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")]
     return filename.startswith((*folders, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen"))

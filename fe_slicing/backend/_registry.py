@@ -49,8 +49,7 @@ def register_backend(backend: Backend) -> None:
 
 @cache
 def _module(framework: str, part: str) -> Any:
-    name = f"fe_slicing.backend._{framework}.{part}"
-    return importlib.import_module(name)
+    return importlib.import_module(f"fe_slicing.backend._{framework}.{part}")
 
 
 def _built_in(framework: str) -> Backend:
@@ -100,7 +99,7 @@ def find(x: Any) -> Backend | None:
 
 @lru_cache(maxsize=256)
 def _kinds_module(cls: type) -> Any:
-    """Our module for the framework that a type comes from."""
+    """The `_sparse` module of the framework that a type comes from, or None."""
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
         if package in ("torch", "tensorflow") or base.__module__.startswith("scipy.sparse"):
@@ -116,7 +115,7 @@ def kind_of(x: Any) -> Kind | None:
 
 
 def datasets_of(x: Any) -> Datasets | None:
-    """What knows how to read `x`, if it is a framework's dataset or loader."""
+    """The adapter that reads `x`, if `x` is a framework's dataset or loader."""
     cls: type = type(x)
     datasets = getattr(_kinds_module(cls), "DATASETS", None)
     return datasets if datasets is not None and datasets.owns(x) else None
@@ -157,10 +156,8 @@ def of_model(model: Any) -> Backend | None:
     """The backend of a torch module or a Keras model; None for any other callable."""
     for base in type(model).__mro__:
         module = {"torch": "torch", "keras": "tensorflow"}.get(base.__module__.partition(".")[0])
-        if module and sys.modules.get(module):
-            trainer = trainer_for(_built_in(module))
-            if trainer is not None and trainer.owns(model):
-                return _built_in(module)
+        if module and sys.modules.get(module) and _module(module, "_training").TRAINER.owns(model):
+            return _built_in(module)
     return None
 
 
@@ -181,7 +178,7 @@ def hides_values(x: Any) -> bool:
 
 
 def can_be_checked(data: Any) -> bool:
-    """Whether a check may read the values, and call the model on its own account."""
+    """Whether a check may read the values, and make extra calls of the model."""
     return not is_under_tracing(data) and not any(map(hides_values, nest.leaves(data)))
 
 

@@ -49,7 +49,7 @@ def join(values: Sequence[Any], axis: int, stack: bool, may_be_ragged: bool = Fa
 
 
 def _is_opaque(value: Any) -> bool:
-    """Such values are kept as objects: NumPy's own string types would drop trailing zero bytes."""
+    """Strings and datasets are stacked as objects: NumPy's own string types would drop trailing zero bytes."""
     return isinstance(value, str | bytes) or registry.datasets_of(value) is not None
 
 

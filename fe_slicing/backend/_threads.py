@@ -1,4 +1,4 @@
-"""What a model's call takes along to another thread, and what it must not bring back."""
+"""Calling a model in a worker thread: carrying the frameworks' modes there, and copying the results back."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from fe_slicing.errors import SlicingError
 
 
 def thread_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Note this thread's modes in every framework. The result enters them, in any thread."""
+    """Record this thread's modes in every framework. The result makes a context that applies them in any thread."""
     modes = [backend.thread_modes() for backend in loaded()]
 
     @contextlib.contextmanager

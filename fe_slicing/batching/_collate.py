@@ -19,7 +19,7 @@ _HERE = Place()
 
 
 def private(leaf: Any) -> Any:
-    """A leaf that its producer can no longer change, should it reuse a buffer."""
+    """A copy of a mutable leaf, in case its producer reuses the buffer."""
     cls = type(leaf)
     if cls in _IMMUTABLE:
         return leaf
@@ -32,9 +32,10 @@ PAD_THEM = "Give pad_value to pad them to the largest."
 
 
 class Collator:
-    """The first element fixes the structure, and the first batch each leaf's kind and dtype.
+    """Stacks elements into batches. A row is an element's leaves; a column is one leaf from each element.
 
-    `remedy` is what the user is told to do about elements of different shapes.
+    The first element fixes the structure, and the first batch fixes each leaf's kind and dtype. `remedy` is what the
+    user is told to do about elements of different shapes.
     """
 
     def __init__(self, first: Any, pad_value: Any = None, remedy: str = PAD_THEM) -> None:
@@ -64,12 +65,9 @@ class Collator:
         return self.structure.build([self._column(n, column) for n, column in enumerate(zip(*rows, strict=True))])
 
     def concat(self, chunks: Sequence[Row]) -> Any:
-        """The batch of some ranges of rows that were taken from other batches."""
-        columns = []
-        for position, column in enumerate(zip(*chunks, strict=True)):
-            self._check_column(position, column, leading=1)
-            columns.append(self._joined(position, column, stack=False))
-        return self.structure.build(columns)
+        """One batch from slices of other batches, each given as its leaves."""
+        columns = enumerate(zip(*chunks, strict=True))
+        return self.structure.build([self._joined(position, column, stack=False) for position, column in columns])
 
     def _column(self, position: int, column: Sequence[Any]) -> Any:
         if (array := self._plain_column(column)) is not None:
@@ -80,10 +78,9 @@ class Collator:
         is_sparse = (kind := registry.kind_of(column[0])) is not None and kind.name == "sparse"
         if self._pads[position] is not None or is_sparse:
             column = self._padded(position, column)
-        if kind is not None and is_sparse:  # Its shape grows to the largest, which adds no value.
+        if kind is not None and is_sparse:  # Sparse shapes may differ: the batch takes the largest, and stores no more.
             self._check_column(position, column, leading=len(shape_of(column[0])))
             return kind.join(column, True)
-        self._check_column(position, column, leading=0)
         return self._joined(position, column, stack=True)
 
     @staticmethod
@@ -100,6 +97,7 @@ class Collator:
         return np.array(column) if cls in (float, bool, complex) or issubclass(cls, np.number | np.bool_) else None
 
     def _joined(self, position: int, column: Sequence[Any], stack: bool) -> Any:
+        self._check_column(position, column, leading=0 if stack else 1)
         try:
             return join(column, 0, stack)
         except (SlicingError, TypeError) as error:
@@ -166,11 +164,11 @@ def _pad(x: Any, shape: tuple[int, ...], value: Any) -> Any:
     x = backend.reshape(x, backend.shape(x))  # A new handle, which is no longer marked as a ragged row.
     for axis, length in enumerate(shape):
         if (have := backend.shape(x))[axis] < length:
-            x = backend.concat([x, _block(x, (*have[:axis], length - have[axis], *have[axis + 1 :]), value)], axis)
+            x = backend.concat([x, _padding(x, (*have[:axis], length - have[axis], *have[axis + 1 :]), value)], axis)
     return x
 
 
-def _block(like: Any, shape: tuple[int, ...], value: Any) -> Any:
+def _padding(like: Any, shape: tuple[int, ...], value: Any) -> Any:
     backend = registry.backend_of(like)
     dtype, is_text = backend.dtype(like), isinstance(value, str | bytes)
     if dtypes.kind(dtype) == "O":

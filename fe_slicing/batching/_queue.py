@@ -61,14 +61,11 @@ class BatchQueue:
     def size(self) -> int:
         """How many elements it holds."""
         with self._has_room:
-            return self._size()
-
-    def _size(self) -> int:
-        held = len(self._rows)
-        return min(held, self._capacity) if held <= self._room() else held
+            held = len(self._rows)
+            return min(held, self._capacity) if held <= self._room() else held
 
     def _room(self) -> int:
-        """A batch is taken all at once. So while a dequeue waits for more than the capacity, the queue takes more."""
+        """The most elements it may hold now: the capacity, or more while a dequeue waits for a larger batch."""
         return max(self._capacity, *self._wanted) if self._wanted else self._capacity
 
     @property

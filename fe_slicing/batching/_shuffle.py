@@ -1,5 +1,6 @@
 """`shuffle_batch`: threads that fill a BatchQueue, behind a plain iterator."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
@@ -57,17 +58,14 @@ def shuffle_batch(
         [0, 1, 2, 3, 4, 5]
     """
     queue = BatchQueue(capacity, shuffle=shuffle, min_after_dequeue=min_after_dequeue, seed=seed, shapes=shapes)
-    size, threads = (
-        checks.count(batch_size, "batch_size"),
-        checks.count(num_threads, "num_threads", 1, checks.MOST_THREADS),
-    )
-    source = _source(elements, enqueue_many, True if keep_input is None or callable(keep_input) else keep_input)
+    size = checks.count(batch_size, "batch_size")
+    threads = checks.count(num_threads, "num_threads", 1, checks.MOST_THREADS)
+    keep, flags = (keep_input, True) if keep_input is None or callable(keep_input) else (None, keep_input)
+    source = _source(elements, enqueue_many, flags)
     # Filling the queue in order, and drawing only when it is full, makes the draws independent of the threads' timing.
     is_repeatable = shuffle and seed is not None
     wait_for = max(size + min_after_dequeue, capacity if is_repeatable else 0)
-    producers = _Producers(
-        source, queue, keep_input if callable(keep_input) else None, threads, is_repeatable or not shuffle
-    )
+    producers = _Producers(source, queue, keep, threads, in_order=is_repeatable or not shuffle)
     return producers.batches(size, 1 if allow_smaller_final_batch else size, wait_for)
 
 
@@ -97,6 +95,8 @@ def _kept_rows(batches: Iterator[Any], flags: list[bool]) -> Iterator[Any]:
 
 
 class _Producers:
+    """`count` threads that move elements from `source` to `queue`. With `in_order`, they enqueue in turns."""
+
     def __init__(
         self, source: Iterator[Any], queue: BatchQueue, keep: Callable[[Any], Any] | None, count: int, in_order: bool
     ) -> None:
@@ -114,21 +114,16 @@ class _Producers:
         try:
             for thread in threads:
                 thread.start()
-            while (found := self._next(size, fewest, wait_for)) is not _END:
-                yield found
+            with contextlib.suppress(QueueClosed):
+                while True:
+                    yield self._queue._dequeue(size, fewest, wait_for, None)
+            if self._error is not None:
+                raise self._error
         finally:
             self._queue.close()
             for thread in threads:
                 if thread.is_alive() and thread is not threading.current_thread():
-                    thread.join(1)  # One that is blocked inside the source ends when that returns.
-
-    def _next(self, size: int, fewest: int, wait_for: int) -> Any:
-        try:
-            return self._queue._dequeue(size, fewest, wait_for, None)
-        except QueueClosed:
-            if self._error is None:
-                return _END
-        raise self._error
+                    thread.join(1)  # A thread that is blocked in the source ends when the source returns.
 
     def _pass_one(self) -> bool:
         """Move an element to the queue, or return False at the end of the source."""

@@ -39,22 +39,19 @@ class Spec:
     def batch(self, size: int | None) -> "Spec":
         """The spec of `size` such values, batched. None stands for any size."""
         size = None if size is None else integer(size, "size", 0)
-        return self._mapped(
-            lambda leaf: leaf if leaf.shape is None else dataclasses.replace(leaf, shape=(size, *leaf.shape))
-        )
+        return self._reshaped(lambda shape: (size, *shape))
 
     def unbatch(self) -> "Spec":
         """The spec of one element. Every leaf needs a first axis, and their lengths must agree."""
-        leading_length({path: leaf.shape for path, leaf in self._leaves("") if leaf.shape is not None})
-        return self._mapped(
-            lambda leaf: leaf if leaf.shape is None else dataclasses.replace(leaf, shape=leaf.shape[1:])
-        )
+        leading_length(dict(self._shapes("")))
+        return self._reshaped(lambda shape: shape[1:])
 
-    def _mapped(self, fn: Callable[["LeafSpec"], "LeafSpec"]) -> "Spec":
-        return _nest_spec(type(self).__mro__[1], {name: part._mapped(fn) for name, part in nest.children(self).items()})
+    def _reshaped(self, fn: Callable[[Any], Any]) -> "Spec":
+        container = type(self).__mro__[1]
+        return _nest_spec(container, {name: part._reshaped(fn) for name, part in nest.children(self).items()})
 
-    def _leaves(self, root: str) -> list[tuple[str, "LeafSpec"]]:
-        return [found for name, part in nest.children(self).items() for found in part._leaves(f"{root}[{name!r}]")]
+    def _shapes(self, root: str) -> list[tuple[str, Any]]:
+        return [found for name, part in nest.children(self).items() for found in part._shapes(f"{root}[{name!r}]")]
 
 
 def leading_length(shapes: Mapping[str, tuple[Any, ...]]) -> int | None:
@@ -81,11 +78,11 @@ class LeafSpec(Spec):
     dtype: Any = None
     element_spec: Spec | None = None
 
-    def _mapped(self, fn: Callable[["LeafSpec"], "LeafSpec"]) -> Spec:
-        return fn(self)
+    def _reshaped(self, fn: Callable[[Any], Any]) -> Spec:
+        return self if self.shape is None else dataclasses.replace(self, shape=fn(self.shape))
 
-    def _leaves(self, root: str) -> list[tuple[str, "LeafSpec"]]:
-        return [(root, self)]
+    def _shapes(self, root: str) -> list[tuple[str, Any]]:
+        return [] if self.shape is None else [(root, self.shape)]
 
     @property
     def sort(self) -> str:
@@ -135,10 +132,11 @@ def _nest_spec(container: Any, entries: dict[Any, Spec]) -> Spec:
     return _build(_nest_class(plain), entries)
 
 
-def _gathered(value: Any, leaf_spec: Callable[[Any], Spec]) -> Spec:
+def _gathered(value: Any, spec_of_leaf: Callable[[Any], Any] = lambda spec: spec) -> Spec:
+    """A nest as one Spec. By default each leaf, which is then a spec or None, stays as it is."""
     if not nest.is_nest(value):
-        return leaf_spec(value)
-    return _nest_spec(type(value), {name: _gathered(child, leaf_spec) for name, child in nest.children(value).items()})
+        return spec_of_leaf(value)
+    return _nest_spec(type(value), {name: _gathered(part, spec_of_leaf) for name, part in nest.children(value).items()})
 
 
 def spec_of(value: Any) -> Spec:
@@ -157,14 +155,11 @@ def spec_of(value: Any) -> Spec:
 def declared_spec(source: Any) -> Spec | None:
     """The spec of a dataset's elements, if it states one."""
     datasets = registry.datasets_of(source)
-    found = datasets.declared_spec(source, _declared_leaf) if datasets else None
-    return None if found is None else _gathered(found, lambda spec: spec)
+    return _gathered(datasets.declared_spec(source, _declared_leaf)) if datasets else None
 
 
 def _declared_leaf(kind: str, framework: str | None, shape: Any, dtype: Any, element_spec: Any = None) -> LeafSpec:
-    return LeafSpec(
-        kind, framework, shape, dtype, None if element_spec is None else _gathered(element_spec, lambda spec: spec)
-    )
+    return LeafSpec(kind, framework, shape, dtype, _gathered(element_spec))
 
 
 def leaf_spec(leaf: Any) -> LeafSpec:

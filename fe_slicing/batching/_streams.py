@@ -12,7 +12,7 @@ from fe_slicing.backend._kinds import object_array
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import reader
 from fe_slicing.batching import _checks as checks
-from fe_slicing.batching._collate import PAD_THEM, Collator, Row, private
+from fe_slicing.batching._collate import PAD_THEM, Collator, private
 from fe_slicing.batching._spec import declared_spec, leading_length
 from fe_slicing.errors import SlicingError
 
@@ -43,19 +43,15 @@ def _with_arrays_of_datasets(value: Any) -> Any:
 
 
 class Rows:
-    """One batch, checked, and taken apart from its first row on."""
+    """A checked copy of one batch, which is consumed from its first row on. `left` counts the rows that remain."""
 
     def __init__(self, batch: Any) -> None:
         if any(registry.datasets_of(leaf) for leaf in nest.leaves(batch)):
             batch = _with_arrays_of_datasets(batch)
         self.structure = nest.Structure(batch)
         self.leaves = [private(leaf) for leaf in nest.leaves(batch)]
-        shapes = {
-            path: shape_of(leaf)
-            for path, leaf in zip(self.structure.paths(), self.leaves, strict=True)
-            if leaf is not None
-        }
-        length = leading_length(shapes)
+        by_path = zip(self.structure.paths(), self.leaves, strict=True)
+        length = leading_length({path: shape_of(leaf) for path, leaf in by_path if leaf is not None})
         if length is None:
             raise SlicingError("Cannot unbatch a batch that holds only None: it has no length. Give it a tensor too.")
         self.left = self._length = length
@@ -78,14 +74,15 @@ class Rows:
     def is_dense(self) -> bool:
         return all(leaf is None or registry.find(leaf) is not None for leaf in self.leaves)
 
-    def take(self, count: int) -> Row:
+    def take(self, count: int) -> Any:
+        """The next `count` rows, as a batch."""
         start = self._length - self.left
         self.left -= count
-        return [None if leaf is None else leaf[start : start + count] for leaf in self.leaves]
+        return self.structure.build(None if leaf is None else leaf[start : start + count] for leaf in self.leaves)
 
 
 class Unbatched(Iterator[Any]):
-    """The elements of some batches. `batch` takes them in ranges of rows, without making each element."""
+    """What `unbatch` returns. As a speed path, `batch` takes whole ranges of rows from it, not single elements."""
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches
@@ -109,7 +106,7 @@ class Unbatched(Iterator[Any]):
 
     def take(self, rows: Rows, count: int) -> Any:
         self._elements = None
-        return rows.structure.build(rows.take(count))
+        return rows.take(count)
 
 
 def unbatch(batches: Iterable[Any]) -> Iterator[Any]:

@@ -26,11 +26,10 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
 
 
 def choice(value: Any, name: str, options: Iterable[str]) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be one of {list(options)}, but got {value!r}.")
-    if value not in options:
-        raise SlicingError(f"{name} must be one of {list(options)}, but got {value!r}.")
-    return value
+    if isinstance(value, str) and value in options:
+        return value
+    error = SlicingError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {list(options)}, but got {value!r}.")
 
 
 def is_many(value: Any) -> bool:

@@ -69,11 +69,8 @@ def _register(cls: Any) -> None:
     # arguments in __new__ serves those too.
     if not hasattr(cls.__new__, "_fe_records"):
         cls.__new__ = _recording(cls.__new__, cls.__init__)
-    if (
-        "__init__" in vars(cls)
-        and cls.__module__.startswith("fe_slicing.")
-        and not hasattr(cls.__init__, "__wrapped__")
-    ):
+    is_built_in = cls.__module__.startswith("fe_slicing.")
+    if is_built_in and "__init__" in vars(cls) and not hasattr(cls.__init__, "__wrapped__"):
         cls.__init__ = _signing(cls.__init__)
 
 
@@ -260,9 +257,7 @@ def _constructed(cls: type, given: Mapping[str, Any]) -> Any:
     arguments = dict(given)
     bound = _signature(cls).bind_partial()
     for name, parameter in bound.signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            continue
-        if name in arguments:
+        if name in arguments and parameter.kind is not parameter.VAR_KEYWORD:
             bound.arguments[name] = arguments.pop(name)
     return cls(*bound.args, **bound.kwargs, **arguments)
 

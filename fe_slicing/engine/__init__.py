@@ -1,1 +1,1 @@
-"""The one `run` that calls a model on pieces, and `sliced`, which puts it behind a plain call."""
+"""`resolve`, the sweep and its sinks; and `sliced`, which puts them behind a plain call."""

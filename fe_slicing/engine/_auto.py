@@ -9,8 +9,9 @@ from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find, is_out_of_memory, refuse_under_tracing
 from fe_slicing.config._arguments import integer
-from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._group import Group
 from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._pieces import Pieces
 from fe_slicing.errors import SlicingError
 
 logger = logging.getLogger("fe_slicing")
@@ -35,11 +36,11 @@ def auto_size(cells: int) -> int:
 
 
 class Halving:
-    """Finds the size of one batch's groups.
+    """Finds how many pieces go in a group, for one batch.
 
     Args:
-        fitted: By the cells in a piece, the size that earlier batches were forced down to. It is kept up to date.
-        changes: Its result differs after a call that has changed anything, as one that trains does.
+        fitted: Maps a piece's number of cells to the group size that last fitted. It is updated, for later batches.
+        changes: Returns a value that differs once a call has had a side effect, such as a training step.
         most: The largest size that a memory budget allows.
 
     Attributes:
@@ -53,11 +54,12 @@ class Halving:
         self._cells = 0
         self.has_trained_partly = False
 
-    def start(self, batch: BatchReader) -> int:
+    def start(self, pieces: Pieces) -> int:
         """The size to begin with."""
-        refuse_under_tracing("slices_per_call='auto'", dict(batch.data))
-        group: Any = batch.peek(1)
-        leaves = [leaf for key in batch.cut_by for leaf in nest.leaves(group.view(key, 0))]
+        refuse_under_tracing("slices_per_call='auto'", dict(pieces.job.data))
+        if (group := pieces.peek(1)) is None:
+            return 1
+        leaves = [leaf for key in pieces.job.cut_by for leaf in nest.leaves(group.view(key, 0))]
         self._cells = sum(math.prod(length or 1 for length in shape_of(leaf)) for leaf in leaves)
         return self._fitted.get(self._cells) or min(auto_size(self._cells), self._most)
 
@@ -78,7 +80,7 @@ class Halving:
 
 
 def _awaited(outputs: Outputs) -> Outputs:
-    """A framework that computes in the background would only raise once the pieces were being merged."""
+    """Wait for the outputs. A framework that computes in the background would otherwise raise during the merge."""
     for leaf in outputs.leaves:
         if (backend := find(leaf)) is not None:
             backend.raise_pending_errors(leaf)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fe_slicing import nest
-from fe_slicing.backend._places import Place
+from fe_slicing.backend._places import private_copy
 from fe_slicing.config._arguments import Key, listed
-from fe_slicing.engine._group import BatchReader, Read
-from fe_slicing.engine._reducing import check_reduction, cuts_of
+from fe_slicing.engine._group import Read
+from fe_slicing.engine._job import Job, resolve
+from fe_slicing.engine._pieces import Pieces
+from fe_slicing.engine._reducing import check_reduction
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._derived import SubsetPlan
@@ -19,6 +20,7 @@ from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.merge._base import MergeContext, in_run
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._hooks import has_hook
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, skipped_fill, with_keys
 
 
@@ -44,14 +46,15 @@ def sanity_assert_slicers(slicers: Sequence[Slicer]) -> None:
     check_side_by_side(with_keys(listed(slicers)))
 
 
-def _unskipped(batch: BatchReader, keeps_data: bool) -> list[Read]:
+def _unskipped(job: Job, keeps_data: bool) -> list[Read]:
     """The pieces that are to run. If there are none, the first."""
     kept, first = [], None
-    for position, indices, data, is_skipped in batch.pieces():
-        piece = Read(position, indices, data if keeps_data else {}, is_skipped)
-        first = first or piece
-        if not is_skipped:
-            kept.append(piece)
+    with contextlib.closing(Pieces(job)) as pieces:
+        for piece in pieces:
+            piece = piece if keeps_data else piece._replace(data={})
+            first = first or piece
+            if not piece.is_skipped:
+                kept.append(piece)
     return kept or [first]  # type: ignore[list-item]
 
 
@@ -70,13 +73,10 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
         keyed.require(keyed.cuts, whole)
     if not any(keyed.cuts for keyed in found):
         return [whole]
-    with contextlib.closing(BatchReader(found, whole, options)) as batch:
-        batch.follow_sources()
-        pieces = _unskipped(batch, keeps_data=True)
-    for number, (keyed, reader) in enumerate(zip(batch.cutters, batch.readers, strict=True)):
-        plain.remember(keyed, reader.plan, [piece.indices[number] for piece in pieces], pieces[0].is_skipped, options)
-    copied = partial(nest.map_leaves, partial(Place().put, private=True))
-    return [whole | {key: copied(value) for key, value in piece.data.items()} for piece in pieces]
+    pieces = _unskipped(job := resolve(found, whole, options), keeps_data=True)
+    for keyed, plan in zip(job.cutters, job.plans, strict=True):
+        plain.remember(keyed, plan, [piece.number for piece in pieces], pieces[0].is_skipped, options)
+    return [whole | {key: private_copy(value) for key, value in piece.data.items()} for piece in pieces]
 
 
 def reverse_slicers(
@@ -101,56 +101,67 @@ def reverse_slicers(
     if len(data) == 0:
         raise SlicingError("reverse_slicers got no pieces. Pass one dict for each piece.")
     found, original = _keyed(slicers), dict[Any, Any](original_data or {})
-    pieces: Sequence[Mapping[Any, Any]] = data
-    batch = _planned_again(found, original)
-    kept = _unskipped(batch, keeps_data=False) if batch else []
-    first = next((keyed for keyed in found if keyed.cuts), None)
-    if batch and first and batch.number_of(first) == 0:
-        plan, indices = batch.readers[0].plan, [piece.indices[0] for piece in kept]
-    else:
-        plan, indices = plain.remembered_cut(first) if first else (None, [])
-    result: dict[Any, Any] = {**original, **{key: original.get(key, value) for key, value in pieces[0].items()}}
+    job = _planned_again(found, original)
+    kept = _unskipped(job, keeps_data=False) if job else []
+    indices = [piece.number for piece in kept]
+    result = original | {key: value for key, value in data[0].items() if key not in original}
     for keyed in found:
-        for key in (key for key in keyed.merges if any(key in piece for piece in pieces)):
-            if keyed.drops:
+        for key in (key for key in keyed.merges if any(key in piece for piece in data)):
+            if keyed.declared.drops:
                 result = {name: value for name, value in result.items() if name != key or key in original}
                 continue
-            values = _column(keyed, pieces, key)
-            context = MergeContext(key=key, count=len(values), fill=skipped_fill(batch.skippers if batch else (), key))
-            if keyed.weight_key is not None:
-                context = replace(context, weight=_column(keyed, pieces, keyed.weight_key).__getitem__)
-            if batch and (number := batch.number_of(keyed)) is not None:
-                cut = batch.readers[number].plan, [piece.indices[number] for piece in kept], kept[0].is_skipped
-                merged = plain.merge_as_cut(batch.cutters[number], *cut, values, context)
-                result[key] = wrapped(batch, keyed, key, merged)
+            values = _column(keyed, data, key)
+            context = MergeContext(key=key, count=len(values), fill=skipped_fill(job.skippers if job else (), key))
+            if keyed.declared.weight_key is not None:
+                context = replace(context, weight=_column(keyed, data, keyed.declared.weight_key).__getitem__)
+            if job and (number := job.numbers.get(keyed)) is not None:
+                cutter, plan = job.cutters[number], job.plans[number]
+                merged = plain.merge_as_cut(cutter, plan, indices, kept[0].is_skipped, values, context)
+                result[key] = wrapped(job, keyed, key, merged)
             else:
-                given = _as_listed(plan, indices) if plan is not None and len(indices) == len(values) else None
-                cuts = cuts_of(batch) if batch else [(first, plan)] if first and plan is not None else []
-                if (check := check_reduction(keyed, key, cuts, found)) is not None:
-                    for index, value in zip(indices, values, strict=False):
-                        check(index, value)
-                result[key] = plain.merge_as_remembered(keyed, values, in_run(context, given))
+                result[key] = _merged_without_plan(keyed, values, context, found, job, indices)
     return result
 
 
-def _as_listed(plan: Plan, indices: Sequence[int]) -> Plan:
-    """An unslicer knows the pieces by their places in the list. Those that were skipped come after them."""
-    return SubsetPlan(plan, [*indices, *sorted(set(range(len(plan))) - set(indices))])
+def _merged_without_plan(
+    keyed: KeyedSlicer,
+    values: Sequence[Any],
+    context: MergeContext,
+    slicers: Sequence[KeyedSlicer],
+    job: Job | None,
+    indices: Sequence[int],
+) -> Any:
+    """Merge for an unslicer, or for a slicer that has no plan in `job`. The first cutter's plan places the pieces."""
+    first = next((other for other in slicers if other.cuts), None)
+    plan: Plan | None = job.plans[0] if job and first in job.numbers else None
+    if first and plan is None:
+        plan, indices = plain.remembered_cut(first)
+    cuts = [(first, plan)] if first and plan is not None else []
+    cuts = list(zip(job.cutters, job.plans, strict=True)) if job else cuts
+    if (check := check_reduction(keyed, context.key, cuts, slicers)) is not None:
+        for index, value in zip(indices, values, strict=False):
+            check(index, value)
+    given = None
+    if plan is not None and len(indices) == len(values):
+        # An unslicer knows the pieces by their places in the list. Pieces that were skipped come after them.
+        given = SubsetPlan(plan, [*indices, *sorted(set(range(len(plan))) - set(indices))])
+    resizing = partial(cuts[0][0].resizing, cuts[0][1]) if cuts else None
+    return plain.merge_as_remembered(keyed, values, in_run(context, given, resizing=resizing))
 
 
-def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> BatchReader | None:
-    """Only a slicer that can plan is asked to cut again: a plugin's own hook may keep state."""
-    planners = [keyed for keyed in slicers if plain.can_plan(keyed.slicer) and keyed.cuts_any(original)]
+def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> Job | None:
+    """The job for the slicers that have a `_plan`. A plain hook is not run again, since it may keep state."""
+    planners = [keyed for keyed in slicers if has_hook(keyed.slicer, "_plan") and keyed.cuts_any(original)]
     if not planners:
         return None
 
     def no_seed() -> tuple[int, ...]:
         raise SlicingError("its plan is random, and this thread has cut nothing with it. Call forward_slicers first.")
 
-    return BatchReader(planners, original, ReadOptions(seed=plain.remembered_seed(planners[0]) or no_seed))
+    return resolve(planners, original, ReadOptions(seed=plain.remembered_seed(planners[0]) or no_seed))
 
 
-def _column(keyed: KeyedSlicer, pieces: Sequence[Data], key: Key) -> list[Any]:
+def _column(keyed: KeyedSlicer, pieces: Sequence[Mapping[Any, Any]], key: Key) -> list[Any]:
     for index, piece in enumerate(pieces):
         if key not in piece:
             raise MissingKeyError(

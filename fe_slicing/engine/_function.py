@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,20 +12,21 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.engine._blenders import Blenders, OuterBlenders
 from fe_slicing.engine._gradients import differentiable, recomputed
-from fe_slicing.engine._group import Group, cut_keys
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._job import Job, resolve
 from fe_slicing.engine._joining import JoinCheck
-from fe_slicing.engine._keys import owners_of, with_arguments
+from fe_slicing.engine._keys import OutputKeys, owners_of, with_arguments
 from fe_slicing.engine._lists import refuse_lists_of_samples
-from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined
-from fe_slicing.engine._records import OutputKeys, refuse_listed_samples, split_records
-from fe_slicing.engine._reducing import cuts_of
-from fe_slicing.engine._run import RunOptions
+from fe_slicing.engine._mergers import Blenders, outer_blenders
+from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined, refuse_listed_samples, split_records
+from fe_slicing.engine._sweep import Model
 from fe_slicing.engine._workers import Workers
 from fe_slicing.errors import SlicingError, collecting_warnings, share_settled
 from fe_slicing.geometry._reader import Data, ReadOptions
+from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
+from fe_slicing.wrappers._registry import wrapper_of
 
 
 def as_data(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
@@ -49,6 +50,17 @@ def lender(place: Place, value: Any) -> Callable[[], Any]:
     return lambda: structure.build([lend() for lend in lenders])
 
 
+def _signature(data: Data) -> list[Any] | None:
+    """All that built-in plans depend on, if every argument is a bare tensor or a scalar; otherwise None."""
+    found = []
+    for key, value in data.items():
+        backend = None if wrapper_of(value) else registry.find(value)
+        if backend is None and not isinstance(value, int | float | str | None):
+            return None
+        found.append((key, type(value), backend and backend.shape(value)))
+    return found
+
+
 @dataclass(eq=False)
 class Function:
     """The arguments of `sliced`, which explains them. Checks and warnings come once for each of these."""
@@ -66,14 +78,28 @@ class Function:
     workers: int = 1
     memory: int | None = None
     blenders: Blenders | None = None  # Set on a copy that is the model of another sliced function.
+    # The last arguments' signature, and their job without its data. A call with the same signature reuses its plans.
+    _last: tuple[Any, Any] = field(default=(None, None), init=False, repr=False)
 
-    def slicers_for(self, data: Data) -> list[KeyedSlicer]:
+    def resolve(self, data: Data, gradients: bool = False, **reading: Any) -> Job:
+        """The job for these arguments. `reading` has further ReadOptions."""
         if self.origin is not None and self.origin in data:
             raise SlicingError(
                 f"origin={self.origin!r} names an argument that was also passed. Leave it out of the call, or choose "
                 "another name."
             )
-        return with_arguments(self.slicers, data)
+        options = ReadOptions(gradients, **{"bound_for": self.place(), **reading})
+        signature, (earlier, job) = _signature(data), self._last
+        if signature is not None and signature == earlier:
+            return job.with_data(data, options)
+        job = resolve(with_arguments(self.slicers, data), data, options, self.join, self.origin)
+        if signature is not None and all(cutter.plans_by_shape for cutter in job.cutters) and job.data is data:
+            job = replace(job, memo={})
+            self._last = signature, replace(job, given={}, data={}, readers=(), reading=None)  # type: ignore[arg-type]
+        return job
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": (None, None)}
 
     def place(self) -> Place:
         """Where the pieces go."""
@@ -86,62 +112,35 @@ class Function:
         registry.refuse_under_tracing("workers", dict(data))
         return Workers(self.workers, self)
 
-    def prepared(
-        self, slicers: Sequence[KeyedSlicer], data: Data, gradients: bool, workers: Workers | None
-    ) -> tuple["Call", RunOptions]:
-        """What `run` needs for one batch."""
-        place, training = self.place(), TrainingMode(self.fn, gradients, self.workers)
-
-        def tried(group: Group, joins: bool, pads: bool, step: Callable[[Call, Group], Any]) -> Any:
-            """An extra call for a check, which leaves no trace in the run."""
-            with differentiable(False), collecting_warnings():
-                return step(Call(replace(self, recompute=False, pad_calls=pads), slicers, data, place, joins), group)
-
-        # In training mode, extra calls would change running statistics.
-        check, rerun = None, None
-        if not training.is_on:
-            rerun = partial(tried, pads=False, step=Call.output_for)
-            if self.slices_per_call != 1:
-                trial = partial(tried, pads=self.pad_calls, step=Call.__call__)
-                check = JoinCheck(self, lambda group, joins: trial(group, joins or self.pad_calls), self.pad_calls)
-        reading, joins = ReadOptions(gradients, bound_for=place), self.slices_per_call != 1 or self.join == "stack"
-        options = RunOptions(
-            reading, self.slices_per_call, self.join, self.origin, self.progress, check_join=check, workers=workers
-        )
-        options = replace(options, blenders=self.blenders)
-        return Call(self, slicers, data, place, joins, gradients, training, rerun), options
+    def model_for(self, job: Job) -> Model:
+        """What a sweep of this job calls, with the checks that go with it."""
+        training = TrainingMode(self.fn, job.reading.gradients, self.workers)
+        call = Call(self, job, self.slices_per_call != 1 or self.join == "stack", training)
+        check = JoinCheck(self, call.trial, self.pad_calls) if call.may_try else None
+        return Model(call, call.owners, self.slices_per_call, check_join=check, blenders=self.blenders)
 
 
 class Call:
-    """Calls the function on one group after another of a batch.
+    """Calls the function on one group after another of a job.
 
     Args:
-        training: Refuses layers that are in training mode. It is given for the calls of a run, and not of a check.
-        rerun: Makes an extra call on a group, joined or not, and gives the function's output.
+        joins: Whether the function gets a group's pieces joined.
+        training: Refuses layers that are in training mode. It is None for a trial, which is an extra call for a check.
 
     Attributes:
         owners: The slicer that merges each output, once the first call has returned.
         keys: How the outputs get their keys, likewise.
+        may_try: Whether checks may make trials. In training mode, a trial would change running statistics.
     """
 
     keys: OutputKeys
 
-    def __init__(
-        self,
-        function: Function,
-        slicers: Sequence[KeyedSlicer],
-        data: Data,
-        place: Place,
-        joins: bool,
-        gradients: bool = False,
-        training: TrainingMode | None = None,
-        rerun: Callable[[Group, bool], Any] | None = None,
-    ) -> None:
-        self._is_trial, self._rerun = training is None, rerun
-        self._function, self._slicers, self._place, self._joins = function, slicers, place, joins
-        cut, masks = cut_keys(slicers, data), mask_keys(slicers)
-        data = {key: value for key, value in data.items() if key not in masks}
-        self._uncut = {key: lender(place, value) for key, value in data.items() if key not in cut}
+    def __init__(self, function: Function, job: Job, joins: bool, training: TrainingMode | None = None) -> None:
+        self._function, self._job, self._place, self._joins = function, job, function.place(), joins
+        self._is_trial, self.may_try = training is None, training is not None and not training.is_on
+        masks = mask_keys(job.slicers) if job.skippers else ()
+        data = {key: value for key, value in job.given.items() if key not in masks}
+        self._uncut = {key: lender(self._place, value) for key, value in data.items() if key not in job.cut_by}
         for key in function.per_sample:
             if key not in self._uncut:
                 raise SlicingError(
@@ -149,22 +148,15 @@ class Call:
                 )
         self._gaps: dict[Key, Any] = dict.fromkeys([*data, *([] if function.origin is None else [function.origin])])
         self._cut = [key for key in self._gaps if key not in self._uncut]
-        fn, self._blenders = function.fn, None
-        if isinstance(inner := getattr(fn, "_function", None), Function):
-            fn, self._blenders = copy.copy(fn), OuterBlenders(slicers, data, function.blenders)
-            vars(fn)["_function"] = told = replace(inner, blenders=self._blenders)
-            share_settled(inner, told)
-        for backend in registry.loaded():
-            fn = backend.user_code(fn)
-        self._apply: Callable[[Any], Any] = partial(apply, fn)
+        self._apply: Callable[[Any], Any] = partial(apply, _prepared(function, job))
         if training is not None:
             self._apply = training.guarded(self._apply)
-        if function.recompute and gradients:
-            self._apply = partial(recomputed, self._apply)
+            if function.recompute and job.reading.gradients:
+                self._apply = partial(recomputed, self._apply)
         self.owners: dict[Key, KeyedSlicer] = {}
         self._records: list[Key] = []
         self._copiers: dict[Key, Callable[[Any], Any]] = {}
-        self._bare_type: type | None = None  # That of one piece's lone tensor. Others like it need no look.
+        self._bare_type: type | None = None  # Set if the output is one tensor, so that later ones skip the checks.
 
     def __call__(self, group: Group) -> Outputs:
         if self._function.pad_calls:
@@ -172,9 +164,10 @@ class Call:
             return outputs_of(call)
         return self._outputs(group, self._called, group, self._pieces(group))
 
-    def output_for(self, group: Group) -> Any:
-        """What the function returns for a group, as it is."""
-        return self._called(group, self._pieces(group))
+    def trial(self, group: Group, joins: bool) -> Outputs:
+        """An extra call for a check, which leaves no trace in the sweep."""
+        with differentiable(False), collecting_warnings():
+            return Call(self._function, self._job, joins or self._function.pad_calls)(group)
 
     def in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
         """Read a group. Returns its call, which any thread may make, and what turns that into its outputs."""
@@ -182,14 +175,12 @@ class Call:
         if not self._function.pad_calls or (pieces := len(group)) == size:
             return partial(self._called, group, self._pieces(group)), partial(self._outputs, group)
         # Zeros could give NaN, or fail a check in the model. A piece that it has taken already cannot.
-        call, outputs_of = self.in_steps(group.picked([min(member, pieces - 1) for member in range(size)]))
+        call, outputs_of = self.in_steps(group.of([group.piece(min(at, pieces - 1)) for at in range(size)]))
         return call, lambda output: first_pieces(outputs_of(output), pieces, size)
 
     def _pieces(self, group: Group) -> dict[Key, Any]:
         """The arguments in order, with a gap for each uncut one."""
         arguments = self._gaps.copy()
-        if self._blenders is not None:
-            self._blenders.cuts = cuts_of(group.batch)
         for key in self._cut:
             if self._joins:
                 arguments[key] = group.joined(key, self._place)
@@ -226,10 +217,10 @@ class Call:
             )
         if not self._joins:
             return Outputs({key: [value] for key, value in found.items()}, {}, {})
-        rows, apart = group.rows(group.batch.first_key), {}
+        rows, apart = group.rows(group.job.first_key), {}
         for key in self._records:
             name = f"{self.owners[key].name}: the output {key!r}"
-            refuse_listed_samples(group.batch.data[group.batch.first_key], name)
+            refuse_listed_samples(group.job.data[group.job.first_key], name)
             apart[key] = split_records(found.pop(key), len(group), rows, name)
         for key, value in found.items():
             check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
@@ -242,33 +233,43 @@ class Call:
                 f"fe_slicing: This call had {pieces} pieces, not {size}. For a model with a fixed batch, pass "
                 "pad_calls=True."
             )
-        elif group.shape(group.batch.first_key)[:1] != self._first_rows:
+        elif group.shape(group.job.first_key)[:1] != self._first_rows:
             error.add_note(
                 "fe_slicing: These pieces are shorter on axis 0 than the first. For a model with a fixed batch of n, "
                 "use ConcatSlicer(1) with slices_per_call=n and pad_calls=True."
             )
 
     def _first(self, group: Group, output: Any) -> None:
+        """Learn from the first output which slicer merges each key. For a lone tensor, an earlier call may know."""
+        job, is_bare = group.job, registry.find(output) is not None
+        self._first_rows = group.shape(job.first_key)[:1]
+        self._bare_type = type(output) if is_bare and not self._joins else None
+        memo = job.memo if is_bare and job.memo is not None else {}
+        if "outputs" not in memo:
+            memo["outputs"] = self._assigned(group, output)
+        self.keys, owners, self._row_scales, self._records = memo["outputs"]
+        self.owners.update(owners)
+        if not is_bare and not self._is_trial:
+            self._refuse_lists_of_samples(group, output)
+
+    def _assigned(self, group: Group, output: Any) -> tuple[OutputKeys, dict[Key, KeyedSlicer], Any, list[Key]]:
+        """The output's keys, their slicers, their rows for each row of a piece, and the keys of records."""
         if output is None:
             raise SlicingError(
                 "The function returned None, so there is nothing to merge. Have it return its result, and for no "
                 "objects an empty array."
             )
-        self.keys, self._first_rows = OutputKeys(self._slicers, output), group.shape(group.batch.first_key)[:1]
-        found = self.keys.of(output)
-        owners = owners_of(self._slicers, dict.fromkeys([*found, *self.keys.dropped]), self.keys.owners)
-        if all(owner.drops for owner in owners.values()):
+        job, keys = self._job, OutputKeys(self._job.slicers, output)
+        found, rank = keys.of(output), len(group.shape(job.first_key))
+        owners = owners_of(job.slicers, dict.fromkeys([*found, *keys.dropped]), keys.owners)
+        if all(owner.declared.drops for owner in owners.values()):
             raise SlicingError(f"DropUnslicer discards every output: {list(owners)}. Leave at least one.")
-        self.owners.update({key: owners[key] for key in found})
-        batch, rank = group.batch, len(group.shape(group.batch.first_key))
-        cutters = {
-            key: batch.cutters[n] for key, owner in self.owners.items() if (n := batch.number_of(owner)) is not None
+        owners = {key: owners[key] for key in found}
+        scales = {
+            key: job.cutters[job.numbers[owner]].row_scale(key, rank) if owner in job.numbers else 1
+            for key, owner in owners.items()
         }
-        self._row_scales = {key: cutters[key].row_scale(key, rank) if key in cutters else 1 for key in self.owners}
-        self._records = [key for key, owner in self.owners.items() if owner.takes_records]
-        self._bare_type = None if self._joins or registry.find(output) is None else type(output)
-        if not self._is_trial:
-            self._refuse_lists_of_samples(group, output)
+        return keys, owners, scales, [key for key, owner in owners.items() if owner.takes_records]
 
     def _refuse_lists_of_samples(self, group: Group, output: Any) -> None:
         def without_records(output: Any) -> Any:
@@ -277,16 +278,38 @@ class Call:
             return {key: value for key, value in self.keys.of(output).items() if key not in self._records}
 
         def rerun(group: Group) -> Any:
-            return without_records(self._rerun(group, self._joins))  # type: ignore[misc]
+            with differentiable(False), collecting_warnings():
+                trial = Call(self._function, self._job, self._joins)
+                return without_records(trial._called(group, trial._pieces(group)))
 
-        name = "The function's output"
-        refuse_lists_of_samples(
-            self._function, group, self._joins, name, without_records(output), self._rerun and rerun
+        name, output = "The function's output", without_records(output)
+        refuse_lists_of_samples(self._function, group, self._joins, name, output, rerun if self.may_try else None)
+
+
+def _prepared(function: Function, job: Job) -> Callable[..., Any]:
+    """The user's function, ready to call. If it is itself sliced, a copy that knows which outputs this job blends."""
+    fn = function.fn
+    if isinstance(inner := getattr(fn, "_function", None), Function):
+        _refuse_votes_on_ids(job, inner)
+        fn = copy.copy(fn)
+        vars(fn)["_function"] = told = replace(inner, blenders=partial(outer_blenders, job, function.blenders))
+        share_settled(inner, told)
+    for backend in registry.loaded():
+        fn = backend.user_code(fn)
+    return fn
+
+
+def _refuse_votes_on_ids(job: Job, inner: Function) -> None:
+    outer, own = (any(keyed.declared.follows_scale for keyed in found) for found in (job.slicers, inner.slicers))
+    if outer and not own and any(isinstance(level.slicer, FlipSlicer) for s in inner.slicers for level in s.flattened):
+        raise SlicingError(
+            "The model is a sliced function with flips, whose views would vote on ids that each has numbered for "
+            "itself. Use NestedSlicer(windows, FlipSlicer(...)), or give the inner function an InstanceUnslicer too."
         )
 
 
 def _repeated(key: Key, value: Any, group: Group) -> Any:
-    rows = group.rows(group.batch.first_key)
+    rows = group.rows(group.job.first_key)
     for leaf in nest.leaves(value):
         if rows is not None and leaf is not None and shape_of(leaf)[:1] != (rows,):
             raise SlicingError(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fe_slicing.config._traceable import traceable
-from fe_slicing.engine._sliced import Sliced
+from fe_slicing.engine._sliced import Sliced, sliced
 from fe_slicing.slicer._base import Slicer
 
 
@@ -28,7 +28,7 @@ class Inferer:
     """
 
     def __init__(self, slicers: Slicer | Sequence[Slicer], **options: Any) -> None:
-        known = list(inspect.signature(Sliced).parameters)[2:]
+        known = list(inspect.signature(sliced).parameters)[2:]
         if strangers := [name for name in options if name not in known]:
             raise TypeError(
                 f"it has no option {strangers[0]!r}, and takes {known}. MONAI's sw_batch_size is slices_per_call, and "
@@ -48,7 +48,7 @@ class Inferer:
             raise TypeError(
                 f"An Inferer takes the inputs first and the network second, but got {type(network)} second."
             )
-        made = Sliced(network, self._fe_slicers, **self._fe_options)
+        made = sliced(network, self._fe_slicers, **self._fe_options)
         slicers = made._function.slicers
         if not any(0 in keyed.cuts for keyed in slicers):
             slicers = [keyed.cutting([0]) if keyed.can_cut else keyed for keyed in slicers]

@@ -19,7 +19,7 @@ from fe_slicing.errors import SlicingError, settled
 
 Trial = Callable[[Group, bool], Outputs]  # Calls the model on a group, joined or not, and changes nothing.
 Values = dict[str, np.ndarray]  # One piece's results, by their paths.
-_DIFFER_AT_SEAM = 2  # The highest `_contrast`: such a pair can expose any mixing.
+_DIFFER_AT_SEAM = 2  # The highest `_contrast`. A pair that differs where it is joined can expose any mixing.
 _REMEDY = (
     "Pass join='stack' if the model takes a batch of such pieces on a new first axis, join='concat' if they are "
     "meant to be joined on their own first axis, or slices_per_call=1 to run each alone."
@@ -30,21 +30,17 @@ def parse_join(value: Any) -> str | None:
     return None if value is None else choice(value, "join", ("concat", "stack"))
 
 
-def group_of(group: Group, pieces: Sequence[Read]) -> Group:
-    """Any pieces of the group's batch, real or made up, as the group of one call."""
-    return Group(group.batch, [piece.position for piece in pieces], pieces, {})
-
-
-def piece_of(group: Group, member: int) -> Read:
-    indices = tuple(group.indices(number)[member] for number in range(len(group.batch.readers)))
-    return Read(group.positions[member], indices, {key: group.view(key, member) for key in group.batch.cut_by}, False)
+def parse_origin(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise TypeError(f"origin must be the name under which the model gets it, such as 'origin', but got {value!r}.")
+    return value
 
 
 class JoinCheck:
     """Runs two pieces of a group joined and alone, and refuses if a repeatable model then disagrees with itself.
 
-    Equal pieces, as in a blank margin, may hide mixing. So it runs again on the first pair that differs, and on the
-    first that differs in the rows that meet.
+    Equal pieces, as in a blank margin, may hide mixing. So the check is repeated on the first pair that differs at all,
+    and on the first pair that differs where the two are joined.
 
     Args:
         owner: Remembers which shapes have passed.
@@ -59,8 +55,8 @@ class JoinCheck:
         """Returns True if no later group of this batch needs checking."""
         if len(group) == 1 and not self._pads:
             return False
-        known, topic = settled(self._owner), ("join", group.shape(group.batch.first_key))
-        if (topic, _DIFFER_AT_SEAM) in known or group.is_skipped or not registry.can_be_checked(dict(group.batch.data)):
+        known, topic = settled(self._owner), ("join", group.shape(group.job.first_key))
+        if (topic, _DIFFER_AT_SEAM) in known or group.is_skipped or not registry.can_be_checked(dict(group.job.data)):
             return True
         pair = _most_unlike(group)
         if (topic, contrast := _contrast(*pair)) not in known:
@@ -75,7 +71,7 @@ class JoinCheck:
         return contrast == _DIFFER_AT_SEAM
 
     def _check(self, group: Group, pair: Sequence[Read]) -> None:
-        """A model may take only full calls, or only real pieces. If it takes none of these, the real call will fail."""
+        """Try a call of two pieces, then a full one, with altered and then real values, until the model takes one."""
         apart = _set_apart(group, *pair)
         candidates = [pair] if apart is None else [[pair[0], apart], pair]
         for size, own in ((size, own) for size in sorted({2, max(2, len(group))}) for own in candidates):
@@ -91,7 +87,7 @@ class JoinCheck:
 
     def _values(self, group: Group, pieces: Sequence[Read], joins: bool) -> list[Values] | None:
         """What each piece gives in one call, or None if the model does not take that call."""
-        call = group_of(group, pieces)
+        call = group.of(pieces)
         try:
             outputs = self._run(call, joins)
             by_key = {key: call.apart(outputs, key) for key in outputs.keys}
@@ -119,7 +115,7 @@ class JoinCheck:
         for path in paths:
             if again is None or not _is_repeat(alone[0][path], again[0].get(path), joined[path]):
                 return  # The model is random, or keeps state.
-            # Another batch size means other kernels, which round otherwise. Beside copies, a piece meets the same ones.
+            # Kernels round differently for each batch size. So compare with a full batch of copies of this piece.
             if _is_slight(alone[0][path], joined[path], group.stacks):
                 copied = self._values(group, [piece] * size, True)
                 if copied is None or not _differs(copied[0][path], joined[path]):
@@ -128,7 +124,7 @@ class JoinCheck:
 
 
 def _refusal(group: Group, path: str, alone: tuple[int, ...], joined: tuple[int, ...]) -> SlicingError:
-    name, key = group.batch.cutters[0].name, group.batch.first_key
+    name, key = group.job.cutters[0].name, group.job.first_key
     how = "stacked on a new first axis" if group.stacks else "joined along axis 0"
     effect = "other values than alone" if alone == joined else f"shape {joined}, but alone with {alone}"
     return SlicingError(
@@ -143,8 +139,8 @@ def _numbers(piece: Read) -> list[np.ndarray]:
 
 
 def _most_unlike(group: Group) -> list[Read]:
-    """The two pieces with the lowest and the highest total, in their order. Blank pieces come last for that."""
-    pieces = [piece_of(group, member) for member in range(len(group))]
+    """The two pieces with the lowest and the highest total, in their order. Constant pieces are a last resort."""
+    pieces = [group.piece(member) for member in range(len(group))]
     numbers = list(map(_numbers, pieces))
     members = [at for at, arrays in enumerate(numbers) if any((own != own.flat[:1]).any() for own in arrays)]
     members = members if len(members) > 1 else list(range(len(pieces)))
@@ -155,7 +151,7 @@ def _most_unlike(group: Group) -> list[Read]:
 
 
 def _contrast(one: Read, other: Read) -> int:
-    """0 for equal pieces, 1 if they differ, and 2 if they do in the rows that meet, or hold no numbers."""
+    """0 for equal pieces, 1 if they differ, and 2 if they differ where they are joined or hold no numbers."""
     pairs = list(zip(_numbers(one), _numbers(other), strict=True))
     if all(a.shape == b.shape and not unequal(a, b).any() for a, b in pairs):
         return 0 if pairs else _DIFFER_AT_SEAM
@@ -163,8 +159,8 @@ def _contrast(one: Read, other: Read) -> int:
 
 
 def _set_apart(group: Group, one: Read, other: Read) -> Read | None:
-    """The second piece with weaker values, if the two are so alike that a statistic of both is also that of each."""
-    key = group.batch.first_key
+    """The second piece at half strength, if the two are so alike that batch statistics would change neither."""
+    key = group.job.first_key
     leaves = nest.leaves(other.data[key])
     if not is_array(leaves[0]) or (values := snapshot(leaves[0])).dtype.kind not in "iuf" or not values.size:
         return None
@@ -193,7 +189,7 @@ def _is_repeat(alone: np.ndarray, again: Any, joined: np.ndarray) -> bool:
 
 
 def _is_slight(a: np.ndarray, b: np.ndarray, is_stacked: bool) -> bool:
-    """Whether rounding could do it: to a few cells or objects near a threshold, or to all of them in 16 bits."""
+    """Whether rounding could explain the difference: a few cells or objects differ, or all differ by under 5%."""
     if a.shape != b.shape:
         are_rows = not is_stacked and a.ndim == b.ndim and shape_of(a)[1:] == shape_of(b)[1:]
         return are_rows and abs(len(a) - len(b)) <= max(1, 0.05 * len(a))

@@ -8,21 +8,20 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.backend._registry import can_be_checked
 from fe_slicing.engine._group import Group
-from fe_slicing.engine._joining import group_of, piece_of
 from fe_slicing.engine._outputs import SplitError, joined
 from fe_slicing.errors import SlicingError, settled
 
 
 def refuse_lists_of_samples(owner: object, group: Group, joins: bool, name: str, output: Any, rerun: Any) -> None:
-    """A list that is as long as the call had samples may be so by chance. One more call, with other rows, tells.
+    """A list may have as many entries as the call had samples by chance. One more call, with fewer samples, tells.
 
     Args:
         owner: Remembers the outputs that have passed.
         group: The pieces of the call.
         joins: Whether they were joined.
-        name: The output's, for the error.
+        name: The output's name, for the error.
         output: What the call gave.
-        rerun: Gives that output for another group, and changes nothing. Without it, the entries' shapes must tell.
+        rerun: Gives that output for another group. If it is None, the entries' shapes decide.
     """
     if not (lists := dict(_lists(output))) or (rows := _samples_in(group, joins)) is None:
         return
@@ -30,7 +29,7 @@ def refuse_lists_of_samples(owner: object, group: Group, joins: bool, name: str,
     if not suspects or (topic := ("lists", name)) in settled(owner):
         return
     lengths = {}
-    if rerun is not None and can_be_checked(dict(group.batch.data)):
+    if rerun is not None and can_be_checked(dict(group.job.data)):
         try:
             with keeping_random_state():
                 lengths = {path: len(items) for path, items in _lists(rerun(_with_other_rows(group, joins, rows)))}
@@ -56,9 +55,9 @@ def _lists(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
 
 
 def _samples_in(group: Group, joins: bool) -> int | None:
-    """The rows that the model got. None if every call gets the same samples, so that entry n is always one of them."""
-    key = group.batch.first_key
-    whole = next(shape_of(leaf) for leaf in nest.leaves(group.batch.data[key]) if leaf is not None)
+    """How many samples the model got; or None if every call gets the same ones, since entries then do line up."""
+    key = group.job.first_key
+    whole = next(shape_of(leaf) for leaf in nest.leaves(group.job.data[key]) if leaf is not None)
     piece, pieces = group.shape(key), len(group) if joins else 1
     if joins and group.stacks:
         return pieces
@@ -68,18 +67,18 @@ def _samples_in(group: Group, joins: bool) -> int | None:
 
 def _with_other_rows(group: Group, joins: bool, rows: int) -> Group:
     """A group that has fewer rows, or two if this has one."""
-    piece = piece_of(group, 0)
+    piece = group.piece(0)
     if joins and (len(group) > 1 or group.stacks):
-        return group_of(group, [piece] * (1 if rows > 1 else 2))
+        return group.of([piece] * (1 if rows > 1 else 2))
     data: Mapping[Any, Any] = {
         key: nest.map_leaves(lambda leaf: leaf[:1], value) if rows > 1 else joined([value, value], False)
         for key, value in piece.data.items()
     }
-    return group_of(group, [piece._replace(data=data)])
+    return group.of([piece._replace(data=data)])
 
 
 def _are_records(items: Sequence[Any]) -> bool:
-    """Feature maps all have a row for each sample."""
+    """Whether the entries look like one record for each sample, and not like feature maps, which hold all samples."""
     if all(nest.is_nest(item) and not isinstance(item, list | tuple) for item in items):
         return True
     lengths = {shape_of(leaf)[:1] for item in items for leaf in nest.leaves(item)}

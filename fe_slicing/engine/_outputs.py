@@ -10,6 +10,7 @@ from fe_slicing.backend._rows import join
 from fe_slicing.backend._rows import reader as row_reader
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
+from fe_slicing.merge.objects._records import per_sample
 
 
 class SplitError(SlicingError):
@@ -22,7 +23,7 @@ class Outputs(NamedTuple):
     Attributes:
         apart: For each key, a list with a value for each piece.
         joined: Values that hold all the pieces along axis 0.
-        weights: For a key, how much each piece counts in its mean, where the call knows that.
+        weights: For a key, how much each piece counts in its mean. Only a Network's ops give these.
     """
 
     apart: Mapping[Any, list[Any]]
@@ -81,3 +82,28 @@ def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str)
                 f"should have length {expected}, but its shape is {shape_of(leaf)}. Keep the batch axis in every "
                 "output, or use slices_per_call=1."
             )
+
+
+def refuse_listed_samples(given: Any, name: str) -> None:
+    """Refuse a list as the input of a joined call that gives records: its entries would be joined one by one."""
+    if isinstance(given, list) and nest.is_nest(given):
+        raise SlicingError(
+            f"{name} cannot be split by piece: the input is a list, and if that has an image for each sample, joining "
+            "pieces runs them together. Stack the images into one array and make the list in the model, or use "
+            "slices_per_call=1. Pass separate inputs as a tuple."
+        )
+
+
+def split_records(value: Any, pieces: int, rows: int | None, name: str) -> list[Any]:
+    """The records of one call, by piece. Each piece had `rows` samples; None means that pieces were stacked."""
+    samples, expected = per_sample(value), pieces * (rows or 1)
+    if pieces == 1 and (samples is None or rows is not None):
+        return [value]
+    if samples is None or len(samples) != expected:
+        came = "one record" if samples is None else f"a list of {len(samples)}"
+        advice = "" if rows is None else " If the pieces have no batch axis, pass join='stack'."
+        raise SlicingError(
+            f"{name} cannot be split by piece: the call had {expected} samples, so it should be a list with as many "
+            f"records, but is {came}. Return such a list, or use slices_per_call=1.{advice}"
+        )
+    return samples if rows is None else [value[start : start + rows] for start in range(0, expected, rows)]

@@ -25,7 +25,7 @@ def refuse_drift(one: KeyedSlicer, plan: Plan, other: KeyedSlicer, theirs: Plan)
 
 
 def _cause(one: KeyedSlicer, plan: Plan, other: KeyedSlicer, theirs: Plan) -> str | None:
-    levels = [[level for level, _ in pair[0].with_plans(pair[1])] for pair in ((one, plan), (other, theirs))]
+    levels = [[level for level, _ in keyed.with_plans(own)] for keyed, own in ((one, plan), (other, theirs))]
     for index in (0, len(plan) - 1):  # The last outer piece of a nesting may be shorter, and have a plan of its own.
         plans = [[level for level, _ in levels_of(own, index)] for own in (plan, theirs)]
         for a, b, first, second in zip(*levels, *plans, strict=False):
@@ -35,7 +35,7 @@ def _cause(one: KeyedSlicer, plan: Plan, other: KeyedSlicer, theirs: Plan) -> st
             if grids[0] is not None and grids[1] is not None:
                 cause = _grids_apart(grids[0], grids[1])
             else:
-                cause = _places_apart(first, second) if a.is_tiling and b.is_tiling else None
+                cause = _places_apart(first, second) if a.declared.is_tiling and b.declared.is_tiling else None
             if cause:
                 return cause
         if min(map(len, plans)) == 1:
@@ -100,12 +100,12 @@ def _first_out_of_step(a: Any, b: Any, has_chunks: bool) -> int | None:
         return next((index for index in indices if is_outside(index, Fraction(1))), None)
     if has_halos:  # Tiles move inward at the ends, so their starts say nothing of a margin.
         return None
-    # One array has a margin for its longer windows, so the two keep one distance from each other.
+    # One array has a margin for its longer windows, so the offset between the two must stay the same.
     return next((index for index in indices if is_shifted(index, Fraction(a.step, b.step))), None)
 
 
 def _places_apart(plan: Plan, theirs: Plan) -> str | None:
-    """For plans that are no grids. Both inputs are taken to span one extent."""
+    """For plans that are not grids. Both inputs are taken to cover the same extent."""
     with contextlib.suppress(SlicingError):  # Not every plan says where its pieces lie.
         shapes = input_shape(plan), input_shape(theirs)
         for index in _sample(len(plan)):

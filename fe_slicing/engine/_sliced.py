@@ -10,16 +10,14 @@ from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
 from fe_slicing.engine._gradients import differentiable, wants_gradients
-from fe_slicing.engine._group import BatchReader
-from fe_slicing.engine._joining import parse_join
+from fe_slicing.engine._job import Job
+from fe_slicing.engine._joining import parse_join, parse_origin
 from fe_slicing.engine._keys import for_plain_calls
-from fe_slicing.engine._run import parse_origin, run
+from fe_slicing.engine._sweep import sweep_into_memory
 from fe_slicing.engine._workers import parse_workers
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._plan import Plan
-from fe_slicing.geometry._reader import Data, ReadOptions
+from fe_slicing.geometry._plan import Plan, with_kept
 from fe_slicing.slicer._base import Keys, Slicer
-from fe_slicing.slicer._unwrapping import unwrapped
 
 _STORE_MEMORY = parse_memory("2GB")
 _MOST_PADDED_PIECES = 65_536
@@ -29,7 +27,7 @@ _NO_BOUND_ON_GRADIENTS = (
 
 
 def _store_room() -> Any:
-    """The one import that goes up a floor: blocks are built on the engine, and are also reached through Sliced."""
+    """The one import that goes up a floor: the sinks of `store` are built on the engine, but reached from here."""
     from fe_slicing import store
 
     return store
@@ -39,7 +37,7 @@ def _store_room() -> Any:
 class Sliced:
     """A function that runs piece by piece. `sliced` makes one, and describes the arguments.
 
-    It keeps no data between calls, so threads can share it, and it can be pickled if its function can.
+    It keeps no arrays between calls. Threads can share it, and it can be pickled if its function can.
 
     Example:
         >>> double = fs.sliced(lambda x: 2 * x, fs.SlidingSlicer((4,), strides=3))
@@ -49,89 +47,32 @@ class Sliced:
         0.0
     """
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        slicers: Slicer | Sequence[Slicer],
-        *,
-        slices_per_call: int | str = 1,
-        per_sample: Keys = (),
-        device: Any = None,
-        progress: bool = False,
-        gradients: bool = False,
-        recompute: bool = False,
-        join: str | None = None,
-        origin: str | None = None,
-        pad_calls: bool = False,
-        workers: int = 1,
-        memory: int | str | None = None,
-    ) -> None:
-        if not callable(fn):
-            raise TypeError(
-                f"sliced takes the model first and the slicers second, but got {fn!r} first, which cannot be called. "
-                "If that is the model, pass a function that runs it."
-            )
-        self._slicers, self._gradients = listed(slicers), bool(gradients or recompute)
-        self._function = Function(
-            fn,
-            for_plain_calls(self._slicers),
-            parse_slices_per_call(slices_per_call),
-            keys(per_sample, "per_sample"),
-            device,
-            bool(progress),
-            bool(recompute),
-            parse_join(join),
-            parse_origin(origin),
-            bool(pad_calls),
-            parse_workers(workers),
-            None if memory is None else parse_memory(memory),
-        )
-        if pad_calls and slices_per_call == AUTO:
-            raise SlicingError(
-                "pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number."
-            )
-        if pad_calls and int(slices_per_call) > _MOST_PADDED_PIECES:
-            raise SlicingError(
-                f"pad_calls would fill every call up to {slices_per_call:,} pieces, and the limit is "
-                f"{_MOST_PADDED_PIECES:,}. Give slices_per_call the size of the model's batch."
-            )
-        if recompute and workers != 1:
-            raise SlicingError(
-                "recompute replays each call with the random numbers that it drew, which threads would mix up. "
-                "Use workers=1."
-            )
-        if self._gradients and memory is not None:
-            raise SlicingError(_NO_BOUND_ON_GRADIENTS)
+    def __init__(self, function: Function, slicers: Sequence[Slicer], gradients: bool) -> None:
+        self._function, self._slicers, self._gradients = function, slicers, gradients
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on every piece, and return the merged outputs in the structure that it gave."""
-        if (memory := self._function.memory) is None:
-            call, results = self._run(as_data(args, kwargs))
+        function, data = self._function, as_data(args, kwargs)
+        if function.memory is None:
+            call, results = self._swept(function.resolve(data, self._gradients or wants_gradients.get()))
             return call.keys.rebuilt(results)
         if wants_gradients.get():
             raise SlicingError(_NO_BOUND_ON_GRADIENTS)
-        return _store_room().in_blocks(self._function, as_data(args, kwargs), memory)
+        return _store_room().in_blocks(function, data, function.memory)
 
-    def _run(self, data: Data, verifies: bool = False) -> tuple[Call, dict[Key, Any]]:
-        gradients, slicers = self._gradients or wants_gradients.get(), self._function.slicers_for(data)
-        if verifies:  # Values are compared, so the results stay bare.
-            slicers, data = unwrapped(slicers, data)
-        with differentiable(gradients), self._function.threads(data) as workers:
-            call, options = self._function.prepared(slicers, data, gradients, workers)
-            if verifies:
-                options = replace(options, reading=replace(options.reading, masks=False))
-            return call, run(slicers, data, call, call.owners, options)
-
-    def _planned(self, data: Data, masks: bool = True) -> BatchReader:
-        options = ReadOptions(gradients=False, skips=False, masks=masks)
-        return BatchReader(self._function.slicers_for(data), data, options)
+    def _swept(self, job: Job) -> tuple[Call, dict[Key, Any]]:
+        function = self._function
+        with differentiable(job.reading.gradients), function.threads(job.given) as workers:
+            model = function.model_for(job)
+            return model.call, sweep_into_memory(job, model, workers, function.progress)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """How these arguments would be cut, without calling the function.
 
         Pieces that `skip` or a mask would leave out count. The plan's `kept` lists those that the masks keep.
         """
-        return self._planned(as_data(args, kwargs)).plans[0]
+        job = self._function.resolve(as_data(args, kwargs), bound_for=None)
+        return with_kept(job.plans[0], job.kept)
 
     def verify(self, /, *args: Any, **kwargs: Any) -> float:
         """Run both whole and sliced, and return the largest absolute difference over all outputs.
@@ -141,14 +82,15 @@ class Sliced:
         differ. Masks and `memory` are left off, and the whole is padded to any `multiple` too.
         Use a sample that fits in memory but spans several pieces.
         """
-        if (batch := self._planned(data := as_data(args, kwargs), masks=False)).count == 1:
+        job = self._function.resolve(as_data(args, kwargs), self._gradients or wants_gradients.get(), masks=False)
+        if job.count == 1:
             raise SlicingError(
                 "verify can prove nothing here: this sample is a single piece, which any model gives the same result "
                 "for. Pass a larger sample, or use smaller pieces."
             )
-        call, in_pieces = self._run(data, verifies=True)
+        call, in_pieces = self._swept(replace(job, given=job.data))  # Values are compared, so they stay bare.
         try:
-            whole = run_whole(self._function, batch, call, in_pieces)
+            whole = run_whole(self._function, job, call, in_pieces)
         except Exception as error:
             error.add_note("fe_slicing: raised on the whole sample, which verify needs the model to take too.")
             raise
@@ -167,14 +109,15 @@ class Sliced:
     ) -> Any:
         """Write the result block by block, so that neither it nor the input is ever in memory whole.
 
-        A path gets its name only once it is complete, and a job that was killed can be resumed.
+        Each piece runs once, if a row of pieces fits in `memory`. A path gets its name only once it is complete, and a
+        job that was killed can be resumed.
 
         Args:
-            out: A path that ends in ".zarr" or ".npy" or lies in a Zarr group, an array to assign to, or a dict of
-                those by output key.
+            out: A path that ends in ".zarr" or ".npy" or lies in a Zarr group, or an array to assign to. For several
+                outputs, a dict of those by output key.
             *args: The function's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
-            memory: The working memory for a block, beside what the model itself needs. By default it is the
+            memory: The working memory, beside what the model itself needs. By default it is the
                 `memory` of `sliced`, or else 2 GB.
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
@@ -187,9 +130,26 @@ class Sliced:
             >>> fs.sliced(np.square, fs.ConcatSlicer(2)).store(np.zeros(5), np.arange(5.0), memory="1MB")
             array([ 0.,  1.,  4.,  9., 16.])
         """
-        own, data = self._function.memory, as_data(args, kwargs or {})
-        budget = parse_memory(memory) if memory is not None else _STORE_MEMORY if own is None else own
+        data, budget = as_data(args, kwargs or {}), self._budget if memory is None else parse_memory(memory)
         return _store_room().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
+
+    def lazy(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The result as a lazy array, which computes the cells that are asked for and gives them as NumPy.
+
+        It has `shape`, `dtype`, `ndim` and `chunks`, and can be the input of another call, of Dask or of a viewer.
+        Read in order, it runs each piece once. Several outputs give a nest of such arrays. The model's first call is
+        made now, to learn the shapes. It takes the slicers that `store` takes, except for instance ids.
+
+        Example:
+            >>> squares = fs.sliced(np.square, fs.ConcatSlicer(2)).lazy(np.arange(1000))
+            >>> squares.shape, squares[10:13]
+            ((1000,), array([100, 121, 144]))
+        """
+        return _store_room().lazy(self._function, as_data(args, kwargs), self._budget)
+
+    @property
+    def _budget(self) -> int:
+        return _STORE_MEMORY if self._function.memory is None else self._function.memory
 
     def __repr__(self) -> str:
         fn = self._function.fn
@@ -197,6 +157,7 @@ class Sliced:
         return f"sliced({name}, {self._slicers})"
 
 
+@registry.never_rewritten
 def sliced(
     fn: Callable[..., Any],
     slicers: Slicer | Sequence[Slicer],
@@ -242,26 +203,46 @@ def sliced(
         workers: How many threads call the model, in the caller's modes. It is for a model that is thread-safe and uses
             one core. Results are merged in order, and so equal one worker's.
         memory: A bound on the working memory, beside the input, the result and what the model itself needs, as bytes
-            or a size such as "500MB". The result is then made in the blocks of `store`, for the slicers that it takes.
-            Pieces run in another order, and some of them twice. InstanceUnslicer's table of objects comes on top.
+            or a size such as "500MB". Each part of the result is then finished as soon as its pieces have run. If a
+            row of pieces does not fit, some pieces run twice. Boxes, points and the table of ids come on top.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
         >>> segment(np.zeros((1, 3, 100, 75))).shape
         (1, 3, 100, 75)
     """
-    return Sliced(
+    if not callable(fn):
+        raise TypeError(
+            f"sliced takes the model first and the slicers second, but got {fn!r} first, which cannot be called. "
+            "If that is the model, pass a function that runs it."
+        )
+    slicers, gradients = listed(slicers), bool(gradients or recompute)
+    function = Function(
         fn,
-        slicers,
-        slices_per_call=slices_per_call,
-        per_sample=per_sample,
-        device=device,
-        progress=progress,
-        gradients=gradients,
-        recompute=recompute,
-        join=join,
-        origin=origin,
-        pad_calls=pad_calls,
-        workers=workers,
-        memory=memory,
+        for_plain_calls(slicers),
+        parse_slices_per_call(slices_per_call),
+        keys(per_sample, "per_sample"),
+        device,
+        bool(progress),
+        bool(recompute),
+        parse_join(join),
+        parse_origin(origin),
+        bool(pad_calls),
+        parse_workers(workers),
+        None if memory is None else parse_memory(memory),
     )
+    if pad_calls and slices_per_call == AUTO:
+        raise SlicingError("pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number.")
+    if pad_calls and int(slices_per_call) > _MOST_PADDED_PIECES:
+        raise SlicingError(
+            f"pad_calls would fill every call up to {slices_per_call:,} pieces, and the limit is "
+            f"{_MOST_PADDED_PIECES:,}. Give slices_per_call the size of the model's batch."
+        )
+    if recompute and workers != 1:
+        raise SlicingError(
+            "recompute replays each call with the random numbers that it drew, which threads would mix up. "
+            "Use workers=1."
+        )
+    if gradients and memory is not None:
+        raise SlicingError(_NO_BOUND_ON_GRADIENTS)
+    return Sliced(function, slicers, gradients)

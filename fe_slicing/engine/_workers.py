@@ -34,19 +34,24 @@ def parse_workers(value: Any) -> int:
 
 
 def results_held(count: int) -> int:
-    """The most results of calls that exist at once: those in flight, each thread's own, and the first with its copy."""
+    """The most results that exist at once: the calls in flight, one for each thread, and the first with its copy."""
     return (_CALLS_FOR_EACH + 1) * count + 2
 
 
-class Workers:
-    """Calls go to the threads, and what follows each is done in the caller's thread, in order.
+def note_first_call(owner: object) -> None:
+    """Record that the owner's model has been called, so that workers need not make their first call alone."""
+    settled(owner).add("called")
 
-    The threads get the modes that are on when this is made. Leaving it finishes the work; after an error, it waits only
-    for the calls that have begun.
+
+class Workers:
+    """Makes calls in threads. Their results are handled in the caller's thread, in order.
+
+    The threads get the modes, such as autocast, that are on when this is made. The end of the `with` block finishes
+    the work; after an error, it waits only for the calls that have begun.
 
     Args:
         count: How many threads there are.
-        owner: Its very first call runs alone, since a model may build or compile itself then.
+        owner: Remembers whether its model has been called. The first call runs alone, as a model may compile then.
     """
 
     def __init__(self, count: int, owner: object) -> None:
@@ -70,21 +75,14 @@ class Workers:
                 held.clear()
 
     def submit(self, call: Callable[[], Any], then: Callable[[Callable[[], Any]], Any]) -> None:
-        """`then` gets a function that returns what the call returned, or raises what it raised. It must call that."""
-        self._calls.append(self._started(call))
+        """Start a call. Later `then` gets a function, which it must call, that returns the result or raises."""
+        self._calls.append(self._started(call, next(self._turns)))
         self._steps.append(partial(then, self._next_output))
         if "called" not in self._known:
             self.finish()
             self._known.add("called")
         while self._calls and (len(self._calls) >= self._most or self._calls[0].done()):
             self._step()
-
-    def after(self, step: Callable[[], Any]) -> None:
-        """Do something in the caller's thread, once all that was submitted has been followed up."""
-        if self._steps:
-            self._steps.append(step)
-        else:
-            step()
 
     def alone(self, call: Callable[[], Any]) -> Any:
         """Make a call out of turn, when the threads have nothing else to do."""
@@ -101,8 +99,7 @@ class Workers:
     def _next_output(self) -> Any:
         return self._calls.popleft().result()
 
-    def _started(self, call: Callable[[], Any], turn: int | None = None) -> Future[Any]:
-        turn = next(self._turns) if turn is None else turn
+    def _started(self, call: Callable[[], Any], turn: int) -> Future[Any]:
         return self._pool.submit(contextvars.copy_context().run, self._in_thread, call, turn)
 
     def _in_thread(self, call: Callable[[], Any], turn: int) -> Any:

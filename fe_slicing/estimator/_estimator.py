@@ -11,7 +11,7 @@ import numpy as np
 from fe_slicing.config._arguments import integer, is_many
 from fe_slicing.config._filters import current, ever_scheduled, is_on, scheduled
 from fe_slicing.config._traceable import traceable
-from fe_slicing.engine._run import progress_bar
+from fe_slicing.engine._sweep import progress_bar
 from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._batch_axis import refuse_missing_batch_axis
 from fe_slicing.estimator._divergence import Divergence

@@ -6,6 +6,7 @@ import itertools
 import zlib
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from typing import Self
@@ -15,9 +16,9 @@ import numpy as np
 from fe_slicing.backend._places import shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import GridPlan, grid_of
-from fe_slicing.geometry._parts import Block
+from fe_slicing.geometry._parts import LevelRegion
 from fe_slicing.geometry._piece import Piece, Window, as_range, flipped_axes
-from fe_slicing.geometry._plan import Plan, has_own_cut, has_own_piece, input_shape, levels_of
+from fe_slicing.geometry._plan import Plan, geometry_of, has_own_cut, has_own_piece, input_shape, levels_of
 from fe_slicing.geometry._tracks import Span, Track
 from fe_slicing.geometry._windows import WindowAxis, ceil_div
 
@@ -28,8 +29,10 @@ def tiling_of(plan: Plan) -> "GridPlan | Boxes":
 
 
 def boxes_of(plan: Plan) -> "Boxes":
-    plan = plan._fe_placed_as()
-    return vars(plan).get("_fe_boxes") or vars(plan).setdefault("_fe_boxes", Boxes(plan))
+    geometry = geometry_of(geometry_of(plan).placed_as())
+    if geometry.boxes is None:
+        geometry.boxes = Boxes(geometry.plan)
+    return geometry.boxes
 
 
 def may_overlap(plan: Plan) -> bool:
@@ -41,7 +44,7 @@ def may_overlap(plan: Plan) -> bool:
 
 
 def is_known_to_overlap(plan: Plan) -> bool:
-    """Like `may_overlap`, but windows that are no boxes count only if they hold more cells than the input."""
+    """Like `may_overlap`, but windows that are not boxes overlap only if they hold more cells than the input."""
     with contextlib.suppress(SlicingError):
         if (tiling := tiling_of(plan)).misfit is None:
             return tiling.depth > 1
@@ -58,26 +61,26 @@ def shares_cores(plan: Plan, index: int) -> bool:
 
 
 class _Steps(WindowAxis):
-    """An axis in steps of its longest box. Blocks own such steps, since boxes lie in no order."""
+    """An axis in steps of its longest box. Boxes lie in no order, so a region owns a range of these steps instead."""
 
     def needed(self, owned: range) -> range:
         return range(max(0, owned.start - 1), min(self.count, owned.stop + 1))
 
 
 class Boxes:
-    """The pieces of any plan whose windows are boxes. It answers `store` as a GridPlan does.
+    """The pieces of any plan whose windows are boxes. It has the members of a GridPlan that `store` and mergers use.
 
     Attributes:
         starts, stops: For each piece and input axis, the bounds of its window.
-        origins, sizes: Likewise, where its array begins and how long that is, padding included.
-        cores: The starts and the stops of their cores.
-        has_own_cores: Whether the plan has chosen those itself.
-        indices: The pieces' indices in the plan. A block has only some.
+        origins, sizes: For each piece and input axis, where its array begins and how long it is, padding included.
+        cores: The starts and the stops of the pieces' cores.
+        has_own_cores: Whether the plan overrides `piece` to give other cores than the default.
+        indices: The pieces' indices in the plan. After `restricted`, only the pieces that a region needs.
         rank: The rank of a piece's array.
         misfit: What is wrong with a piece that is not simply a box, if there is one.
     """
 
-    chunks, has_halos, wraps, dropped = None, False, False, ()
+    chunks, has_halos, dropped = None, False, ()
 
     def __init__(self, plan: Plan) -> None:
         self.shape = input_shape(plan)
@@ -90,7 +93,8 @@ class Boxes:
             self.starts[index], self.stops[index] = _bounds(piece.window)
             self.origins[index] = np.minimum(piece.origin, self.starts[index])
             self.cores[:, index] = _bounds(piece.core)
-            self.has_own_cores = self.has_own_cores or (has_own_piece(plan) and _has_own_core(plan, piece))
+            if has_own_piece(plan) and not self.has_own_cores:
+                self.has_own_cores = piece.core != Plan.piece(plan, piece.index).core
             self.misfit = self.misfit or _misfit(piece)
             cut.update(piece.axes)
         self.sizes = self.stops - self.origins
@@ -103,13 +107,13 @@ class Boxes:
         self.whole_axes, self.largest_shape = list(self.axes.values()), tuple(longest)
 
     def _measure(self, plan: Plan, cut: Sequence[int]) -> None:
-        """A piece does not say how far it is padded at the end, so those at an end are cut from zeros to see."""
+        """Find `rank` and the padding at the far end, which a Piece does not give, by cutting an array of zeros."""
         zeros = np.broadcast_to(0.0, [length or 1 for length in self.shape])
         at_end = self.stops == np.array(zeros.shape)
         for index in {0, *(np.flatnonzero(at_end[:, cut].any(1)).tolist() if has_own_cut(plan) else ())}:
-            with contextlib.suppress(Exception):  # Its `cut` takes no NumPy. The results' shapes are checked anyway.
+            with contextlib.suppress(Exception):  # `cut` may refuse NumPy. The results' shapes are checked anyway.
                 self.rank = len(shape := shape_of(plan.cut(zeros, index)))
-                for at, length in zip(plan._fe_kept_axes(plan.piece(index), len(shape)), shape, strict=True):
+                for at, length in zip(geometry_of(plan).kept_axes(plan.piece(index), len(shape)), shape, strict=True):
                     if at_end[index, at]:
                         self.sizes[index, at] = max(length, self.sizes[index, at])
 
@@ -123,32 +127,30 @@ class Boxes:
                     )
 
     def _is_moved(self, plan: Plan, index: int, at: int) -> bool:
-        """Cuts cells that hold their own position. A `cut` that changes values shows nothing."""
+        """Whether `cut` reorders cells that are marked with their positions. False if it also changes the marks."""
         marks = np.arange(self.shape[at]) + 4099.25
         whole = np.broadcast_to(marks.reshape(-1, *[1] * (len(self.shape) - at - 1)), [n or 1 for n in self.shape])
         piece, start, stop = np.asarray(plan.cut(whole, index)), self.starts[index], self.stops[index]
-        kept = plan._fe_kept_axes(plan.piece(index), piece.ndim)
+        kept = geometry_of(plan).kept_axes(plan.piece(index), piece.ndim)
         real = piece[tuple(slice(*(np.array([start[a], stop[a]]) - self.origins[index, a])) for a in kept)]
         expected = whole[tuple(map(slice, start, stop))].reshape(real.shape)
         return bool(np.isin(marks[start[at] : stop[at]], piece).all()) and not np.array_equal(real, expected)
 
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def restricted(self, block: Block | None) -> Self:
-        """Only the pieces that reach into one block. There may be none."""
-        if block is None or not block.owned:
+    def restricted(self, region: LevelRegion | None) -> Self:
+        """Only the pieces that reach into a region. There may be none."""
+        if region is None or not region.owned:
             return self
-        touches = np.ones(len(self), bool)
+        touches = np.ones(len(self.starts), bool)
         for number, (at, axis) in enumerate(self.axes.items()):
-            start, stop = block.cells(number, axis)
+            start, stop = region.cells(number, axis)
             touches &= (self.starts[:, at] < stop) & (self.stops[:, at] > start)
         own = copy.copy(self)
         own.indices = np.flatnonzero(touches)
         return own
 
-    def index_of(self, position: int) -> int:
-        return int(self.indices[position])
+    @property
+    def needed(self) -> Sequence[int]:
+        return self.indices.tolist()
 
     def position_of(self, index: int) -> int:
         return int(np.searchsorted(self.indices, index))
@@ -163,7 +165,7 @@ class Boxes:
 
     @cached_property
     def has_shared_cores(self) -> bool:
-        """Windows that all come equally often, as under flips, are meant to, and count once."""
+        """Whether cores overlap. If every window is repeated equally often, as under flips, each counts once."""
         _, firsts, repeats = np.unique(np.c_[self.starts, self.stops], return_index=True, return_counts=True, axis=0)
         chosen = firsts if len(set(repeats)) == 1 else self.indices
         starts, stops = self.cores[:, chosen]
@@ -182,9 +184,10 @@ class Boxes:
         return zlib.crc32(np.stack([self.starts, self.stops, self.origins, *self.cores]).astype("<i8").tobytes())
 
     def track(self, at: int, scale: Fraction, margin: int, cells: tuple[int, int] | None) -> "BoxTrack":
-        """Where the results go on one axis of an output, or of the block with these input `cells`.
+        """Where the results go on one axis of an output, or of the region with these input `cells`.
 
-        `margin` cells of each box are left out, on the sides where the input goes on; or all but a core of its own.
+        `margin` cells are left out of each box, except at the input's edges. If there is a margin and the plan has
+        its own cores, only the cores are kept.
         """
         length, unit = self.shape[at], scale.denominator
         if len(odd := np.flatnonzero((self.origins[:, at] % unit != 0) | (self.sizes[:, at] % unit != 0))):
@@ -210,10 +213,6 @@ def _bounds(window: Window) -> tuple[list[int], list[int]]:
     return [part.start or 0 for part in window], [1 if part.stop is None else part.stop for part in window]
 
 
-def _has_own_core(plan: Plan, piece: Piece) -> bool:
-    return piece.core != Plan.piece(plan, piece.index).core
-
-
 def _misfit(piece: Piece) -> str | None:
     if not all(map(as_range, piece.window)):
         return f"piece {piece.index} is empty. A negative start counts from the end: clip it at 0"
@@ -236,25 +235,23 @@ def _layers(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return found[np.argsort(order)]
 
 
+@dataclass(eq=False)
 class BoxTrack(Track):
-    """One span for each box. Unlike a grid's, they come in any order."""
+    """One span for each box. Unlike a grid's spans, they come in any order."""
 
-    def __init__(
-        self,
-        length: int,
-        step: int,
-        starts: np.ndarray,
-        stops: np.ndarray,
-        offsets: np.ndarray,
-        sizes: np.ndarray,
-        cores: np.ndarray,
-    ) -> None:
-        self.count, self.length, self.step = len(starts), length, step
-        self.starts, self.stops, self._offsets, self._sizes = starts, stops, offsets, sizes
-        self.cores = cores  # For each box, the start and the stop of its core within its own result.
+    length: int
+    step: int
+    starts: np.ndarray
+    stops: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    cores: np.ndarray  # For each box, the start and the stop of its core within its own result.
+
+    def __post_init__(self) -> None:
+        self.count = len(self.starts)
 
     def size(self, index: int) -> int:
-        return int(self._sizes[index])
+        return int(self.sizes[index])
 
     def span(self, index: int) -> Span:
-        return Span(int(self.starts[index]), int(self.stops[index]), int(self._offsets[index]))
+        return Span(int(self.starts[index]), int(self.stops[index]), int(self.offsets[index]))

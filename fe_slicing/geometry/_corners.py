@@ -12,7 +12,7 @@ _LARGEST_PAGE = 4096
 
 
 class Column(NamedTuple):
-    """A page's pieces on one axis of the grid: its distinct positions, and which of those each piece has."""
+    """A page's pieces on one axis of the grid: its distinct positions, and which position each piece has."""
 
     positions: tuple[int, ...]
     choice: np.ndarray
@@ -40,9 +40,9 @@ class Corners:
     """Works out one page of pieces at a time.
 
     Args:
-        rank: The array's.
+        rank: The array's rank.
         counts: The pieces along each axis of the grid.
-        starts: For each of those, the array's axis, and the start at a position or `IRREGULAR`.
+        starts: By the array's axis, in the grid's order, a function from a position to a start or `IRREGULAR`.
         fixed_axes: How many leading axes of the grid a stretch must not advance on.
         page: The most pieces to a page, unless more are asked for at once.
     """
@@ -61,7 +61,7 @@ class Corners:
         self._page: Page | None = None
 
     def split(self, indices: range) -> Iterator[tuple[range, Stretch | None]]:
-        """Consecutive pieces in parts that are all regular, and so a stretch, or all irregular."""
+        """Divide consecutive pieces into regular parts, each with its Stretch, and irregular parts, with None."""
         index = indices.start
         while index < indices.stop:
             page = self._page

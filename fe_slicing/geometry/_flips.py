@@ -7,20 +7,20 @@ from fe_slicing.backend._places import as_tensor
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, cut_lengths
+from fe_slicing.geometry._plan import BuiltInPlan, PlanContext, check_count, cut_lengths
 
 
-class FlipPlan(Plan):
+class FlipPlan(BuiltInPlan):
     """The whole input, under every combination of flips of `axes`."""
 
-    _fe_cuts_any_framework = True
+    cuts_any_framework = True
 
     def __init__(self, context: PlanContext, axes: tuple[int, ...]) -> None:
         cut_lengths(context.shapes, axes)
         for label, shape in context.shapes.items():
             if len({axis % len(shape) for axis in axes}) != len(axes):
                 raise SlicingError(f"axes={axes} names an axis of key {label}, of shape {shape}, twice. Name it once.")
-        self._fe_shape = self.shape = context.shape
+        self.shape = context.shape
         self.axes = axes
         check_count(1 << len(axes))
 

@@ -1,11 +1,14 @@
 """Plans whose pieces form a grid over some axes."""
 
 import copy
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
+
+import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
@@ -15,12 +18,21 @@ from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._halos import HaloAxis
 from fe_slicing.geometry._padding import Padding, read_box
-from fe_slicing.geometry._parts import AxisPart, Block, Part
+from fe_slicing.geometry._parts import LevelRegion, Part
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape, check_count, check_padding, cut_lengths
+from fe_slicing.geometry._plan import (
+    BuiltInPlan,
+    Plan,
+    PlanContext,
+    Shape,
+    check_count,
+    check_padding,
+    cut_lengths,
+    geometry_of,
+)
 from fe_slicing.geometry._windows import WindowAxis
 
-Axis = WindowAxis | HaloAxis | AxisPart
+Axis = WindowAxis | HaloAxis
 
 # `Plan.cut` is not told its key. A plugin's plan may hand the call on to a grid, whose `pad_val` depends on it.
 key_being_cut: ContextVar[Key | None] = ContextVar("key_being_cut", default=None)
@@ -44,22 +56,30 @@ def runs(indices: range, counts: Sequence[int], regular: range) -> Iterator[tupl
         index += many
 
 
+def consecutive(numbers: Sequence[int]) -> list[slice]:
+    """Slices that divide ascending numbers into runs without gaps."""
+    if not numbers or numbers[-1] - numbers[0] < len(numbers):
+        return [slice(0, len(numbers))] if numbers else []
+    gaps = (at for at in range(1, len(numbers)) if numbers[at] != numbers[at - 1] + 1)
+    return list(itertools.starmap(slice, itertools.pairwise([0, *gaps, len(numbers)])))
+
+
 def grid_of(plan: Plan | None) -> "GridPlan | None":
-    return None if plan is None else plan._fe_grid
+    return None if plan is None else geometry_of(plan).grid
 
 
-class GridPlan(Plan):
+class GridPlan(BuiltInPlan):
     """Windows or tiles, padded where they hang over.
 
     Args:
-        context: What it is planned for.
+        context: The shapes and keys of the arrays to cut.
         axes: One `Axis` for each cut axis of the input. Here and below, a negative axis counts from each array's end.
         dropped: The axes that pieces do not have.
         pad_modes: For each cut axis, one of `PADDINGS`. The default is "constant".
         pad_val: The value of constant padding, by key.
     """
 
-    misfit = None  # See Boxes.
+    misfit = None  # Unlike in Boxes, every piece is a plain box.
     chunks: WindowAxis | None = None  # Its one axis, if it cuts consecutive chunks.
 
     def __init__(
@@ -71,23 +91,23 @@ class GridPlan(Plan):
         pad_val: Any = None,
     ) -> None:
         self._modes, self._dropped = {at: (pad_modes or {}).get(at, "constant") for at in axes}, tuple(dropped)
-        self._lay_out(context.shape, axes.values())
+        self.whole_axes: list[Any] = list(axes.values())
+        self._lay_out(context.shape)
         self.counts = tuple(axis.count for axis in axes.values())
         self._count = math.prod(self.counts)
         check_count(self._count)
         check_padding([axis.size(0) for axis in axes.values()], [axis.length for axis in axes.values()])
         self._pad_val, self._first_key = pad_val, next(iter(context.keys), None)
         self.has_ragged_input = any(None in shape for shape in context.shapes.values())
-        self.whole_axes: list[Any] = list(axes.values())
-        self.block: Block | None = None
         self.parts: list[Part | None] = [None] * len(axes)
 
-    def _lay_out(self, shape: Shape, axes: Iterable[Axis]) -> None:
-        self._fe_shape = self.shape = shape
+    def _lay_out(self, shape: Shape) -> None:
+        self.shape = shape
         self.padding = Padding({at % len(shape): mode for at, mode in self._modes.items()})
-        self.axes: dict[int, Axis] = dict(zip(self.padding.modes, axes, strict=True))
+        self.axes: dict[int, Axis] = dict(zip(self.padding.modes, self.whole_axes, strict=True))
         self.dropped = tuple(at % len(shape) for at in self._dropped)
-        self.rank = len(shape) - len(self.dropped)  # That of a piece.
+        self.piece_axes = [at for at in range(len(shape)) if at not in self.dropped]
+        self.rank = len(self.piece_axes)
         self.squeeze = (*(0 if axis in self.dropped else slice(None) for axis in range(len(shape))), ...)
 
     def __len__(self) -> int:
@@ -130,7 +150,7 @@ class GridPlan(Plan):
         return tuple(sizes.get(at, length) for at, length in enumerate(shape) if at not in self.dropped)
 
     def alike_until(self, index: int) -> int:
-        """The end of the stretch of pieces, from `index` on, that have its shape."""
+        """The index of the first later piece that may have another shape than piece `index`."""
         stride = 1
         for _, axis, i in reversed(list(self._located(index))):
             if axis.size(0) != axis.size(axis.count - 1):
@@ -163,7 +183,7 @@ class GridPlan(Plan):
     def for_shape(self, shape: Shape) -> "GridPlan":
         """This plan, for an array that may have other uncut axes."""
         own = copy.copy(self)
-        own._lay_out(shape, self.axes.values())
+        own._lay_out(shape)
         return own
 
     def for_array(self, key: Key | None, array: Any) -> "GridPlan":
@@ -185,7 +205,7 @@ class GridPlan(Plan):
         return [axis.extra for axis in self.whole_axes]
 
     def padded_whole(self, key: Key, axes: Sequence[int], rank: int, array: Any) -> Any:
-        """A whole array with those cells. In an input of `rank`, before any outer level, the cut axes are `axes`."""
+        """The whole array, padded by `extras`. `axes` are the cut axes in the outermost input, which has `rank`."""
         shape = shape_of(array)
         axes = [at + len(shape) - rank if own < 0 else at for at, own in zip(axes, self._modes, strict=True)]
         modes = dict(zip(axes, self._modes.values(), strict=True))
@@ -194,67 +214,59 @@ class GridPlan(Plan):
         return read_box(array, shape, extents, Padding(modes, value))
 
     def cutter(self, array: Any) -> Callable[[int], Any]:
-        """A function from a position to that piece of the array that `for_array` was given."""
+        """A function from an index to that piece of the array that `for_array` was given."""
         return partial(self._cut, array, shape_of(array))
 
-    def _cut(self, array: Any, shape: Shape, position: int) -> Tensor:
-        box = read_box(array, shape, self.extents(position), self.padding)
+    def _cut(self, array: Any, shape: Shape, index: int) -> Tensor:
+        box = read_box(array, shape, self.extents(index), self.padding)
         return box[self.squeeze] if self.dropped else box
 
-    # A block's pieces form a smaller grid. A piece's *position* is its number there, and its index that in the whole.
-
-    def restricted(self, block: Block | None) -> Self:
-        """Only the pieces that one block of the output needs."""
-        if block is None or not block.owned:
+    def restricted(self, region: LevelRegion | None) -> Self:
+        """This plan, with the `parts` of its axes that a region needs."""
+        if region is None or not region.owned:
             return self
         own = copy.copy(self)
-        own.block, own.parts = block, [block.part(number, axis) for number, axis in enumerate(self.whole_axes)]
-        own.axes = {
-            at: axis if part is None else AxisPart(axis, part.needed)
-            for (at, axis), part in zip(self.axes.items(), own.parts, strict=True)
-        }
-        own.counts = tuple(axis.count for axis in own.axes.values())
-        own._count = math.prod(own.counts)
+        own.parts = [region.part(number, axis) for number, axis in enumerate(self.whole_axes)]
         return own
 
-    def index_of(self, position: int) -> int:
-        index = 0
-        for axis, part, i in zip(self.whole_axes, self.parts, unravel(position, self.counts), strict=True):
-            index = index * axis.count + i + (part.needed.start if part else 0)
-        return index
+    @property
+    def needed(self) -> Sequence[int]:
+        """The indices of the pieces that `parts` need."""
+        spans = [part.needed if part else range(count) for part, count in zip(self.parts, self.counts, strict=True)]
+        first, last = (int(np.ravel_multi_index([span[end] for span in spans], self.counts)) for end in (0, -1))
+        if last - first < math.prod(map(len, spans)):
+            return range(first, last + 1)
+        return np.ravel_multi_index(np.ix_(*spans), self.counts).ravel().tolist()
 
     def position_of(self, index: int) -> int:
+        """A piece's position in `needed`."""
         position = 0
         for count, part, i in zip(self.counts, self.parts, self.numbers_of(index), strict=True):
-            position = position * count + i - (part.needed.start if part else 0)
+            position = position * len(part.needed) + i - part.needed.start if part else position * count + i
         return position
 
     def numbers_of(self, index: int) -> list[int]:
-        """Where the piece lies along each of `whole_axes`."""
-        return unravel(index, [axis.count for axis in self.whole_axes])
+        """Where the piece lies along each cut axis."""
+        return unravel(index, self.counts)
 
     @property
-    def _fe_grid(self) -> Self:
+    def grid(self) -> Self:
         return self
 
     @property
-    def _fe_whole_weight(self) -> float:
+    def whole_weight(self) -> float:
         return math.prod(axis.length for axis in self.axes.values())
 
-    def _fe_for_shape(self, shape: Shape) -> Self:
-        return self
+    def kept_axes(self, piece: Piece, rank: int) -> list[int]:
+        return self.piece_axes if rank == self.rank else super().kept_axes(piece, rank)
 
-    def _fe_kept_axes(self, piece: Piece, rank: int) -> list[int]:
-        kept = [at for at in range(len(self.shape)) if at not in self.dropped]
-        return kept if len(kept) == rank else super()._fe_kept_axes(piece, rank)
-
-    def _fe_padded_shape(self, index: int) -> Shape:
+    def padded_shape(self, index: int) -> Shape:
         sizes = {at: axis.size(i) for at, axis, i in self._located(index)}
         return tuple(sizes.get(at, length) for at, length in enumerate(self.shape))
 
-    def _fe_summary(self) -> str:
+    def summary(self) -> str:
         grid = f" ({' x '.join(map(str, self.counts))})" if len(self.counts) > 1 else ""
-        return f"{super()._fe_summary()}{grid} of shape {self.largest_shape} from {self.shape}"
+        return f"{super().summary()}{grid} of shape {self.largest_shape} from {self.shape}"
 
 
 def _overhangs(axis: Axis) -> bool:
@@ -281,8 +293,7 @@ class ChunkPlan(GridPlan):
         self._axis, self._at = axis, at
 
     def for_shape(self, shape: Shape) -> "ChunkPlan":
-        own = ChunkPlan(PlanContext({"": shape}), self._axis, self.chunks.window, bool(self.dropped))
-        return own.restricted(self.block)
+        return ChunkPlan(PlanContext({"": shape}), self._axis, self.chunks.window, bool(self.dropped))
 
     def for_array(self, key: Key | None, array: Any) -> "ChunkPlan":
         shape = shape_of(array)
@@ -291,16 +302,8 @@ class ChunkPlan(GridPlan):
         return self if len(shape) == len(self.shape) else self.for_shape(shape)
 
     def cutter(self, array: Any) -> Callable[[int], Any]:
-        read, first = reader(array, self._at), self.parts[0].needed.start if self.parts[0] else 0
-        if self.dropped:
-            return (lambda position: read(first + position)) if first else read
-        size, length = self.chunks.window, self.chunks.length
-
-        def cut(position: int) -> Any:
-            start = (first + position) * size
-            return read(slice(start, start + size if start + size < length else length))
-
-        return cut
+        read, size, length = reader(array, self._at), self.chunks.window, self.chunks.length
+        return read if self.dropped else lambda index: read(slice(index * size, min((index + 1) * size, length)))
 
     def weight(self, index: int) -> float:
         return self.axes[self._at].size(index)

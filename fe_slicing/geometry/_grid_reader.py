@@ -1,6 +1,6 @@
 """Reading a grid, which can cut the pieces of a whole call in one go and send its input ahead to a device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,9 +14,9 @@ from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import Key
 from fe_slicing.geometry._corners import IRREGULAR, Corners
-from fe_slicing.geometry._grid import Axis, GridPlan, grid_of, runs
-from fe_slicing.geometry._padding import LazyBox, cells_read, read_box
-from fe_slicing.geometry._plan import Plan
+from fe_slicing.geometry._grid import Axis, GridPlan, consecutive, grid_of, runs
+from fe_slicing.geometry._padding import LazyBox, read_box
+from fe_slicing.geometry._plan import Plan, geometry_of
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.kernels import _compiled as compiled
@@ -30,29 +30,26 @@ def reader_for(name: str, plan: Plan, data: Data, options: ReadOptions, skip: Ca
 class GridReader(Reader):
     knows_shapes = True
 
-    @cached_property
-    def _grid(self) -> GridPlan:
-        return self.plan._fe_grid if self._part is None else self._part  # type: ignore[return-value]
-
-    @cached_property
-    def _arrays(self) -> dict[Key, list["_GridArray"]]:
-        return {key: [] for key in self.data}
+    def __init__(self, name: str, plan: Plan, data: Data, options: ReadOptions, skip: Any) -> None:
+        self._grid: GridPlan = geometry_of(plan).grid
+        self._arrays: dict[Key, list[_GridArray]] = {key: [] for key in data}
+        super().__init__(name, plan, data, options, skip)
 
     def _array_cutter(self, key: Key, array: Any) -> Any:
         self._arrays[key].append(own := _GridArray(self._grid.for_array(key, array), array, self.options))
         return own.cutter()
 
-    def alike_until(self, position: int) -> int:
-        return self._grid.alike_until(position)
+    def alike_until(self, index: int) -> int:
+        return self._grid.alike_until(index)
 
-    def piece_shape(self, key: Key, position: int) -> Shape:
+    def piece_shape(self, key: Key, index: int) -> Shape:
         first = self._arrays[key][0]
-        return first.grid.piece_shape(first.shape, position)
+        return first.grid.piece_shape(first.shape, index)
 
-    def joined(self, key: Key, positions: range, stacks: bool, place: Place) -> Any:
+    def joined(self, key: Key, indices: Sequence[int], stacks: bool, place: Place) -> Any:
         """Equal-shaped pieces, joined in memory of their own; or None if they must be cut one by one."""
         first = self._arrays[key][0]
-        return first.group(positions, stacks, place) if first.cuts_groups and not nest.is_nest(self.data[key]) else None
+        return first.group(indices, stacks, place) if first.cuts_groups and not nest.is_nest(self.data[key]) else None
 
     def loses_first_axis(self, key: Key) -> bool:
         return 0 in self._arrays[key][0].grid.dropped
@@ -65,20 +62,20 @@ class GridReader(Reader):
         while start < self.count:
             yield range(start, start := self.alike_until(start)), self._unread
 
-    def _unread(self, position: int) -> Data:
+    def _unread(self, index: int) -> Data:
         return {
-            key: nest.Structure(value).build(array.unread(position) for array in self._arrays[key])
+            key: nest.Structure(value).build(array.unread(index) for array in self._arrays[key])
             for key, value in self.data.items()
         }
 
 
-def _start_inside(axis: Axis, position: int) -> int:
-    start = axis.start(position)
-    return start if 0 <= start <= axis.length - axis.size(position) else IRREGULAR
+def _start_inside(axis: Axis, index: int) -> int:
+    start = axis.start(index)
+    return start if 0 <= start <= axis.length - axis.size(index) else IRREGULAR
 
 
 def _gather_from(slabs: Slabs, pieces: np.ndarray, corners: np.ndarray, team: compiled.Team) -> None:
-    """Pieces that do not lie in one slab are taken in halves."""
+    """Fill `pieces` from slabs. If no one slab holds them all, each half of the group is tried in turn."""
     columns = np.ascontiguousarray(corners.T)  # NumPy reduces a long first axis slowly.
     starts, stops = columns.min(1), columns.max(1) + pieces.shape[1:]
     box = list(map(range, starts.tolist(), stops.tolist()))
@@ -98,13 +95,9 @@ class _GridArray:
         self.grid, self.shape, self._array = grid, shape_of(array), array
         self._stays_lazy = options.lazily and is_lazy(array)
         self._home: Place | None = None  # Where pieces go back to, if they are cut through NumPy.
-        backend = find(array)
-        if (
-            backend
-            and not backend.mutable
-            and not backend.is_live(array, options.gradients)
-            and backend.is_on_host(array)
-        ):
+        backend: Any = find(array)
+        is_constant = backend is not None and not backend.mutable and not backend.is_live(array, options.gradients)
+        if is_constant and backend.is_on_host(array):
             self._home, self._array = Place.of(array), backend.to_numpy(array)
         elif options.bound_for is not None and options.bound_for.device is not None and not options.lazily:
             self._send_ahead(options.bound_for)
@@ -121,9 +114,8 @@ class _GridArray:
         if self.grid.wraps or not is_array(self._array) or dtypes.kind(dtype_of(self._array)) == "O":
             return
         grid, box = self.grid, [slice(0, length) for length in self.shape]
-        first, last = grid.extents(0), grid.extents(len(grid) - 1)
-        for at in grid.axes:
-            box[at] = cells_read(first[at][0], last[at][1], self.shape[at], grid.padding.modes[at])
+        for at, (_, stop) in grid.extents(len(grid) - 1).items():  # A grid starts at cell 0, but may stop short.
+            box[at] = slice(0, min(stop, self.shape[at]))
         swept = next((at for at, axis in grid.axes.items() if axis.count > 1), next(iter(grid.axes)))
         self._array = place.uploader(self._array, swept, tuple(box))
 
@@ -133,13 +125,13 @@ class _GridArray:
         cut, home, array = self.grid.cutter(self._array), self._home, self._array
         if home is None:
             return cut
-        return lambda position: home.put(NUMPY.copy(np.asarray(cut(position), array.dtype)), ours=True)
+        return lambda index: home.put(NUMPY.copy(np.asarray(cut(index), array.dtype)), ours=True)
 
-    def unread(self, position: int) -> LazyBox:
-        return LazyBox(self._array, self.grid.extents(position), self.grid.dropped, self.grid.padding)
+    def unread(self, index: int) -> LazyBox:
+        return LazyBox(self._array, self.grid.extents(index), self.grid.dropped, self.grid.padding)
 
-    def group(self, positions: range, stacks: bool, place: Place) -> Tensor:
-        group = self._stacked(positions, place)
+    def group(self, indices: Sequence[int], stacks: bool, place: Place) -> Tensor:
+        group = self._stacked(indices, place)
         if not stacks:
             group = group.reshape(group.shape[0] * group.shape[1], *group.shape[2:])
         if self._home is not None and place.backend is None:
@@ -155,42 +147,44 @@ class _GridArray:
     def _unsqueeze(self) -> tuple[slice | None, ...]:
         return (slice(None), *(None if at in self.grid.dropped else slice(None) for at in range(len(self.shape))))
 
-    def _stacked(self, positions: range, place: Place) -> Tensor:
+    def _stacked(self, indices: Sequence[int], place: Place) -> Tensor:
         """Copies of equal-shaped pieces on a new first axis."""
         grid, array, backend = self.grid, self._array, self._backend
-        if positions.start not in self._alike:
-            self._alike = range(positions.start, grid.alike_until(positions.start))
-            self._piece_shape = grid.piece_shape(self.shape, positions.start)
-        group = backend.buffer((len(positions), *self._piece_shape), None, backend.dtype(array), backend.device(array))
-        memory, pieces = backend.host_view(array if self._slabs is None else group), backend.host_view(group)
-        if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
-            self._assign(group, positions, positions.start)
-            return group
-        pieces, team = pieces[self._unsqueeze], place.team(backend)
-        for own, stretch in self._corners.split(positions):
-            if stretch is None:
-                self._assign(group, own, positions.start)
-                continue
-            rows, corners = (
-                slice(own.start - positions.start, own.stop - positions.start),
-                stretch.page.corners[stretch.rows],
-            )
-            if self._slabs is None:
-                compiled.gather(pieces[rows], memory, corners, team)
-            else:
-                _gather_from(self._slabs, pieces[rows], corners, team)
+        if indices[0] not in self._alike:
+            self._alike = range(indices[0], grid.alike_until(indices[0]))
+            self._piece_shape = grid.piece_shape(self.shape, indices[0])
+        group = backend.buffer((len(indices), *self._piece_shape), None, backend.dtype(array), backend.device(array))
+        for members in consecutive(indices):
+            run = range(indices[members.start], indices[members.stop - 1] + 1)
+            self._gather(group if len(run) == len(indices) else group[members], run, place)
         return group
 
-    def _assign(self, group: Tensor, positions: range, first: int) -> None:
-        """Without the compiled loops. Neighbours in a row are copied as one view."""
+    def _gather(self, group: Tensor, indices: range, place: Place) -> None:
+        backend = self._backend
+        memory, pieces = backend.host_view(self._array if self._slabs is None else group), backend.host_view(group)
+        if memory is None or pieces is None or not compiled.can_copy(pieces, memory):
+            self._assign(group, indices, indices.start)
+            return
+        pieces, team = pieces[self._unsqueeze], place.team(backend)
+        for own, stretch in self._corners.split(indices):
+            rows = slice(own.start - indices.start, own.stop - indices.start)
+            if stretch is None:
+                self._assign(group, own, indices.start)
+            elif self._slabs is None:
+                compiled.gather(pieces[rows], memory, stretch.page.corners[stretch.rows], team)
+            else:
+                _gather_from(self._slabs, pieces[rows], stretch.page.corners[stretch.rows], team)
+
+    def _assign(self, group: Tensor, indices: range, first: int) -> None:
+        """Fill the group without the compiled loops. Neighbours in a row are copied as one view."""
         grid, (at, axis) = self.grid, next(reversed(self.grid.axes.items()))
         is_one_array = self._slabs is None or self._slabs.holds_one
         regular = axis.regular if isinstance(axis, WindowAxis) and is_one_array else range(0)
-        for position, many in runs(positions, grid.counts, regular):
-            extents = grid.extents(position)
+        for index, many in runs(indices, grid.counts, regular):
+            extents = grid.extents(index)
             start, size = extents[at][0], extents[at][1] - extents[at][0]
             extents[at] = start, start + (many - 1) * axis.step + size
             box = read_box(self._array, self.shape, extents, grid.padding)
             windows = self._backend.window_view(box, at, size, axis.step)
-            rows = slice(position - first, position - first + many)
+            rows = slice(index - first, index - first + many)
             group[rows] = windows[(slice(None), *grid.squeeze)] if grid.dropped else windows

@@ -91,7 +91,7 @@ class HaloTrack(Track):
             )
 
     def _remedy(self) -> str:
-        """`valid` makes the halo just what the model crops, which would leave a strided model no context."""
+        """Advice for the error. A strided model is not told to use `valid`, which would leave it no context."""
         if self._scale < 1 or 2 * self._returned < self._axis.window - 2 * self._axis.halo:
             return (
                 "Give the model's scale, and its total stride as align. If it has no padding, as a speech encoder has "
@@ -120,7 +120,7 @@ class HaloTrack(Track):
         return int((axis.start(index) + (axis.pad if axis.valid else 0)) * self._scale)
 
     def _last_unmoved(self) -> int:
-        """Of the tiles that have not been moved inward at the end, this has the least to spare."""
+        """Of the tiles that have not been moved inward at the end, the last, whose result has the least to spare."""
         axis = self._axis
         return max(0, bisect_left(range(self.count), axis.start(self.count - 1), key=axis.start) - 1)
 

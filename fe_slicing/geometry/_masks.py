@@ -11,10 +11,10 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import read, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import boxes_of
-from fe_slicing.geometry._footprints import _distinct
+from fe_slicing.geometry._footprints import grid_boxes
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._nested import NestedPlan
-from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
+from fe_slicing.geometry._plan import Plan, Shape, geometry_of, input_shape, levels_of
 
 _SLAB_CELLS = 1 << 24
 _PAGE = 1 << 15  # The pieces that are judged at once. Each takes about 200 bytes meanwhile.
@@ -25,9 +25,9 @@ class Counted(NamedTuple):
 
     Attributes:
         boxes: For each piece and input axis, the start, the stop, and where the piece's array begins.
-        axes: The input axes that those arrays have.
+        axes: The input axes that the pieces' arrays have.
         cut: For each level, the input axes that it cuts.
-        misfit: Why no further level can be placed inside these pieces, if so.
+        misfit: Why no further level can be placed inside these pieces, or None if one can.
     """
 
     boxes: np.ndarray
@@ -37,14 +37,14 @@ class Counted(NamedTuple):
 
 
 def counted(plan: Plan, depth: int, pieces: range = range(1)) -> Counted:
-    """For a range of consecutive pieces, by default the first alone.
+    """The cells that the results of some consecutive pieces count for. By default, only the first piece.
 
     Only the first `depth` levels of a nesting are looked at: a deeper piece counts as its outer one does.
     """
     if not isinstance(plan, NestedPlan):
-        return _of_one_level(plan, pieces)
+        return _counted_in_one_level(plan, pieces)
     outers = range(plan.split(pieces[0])[0], plan.split(pieces[-1])[0] + 1)
-    parts = [  # For each outer piece, those of its inner pieces that are asked for.
+    parts = [  # For each outer piece, the inner pieces that are asked for.
         range(max(pieces.start, own.start) - own.start, min(pieces.stop, own.stop) - own.start)
         for own in map(plan.indices_in, outers)
     ]
@@ -67,21 +67,15 @@ def counted(plan: Plan, depth: int, pieces: range = range(1)) -> Counted:
     return Counted(boxes, [outer.axes[at] for at in first.axes], outer.cut + cut, misfit)
 
 
-def _of_one_level(plan: Plan, pieces: range) -> Counted:
-    shape = input_shape(plan)
-    if (grid := grid_of(plan)) is None:
-        own = boxes_of(plan)
-        axes = plan._fe_kept_axes(plan.piece(0), len(shape) if own.rank is None else own.rank)
-        columns = [table[pieces.start : pieces.stop] for table in (own.starts, own.stops, own.origins)]
-        return Counted(np.stack(columns, -1), axes, [list(own.axes)], own.misfit)
-    boxes = np.zeros((len(pieces), len(shape), 3), np.int64)
-    boxes[..., 1] = shape
-    positions = np.unravel_index(np.arange(pieces.start, pieces.stop), grid.counts)
-    for (at, axis), numbers in zip(grid.axes.items(), positions, strict=True):
-        distinct, choice = _distinct(numbers)
-        boxes[:, at] = np.array([(*axis.counted(number), axis.start(number)) for number in distinct]).take(choice, 0)
-    axes = [at for at in range(len(shape)) if at not in grid.dropped]
-    return Counted(boxes, axes, [list(grid.axes)], None)
+def _counted_in_one_level(plan: Plan, pieces: range) -> Counted:
+    if (grid := grid_of(plan)) is not None:
+        indices = np.arange(pieces.start, pieces.stop)
+        boxes = grid_boxes(grid, indices, 3, lambda axis, n: (*axis.counted(n), axis.start(n)))
+        return Counted(boxes, grid.piece_axes, [list(grid.axes)], None)
+    own = boxes_of(plan)
+    axes = geometry_of(plan).kept_axes(plan.piece(0), len(own.shape) if own.rank is None else own.rank)
+    columns = [table[pieces.start : pieces.stop] for table in (own.starts, own.stops, own.origins)]
+    return Counted(np.stack(columns, -1), axes, [list(own.axes)], own.misfit)
 
 
 def mask_axes(mask: Shape, shape: Shape, choices: Sequence[Sequence[int]]) -> list[int]:
@@ -103,7 +97,7 @@ def stretch(sizes: Shape, lengths: Shape) -> float:
 
 
 def kept_by(mask: Any, plan: Plan, depth: int, axes: Sequence[int], min_share: float) -> np.ndarray:
-    """For each piece, whether the mask touches it in that share of its cells. The mask spans the input's `axes`."""
+    """For each piece, whether the mask touches it and covers `min_share` of it. The mask spans the input's `axes`."""
     kept, lengths = np.empty(len(plan), bool), tuple(input_shape(plan)[at] for at in axes)
     for start in range(0, len(plan), _PAGE):
         boxes = counted(plan, depth, range(len(plan))[start : start + _PAGE]).boxes
@@ -112,33 +106,33 @@ def kept_by(mask: Any, plan: Plan, depth: int, axes: Sequence[int], min_share: f
 
 
 def _touched(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> np.ndarray:
-    """Which boxes the mask touches, in that share of their cells. Both span `lengths`, each at its own resolution."""
+    """`kept_by` for boxes in an input of `lengths`. The mask spans the same input, at its own resolution."""
     sizes = boxes[..., 1] - boxes[..., 0]
     if not (is_real := (sizes > 0).all(1)).any():
         return is_real
-    edges, ends, spans = [], [], list(zip(shape_of(mask), lengths, strict=True))
-    for at, (size, length) in enumerate(spans):  # An end lies `distinct / length` cells into the mask.
+    edges, ends, choices, spans = [], [], [], list(zip(shape_of(mask), lengths, strict=True))
+    for at, (size, length) in enumerate(spans):
+        # A box's end lies `distinct / length` cells into the mask, between the edges numbered `below` and `above`.
         distinct, choice = np.unique(boxes[:, at, :2] * size, return_inverse=True)
-        edges.append(np.unique(np.r_[distinct // length, -(-distinct // length)]))
-        ends.append((distinct, choice.reshape(-1, 2)))
-    table, touched = _summed(mask, edges), []
-    for own, (distinct, choice), (_, length) in zip(edges, ends, spans, strict=True):
-        low, high = np.searchsorted(own, [distinct // length, -(-distinct // length)])
-        touched.append((low[choice[:, 0]], high[choice[:, 1]]))
+        own, numbers = np.unique(np.r_[distinct // length, -(-distinct // length)], return_inverse=True)
+        edges.append(own)
+        ends.append((*numbers.reshape(2, -1), distinct % length / length))
+        choices.append(choice.reshape(-1, 2).T)
+    table = _summed(mask, edges)
+    touched = [(below[starts], above[stops]) for (below, above, _), (starts, stops) in zip(ends, choices, strict=True)]
     kept = (_within(table, touched) > 0) & is_real
     if not min_share:
         return kept
-    # Within one cell of the mask, the sums grow in proportion.
-    for at, (own, (distinct, _), (_, length)) in enumerate(zip(edges, ends, spans, strict=True)):
-        low, high = (table.take(np.searchsorted(own, n), at) for n in (distinct // length, -(-distinct // length)))
-        table = low + (high - low) * (distinct % length / length).reshape(-1, *[1] * (len(spans) - at - 1))
+    for at, (below, above, fraction) in enumerate(ends):  # Within one cell of the mask, the sums grow linearly.
+        low, high = table.take(below, at), table.take(above, at)
+        table = low + (high - low) * fraction.reshape(-1, *[1] * (len(spans) - at - 1))
     area = sizes.prod(1, float) * math.prod(size / length for size, length in spans)
     rounding = 2 ** len(spans) * np.finfo(float).eps * (table.max() + area)
-    return kept & (_within(table, [choice.T for _, choice in ends]) >= min_share * area - rounding)
+    return kept & (_within(table, choices) >= min_share * area - rounding)
 
 
 def _summed(mask: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
-    """For each corner of the edges, how many cells between the first corner and it are inside.
+    """A summed-area table: for each crossing of the edges, the mask's true cells between it and the first crossing.
 
     Only the part of the mask that the edges enclose is read, slab by slab.
     """

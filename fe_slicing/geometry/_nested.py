@@ -1,8 +1,8 @@
-"""One slicer inside another: the plan, and its reader."""
+"""The plan of one slicer inside another, and what a piece needs and sees through all the levels."""
 
 import itertools
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,31 @@ from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
-from fe_slicing.geometry._parts import Block
+from fe_slicing.geometry._grid import grid_of
+from fe_slicing.geometry._parts import Region
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import MOST_PIECES, Plan, Shape, check_count, input_shape, levels_of
+from fe_slicing.geometry._plan import (
+    MOST_PIECES,
+    BuiltInPlan,
+    Plan,
+    Shape,
+    check_count,
+    geometry_of,
+    input_shape,
+    levels_of,
+)
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 
 # Opens one level's reader on a batch, with a plan that was made earlier or else a new one.
 Opener = Callable[[Data, ReadOptions, Plan | None], Reader]
 
 
-class NestedPlan(Plan):
-    """`inner` holds a plan for each piece of `outer`. `cuts_twice` says that both cut the first key."""
+class NestedPlan(BuiltInPlan):
+    """`inner` holds a plan for each piece of `outer`. `cuts_twice` says that both levels cut the first key."""
 
     def __init__(self, outer: Plan, inner: list[Plan], cuts_twice: bool) -> None:
         self.outer, self.inner, self.cuts_twice = outer, inner, cuts_twice
-        self._fe_shape = outer._fe_shape
+        self.shape = input_shape(outer)
         self._starts = list(itertools.accumulate(map(len, inner), initial=0))
 
     def __len__(self) -> int:
@@ -36,10 +46,6 @@ class NestedPlan(Plan):
 
     def indices_in(self, outer: int) -> range:
         return range(self._starts[outer], self._starts[outer + 1])
-
-    def any_in(self, flags: np.ndarray) -> np.ndarray:
-        """From a flag for each piece, one for each outer piece."""
-        return np.logical_or.reduceat(flags, self._starts[:-1])
 
     def split(self, index: int) -> tuple[int, int]:
         """The outer piece that a piece belongs to, and its index there."""
@@ -64,55 +70,57 @@ class NestedPlan(Plan):
 
     def piece(self, index: int) -> Piece:
         outer, inner = self.split(index)
-        piece = self.placed(outer, self.inner[outer].piece(inner)) if self.cuts_twice else self.outer.piece(outer)
+        piece = self.in_whole(outer, self.inner[outer].piece(inner)) if self.cuts_twice else self.outer.piece(outer)
         return replace(piece, index=self._starts[outer] + inner)
 
-    def placed(self, outer: int, piece: Piece) -> Piece:
+    def in_whole(self, outer: int, piece: Piece) -> Piece:
         """A piece of the inner plan at `outer`, in this plan's coordinates."""
-        return self.outer._fe_placed(outer, piece) if self.cuts_twice else piece
+        return geometry_of(self.outer).placed(outer, piece) if self.cuts_twice else piece
 
     def weight(self, index: int) -> float:
         outer, inner = self.split(index)
         plan = self.inner[outer]
-        return self.outer.weight(outer) / (plan._fe_whole_weight or 1) * plan.weight(inner)
+        return self.outer.weight(outer) / (geometry_of(plan).whole_weight or 1) * plan.weight(inner)
 
     @property
-    def _fe_whole_weight(self) -> float:
-        return self.outer._fe_whole_weight
+    def whole_weight(self) -> float:
+        return geometry_of(self.outer).whole_weight
 
-    def _fe_placed(self, index: int, inner: Piece) -> Piece:
+    def placed(self, index: int, inner: Piece) -> Piece:
         outer, middle = self.split(index)
-        return self.outer._fe_placed(outer, self.inner[outer]._fe_placed(middle, inner) if self.cuts_twice else inner)
+        in_outer = geometry_of(self.inner[outer]).placed(middle, inner) if self.cuts_twice else inner
+        return geometry_of(self.outer).placed(outer, in_outer)
 
-    def _fe_padded_shape(self, index: int) -> Shape:
+    def padded_shape(self, index: int) -> Shape:
         outer, inner = self.split(index)
         if not self.cuts_twice:
-            return self.outer._fe_padded_shape(outer)
-        return self.outer._fe_on_input_axes(outer, self.inner[outer]._fe_padded_shape(inner))
+            return geometry_of(self.outer).padded_shape(outer)
+        return geometry_of(self.outer).on_input_axes(outer, geometry_of(self.inner[outer]).padded_shape(inner))
 
-    def _fe_levels(self, index: int) -> list[tuple[Plan, int]]:
+    def levels(self, index: int) -> list[tuple[Plan, int]]:
         outer, inner = self.split(index)
-        return [*self.outer._fe_levels(outer), *self.inner[outer]._fe_levels(inner)]
+        return levels_of(self.outer, outer) + levels_of(self.inner[outer], inner)
 
-    def _fe_plans(self) -> list[list[Plan]]:
-        inner = [plan._fe_plans() for plan in {id(plan): plan for plan in self.inner}.values()]
-        return [*self.outer._fe_plans(), *(list(itertools.chain(*level)) for level in zip(*inner, strict=True))]
+    def plans(self) -> list[list[Plan]]:
+        inner = [geometry_of(plan).plans() for plan in {id(plan): plan for plan in self.inner}.values()]
+        return geometry_of(self.outer).plans() + [list(itertools.chain(*level)) for level in zip(*inner, strict=True)]
 
-    def _fe_summary(self) -> str:
-        return f"{super()._fe_summary()}: {self.outer._fe_summary()}, the first cut into {self.inner[0]._fe_summary()}"
+    def summary(self) -> str:
+        outer, inner = (geometry_of(plan).summary() for plan in (self.outer, self.inner[0]))
+        return f"{super().summary()}: {outer}, the first cut into {inner}"
 
 
 class NestedReader(Reader):
-    """Reads one outer piece at a time, and the inner pieces of that.
+    """Reads one outer piece at a time, and then its inner pieces.
 
     Args:
-        name: The slicer's, for errors.
+        name: The slicer's name, for errors.
         open_outer: Opens the outer level's reader.
-        open_inner: Opens the inner level's, on a batch that holds one outer piece.
+        open_inner: Opens the inner level's reader, on a batch that holds one outer piece.
         data: The keys that either level cuts.
         batch: All keys.
         options: How to read them.
-        plan: One that was made earlier for this batch.
+        plan: A plan that was made earlier for this batch, or None to make one.
         is_planned: Whether the inner level can plan without cutting. If not, it cuts each outer piece twice.
     """
 
@@ -129,17 +137,14 @@ class NestedReader(Reader):
         plan: Any,
         is_planned: bool,
     ) -> None:
-        self.name, self.data, self._batch, self._blocks = name, data, batch, options.blocks
+        self.name, self.data, self._batch, self._options = name, data, batch, options
         self._open_inner, self._is_planned = open_inner, is_planned
-        depth = 0 if plan is None else len(levels_of(plan.outer))
-        self._options = replace(options, blocks=options.blocks[depth:])
-        outer_options = replace(options, lazily=True, blocks=options.blocks[:depth])
-        self._outer = open_outer(batch, outer_options, None if plan is None else plan.outer)
+        self._outer = open_outer(batch, replace(options, lazily=True), None if plan is None else plan.outer)
         self.plan = self._surveyed() if plan is None else plan
-        self.count = len(indices_in(self.plan, options.blocks))
+        self.count = len(self.plan)
 
     def _surveyed(self) -> NestedPlan:
-        """Plan every outer piece before the model runs. Equal shapes share a plan that depends on nothing else."""
+        """Plan every outer piece before the model runs. If a plan depends only on shapes, equal pieces share it."""
         plans: list[Plan] = []
         shared: dict[Any, Plan] = {}
         total = 0
@@ -164,7 +169,8 @@ class NestedReader(Reader):
 
         def on_read() -> None:
             looked.append("data")
-            options.on_read()
+            if options.on_read is not None:
+                options.on_read()
 
         watched = replace(options, bound_for=None, seed=seed, on_read=on_read)
         self._inner = self._open_inner({**self._batch, **piece}, watched, None)
@@ -177,22 +183,23 @@ class NestedReader(Reader):
             blame(error, self.name)
             raise
 
-    def indices(self, positions: range) -> Sequence[int]:
-        return indices_in(self.plan, self._blocks)[positions.start : positions.stop]
-
-    def pieces(self, kept: np.ndarray | None = None) -> Iterator[tuple[int, Data, bool]]:
-        for outer, piece, is_outer_skipped in self._outer.pieces(None if kept is None else self.plan.any_in(kept)):
+    def pieces(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Data, bool]]:
+        if not (indices := range(self.count) if indices is None else indices):
+            return
+        outers: Sequence[int] = range(self.plan.split(indices[0])[0], self.plan.split(indices[-1])[0] + 1)
+        if not isinstance(indices, range):
+            outers = np.unique(self.plan.split_all(np.array(indices))[0]).tolist()
+        for outer, piece, is_outer_skipped in self._outer.pieces(outers):
             self._inner = inner = self._opened(outer, piece)
-            first = self.plan.indices_in(outer).start
+            span = self.plan.indices_in(outer)
+            own = indices[bisect_left(indices, span.start) : bisect_left(indices, span.stop)]
             passed = {
                 key: value if self._options.lazily else nest.map_leaves(in_memory, value)
                 for key, value in piece.items()
                 if key not in inner.data
             }
-            for index, data, is_skipped in inner.pieces(
-                None if kept is None else kept[first : first + len(inner.plan)]
-            ):
-                yield first + index, {**passed, **data}, is_outer_skipped or is_skipped
+            for index, data, is_skipped in inner.pieces(_shifted(own, -span.start)):
+                yield span.start + index, {**passed, **data}, is_outer_skipped or is_skipped
 
     def _opened(self, outer: int, piece: Data) -> Reader:
         batch, plan = {**self._batch, **piece}, self.plan.inner[outer]
@@ -204,11 +211,11 @@ class NestedReader(Reader):
                 f"{inner.name} cut one piece into {len(plan)} and then into {inner.count}. "
                 "Inside a NestedSlicer, the number of pieces must be repeatable."
             )
-        self.plan.inner[outer] = inner.plan  # Its merger goes by the cut that the model sees.
+        self.plan.inner[outer] = inner.plan  # The merger must use the plan of the pieces that the model gets.
         return inner
 
     def must_merge_after(self, index: int) -> bool:
-        """A plugin that cannot plan may keep the shape of what it last cut, and needs it to merge those pieces."""
+        """A plugin without `_plan` may remember only its last cut, so those pieces must be merged before the next."""
         outer, inner = self.plan.split(index)
         is_last = inner == len(self.plan.inner[outer]) - 1
         if self._is_planned:
@@ -228,50 +235,87 @@ def cutting_levels(plan: Plan, index: int) -> Iterator[tuple[Plan, Piece, Sequen
 
     Each comes with its own piece, and with the input's axis for each axis of the array that it cuts.
     """
-    axes: Sequence[int] = range(len(input_shape(plan)))
-    outer: tuple[Plan, Piece] | None = None
-    for level, number in _levels_that_cut(plan, index):
-        piece = level.piece(number)
-        if outer is not None:
-            axes = [axes[at] for at in outer[0]._fe_kept_axes(outer[1], len(piece.window))]
-        yield level, piece, axes
-        outer = level, piece
-
-
-def _levels_that_cut(plan: Plan, index: int) -> list[tuple[Plan, int]]:
     if not isinstance(plan, NestedPlan):
-        return [(plan, index)]
+        yield plan, plan.piece(index), range(len(input_shape(plan)))
+        return
     outer, inner = plan.split(index)
-    levels = _levels_that_cut(plan.outer, outer)
-    return levels + _levels_that_cut(plan.inner[outer], inner) if plan.cuts_twice else levels
+    for level, piece, axes in cutting_levels(plan.outer, outer):
+        yield level, piece, axes
+    if plan.cuts_twice:
+        kept = [axes[at] for at in geometry_of(level).kept_axes(piece, len(input_shape(plan.inner[outer])))]
+        for level, piece, axes in cutting_levels(plan.inner[outer], inner):
+            yield level, piece, [kept[at] for at in axes]
 
 
-def indices_in(plan: Plan, blocks: Sequence[Block]) -> Sequence[int]:
-    """The pieces that a block needs."""
-    if not any(block.owned for block in blocks):
+def _shifted(indices: Sequence[int], by: int) -> Sequence[int]:
+    return range(indices.start + by, indices.stop + by) if isinstance(indices, range) else [n + by for n in indices]
+
+
+def touching(plan: Plan, region: Region) -> Sequence[int]:
+    """The indices of the pieces that a region needs, in order."""
+    if not any(level.owned for level in region):
         return range(len(plan))
     if not isinstance(plan, NestedPlan):
-        part = tiling_of(plan).restricted(blocks[0])
-        return list(map(part.index_of, range(len(part))))
+        return tiling_of(plan).restricted(region[0]).needed
     depth, inner = len(levels_of(plan.outer)), dict[int, Sequence[int]]()
-    found: list[int] = []
-    for outer in indices_in(plan.outer, blocks[:depth]):
+    parts = []
+    for outer in touching(plan.outer, region[:depth]):
         if id(own := plan.inner[outer]) not in inner:
-            inner[id(own)] = indices_in(own, blocks[depth:])
-        found += map(plan.indices_in(outer).__getitem__, inner[id(own)])
-    return found
+            inner[id(own)] = touching(own, region[depth:])
+        parts.append(_shifted(inner[id(own)], plan.indices_in(outer).start))
+    if parts and all(parts) and parts[-1][-1] - parts[0][0] < sum(map(len, parts)):
+        return range(parts[0][0], parts[-1][-1] + 1)
+    return list(itertools.chain(*parts))
 
 
-def block_window(plan: Plan, blocks: Sequence[Block]) -> Window:
-    """The cells of the plan's input that a block stands for. Only chunks have levels inside them that are divided."""
+def cells_in(plan: Plan, region: Region) -> Window:
+    """The cells of the plan's input that a region stands for. An inner level is divided only inside chunks."""
     window = [slice(0, length) for length in input_shape(plan)]
     axes = list(range(len(window)))
     for depth, (level, _) in enumerate(levels_of(plan)):
-        if not any(block.owned for block in blocks[depth:]):
+        if not any(own.owned for own in region[depth:]):
             break
         tiling = tiling_of(level)
         for number, (at, axis) in enumerate(tiling.axes.items()):
-            if number in blocks[depth].owned:
-                window[axes[at]] = slice(*blocks[depth].cells(number, axis))
+            if number in region[depth].owned:
+                window[axes[at]] = slice(*region[depth].cells(number, axis))
         axes = [axis for at, axis in enumerate(axes) if at not in tiling.dropped]
     return tuple(window)
+
+
+def halos_of(plan: Plan) -> dict[int, int]:
+    """For each axis of the input that is cut into tiles with halos, the smallest halo of any level."""
+    halos: dict[int, int] = {}
+    for level, _, input_axes in cutting_levels(plan, 0):
+        if (grid := grid_of(level)) is not None and grid.has_halos:
+            for at, axis in zip(grid.axes, grid.whole_axes, strict=True):
+                halos[input_axes[at]] = min(axis.halo, halos.get(input_axes[at], axis.halo))
+    return halos
+
+
+def wrapped_cells(plan: Plan, index: int, axes: Collection[int]) -> dict[int, range]:
+    """See `MergeContext.wrapped`."""
+    if not any(grid.wraps for level, _ in levels_of(plan, index) if (grid := grid_of(level)) is not None):
+        return {}
+    shape, wrapping = input_shape(plan), set()
+    held, origins = [range(length) for length in shape], [0] * len(shape)
+    for level, piece, input_axes in cutting_levels(plan, index):
+        grid = grid_of(level)
+        for at in (at for at in piece.axes if input_axes[at] in axes):
+            axis = input_axes[at]
+            start, stop = (origins[axis] + edge for edge in (piece.window[at].start, piece.window[at].stop))
+            cells = range(max(start, held[axis].start), min(stop, held[axis].stop))
+            origins[axis] += piece.origin[at]
+            if grid is not None and grid.padding.modes[at] == "wrap":
+                length = geometry_of(level).padded_shape(piece.index)[at]
+                if held[axis] == range(shape[axis]) == range(grid.shape[at]):
+                    cells = range(origins[axis], origins[axis] + length)
+                    wrapping.add(axis)
+                elif length > stop - start:
+                    raise SlicingError(
+                        f"an inner slicer has pad_mode='wrap' on axis {axis}, so it joins the two ends of an outer "
+                        "piece, and would fuse objects that are far apart. Give the inner slicer another pad_mode. If "
+                        "the input itself wraps around, give pad_mode='wrap' to the outermost slicer that cuts it."
+                    )
+            held[axis] = cells
+    return {axis: held[axis] for axis in sorted(wrapping)}

@@ -43,7 +43,7 @@ def read_box(array: Any, shape: Shape, extents: Extents, padding: Padding) -> Te
 
 
 def _wrapped(array: Any, shape: Shape, extents: Extents, padding: Padding, axis: int) -> Tensor:
-    """In parts, so that what lies between the two ends is not read."""
+    """Read a box that wraps around in parts, so that the cells between the two ends are not read."""
     (start, stop), length = extents[axis], shape[axis]
     edges = [start, *range(start - start % length + length, stop, length), stop]
     spans = ((low % length, low % length + high - low) for low, high in itertools.pairwise(edges))
@@ -51,14 +51,8 @@ def _wrapped(array: Any, shape: Shape, extents: Extents, padding: Padding, axis:
     return backend_of(parts[0]).concat(parts, axis)
 
 
-def cells_read(start: int, stop: int, length: int, mode: str) -> slice:
-    """The real cells that `read_box` needs for an extent. A mirror may reach back beyond its start."""
-    cells = _sources(np.r_[start:0, max(start, 0), min(stop, length) - 1, length:stop], length, mode)
-    return slice(int(cells.min()), int(cells.max()) + 1)
-
-
 def _sources(cells: np.ndarray, length: int, mode: str) -> np.ndarray:
-    """The real cell behind each cell."""
+    """For each cell of a padded axis, the real cell that it is copied from."""
     if mode != "mirror" or length == 1:
         return cells.clip(0, length - 1)
     folded = cells % (2 * length - 2)

@@ -1,7 +1,7 @@
-"""Parts of axes and tracks, with which one block of an output is computed on its own.
+"""Regions of an output, and the parts of its tracks that lie in one.
 
-A block owns a range of piece indices on an axis, and with it the output cells from `start * step` to
-`stop * step`. It runs those pieces, and every neighbour that reaches into those cells.
+Along a cut axis, a region *owns* a range of pieces, and with it the output cells from `start * step` to `stop * step`.
+It *needs* those pieces, and every neighbour that reaches into those cells.
 """
 
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
-    """One block of `store`, for one level of a nesting.
+class LevelRegion:
+    """A region, as one level of a nesting sees it.
 
     Attributes:
         level: The level's depth.
-        owned: By the number of a cut axis, the pieces along it that the block owns. Other axes are whole.
+        owned: By the number of a cut axis, the pieces along it that the region owns. Other axes are whole.
         overlaps: Whether neighbouring pieces may count for its cells.
     """
 
@@ -38,45 +38,17 @@ class Block:
         return owned_cells(self.owned.get(number, range(axis.count)), axis.count, axis.step, axis.length)
 
 
-@dataclass(frozen=True)
-class AxisPart:
-    """The pieces of an input axis that a block needs, numbered from 0."""
-
-    whole: Any
-    needed: range
-
-    @property
-    def count(self) -> int:
-        return len(self.needed)
-
-    @property
-    def length(self) -> int:
-        return self.whole.length
-
-    @property
-    def step(self) -> int:
-        return self.whole.step
-
-    def start(self, index: int) -> int:
-        return self.whole.start(self.needed[index])
-
-    def size(self, index: int) -> int:
-        return self.whole.size(self.needed[index])
-
-    def core(self, index: int) -> tuple[int, int]:
-        return self.whole.core(self.needed[index])
-
-    def counted(self, index: int) -> tuple[int, int]:
-        return self.whole.counted(self.needed[index])
+Region = tuple[LevelRegion, ...]  # A box of output cells, with an entry for each level. () is the whole output.
 
 
 class TrackPart(Track):
-    """A block's pieces on an output axis, in its own cells. They keep the weights that they have in the whole."""
+    """A region's pieces on an output axis, counted from the region's start. Their weights do not change."""
 
     def __init__(self, whole: Track, part: Part) -> None:
         self.whole, self.first = whole, part.needed.start
         self._start, self._stop = owned_cells(part.owned, whole.count, whole.step, whole.length)
         self.count, self.length, self.step = len(part.needed), self._stop - self._start, whole.step
+        self.has_gaps, self.depth = whole.has_gaps, whole.depth
 
     def size(self, index: int) -> int:
         return self.whole.size(self.first + index)
@@ -90,17 +62,9 @@ class TrackPart(Track):
     def windows(self) -> Any:
         return self.whole.windows
 
-    @property
-    def has_gaps(self) -> bool:
-        return self.whole.has_gaps
-
-    @property
-    def depth(self) -> int:
-        return self.whole.depth
-
 
 class Placement(NamedTuple):
-    """What a merger found out about one level of a block's output.
+    """What a merger found out about one level of the output.
 
     Attributes:
         level: The level's depth in its nesting.

@@ -10,7 +10,7 @@ from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import is_array, shape_of
 from fe_slicing.geometry._padding import Padding, read_box
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, Shape
+from fe_slicing.geometry._plan import BuiltInPlan, Shape
 
 
 def random_starts(
@@ -26,13 +26,13 @@ def random_starts(
     return rng.integers(lows, highs, endpoint=True)
 
 
-class PatchPlan(Plan):
+class PatchPlan(BuiltInPlan):
     """Windows of one size, padded with zeros where an axis is shorter. A negative axis counts from each array's end."""
 
-    _fe_cuts_any_framework = True
+    cuts_any_framework = True
 
     def __init__(self, shape: Shape, sizes: Mapping[int, int], starts: np.ndarray) -> None:
-        self._fe_shape, self._shape, self._sizes, self._starts = shape, shape, sizes, starts.tolist()
+        self.shape, self._sizes, self._starts = shape, sizes, starts.tolist()
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -42,11 +42,10 @@ class PatchPlan(Plan):
         return {at % rank: (start, start + size) for (at, size), start in pairs}
 
     def window(self, index: int) -> Window:
-        extents = self._extents(index, len(self._shape))
-        return tuple(
-            slice(*slice(*extents.get(at, (0, n))).indices(n)[:2]) if n else slice(0, n)
-            for at, n in enumerate(self._shape)
-        )
+        window = [slice(0, length) for length in self.shape]
+        for at, (start, stop) in self._extents(index, len(window)).items():
+            window[at] = slice(start, min(stop, self.shape[at]))
+        return tuple(window)
 
     def cut(self, array: Any, index: int) -> Tensor:
         if not is_array(array):
@@ -62,9 +61,9 @@ class PatchPlan(Plan):
     def weight(self, index: int) -> float:
         return 1.0
 
-    def _fe_padded_shape(self, index: int) -> Shape:
-        sizes = {at % len(self._shape): size for at, size in self._sizes.items()}
-        return tuple(sizes.get(at, length) for at, length in enumerate(self._shape))
+    def padded_shape(self, index: int) -> Shape:
+        sizes = {at % len(self.shape): size for at, size in self._sizes.items()}
+        return tuple(sizes.get(at, length) for at, length in enumerate(self.shape))
 
-    def _fe_summary(self) -> str:
-        return f"{super()._fe_summary()} of shape {self._fe_padded_shape(0)} at random in {self._shape}"
+    def summary(self) -> str:
+        return f"{super().summary()} of shape {self.padded_shape(0)} at random in {self.shape}"

@@ -51,7 +51,7 @@ def flipped_axes(piece: Piece) -> list[int]:
 
 
 def border(one: tuple[int, int], following: tuple[int, int]) -> int:
-    """The first cell that is nearer to the centre of the following window. Each is a start and a stop."""
+    """The first cell that is nearer to the centre of the following window. A window is a start and a stop."""
     middle = (sum(one) + sum(following) + 2) // 4
     return min(max(middle, following[0]), one[1])
 
@@ -59,7 +59,7 @@ def border(one: tuple[int, int], following: tuple[int, int]) -> int:
 def placed(outer: Piece, kept: Sequence[int], inner: Piece) -> Piece:
     """A piece that was cut from `outer`, in the coordinates of the input of `outer`.
 
-    `kept` gives, for each axis of the array that `inner` was cut from, the axis of that input.
+    `kept` gives, for each axis of the array that `inner` was cut from, the matching axis of the input.
     """
     window, origin, core = list(outer.window), list(outer.origin), list(outer.core)
     for axis in inner.axes:
@@ -73,7 +73,7 @@ def placed(outer: Piece, kept: Sequence[int], inner: Piece) -> Piece:
 
 
 def _moved(part: slice, origin: int, step: int, bounds: slice) -> slice:
-    """Those of the cells `origin + step * part` that lie within `bounds`."""
+    """The cells `origin + step * part`, clipped to `bounds`."""
     cells, limits = as_range(part), as_range(bounds)
     cells = range(origin + cells.start * step, origin + cells.stop * step, cells.step * step)[:: 1 if step > 0 else -1]
     if inside := cells[bisect_left(cells, limits.start) : bisect_left(cells, limits.stop)]:

@@ -1,4 +1,4 @@
-"""The plan interface."""
+"""The plan interface, and what the library works out about any plan."""
 
 import copy
 import itertools
@@ -19,7 +19,6 @@ from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slic
 Shape = tuple[int, ...]
 MOST_PIECES = 100_000_000
 _MOST_PADDING = 500_000_000
-_CACHED = ("_fe_spans", "_fe_axes", "_fe_weighed_axes", "_fe_cores", "_fe_whole_weight", "_fe_boxes")
 
 
 def check_count(count: int) -> None:
@@ -30,7 +29,7 @@ def check_count(count: int) -> None:
 
 
 def check_padding(piece: Sequence[int], whole: Sequence[int | None]) -> None:
-    """For a piece's lengths on the cut axes, and the input's."""
+    """Refuse a piece that is nearly all padding. Both arguments are lengths on the cut axes."""
     real = math.prod(min(size, length or size) for size, length in zip(piece, whole, strict=True))
     if math.prod(piece) - real > _MOST_PADDING:
         raise SlicingError(
@@ -49,7 +48,7 @@ class PlanContext:
 
     Attributes:
         shapes: The shape of every array to cut, under a label that names its key.
-        shape: The first of those.
+        shape: The shape of the first array.
         keys: The keys to cut.
         rng: A NumPy generator for a random plan. It follows `np.random.seed`, is new for each batch, and starts
             alike for slicers that run side by side.
@@ -74,14 +73,14 @@ class PlanContext:
         return np.random.default_rng(self._seed())
 
     def read(self, key: Key) -> Any:
-        """The whole value of any key of the batch, as read-only NumPy. Inside a nesting, that of the outer piece."""
+        """The whole value of any key of the batch, as read-only NumPy. In a nesting, only the outer piece of it."""
         if self._read is None:
             raise SlicingError(f"the key {key!r} cannot be read, since there is no batch here. Cut one first.")
         return self._read(key)
 
 
 def note_own_draws(context: PlanContext) -> None:
-    """For a plan that is random without `rng`, so that it is neither traced nor shared by equal pieces."""
+    """Record that a plan is random without using `rng`, so that it is neither traced nor shared by equal pieces."""
     context._on_draw()
 
 
@@ -100,11 +99,6 @@ class Plan(ABC):
         [(slice(0, 2, None),), (slice(2, 5, None),)]
     """
 
-    _fe_shape: Shape | None = None  # The shape of the first array to cut. `make_plan` sets it.
-    _fe_grid: Any = None  # The plan as a GridPlan, if it is one.
-    _fe_kept: np.ndarray | None = None  # For each piece, whether the masks keep it.
-    _fe_cuts_any_framework = False  # If not, a Network converts arrays to the model's before `cut` gets them.
-
     @abstractmethod
     def __len__(self) -> int:
         """The number of pieces."""
@@ -115,32 +109,31 @@ class Plan(ABC):
 
     def cut(self, array: Any, index: int) -> Any:
         """Piece `index` of `array`. It may be a view."""
-        window, shape = self.window(index), self._fe_shape
+        window, shape = self.window(index), self._fe_geometry.shape
         if shape is not None and shape_of(array) != shape and _are_slices(window):
             # An axis that no window cuts stays whole in every array, though another may have more channels.
             uncut = {at for at, length in enumerate(shape) if window[at : at + 1] == (slice(0, length),)}
-            uncut = uncut and uncut - set(self._fe_axes)
+            uncut = uncut and uncut - set(self._fe_geometry.cut_axes)
             window = tuple(slice(None) if at in uncut else part for at, part in enumerate(window))
         return array[window]
 
     def piece(self, index: int) -> Piece:
         """Where piece `index` lies.
 
-        By default its origin is its window's first cell. Where the windows form a grid, its core is the cells
-        nearest to its centre; otherwise its whole window, and if those overlap, reading it is refused.
-        Where a Piece cannot describe the cells, as for a
-        permutation, raise SlicingError here.
+        By default its origin is its window's first cell. If the windows form a grid, its core is the cells nearest
+        to its centre. Otherwise its core is its whole window, and a merger cannot read the core if windows overlap.
+        Raise SlicingError here if a Piece cannot describe the cells, as for a permutation.
         """
-        index = range(len(self))[index]
-        cells = self._fe_cells(index)
+        index, geometry = range(len(self))[index], self._fe_geometry
+        cells = geometry.cells(index)
         window = tuple(map(as_slice, cells))
-        core = tuple(self._fe_cores.get((at, own), window[at]) for at, own in enumerate(cells))
-        return Piece(index, self._fe_axes, window, tuple(own.start for own in cells), core)
+        core = tuple(geometry.cores.get((at, own), window[at]) for at, own in enumerate(cells))
+        return Piece(index, geometry.cut_axes, window, tuple(own.start for own in cells), core)
 
     def weight(self, index: int) -> float:
         """How much piece `index` counts in a mean: by default, in proportion to the cells in its window."""
-        cells = self._fe_cells(index)
-        return math.prod(len(cells[at]) for at in self._fe_weighed_axes if len(cells[at]) < UNKNOWN // 2)
+        cells, axes = self._fe_geometry.cells(index), self._fe_geometry.weighed_axes
+        return math.prod(len(cells[at]) for at in axes if len(cells[at]) < UNKNOWN // 2)
 
     @property
     def windows(self) -> Sequence[Window]:
@@ -150,66 +143,83 @@ class Plan(ABC):
     @property
     def kept(self) -> Sequence[int]:
         """The indices of the pieces that no mask leaves out."""
-        return range(len(self)) if self._fe_kept is None else np.flatnonzero(self._fe_kept).tolist()
+        flags = self._fe_geometry.kept_flags
+        return range(len(self)) if flags is None else np.flatnonzero(flags).tolist()
 
     def __repr__(self) -> str:
         return f"<Plan: {summary_of(self)}>"
 
-    # The rest is the library's own. The prefix keeps it clear of a subclass's names.
+    @cached_property
+    def _fe_geometry(self) -> "Geometry":
+        return Geometry(self, None)
 
-    def _fe_summary(self) -> str:
-        return f"{len(self):,} piece{'s' * (len(self) != 1)}"
 
-    def _fe_for_shape(self, shape: Shape) -> Self:
-        """This plan, knowing its input's shape. A slicer may return one plan for batches of several shapes."""
-        own = self if self._fe_shape in (None, shape) else copy.copy(self)
-        for name in _CACHED:
-            vars(own).pop(name, None)
-        vars(own)["_fe_shape"] = shape
-        return own
+class Geometry:
+    """What the library needs to know about a plan, worked out from the plan's windows.
 
-    def _fe_cells(self, index: int) -> list[range]:
+    It is a separate object so that its names cannot clash with those of a user's subclass of Plan.
+
+    Attributes:
+        shape: The shape of the first array that the plan cuts, or None before it has cut anything.
+        grid: The plan as a GridPlan, if it is one.
+        boxes: The plan as a table of boxes, once `boxes_of` has made the table.
+        kept_flags: For each piece, whether the masks keep it; or None if there is no mask.
+        cuts_any_framework: Whether `cut` takes any array. If not, a Network first converts the array for it.
+    """
+
+    grid: Any = None
+    boxes: Any = None
+    kept_flags: np.ndarray | None = None
+    cuts_any_framework = False
+
+    def __init__(self, plan: Plan, shape: Shape | None) -> None:
+        self.plan, self.shape = plan, shape
+
+    def summary(self) -> str:
+        return f"{len(self.plan):,} piece{'s' * (len(self.plan) != 1)}"
+
+    def cells(self, index: int) -> list[range]:
         """The window, with a range for each axis."""
-        window = self.window(index)
-        shape = self._fe_shape or (None,) * len(window if isinstance(window, tuple) else [window])
+        window = self.plan.window(index)
+        shape = self.shape or (None,) * len(window if isinstance(window, tuple) else [window])
         try:
             found = cells_of(window, tuple(UNKNOWN if length is None else length for length in shape))
         except (TypeError, ValueError, IndexError):
             raise SlicingError(
-                f"{type(self).__name__} does not say where piece {index} lies: its window {window!r} is not a slice "
-                f"for each axis of shape {shape}. Return slices, or override `piece` and `weight`."
+                f"{type(self.plan).__name__} does not say where piece {index} lies: its window {window!r} is not a "
+                f"slice for each axis of shape {shape}. Return slices, or override `piece` and `weight`."
             ) from None
         return [range(cells, cells + 1) if isinstance(cells, int) else cells for cells in found]
 
     @cached_property
-    def _fe_spans(self) -> list[set[range]]:
+    def spans(self) -> list[set[range]]:
         """For each axis, the distinct extents that windows have on it."""
-        spans: list[set[range]] = [set() for _ in self._fe_cells(0)]
-        for index in range(len(self)):
-            for found, cells in zip(spans, self._fe_cells(index), strict=False):
+        spans: list[set[range]] = [set() for _ in self.cells(0)]
+        for index in range(len(self.plan)):
+            for found, cells in zip(spans, self.cells(index), strict=False):
                 found.add(cells)
         return spans
 
     @cached_property
-    def _fe_axes(self) -> tuple[int, ...]:
-        lengths = itertools.chain(self._fe_shape or (), itertools.repeat(None))
-        pairs = enumerate(zip(self._fe_spans, lengths, strict=False))
+    def cut_axes(self) -> tuple[int, ...]:
+        lengths = itertools.chain(self.shape or (), itertools.repeat(None))
+        pairs = enumerate(zip(self.spans, lengths, strict=False))
         return tuple(at for at, (spans, n) in pairs if spans != {range(UNKNOWN if n is None else n)})
 
     @cached_property
-    def _fe_weighed_axes(self) -> set[int]:
-        window = self.window(0)
+    def weighed_axes(self) -> set[int]:
+        window = self.plan.window(0)
         bounded = [at for at, part in enumerate(window) if part.stop is not None] if _are_slices(window) else []
-        return {*self._fe_axes, *bounded}
+        return {*self.cut_axes, *bounded}
 
     @cached_property
-    def _fe_cores(self) -> dict[tuple[int, range], slice]:
+    def cores(self) -> dict[tuple[int, range], slice]:
         """The core for each axis and extent, if the windows form a grid."""
-        spans = self._fe_spans
-        if math.prod(map(len, spans)) != len({tuple(self._fe_cells(index)) for index in range(len(self))}):
+        spans = self.spans
+        if math.prod(map(len, spans)) != len({tuple(self.cells(index)) for index in range(len(self.plan))}):
             return {}
         cores = {}
-        for at in self._fe_axes:
+        for at in self.cut_axes:
             row = sorted((cells.start, cells.stop) for cells in spans[at])
             if any(cells.step != 1 for cells in spans[at]) or sorted(row, key=lambda span: span[1]) != row:
                 continue
@@ -219,11 +229,11 @@ class Plan(ABC):
         return cores
 
     @cached_property
-    def _fe_whole_weight(self) -> float:
+    def whole_weight(self) -> float:
         """The weight that one piece would have if it were the whole input."""
-        return sum(map(self.weight, range(len(self))))
+        return sum(map(self.plan.weight, range(len(self.plan))))
 
-    def _fe_kept_axes(self, piece: Piece, rank: int) -> list[int]:
+    def kept_axes(self, piece: Piece, rank: int) -> list[int]:
         """The input's axes that the piece's array has, given that array's rank."""
         axes = range(len(piece.window))
         single = [at for at in axes if len(as_range(piece.window[at])) == 1]
@@ -231,88 +241,95 @@ class Plan(ABC):
             if len(axes) - len(dropped) == rank:
                 return [at for at in axes if at not in dropped]
         raise SlicingError(
-            f"{type(self).__name__} cuts a piece of rank {rank} from the window {piece.window}, so there is no "
+            f"{type(self.plan).__name__} cuts a piece of rank {rank} from the window {piece.window}, so there is no "
             "telling where its parts lie. Keep the input's axes, or drop only those that are cut to one cell."
         )
 
-    def _fe_padded_shape(self, index: int) -> Shape:
-        """The piece's length on each input axis. Only its `cut` knows how far it is padded at the end."""
-        if not has_own_cut(self) or self._fe_cuts_any_framework:
-            return tuple(len(as_range(part)) for part in self.piece(index).window)
-        return self._fe_on_input_axes(index, shape_of(self.cut(np.broadcast_to(0.0, input_shape(self)), index)))
+    def padded_shape(self, index: int) -> Shape:
+        """The piece's length on each input axis. A plugin's `cut` is tried on zeros, to see how far it pads."""
+        if not has_own_cut(self.plan) or self.cuts_any_framework:
+            return tuple(len(as_range(part)) for part in self.plan.piece(index).window)
+        return self.on_input_axes(index, shape_of(self.plan.cut(np.broadcast_to(0.0, input_shape(self.plan)), index)))
 
-    def _fe_on_input_axes(self, index: int, shape: Shape) -> Shape:
+    def on_input_axes(self, index: int, shape: Shape) -> Shape:
         """The shape of something cut from piece `index`, with a 1 for each axis that the piece lacks."""
-        piece = self.piece(index)
-        lengths = dict(zip(self._fe_kept_axes(piece, len(shape)), shape, strict=True))
+        piece = self.plan.piece(index)
+        lengths = dict(zip(self.kept_axes(piece, len(shape)), shape, strict=True))
         return tuple(lengths.get(at, 1) for at in range(len(piece.window)))
 
-    def _fe_placed(self, index: int, inner: Piece) -> Piece:
+    def placed(self, index: int, inner: Piece) -> Piece:
         """A piece that was cut from piece `index`, in this plan's coordinates."""
-        outer = self.piece(index)
-        return placed(outer, self._fe_kept_axes(outer, len(inner.window)), inner)
+        outer = self.plan.piece(index)
+        return placed(outer, self.kept_axes(outer, len(inner.window)), inner)
 
-    def _fe_placed_as(self) -> "Plan":
+    def placed_as(self) -> Plan:
         """A plan with the same pieces, whose `cut` may be tried on made-up arrays."""
+        return self.plan
+
+    def levels(self, index: int) -> list[tuple[Plan, int]]:
+        """For each level of a nesting, outermost first, the plan that cuts the piece and its index there."""
+        return [(self.plan, index)]
+
+    def plans(self) -> list[list[Plan]]:
+        """For each level of a nesting, its distinct plans."""
+        return [[self.plan]]
+
+
+class BuiltInPlan(Plan, Geometry):
+    """The base of the library's own plans. Users do not subclass these, so each is its own Geometry."""
+
+    shape: Shape
+
+    @property
+    def _fe_geometry(self) -> Self:
         return self
 
-    def _fe_levels(self, index: int) -> list[tuple["Plan", int]]:
-        """For each level of a nesting, outermost first, the plan that cuts the piece and its index there."""
-        return [(self, index)]
-
-    def _fe_plans(self) -> list[list["Plan"]]:
-        """For each level of a nesting, its distinct plans."""
-        return [[self]]
+    plan = _fe_geometry
 
 
 def _are_slices(window: Any) -> bool:
     return isinstance(window, tuple) and all(isinstance(part, slice) for part in window)
 
 
+def geometry_of(plan: Plan) -> Geometry:
+    return plan._fe_geometry
+
+
 def for_shape(plan: Plan, shape: Shape) -> Plan:
-    return plan._fe_for_shape(shape)
-
-
-def summary_of(plan: Plan) -> str:
-    kept = plan._fe_kept
-    return plan._fe_summary() + ("" if kept is None else f", of which the mask keeps {kept.sum():,}")
-
-
-def kept_of(plan: Plan) -> np.ndarray | None:
-    return plan._fe_kept
-
-
-def with_kept(plan: Plan, kept: np.ndarray | None) -> Plan:
-    if kept is None:
+    """The plan with its input's shape recorded. If a user's slicer reuses it for another shape, it is copied."""
+    if isinstance(plan, BuiltInPlan):
         return plan
-    vars(own := copy.copy(plan))["_fe_kept"] = kept
+    own = plan if plan._fe_geometry.shape in (None, shape) else copy.copy(plan)
+    vars(own)["_fe_geometry"] = Geometry(own, shape)
     return own
 
 
+def with_kept(plan: Plan, flags: np.ndarray | None) -> Plan:
+    """A copy of the plan whose `kept` lists the flagged pieces."""
+    if flags is None:
+        return plan
+    own = for_shape(copy.copy(plan), input_shape(plan))
+    own._fe_geometry.kept_flags = flags
+    return own
+
+
+def summary_of(plan: Plan) -> str:
+    flags = plan._fe_geometry.kept_flags
+    return plan._fe_geometry.summary() + ("" if flags is None else f", of which the mask keeps {flags.sum():,}")
+
+
 def input_shape(plan: Plan) -> Shape:
-    if plan._fe_shape is None:
+    if (shape := plan._fe_geometry.shape) is None:
         raise SlicingError(f"{type(plan).__name__} has cut nothing, so its input's shape is not known. Cut first.")
-    return plan._fe_shape
-
-
-def whole_weight(plan: Plan) -> float:
-    return plan._fe_whole_weight
-
-
-def padded_shape(plan: Plan, index: int) -> Shape:
-    return plan._fe_padded_shape(index)
+    return shape
 
 
 def levels_of(plan: Plan, index: int = 0) -> list[tuple[Plan, int]]:
-    return plan._fe_levels(index)
+    return plan._fe_geometry.levels(index)
 
 
 def plans_by_level(plan: Plan) -> list[list[Plan]]:
-    return plan._fe_plans()
-
-
-def window_lengths(plan: Plan, index: int) -> list[int]:
-    return list(map(len, plan._fe_cells(index)))
+    return plan._fe_geometry.plans()
 
 
 def has_own_cut(plan: Plan) -> bool:
@@ -320,8 +337,9 @@ def has_own_cut(plan: Plan) -> bool:
 
 
 def has_foreign_cut(plan: Plan) -> bool:
-    """Whether a plugin's code is given the whole array."""
-    return has_own_cut(plan) and plan._fe_grid is None and not plan._fe_cuts_any_framework
+    """Whether any level has a `cut` that a user wrote. Such code may read any part of the array."""
+    levels = (own for level in plans_by_level(plan) for own in level)
+    return any(has_own_cut(own) and not isinstance(own, BuiltInPlan) for own in levels)
 
 
 def has_own_piece(plan: Plan) -> bool:

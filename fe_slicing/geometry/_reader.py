@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
-from fe_slicing._files import back_in, working_directory
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, refuse_mask, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import MissingKeyError, SlicingError, blame
-from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import key_being_cut
 from fe_slicing.geometry._padding import unboxed
-from fe_slicing.geometry._parts import Block
-from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, has_own_cut, window_lengths
+from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, geometry_of, has_own_cut
 
 Data = Mapping[Key, Any]
 
@@ -33,14 +30,12 @@ class ReadOptions:
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         skips: Whether to ask a slicer's `skip` about each piece.
         masks: Whether a MaskedSlicer leaves pieces out.
-        bound_for: Where the pieces will go, so that their arrays can be sent there slab by slab.
-        framework: The one in which a plugin's own cutting code gets whole arrays, if not the input's.
-        directory: Where the relative paths of lazy arrays start from.
-        blocks: For each level, the block of `store` whose pieces are to be read.
+        bound_for: The device that the pieces will go to, so that their arrays can be sent there slab by slab.
+        framework: The framework in which a plugin's own cutting code gets whole arrays. None keeps the input's.
         seed: Gives the seed of the batch's random plans.
         on_read: Called when a plan reads the batch.
-        slab_bytes: How much of the chunked arrays a run reads at once, or 0 to leave them as they are. It holds two
-            such slabs, and for a moment three.
+        slab_bytes: How much of the chunked arrays a sweep reads at once. It holds two such slabs, and at times three.
+        reads_ahead: Whether a thread may read the next slab while the model runs.
     """
 
     gradients: bool = True
@@ -49,14 +44,13 @@ class ReadOptions:
     masks: bool = True
     bound_for: Place | None = None
     framework: Backend | None = None
-    directory: str | None = field(default_factory=working_directory)
-    blocks: tuple[Block, ...] = ()
     seed: Callable[[], tuple[int, ...]] = field(default_factory=partial(cache, draw_seed))
-    on_read: Callable[[], Any] = lambda: None
+    on_read: Callable[[], Any] | None = None
     slab_bytes: int = 1 << 28
+    reads_ahead: bool = True
 
     def for_plugin(self, leaf: Any) -> Any:
-        """A memmap stays as it is, since converting it might read it whole."""
+        """The array in `framework`. A memmap stays as it is, since converting it might read it whole."""
         return leaf if self.framework is None or isinstance(leaf, np.memmap) else Place(self.framework).put(leaf)
 
 
@@ -78,9 +72,9 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
         if key not in batch:
             raise MissingKeyError(f"its plan reads the key {key!r}, but the keys present are {list(batch)}. Add it.")
         refuse_under_tracing("a plan that reads the batch", batch[key])
-        options.on_read()
-        with back_in(options.directory):
-            return nest.map_leaves(_read_only, to_number(nest.map_leaves(unboxed, batch[key])))
+        if options.on_read is not None:
+            options.on_read()
+        return nest.map_leaves(_read_only, to_number(nest.map_leaves(unboxed, batch[key])))
 
     def seed() -> tuple[int, ...]:
         refuse_under_tracing("a random plan", dict(data))  # Its draws would be compiled in.
@@ -88,7 +82,8 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
 
     def on_draw() -> None:
         refuse_under_tracing("a random plan", dict(data))
-        options.on_read()
+        if options.on_read is not None:
+            options.on_read()
 
     try:
         shapes = {label: _cuttable_shape(label, leaf) for _, label, leaf in labelled_leaves(data)}
@@ -133,37 +128,33 @@ def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
 class Reader:
     """Cuts the pieces of any plan, through `Plan.cut`. What it gives may be views of the caller's arrays.
 
-    A piece's *position* is its turn in this reader. That is also its index in the plan, except in a block of `store`.
-
     Args:
-        name: The slicer's, for errors.
+        name: The slicer's name, for errors.
         plan: Where the pieces lie.
         data: The keys to cut.
         options: How to read them.
-        skip: Says whether the model is not to see a piece of the first key.
+        skip: Given a piece of the first key, says whether to leave it out.
 
     Attributes:
-        count: How many pieces it reads.
-        knows_shapes: Whether the pieces' shapes are known without reading them. It then has GridReader's methods.
+        count: How many pieces the plan has.
+        knows_shapes: Whether the pieces' shapes are known without reading them. True only for a GridReader.
     """
 
     knows_shapes = False
-    _sample = 0  # The position of a piece that may be read.
+    _sample = 0  # The index of a piece that may be read.
 
     def __init__(
         self, name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None = None
     ) -> None:
         self.name, self.plan, self.data = name, plan, data
-        # `skip` looks at pieces on the host, so that those it leaves out never travel.
+        # `skip` looks at pieces on the host, so that skipped pieces are never sent to a device.
         self.options = options if skip is None else replace(options, bound_for=None)
         self._skip = skip if options.skips else None
-        block = options.blocks[0] if options.blocks else None
-        self._part = tiling_of(plan).restricted(block) if block and block.owned else None
-        self.count = len(plan if self._part is None else self._part)
+        self.count = len(plan)
         self._cutters = {key: self.key_cutter(key, value) for key, value in data.items()}
 
     def key_cutter(self, key: Key, value: Any) -> Callable[[int], Any]:
-        """A function from a position to that piece of one key."""
+        """A function from an index to that piece of one key."""
         structure, cutters = nest.Structure(value), list[Any]()
         for label, leaf in zip(structure.paths(repr(key)), nest.leaves(value), strict=True):
             try:
@@ -171,45 +162,35 @@ class Reader:
             except (SlicingError, TypeError) as error:
                 blame(error, f"{self.name}, key {label}")
                 raise
-            if is_lazy(leaf) and self.options.directory is not None:
-                cutters[-1] = partial(_cut_in, self.options.directory, cutters[-1])
         if structure.is_leaf and cutters[0]:
             return cutters[0]
-        return lambda position: structure.build([cut(position) if cut else None for cut in cutters])
+        return lambda index: structure.build([cut(index) if cut else None for cut in cutters])
 
     def _array_cutter(self, key: Key, array: Any) -> Any:
         array = unboxed(array)
-        plan, part, loads = self.plan, self._part, is_lazy(array) and not self.options.lazily
-        if has_own_cut(plan) and not plan._fe_cuts_any_framework:
+        plan, loads = self.plan, is_lazy(array) and not self.options.lazily
+        if has_own_cut(plan) and not geometry_of(plan).cuts_any_framework:
             array = self.options.for_plugin(array)
 
-        def cut(position: int) -> Any:
+        def cut(index: int) -> Any:
             token = key_being_cut.set(key)
             try:
-                piece = plan.cut(array, position if part is None else part.index_of(position))
+                piece = plan.cut(array, index)
             finally:
                 key_being_cut.reset(token)
             return as_tensor(piece) if loads else piece
 
         return cut
 
-    def read(self, key: Key, position: int) -> Any:
-        return self._cutters[key](position)
+    def read(self, key: Key, index: int) -> Any:
+        return self._cutters[key](index)
 
-    def indices(self, positions: range) -> Sequence[int]:
-        return positions if self._part is None else list(map(self._part.index_of, positions))
-
-    def pieces(self, kept: np.ndarray | None = None) -> Iterator[tuple[int, Data, bool]]:
-        """Each piece's index, its data, and whether it is skipped. `kept` says, by index, which to read at all."""
-        for position in range(self.count) if kept is None else np.flatnonzero(self.among(kept)).tolist():
-            self._sample = position
-            data = {key: cut(position) for key, cut in self._cutters.items()}
-            is_skipped = self._skip is not None and self._skip(next(iter(data.values())))
-            yield position if self._part is None else self._part.index_of(position), data, is_skipped
-
-    def among(self, flags: np.ndarray) -> np.ndarray:
-        """From a flag for each index, one for each position."""
-        return flags if self.count == len(flags) else flags[list(self.indices(range(self.count)))]
+    def pieces(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Data, bool]]:
+        """For each of these pieces, or of all: its index, its data, and whether it is skipped."""
+        for index in range(self.count) if indices is None else indices:
+            self._sample = index
+            data = {key: cut(index) for key, cut in self._cutters.items()}
+            yield index, data, self._skip is not None and self._skip(next(iter(data.values())))
 
     def alike(self) -> Iterator[tuple[range, Callable[[int], Data]]]:
         """Runs of pieces with equal shapes, each with a function that gives a piece's data as cheaply as can be."""
@@ -228,14 +209,9 @@ class Reader:
         return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self.keeps_first_axis(key)
 
     def keeps_first_axis(self, key: Key) -> bool:
-        """For a piece whose shape would be the same whether it lost axis 0 or a later one."""
+        """Decides from the window when a piece would have one shape whether it lost axis 0 or a later axis."""
         try:
-            lengths = window_lengths(self.plan, 0)
+            lengths = list(map(len, geometry_of(self.plan).cells(0)))
         except SlicingError:
             return False
         return lengths[0] > 1 and 1 in lengths
-
-
-def _cut_in(directory: str, cut: Callable[[int], Any], position: int) -> Any:
-    with back_in(directory):
-        return cut(position)

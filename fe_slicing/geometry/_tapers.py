@@ -18,7 +18,7 @@ OWN_WEIGHTS = "weights"
 TAPERS = ("avg", "gaussian", "hann")
 BLENDS = (*TAPERS, OWN_WEIGHTS)
 Taper = str | Callable[[int], Any]
-# Of the largest weight. Smaller ones above 0 are raised to this, so that float32 holds their product over three axes.
+# Positive weights are raised to this share of the largest, so that float32 holds their product over three axes.
 _LEAST_WEIGHT = 1e-10
 
 
@@ -30,16 +30,11 @@ def checked_weights(given: Any) -> np.ndarray:
     if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
         raise SlicingError("unslice_mode's weights must be finite and not negative, and some must be above 0.")
     weights = weights.astype("float64")
-    return np.where(weights > 0, floored(weights), 0)
-
-
-def floored(weights: np.ndarray) -> np.ndarray:
-    """Scaled to a largest of 1, and all above 0."""
-    return np.maximum(weights / weights.max(), _LEAST_WEIGHT ** min(3, weights.ndim))
+    return np.where(weights > 0, np.maximum(weights / weights.max(), _LEAST_WEIGHT ** min(3, weights.ndim)), 0)
 
 
 def taper(mode: Taper, size: int) -> np.ndarray:
-    """The built-in ones are sampled at cell centres, which keeps them above zero at both ends."""
+    """A window's weights. Built-in tapers are sampled at cell centres, which keeps them above zero at both ends."""
     if callable(mode):
         if (weights := checked_weights(mode(size))).shape != (size,):
             raise SlicingError(

@@ -16,22 +16,26 @@ class Span(NamedTuple):
 
 
 def owned_cells(owned: range, count: int, step: int, length: int) -> tuple[int, int]:
-    """The cells of a block that owns those pieces, of `count` that lie `step` apart."""
+    """The start and stop of a region that owns some pieces, on an axis of `count` pieces that lie `step` apart."""
     return min(owned.start * step, length), length if owned.stop == count else min(owned.stop * step, length)
 
 
 class Track(ABC):
-    """Neither the starts nor the stops of a track's spans ever decrease.
+    """A span for each piece on one output axis. Neither the starts nor the stops of the spans ever decrease.
 
     Attributes:
         count: The number of pieces.
         length: The length of the output.
         step: The usual distance from one span to the next.
+        has_gaps: Whether some cells of the output lie in no span.
+        depth: Spans whose indices are this far apart, or further, never overlap.
     """
 
     count: int
     length: int
     step: int
+    has_gaps = False
+    depth = 1
     first = 0  # The number that piece 0 has in the whole plan.
 
     @abstractmethod
@@ -46,15 +50,6 @@ class Track(ABC):
         """The `WindowAxis` that the spans are taken from, for tracks that are blended."""
         return self
 
-    @property
-    def has_gaps(self) -> bool:
-        return False
-
-    @property
-    def depth(self) -> int:
-        """Spans whose indices are this far apart, or further, never overlap."""
-        return 1
-
     def touching(self, start: int, stop: int) -> range:
         """The pieces that supply any of the cells from `start` to `stop`."""
         indices = range(self.count)
@@ -62,7 +57,7 @@ class Track(ABC):
         return range(first, bisect_left(indices, stop, key=lambda index: self.span(index).start))
 
     def received(self, start: int, stop: int, taper: np.ndarray | None = None) -> np.ndarray:
-        """For each of those cells, the number of pieces that supply it, or the sum of their tapers."""
+        """For each cell from `start` to `stop`, the number of pieces that supply it, or the sum of their tapers."""
         total = np.zeros(stop - start)
         for span in map(self.span, self.touching(start, stop)):
             low, high = max(span.start, start), min(span.stop, stop)

@@ -72,12 +72,12 @@ class WindowAxis(Track):
         return min(border(one, following), self.length)
 
     def needed(self, owned: range) -> range:
-        """The owned windows, and the neighbours that reach into their block."""
+        """The windows that a region owns, and the neighbours that reach into its cells."""
         touching = self.touching(*owned_cells(owned, self.count, self.step, self.length)) or owned
         return range(min(touching.start, owned.start), max(touching.stop, owned.stop))
 
     @property
-    def has_gaps(self) -> bool:
+    def has_gaps(self) -> bool:  # type: ignore[override]
         if self.last_start + self.last_size < self.length:
             return True
         return self.count > 1 and self.start(1) > self.window
@@ -87,7 +87,7 @@ class WindowAxis(Track):
         return self.last_start != (self.count - 1) * self.step
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> int:  # type: ignore[override]
         return min(self.count, ceil_div(self.window, self.step) + self.is_moved)
 
     @property
@@ -122,7 +122,7 @@ class WindowAxis(Track):
 
 @dataclass(frozen=True)
 class SpreadAxis(WindowAxis):
-    """Windows spread evenly from edge to edge. None lies as much as a step before its place under "cover"."""
+    """Windows spread evenly from edge to edge. Each lies less than a step before its place under "cover"."""
 
     scale: Fraction = Fraction(1)  # Starts are rounded to cells of the input, whatever cells they are counted in.
 
@@ -136,11 +136,11 @@ class SpreadAxis(WindowAxis):
         return self.last_start / self.scale / (self.count - 1)
 
     @property
-    def has_gaps(self) -> bool:
+    def has_gaps(self) -> bool:  # type: ignore[override]
         return math.ceil(self._gap) * self.scale > self.window
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> int:  # type: ignore[override]
         return min(self.count, math.ceil(self.window / (math.floor(self._gap) * self.scale)))
 
     @property
@@ -172,7 +172,7 @@ class CropTrack(Track):
     """Each window supplies only its core."""
 
     def __init__(self, windows: WindowAxis) -> None:
-        self._windows = windows
+        self._windows, self.has_gaps = windows, windows.has_gaps
         self.count, self.length, self.step = windows.count, windows.length, windows.step
 
     def size(self, index: int) -> int:
@@ -181,10 +181,6 @@ class CropTrack(Track):
     def span(self, index: int) -> Span:
         start, stop = self._windows.core(index)
         return Span(start, stop, start - self._windows.start(index))
-
-    @property
-    def has_gaps(self) -> bool:
-        return self._windows.has_gaps
 
 
 class FirstTrack(CropTrack):

@@ -4,20 +4,20 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Place
-from fe_slicing.config._arguments import Key
+from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import shares_cores
-from fe_slicing.geometry._nested import block_window, indices_in
-from fe_slicing.geometry._parts import Block, Placement
+from fe_slicing.geometry._nested import cells_in, halos_of, touching, wrapped_cells
+from fe_slicing.geometry._parts import LevelRegion, Placement, Region
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import Plan, Shape, input_shape, padded_shape
-from fe_slicing.geometry._surroundings import halos_of, wrapped_cells
+from fe_slicing.geometry._plan import Plan, Shape, geometry_of, input_shape
+from fe_slicing.geometry._resizing import Resizing
 
 
 def equal_weight(index: int) -> float:
@@ -25,7 +25,7 @@ def equal_weight(index: int) -> float:
 
 
 class _SharingPiece(Piece):
-    """A piece whose core overlaps others. That is right for a merger that never reads it, so only a read is refused."""
+    """A piece whose core overlaps other cores. That only harms a merger that reads `core`, so that read is refused."""
 
     def __getattribute__(self, name: str) -> Any:
         if name == "core":
@@ -48,7 +48,7 @@ class _SharingPiece(Piece):
 
 @dataclass(frozen=True, kw_only=True)
 class MergeContext:
-    """What `Slicer._merger` is told. Later versions may add attributes.
+    """The argument of `Slicer._merger`. Later versions may add attributes.
 
     Attributes:
         key: The key being merged.
@@ -77,16 +77,20 @@ class MergeContext:
     fill: Any = 0
     gradients: bool = True
     path: tuple[Any, ...] = ()
-    _home: Place | None = field(default=None, repr=False)  # Where the result ends up.
-    _first_plan: Plan | None = field(default=None, repr=False)  # That of the first slicer that cuts.
-    _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Out of an outer piece.
-    _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that takes means of the result.
-    _blended_by: str | None = field(default=None, repr=False)  # One that mixes it with others in any way.
-    _blocks: tuple[Block, ...] = field(default=(), repr=False)  # For this level, and those inside it.
-    _note: Callable[[Key, Placement], Any] | None = field(default=None, repr=False)
+    _home: Place | None = field(default=None, repr=False)  # The framework and device where the result ends up.
+    _first_plan: Plan | None = field(default=None, repr=False)  # The plan of the first slicer that cuts.
+    _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Into the whole input's cells.
+    _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that averages the result.
+    _blended_by: str | None = field(default=None, repr=False)  # An outer slicer that mixes it with others in any way.
+    _axes_to_unflip: Callable[..., Sequence[int] | None] | None = field(default=None, repr=False)  # See NestedMerger.
+    _resizing: Callable[[KeyPath], dict[int, Resizing]] | None = field(default=None, repr=False)  # See `resized`.
+    _memo: dict[Any, Any] | None = field(default=None, repr=False)  # Kept for later calls with the same plan.
+    _region: Region = field(default=(), repr=False)  # The block to merge, at this level and each level inside it.
+    # Set only in a trial merge, which learns how the whole output is laid out.
+    _note: Callable[[KeyPath, Placement], Any] | None = field(default=None, repr=False)
 
     def piece(self, index: int) -> Piece:
-        """Where a piece lies in the whole input, through any nesting. An unslicer gets those of the first slicer.
+        """Where a piece lies in the whole input, through any nesting. An unslicer gets the first slicer's pieces.
 
         Inside a nesting, a merger's result stands for one outer piece. `plan.piece` says where a piece lies in that.
         """
@@ -96,7 +100,7 @@ class MergeContext:
 
     @property
     def block(self) -> Window:
-        return block_window(self._known_plan(), self._blocks)
+        return cells_in(self._known_plan(), self._region)
 
     @property
     def shape(self) -> Shape:
@@ -104,21 +108,21 @@ class MergeContext:
 
     @property
     def indices(self) -> Sequence[int]:
-        return indices_in(self._known_plan(), self._blocks)
+        return touching(self._known_plan(), self._region)
 
     def piece_shape(self, index: int) -> Shape:
         """How long a piece is on each axis of the plan's input, with its padding. An axis that it lacks counts as 1."""
-        return padded_shape(self._known_plan(), index)
+        return geometry_of(self._known_plan()).padded_shape(index)
 
     @property
     def halos(self) -> dict[int, int]:
         return halos_of(self._known_plan())
 
     def wrapped(self, index: int, axes: Collection[int]) -> dict[int, range]:
-        """For those `axes` that have pad_mode="wrap", the cells that a piece holds, counted on past both ends.
+        """The cells that a piece holds on each of `axes` that has pad_mode="wrap". The range may run past both ends.
 
         So -1 stands for the last cell. Flips are not followed. An inner level that wraps an outer piece is refused,
-        since the ends of that piece are no neighbours.
+        since the two ends of that piece are not neighbours.
         """
         return wrapped_cells(self._known_plan(), index, axes)
 
@@ -131,30 +135,40 @@ class MergeContext:
         return plan
 
     @property
-    def _block(self) -> Block | None:
-        return self._blocks[0] if self._blocks else None
+    def _level_region(self) -> LevelRegion | None:
+        return self._region[0] if self._region else None
 
     def _placed(self, tracks: Sequence[tuple[int, int, int, int]], inserted: Sequence[int]) -> None:
-        """Tell `store` how the whole output is laid out."""
+        """In a trial merge, say how the whole output is laid out."""
         if self._note is not None:
-            self._note(self.key, Placement(self._blocks[0].level, tuple(tracks), tuple(inserted)))
+            self._note((self.key, *self.path), Placement(self._region[0].level, tuple(tracks), tuple(inserted)))
 
 
-def in_run(
-    context: MergeContext,
-    first_plan: Plan | None,
-    home: Place | None = None,
-    blocks: tuple[Block, ...] = (),
-    note: Callable[[Key, Placement], Any] | None = None,
-) -> MergeContext:
-    """The context with what only the engine knows."""
-    return replace(context, _first_plan=first_plan, _home=home, _blocks=blocks, _note=note)
+def in_run(context: MergeContext, first_plan: Plan | None, **known: Any) -> MergeContext:
+    """A copy with the private fields that only the engine can fill in. `known` names them without the underscore."""
+    return replace(context, _first_plan=first_plan, **{"_" + name: value for name, value in known.items()})
 
 
 def inside(context: MergeContext, to_whole: Callable[[Piece], Piece]) -> MergeContext:
     """The context of a merger within an outer piece. `to_whole` moves a piece to the coordinates of `context`."""
     further = context._to_whole
     return replace(context, _to_whole=to_whole if further is None else lambda piece: further(to_whole(piece)))
+
+
+class BlockNeeds(NamedTuple):
+    """What a merger needs to fill a block.
+
+    Attributes:
+        overlaps: Whether a cell may need pieces other than the one that owns it.
+        sweeps: Whether it holds only one row of pieces at a time.
+        copies: How many buffers it holds for each unfinished cell.
+        fixed_bytes: The memory of its blending weights. On a single long axis, they take more than a piece does.
+    """
+
+    overlaps: bool = True
+    sweeps: bool = False
+    copies: int = 2
+    fixed_bytes: int = 0
 
 
 class Merger(ABC):
@@ -206,22 +220,13 @@ class Merger(ABC):
         vars(self)["_fe_got_nothing"] = True
 
     def table(self) -> dict[str, np.ndarray]:
-        """With `renumbers`, what ties this block's ids to other blocks', as arrays of numbers. It follows `result`."""
+        """With `renumbers`, arrays of numbers that link this block's ids to other blocks'. Called after `result`."""
         raise NotImplementedError(f"{type(self).__name__} sets renumbers, but has no table. Implement it.")
 
     def renumber(self, tables: Sequence[Mapping[str, np.ndarray]]) -> Sequence[np.ndarray]:
-        """For each block's table, an array that its ids index to give the final ones. A new merger is asked."""
+        """For each block's table, a lookup array from the block's ids to the final ids. Called on a new merger."""
         raise NotImplementedError(f"{type(self).__name__} sets renumbers, but has no renumber. Implement it.")
 
-    # The rest tells `store` what a block takes. The defaults are safe for any merger.
-
-    _fe_overlaps = True  # Whether a cell may need pieces other than the one that owns it.
-    _fe_sweeps = False  # Whether it holds only one row of pieces at a time.
-
-    def _fe_copies(self) -> int:
-        """How many buffers it holds for each unfinished cell."""
-        return 2
-
-    def _fe_fixed_bytes(self, width: int) -> int:
-        """What its weights take, for values of `width` bytes. For one long axis, that outweighs a piece."""
-        return 0
+    def _fe_needs(self, width: int) -> BlockNeeds:
+        """For values of `width` bytes. The defaults are safe for any merger; a merger of ids buffers no scores."""
+        return BlockNeeds(sweeps=True, copies=0) if self.renumbers else BlockNeeds()

@@ -9,14 +9,14 @@ from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import as_range, flipped_axes
 from fe_slicing.geometry._plan import Plan, has_own_cut, has_own_piece, input_shape
-from fe_slicing.merge._base import MergeContext, Merger, equal_weight
+from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger, equal_weight
 from fe_slicing.merge._reductions import MeanMerger, VoteMerger
 
 
 class UnflipMerger(Merger):
     """`mode` is "avg", "vote", or None to average floats and take the vote of integers."""
 
-    borrows = True
+    borrows = fills_block = True  # Each piece is the whole input, so there is only ever one block.
 
     def __init__(self, mode: str | None, plan: Plan, context: MergeContext) -> None:
         if has_own_cut(plan) and not has_own_piece(plan):
@@ -26,6 +26,9 @@ class UnflipMerger(Merger):
             )
         self._mode, self._plan, self._context = mode, plan, replace(context, weight=equal_weight)
         self._reduction: Merger | None = None
+
+    def _fe_needs(self, width: int) -> BlockNeeds:
+        return BlockNeeds(copies=3)
 
     def _reduction_for(self, value: Tensor) -> Merger:
         if self._reduction is None:
@@ -48,11 +51,15 @@ class UnflipMerger(Merger):
         piece, whole, shape = self._plan.piece(index), input_shape(self._plan), shape_of(value)
         if any(len(as_range(piece.window[axis])) != whole[axis] for axis in piece.axes):
             raise SlicingError(f"piece {index} is not the whole input, but {piece.window}. Use NestedSlicer for that.")
-        if len(shape) != len(whole) or any(shape[axis] != whole[axis] for axis in piece.axes):
+        declared, path = self._context._axes_to_unflip, (self._context.key, *self._context.path)
+        places = declared and declared(path, len(whole), piece.axes, shape)
+        if places is None and (len(shape) != len(whole) or any(shape[axis] != whole[axis] for axis in piece.axes)):
             raise SlicingError(
                 f"a result of shape {shape} cannot be flipped back on axes {piece.axes} of an input of shape "
-                f"{whole}. If it does not move with the input, as class logits do not, merge it with MeanUnslicer. "
-                "If it is a resized map, average the flips in the model."
+                f"{whole}. For a map of another shape or a grid, put the flips inside windows, and give those the "
+                "scale, valid, out_axes or unslice_mode='grid' that says so. If the result does not move with the "
+                "input, as class logits do not, merge it with MeanUnslicer."
             )
-        value, axes = as_tensor(value), flipped_axes(piece)
+        pairs = zip(piece.axes, piece.axes if places is None else places, strict=False)
+        value, axes = as_tensor(value), tuple(at for axis, at in pairs if axis in flipped_axes(piece))
         return backend_of(value).flip(value, axes) if axes else value

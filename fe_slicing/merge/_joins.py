@@ -1,17 +1,49 @@
-"""Mergers that put results next to each other."""
+"""Putting results next to each other along one axis."""
 
 from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
-from fe_slicing.backend._places import Place, Workspace, as_tensor, detached, is_tensor_like, shape_of
+from fe_slicing.backend._places import Place, Workspace, along, as_tensor, detached, is_tensor_like, shape_of
 from fe_slicing.backend._registry import datasets_of, find
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._parts import TrackPart
 from fe_slicing.geometry._windows import WindowAxis
-from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._output import Output
+from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger
+
+
+class Output:
+    """An array that is written in order along one axis: in place if possible, or else joined once, at the end."""
+
+    def __init__(self, workspace: Workspace, shape: Shape, axis: int, home: Place | None, blank: Any = None) -> None:
+        """`blank` is what its cells hold before they are written, if it is written in place."""
+        self._workspace, self._axis, self._before = workspace, axis, along(axis, None)[:-1]
+        self._parts: list[Tensor] = []
+        self._array: Tensor = None
+        self._downloader = None
+        if workspace.in_place and dtypes.kind(workspace.dtype) != "O":
+            self._array = workspace.backend.buffer(shape, blank, workspace.dtype, workspace.resting_device(home))
+            self._downloader = workspace.downloader(self._array)
+        self._target = self._array if self._downloader is None else self._downloader
+
+    def write(self, rows: int | slice, x: Tensor) -> None:
+        """If `rows` is a single number, `x` comes without the axis."""
+        if self._array is not None:
+            self._target[(*self._before, rows) if self._before else rows] = x
+        else:
+            self._parts.append(self._workspace.backend.copy(x if isinstance(rows, slice) else x[(*self._before, None)]))
+
+    @property
+    def cells(self) -> Tensor:
+        """The array itself, for writing in any order. None if it must be written through `write`."""
+        return self._array if self._downloader is None else None
+
+    def result(self) -> Tensor:
+        if self._downloader is not None:
+            self._downloader.flush()
+        array = self._workspace.backend.concat(self._parts, self._axis) if self._array is None else self._array
+        return self._workspace.give(array)
 
 
 class JoinMerger(Merger):
@@ -42,20 +74,19 @@ class ChunkMerger(Merger):
     """Writes each result to the place that its piece came from, on one axis without overlap."""
 
     borrows = fills_block = True
-    _fe_overlaps, _fe_sweeps = False, True
 
     def __init__(self, chunks: WindowAxis, axis: int, stack: bool, context: MergeContext) -> None:
         self._chunks, self._axis, self._stack, self._context = chunks, axis, stack, context
-        part = context._block and context._block.part(0, chunks)
+        part = context._level_region and context._level_region.part(0, chunks)
         self._track = TrackPart(chunks, part) if part else chunks
-        self._output: Output | None = None
+        self._output: Any = None  # An Output, once a result has shown its shape.
         self._others: JoinMerger | None = None
         self._done = 0
 
-    def _fe_copies(self) -> int:
-        return 1
+    def _fe_needs(self, width: int) -> BlockNeeds:
+        return BlockNeeds(overlaps=False, sweeps=True, copies=1)
 
-    def _start(self, value: Tensor) -> Output:
+    def _start(self, value: Tensor) -> None:
         self._workspace = Workspace(value, self._context.gradients)
         shape = shape_of(value)
         self._axis = axis = joining_axis(self._axis, shape, self._stack)
@@ -65,16 +96,15 @@ class ChunkMerger(Merger):
         sizes = chunks.window, chunks.last_size
         self._usual, self._last = ((size, shape if self._stack else self._shape(size)) for size in sizes)
         self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
-        return self._output
 
     def _shape(self, length: int) -> Shape:
         return (*self._before, length, *self._after)
 
     def add(self, index: int, value: Tensor) -> None:
-        if (output := self._output) is None:
-            if self._others is not None or find(value) is None:
+        if self._output is None:
+            if not self._context.may_skip and (self._others is not None or find(value) is None):
                 return self._add_other(index, value)
-            output = self._start(value)
+            self._start(value := as_tensor(value))
         value, chunks = self._workspace.take(value), self._chunks
         size, expected = self._last if index == chunks.count - 1 else self._usual
         if value.shape != expected and (shape := self._workspace.backend.shape(value)) != expected:
@@ -83,14 +113,10 @@ class ChunkMerger(Merger):
         if (start := (index - self._track.first) * chunks.step) > self._done:
             self._fill_to(start)
         self._done = stop = start + size
-        return output.write(start if self._stack else slice(start, stop), value)
+        return self._output.write(start if self._stack else slice(start, stop), value)
 
     def _add_other(self, index: int, value: Any) -> None:
-        """Leaves that have no place in one dense array are collected, then joined in their own way."""
-        if self._context.may_skip:
-            value = as_tensor(value)
-            self._start(value)
-            return self.add(index, value)
+        """Values that are not dense tensors, such as lists and sparse matrices, are collected and joined at the end."""
         if not is_tensor_like(value) and datasets_of(value) is None:
             as_tensor(value)  # Refuses an object that is no kind of array, by name.
         self._others = self._others or JoinMerger(self._axis, self._stack, self._context)
@@ -111,9 +137,8 @@ class ChunkMerger(Merger):
     def _fill_to(self, stop: int) -> None:
         workspace = self._workspace
         fill = dtypes.representable(self._context.fill, workspace.dtype, "fill")
-        if self._output is not None:
-            block = workspace.backend.full(self._shape(stop - self._done), fill, workspace.dtype, workspace.device)
-            self._output.write(slice(self._done, stop), block)
+        blank = workspace.backend.full(self._shape(stop - self._done), fill, workspace.dtype, workspace.device)
+        self._output.write(slice(self._done, stop), blank)
 
     def result(self) -> Tensor:
         if self._output is None:

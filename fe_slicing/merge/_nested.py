@@ -16,7 +16,7 @@ MakeMerger = Callable[[Plan, MergeContext], Merger]
 
 
 def blended(context: MergeContext, blended_by: str | None, averaged_by: str | None) -> MergeContext:
-    """The context of a merger whose result the named outer slicers go on to mix, and to average."""
+    """A copy that names the outer slicers that will mix the merger's result with others, or average it."""
     return replace(
         context, _blended_by=blended_by or context._blended_by, _averaged_by=averaged_by or context._averaged_by
     )
@@ -26,6 +26,7 @@ class NestedMerger(Merger):
     """Holds one inner merger at a time. An outer piece whose pieces were all skipped counts as skipped.
 
     `blended_by` names an outer slicer that mixes the inner results, and `averaged_by` one that takes their mean.
+    `axes_to_unflip` tells a FlipSlicer at any level where its axes lie in a result, if another level declares that.
     """
 
     borrows = True
@@ -38,23 +39,25 @@ class NestedMerger(Merger):
         context: MergeContext,
         blended_by: str | None,
         averaged_by: str | None,
+        axes_to_unflip: Callable[..., Sequence[int] | None],
     ) -> None:
+        context = replace(context, _axes_to_unflip=context._axes_to_unflip or axes_to_unflip)
         depth = len(levels_of(plan.outer))
         self._plan, self._make_inner = plan, make_inner
         self._outer = make_outer(
-            plan.outer, replace(context, weight=plan.outer.weight, _blocks=context._blocks[:depth])
+            plan.outer, replace(context, weight=plan.outer.weight, _region=context._region[:depth])
         )
         # Inner results stay where they were made, since the outer merger is still to work on them.
-        self._context = replace(blended(context, blended_by, averaged_by), _home=None, _blocks=context._blocks[depth:])
+        self._context = replace(blended(context, blended_by, averaged_by), _home=None, _region=context._region[depth:])
         self._inner: Merger | None = None
-        self._number, self._indices = 0, range(0)  # The outer piece in hand, and its pieces.
+        self._number, self._indices = 0, range(0)  # The current outer piece, and the indices of its inner pieces.
 
     def _opened(self, index: int) -> Merger:
         if self._inner is None or index not in self._indices:
             self._close()
             self._number = self._plan.split(index)[0]
             self._indices, plan = self._plan.indices_in(self._number), self._plan.inner[self._number]
-            context = inside(replace(self._context, weight=plan.weight), partial(self._plan.placed, self._number))
+            context = inside(replace(self._context, weight=plan.weight), partial(self._plan.in_whole, self._number))
             self._inner = self._make_inner(plan, context)
         return self._inner
 

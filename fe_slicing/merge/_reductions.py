@@ -28,6 +28,7 @@ class _Reduction(Merger):
 
     def __init__(self, context: MergeContext) -> None:
         self._context = context
+        self._fill = context.fill  # The result if every piece is skipped.
         self._total: Tensor = None
 
     def _take(self, value: Any) -> Tensor:
@@ -35,7 +36,7 @@ class _Reduction(Merger):
             value = as_tensor(value)
             self._workspace, self._shape = Workspace(value, self._context.gradients), shape_of(value)
         elif type(value) in (bool, int, float) and self._workspace.origin is NUMPY:
-            value = self._like_the_others(value)
+            value = self._promoted(value)
         value = self._workspace.take(value)
         if (shape := self._workspace.backend.shape(value)) != self._shape:
             raise shape_mismatch(self._shape, shape)
@@ -45,16 +46,12 @@ class _Reduction(Merger):
         sample = as_tensor(sample)
         backend = backend_of(sample)
         dtype = backend.dtype(sample)
-        fill = dtypes.representable(self._of_nothing(), dtype, "fill")
+        fill = dtypes.representable(self._fill, dtype, "fill")
         self._context = replace(self._context, weight=equal_weight)
         self.add(index, backend.full(shape_of(sample), fill, dtype, backend.device(sample)))
 
-    def _of_nothing(self) -> Any:
-        """The result when every piece was skipped."""
-        return self._context.fill
-
-    def _like_the_others(self, number: float) -> Tensor:
-        """Python's own numbers mix freely: `0` for one piece and `0.5` for the next."""
+    def _promoted(self, number: float) -> Tensor:
+        """Python numbers may mix, as `0` for one piece and `0.5` for the next. The total is widened to hold both."""
         dtype = np.result_type(self._workspace.dtype, number)
         if dtype.name != self._workspace.dtype:
             self._workspace = Workspace(np.zeros((), dtype), gradients=False)
@@ -68,15 +65,13 @@ class ReduceMerger(_Reduction):
     def __init__(self, op: str, context: MergeContext) -> None:
         super().__init__(context)
         self._op = op
-
-    def _of_nothing(self) -> Any:
-        return 0 if self._op == "add" else super()._of_nothing()
+        self._fill = 0 if op == "add" else context.fill
 
     def add(self, index: int, value: Tensor) -> None:
         value = self._take(value)
         workspace, backend = self._workspace, self._workspace.backend
         if self._op != "add":
-            dtypes.extremes(workspace.dtype)
+            dtypes.extremes(workspace.dtype)  # Refuses a dtype that has no order.
         dtype = workspace.supported(dtypes.sum_dtype(workspace.dtype)) if self._op == "add" else workspace.dtype
         if self._total is None:
             self._total = backend.copy(backend.cast(value, dtype))
@@ -95,7 +90,7 @@ class MeanMerger(_Reduction):
     def __init__(self, context: MergeContext) -> None:
         super().__init__(context)
         self._weight: Any = 0.0
-        self._unit = 0.0
+        self._unit = 0.0  # The first weight above 0. All weights are divided by it.
         self._baseline: Tensor = None
 
     def add(self, index: int, value: Tensor) -> None:
@@ -107,7 +102,7 @@ class MeanMerger(_Reduction):
         if self._total is None:
             self._total = backend.xp.zeros_like(value)
             if dtypes.is_exact(workspace.dtype):
-                self._baseline = value  # Averaging differences from it keeps a mean of equal integers exact.
+                self._baseline = value  # Averaging the differences from it keeps a mean of equal integers exact.
         if self._baseline is not None:
             value = value - self._baseline
         if not isinstance(weight, float):
@@ -125,8 +120,8 @@ class MeanMerger(_Reduction):
         return dtypes.sum_dtype(workspace.dtype)
 
     def _checked(self, weight: Any, dtype: str) -> Any:
-        """The weight as a float where it can be one, else as a tensor beside the values."""
-        workspace = self._workspace
+        """The weight as a float where it can be one, else as a tensor on the values' device."""
+        backend = self._workspace.backend
         if not isinstance(weight, int | float):
             weight = as_tensor(weight)
             source, shape = backend_of(weight), shape_of(weight)
@@ -141,11 +136,9 @@ class MeanMerger(_Reduction):
                 source.cast(weight, "float32") >= 0, "a weight is negative or NaN. Weights must be 0 or more."
             )
             if not is_scalar or source.is_live(weight, self._context.gradients):
-                weight = workspace.backend.copy(
-                    workspace.backend.cast(Place(workspace.backend, workspace.device).put(weight), dtype)
-                )
+                weight = Place(backend, self._workspace.device).put(weight)
                 self._unit = self._unit or 1.0
-                return weight / self._unit
+                return backend.copy(backend.cast(weight, dtype)) / self._unit
             weight = source.to_numpy(weight)
         if not float(weight) >= 0:
             raise SlicingError(f"a weight is {weight}. Weights must be 0 or more.")
@@ -166,7 +159,7 @@ class MeanMerger(_Reduction):
 
 
 class VoteMerger(_Reduction):
-    """The commonest value of each cell, and on a tie the earliest. It keeps every result, so it is for a few."""
+    """The commonest value of each cell, and on a tie the earliest. It keeps every result, so it suits few pieces."""
 
     def __init__(self, context: MergeContext) -> None:
         super().__init__(context)
@@ -180,7 +173,7 @@ class VoteMerger(_Reduction):
     def result(self) -> Tensor:
         backend, winner, most = self._workspace.backend, self._votes[0], None
         for at, vote in enumerate(self._votes):
-            # The first vote for a value counts all the others for it, and so leads the later ones.
+            # Counting only the later votes is enough, since the first vote for a value gets its full count.
             count = sum(backend.cast(vote == other, "int32") for other in self._votes[at:])
             if most is not None:
                 winner, count = backend.where(count > most, vote, winner), backend.maximum(count, most)

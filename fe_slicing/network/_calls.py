@@ -10,7 +10,7 @@ from fe_slicing.backend._registry import trainer_of
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._lists import refuse_lists_of_samples
 from fe_slicing.engine._outputs import Outputs
-from fe_slicing.geometry._plan import whole_weight
+from fe_slicing.geometry._plan import geometry_of
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ranks import Lockstep
@@ -66,21 +66,20 @@ class StepCall:
     def __call__(self, group: Group) -> Outputs:
         grouping = self._grouping(group, self._joins)
         self.is_empty = group.is_skipped
-        is_direct = self._is_one_model and not group.is_skipped
         if self._lockstep is not None:
-            self._lockstep.announce(group.batch.count, True)
+            self._lockstep.announce(group.job.count, True)
+        is_direct = self._is_one_model and not group.is_skipped
         outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
         if self._lockstep is not None and not group.is_skipped:
             self._lockstep.done += len(group)
         if self._is_first:
             self._is_first = False
-            for key in (
-                key for key, owner in self._flow.owners.items() if key in outputs.keys and not owner.takes_records
-            ):
-                value = outputs.joined[key] if key in outputs.joined else outputs.apart[key][0]
-                joins = key in outputs.joined
-                rerun = partial(self._model_output, key, joins)
-                refuse_lists_of_samples(self._owner, group, joins, f"The key {key!r}", value, rerun)
+            for key, owner in self._flow.owners.items():
+                if key in outputs.keys and not owner.takes_records:
+                    joins = key in outputs.joined
+                    value = outputs.joined[key] if joins else outputs.apart[key][0]
+                    rerun = partial(self._model_output, key, joins)
+                    refuse_lists_of_samples(self._owner, group, joins, f"The key {key!r}", value, rerun)
         if not self._unwritten:
             return outputs
         return outputs._replace(apart={**outputs.apart, **{key: _as_read(group, key) for key in self._unwritten}})
@@ -119,11 +118,11 @@ class StepCall:
             state = step.batch_state(self._epoch)
         sizes = [float(group.weight(position)) for position in range(grouping.pieces)] if self._needs_sizes else None
         if sizes is not None and self._lockstep is not None:  # A size leaves out the axes that are not cut.
-            share = self._lockstep.rows / (whole_weight(group.batch.readers[0].plan) or 1)
+            share = self._lockstep.rows / (geometry_of(group.job.plans[0]).whole_weight or 1)
             sizes = [size * share for size in sizes]
         return step(inputs, sizes, grouping, state)
 
 
 def _as_read(group: Group, key: Any) -> list[Any]:
-    is_whole = key in group.batch.data and key not in group.batch.cut_by
-    return [group.batch.data[key]] * len(group) if is_whole else group.views(key)
+    is_whole = key in group.job.data and key not in group.job.cut_by
+    return [group.job.data[key]] * len(group) if is_whole else group.views(key)

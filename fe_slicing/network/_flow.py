@@ -29,12 +29,12 @@ def unread_outputs(ops: Iterable[Op]) -> list[str]:
 
 
 def writer_of(ops: Sequence[Op], position: int, key: str) -> int:
-    """The position of the op whose value of `key` the op at `position` reads, or -1 if that is the batch's."""
+    """The position of the op that last wrote `key` before `position`, or -1 if the value comes from the batch."""
     return max((at for at in range(position) if key in ops[at].outputs), default=-1)
 
 
 def upstream(ops: Sequence[Op], starts: Iterable[int], stops: Collection[int] = ()) -> set[int]:
-    """The positions `starts`, and those of the ops that they depend on other than through `stops`."""
+    """The positions of the ops at `starts` and of every op that they depend on. The search does not enter `stops`."""
     found, waiting = set(), list(starts)
     while waiting:
         if (at := waiting.pop()) >= 0 and at not in found and at not in stops:
@@ -77,7 +77,7 @@ class Flow:
 
 
 def _keys_after(ops: Sequence[Op], present: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The keys there are after the ops, and those among them that the ops wrote."""
+    """All the keys that exist after the ops have run, and the subset that the ops wrote."""
     there = dict.fromkeys(present, False)
     for op in ops:
         for key in op.inputs:
@@ -110,10 +110,13 @@ def trace_flow(
     asked = {*popped, *(desired or ())}
     wanted = [key for key in there if desired is None or key in asked]
     owners: dict[Any, KeyedSlicer] = {
-        key: slicer for slicer in slicers for key in slicer.merges if cut and key in wanted and not slicer.drops
+        key: slicer
+        for slicer in slicers
+        for key in slicer.merges
+        if cut and key in wanted and not slicer.declared.drops
     }
-    discarded = {key for slicer in slicers if slicer.drops for key in slicer.merges}
-    weights = [key for slicer in owners.values() for key in written if key == slicer.weight_key]
+    discarded = {key for slicer in slicers if slicer.declared.drops for key in slicer.merges}
+    weights = [key for slicer in owners.values() for key in written if key == slicer.declared.weight_key]
     unmerged = [key for key in written if cut and key not in owners and (key not in cut or key in popped)]
     dropped = discarded | {key for op in pops if isinstance(op, Delete) for key in op.inputs}
     for key in unmerged:
@@ -148,8 +151,8 @@ class Results(dict[str, Any]):
     """What a Network returns: a dict that explains why an intermediate key is not in it."""
 
     intermediates: frozenset[str] = frozenset()
-    means_of_nothing: frozenset[str] = frozenset()  # Every piece was skipped, so these hold only the fill.
-    masses: Mapping[str, float] = MappingProxyType({})  # With several ranks, what this one's losses weighed.
+    means_of_nothing: frozenset[str] = frozenset()  # Means that hold only the fill: every piece was skipped.
+    masses: Mapping[str, float] = MappingProxyType({})  # With several ranks, this rank's total weight by loss.
 
     def __missing__(self, key: str) -> Any:
         if key in self.intermediates:

@@ -67,7 +67,7 @@ def loss_check_for(
     op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | None, ranks: Ranks
 ) -> "LossCheck | None":
     """None if the loss is right by construction, or if there is nothing to compare it with."""
-    levels = (level.slicer for cutter in group.batch.cutters for level in cutter.flattened())
+    levels = (level.slicer for cutter in group.job.cutters for level in cutter.flattened)
     if op.gradients or any(isinstance(slicer, PatchSlicer) for slicer in levels):
         return None  # Random patches are samples of their own, and make no whole.
     last = writer_of(ops, ops.index(op), op.loss_name)
@@ -84,15 +84,15 @@ def loss_check_for(
 
 def _joins(group: Group) -> list[_Join]:
     """The ways to try: along each axis that was cut, and failing that as more samples."""
-    batch, plan = group.batch, group.batch.readers[0].plan
+    job, plan = group.job, group.job.plans[0]
     grids = (grid_of(own) for level in plans_by_level(plan) for own in level)
     if is_known_to_overlap(plan) or any(grid is not None and grid.has_halos for grid in grids):
         return [_Join(0)]
-    whole, piece = shape_of(first_leaf(batch.data[batch.first_key])), group.shape(batch.first_key)
+    whole, piece = shape_of(first_leaf(job.data[job.first_key])), group.shape(job.first_key)
     if stacks := len(piece) < len(whole):
         axes: Sequence[int] = ()
         with contextlib.suppress(SlicingError):  # Not every plan says where its pieces lie.
-            axes = plan.piece(group.indices()[0]).axes
+            axes = plan.piece(group.indices[0]).axes
     else:
         axes = [at for at, (part, length) in enumerate(zip(piece, whole, strict=False)) if part < (length or 0)]
         if axes == [0]:

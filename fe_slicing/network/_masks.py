@@ -15,8 +15,7 @@ from fe_slicing.engine._outputs import Outputs
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._losses import Loss
 from fe_slicing.network._ops import Op
-from fe_slicing.slicer._axis import AxisSlicer
-from fe_slicing.slicer._concat import ConcatSlicer
+from fe_slicing.slicer._concat import AxisSlicer, ConcatSlicer
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unslicers import ConcatUnslicer
 
@@ -37,7 +36,7 @@ def mask_for_merging(x: Any) -> Tensor | None:
 
 def mask_owners(owners: Mapping[Any, KeyedSlicer]) -> dict[str, KeyedSlicer]:
     """The slicers that also merge the masks of their keys: those that only put pieces end to end."""
-    return {mask_key(key): owner for key, owner in owners.items() if all(map(_only_joins, owner.cutters()))}
+    return {mask_key(key): owner for key, owner in owners.items() if all(map(_only_joins, owner.cutters))}
 
 
 def _only_joins(level: KeyedSlicer) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._traceable import arguments_of
-from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._job import Job
 from fe_slicing.engine._outputs import Outputs
 from fe_slicing.errors import settled
 from fe_slicing.geometry._grid import grid_of
@@ -78,10 +79,10 @@ class MergeGuard:
             return call(group)
         if self._checks is None:
             self._checks = self._begin(group)
-        if self._by_default and len(group) < group.batch.count and self._batch_norm is not None:
+        if self._by_default and len(group) < group.job.count and self._batch_norm is not None:
             self._ranks.refuse(
                 f"UpdateOp: {self._batch_norm} has batch norm in training mode, which would take its statistics from "
-                f"each of the {group.batch.count} pieces, so the update would not be the whole batch's. {_CHOICE}. Or "
+                f"each of the {group.job.count} pieces, so the update would not be the whole batch's. {_CHOICE}. Or "
                 "freeze the batch norm, or use group or layer norm."
             )
         if not self._checks:
@@ -94,18 +95,18 @@ class MergeGuard:
 
     def _begin(self, group: Group) -> dict[Any, LossCheck]:
         """Check what the plans show, and return the checks that need the pieces' values."""
-        batch, updates = group.batch, [op for op in self._periods if op.model.current_optimizer is not None]
+        job, updates = group.job, [op for op in self._periods if op.model.current_optimizer is not None]
         self._by_default = [op for op in updates if op.merge_grad is None]
-        if batch.count > 1 and (early := [op for op in self._by_default if self._periods[op] == 1]):
+        if job.count > 1 and (early := [op for op in self._by_default if self._periods[op] == 1]):
             self._ranks.refuse(
                 f"UpdateOp: a later op calls {early[0].model.model_name} again and would see its new weights, but "
-                f"these are known only after the last of the {batch.count} pieces. Give defer=True to let that op see "
+                f"these are known only after the last of the {job.count} pieces. Give defer=True to let that op see "
                 "the old weights, or merge_grad=1 for an update on each piece."
             )
         merging = [op for op in updates if self._periods[op] != 1 and op.weight is None]
         if merging:
-            _refuse_unasked_cells(batch, any(op.merge_grad is None for op in merging), self._ranks)
-        due = {name: op for op in merging if (name := (op, self._setting)) not in self._passed and batch.count > 1}
+            _refuse_unasked_cells(job, any(op.merge_grad is None for op in merging), self._ranks)
+        due = {name: op for op in merging if (name := (op, self._setting)) not in self._passed and job.count > 1}
         checks = {name: loss_check_for(op, self._ops, group, self._origin, self._ranks) for name, op in due.items()}
         self._passed.update(name for name, check in checks.items() if check is None)
         return {name: check for name, check in checks.items() if check is not None}
@@ -128,9 +129,9 @@ def _overlaps_unasked(axis: WindowAxis) -> bool:
     return axis.is_moved and axis.step >= axis.window > axis.last_start - axis.start(axis.count - 2)
 
 
-def _refuse_unasked_cells(batch: BatchReader, must_be_exact: bool, ranks: Ranks) -> None:
+def _refuse_unasked_cells(job: Job, must_be_exact: bool, ranks: Ranks) -> None:
     """A SlidingSlicer's default pads a short axis, and moves the last window back over cells that another one has."""
-    for cutter, reader in zip(batch.cutters, batch.readers, strict=True):
+    for cutter, reader in zip(job.cutters, job.readers, strict=True):
         for (level, _), plans in zip(cutter.with_plans(reader.plan), plans_by_level(reader.plan), strict=True):
             given = arguments_of(level.slicer) if isinstance(level.slicer, SlidingSlicer) else {}
             if given.get("pad_mode", "") is not None:

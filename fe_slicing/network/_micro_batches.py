@@ -20,14 +20,17 @@ def shrinking(
     batch: Mapping[str, Any],
     sizes: dict[int, int],
 ) -> Any:
-    """Chunks give the same gradient at any size, so they can be halved until they fit. `sizes` keeps what did."""
+    """Run `attempt`, halving the ConcatSlicers' pieces until they fit in memory. The gradient is the same at any size.
+
+    `sizes` remembers the reduced size of each slicer, by its id, for later batches.
+    """
     cutters = [keyed for keyed in slicers if keyed.cuts_any(batch)]
     are_chunks = all(isinstance(keyed.slicer, ConcatSlicer) for keyed in cutters)
     if not are_chunks or set(periods.values()) != {BATCH}:
         return attempt(slicers)
     while True:
         try:
-            return attempt([_resized(keyed, sizes.get(id(keyed.slicer))) for keyed in slicers])
+            return attempt([_resized(keyed, sizes) for keyed in slicers])
         except Exception as error:
             tried = {_piece_size(keyed, batch, sizes) for keyed in cutters} if is_out_of_memory(error) else set()
             # Side by side, slicers of different sizes might no longer agree on their counts.
@@ -40,7 +43,10 @@ def shrinking(
 
 
 def redoing(attempt: Callable[[Halving], Any], periods: Periods, fitted: dict[int, int]) -> Any:
-    """For "auto". Gradients that a failed call left behind can be dropped with the batch's, if none was stepped on."""
+    """Run `attempt` again if slices_per_call="auto" ran out of memory in a call that had already added gradients.
+
+    The batch's gradients are dropped first. That is possible only if every optimizer steps once a batch.
+    """
     while True:
         halving = Halving(fitted, lambda: [op._changes() for op in periods])
         try:
@@ -52,10 +58,11 @@ def redoing(attempt: Callable[[Halving], Any], periods: Periods, fitted: dict[in
             op._discard()
 
 
-def _piece_size(keyed: KeyedSlicer, batch: Mapping[Any, Any], known: Mapping[int, int]) -> int:
+def _piece_size(keyed: KeyedSlicer, batch: Mapping[Any, Any], sizes: Mapping[int, int]) -> int:
     leaf = next(leaf for key in keyed.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return longest_chunk(_resized(keyed, known.get(id(keyed.slicer))).slicer, shape_of(leaf) or (1,))
+    return longest_chunk(_resized(keyed, sizes).slicer, shape_of(leaf) or (1,))
 
 
-def _resized(keyed: KeyedSlicer, size: int | None) -> KeyedSlicer:
+def _resized(keyed: KeyedSlicer, sizes: Mapping[int, int]) -> KeyedSlicer:
+    size = sizes.get(id(keyed.slicer))
     return keyed if size is None else replace(keyed, slicer=with_size(keyed.slicer, size))

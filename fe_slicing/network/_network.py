@@ -9,14 +9,12 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place
-from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import choice, integer, listed
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
 from fe_slicing.engine._auto import parse_slices_per_call
-from fe_slicing.engine._joining import parse_join
-from fe_slicing.engine._run import parse_origin
+from fe_slicing.engine._joining import parse_join, parse_origin
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._build import finish_training
 from fe_slicing.network._flow import needed_inputs, unread_outputs
@@ -42,7 +40,7 @@ def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list
 
 @singledispatch
 def pass_over(data: Any, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterable[dict[str, Any]]] | None:
-    """For a Pipeline, which registers itself here, the dataset's id and its batches. The id need not be given."""
+    """A Pipeline's dataset id (found if `ds_id` is empty) and batches; None for other data. Pipeline registers here."""
     return None
 
 
@@ -94,12 +92,12 @@ class Network:
         self._join, self._origin = parse_join(join), parse_origin(origin)
         models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
         self.models = list({id(model): model for model in models}.values())
-        if len(backends := {backend for model in self.models if (backend := registry.of_model(model))}) > 1:
+        if len({backend for model in self.models if (backend := registry.of_model(model))}) > 1:
             raise TypeError(
                 "its models must share one framework, but it has both torch and Keras models. Use a Network for each."
             )
-        for model in self.models if device is not None and backends else ():
-            if trainer := trainer_of(model):
+        for model in self.models:
+            if device is not None and (trainer := registry.trainer_of(model)):
                 trainer.move(model, device)
         self._start_afresh()
         place = place_of(self)
@@ -170,7 +168,9 @@ class Network:
         """
         ops = current([*self.ops, *self.pops], "infer", 1, "")
         slicers = with_keys(scheduled(self.slicers, 1), "infer", "")
-        outputs = [key for key in unread_outputs(ops) if not any(own.drops and key in own.merges for own in slicers)]
+        outputs = [
+            key for key in unread_outputs(ops) if not any(own.declared.drops and key in own.merges for own in slicers)
+        ]
         if not outputs:
             raise SlicingError(
                 "predict_on_batch has nothing to return: no op that is on in 'infer' mode has a final output."
@@ -183,11 +183,8 @@ class Network:
 
 def place_of(network: Network) -> Place:
     for model in network.models:
-        if trainer := trainer_of(model):
-            return Place(
-                registry.of_model(model),
-                trainer.placement(model)[0] if network._device is None else network._device,
-            )
+        if (place := Place.for_model(model, network._device)).backend:
+            return Place(place.backend, place.device)  # Without `floats`: each ModelOp casts for its own model.
     return Place(device=network._device)
 
 

@@ -17,10 +17,11 @@ from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import lender
-from fe_slicing.engine._group import BatchReader, Group, cut_keys
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._job import cut_keys, resolve
 from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._outputs import Outputs
-from fe_slicing.engine._run import RunOptions, run
+from fe_slicing.engine._sweep import Model, sweep_into_memory
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import ReadOptions
 from fe_slicing.network._calls import StepCall
@@ -75,8 +76,9 @@ class Stage:
     ) -> None:
         """`sliced_keys` are the keys cut in any mode. Where nothing is cut, they give an origin's rank."""
         check_side_by_side(slicers)
+        ids = [key for keyed in slicers if keyed.declared.follows_scale for key in keyed.merges]
         for keyed in slicers:
-            keyed.check_options(keyed.merges)
+            keyed.declared.check_keys(keyed.cuts, keyed.merges, ids)
         self.ops, self.pops, self.slicers, self._state, self._desired = ops, pops, slicers, state, desired
         self._place, self._slices_per_call, self._learned = place, slices_per_call, learned
         self._join, self._origin, self._sliced_keys = join, origin, sliced_keys
@@ -213,7 +215,7 @@ class Stage:
             ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
             state, naming = {**self._state, "mode": "eval"}, (self._join, self._origin, self._sliced_keys)
             Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming).run(batch)
-        return BatchReader(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
+        return resolve(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
 
     def _sliced(self, flow: Flow, batch: Mapping[str, Any], lockstep: Lockstep | None) -> Results:
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
@@ -236,23 +238,13 @@ class Stage:
     ) -> Results:
         """`slicers` stand in for the stage's own, one for one."""
         data, place = dict[Any, Any](batch), self._place
-        stand_ins = {id(keyed): other for keyed, other in zip(self.slicers, slicers, strict=True)}
-        owners = {key: stand_ins[id(keyed)] for key, keyed in flow.owners.items()}
+        stand_ins = dict(zip(self.slicers, slicers, strict=True))
+        owners = {key: stand_ins[keyed] for key, keyed in flow.owners.items()}
         by_piece = [*cut_keys(slicers, data), flow.origin]
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in by_piece}
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
         call = StepCall(steps, flow, whole, place, joins, self._state["epoch"], self._learned, lockstep)
         has_model = any(isinstance(op, ModelOp) for op in self.ops)
-        options = RunOptions(
-            self._reading(),
-            self._slices_per_call,
-            self._join,
-            flow.origin,
-            home=place if place.backend else None,
-            period=math.gcd(*(period for period in self._periods.values() if isinstance(period, int))),
-            halving=halving,
-            check_join=JoinCheck(self._learned, call.models_only) if has_model and self._slices_per_call != 1 else None,
-        )
         guard = MergeGuard(
             self.ops, self._periods, self._state["mode"], flow.origin, self.slicers, self._learned, self._learned.ranks
         )
@@ -263,8 +255,18 @@ class Stage:
             refuse_lost_masks(outputs, with_masks, self.pops)
             return outputs
 
+        model = Model(
+            checked_call,
+            with_masks,
+            self._slices_per_call,
+            home=place if place.backend else None,
+            period=math.gcd(*(period for period in self._periods.values() if isinstance(period, int))),
+            halving=halving,
+            check_join=JoinCheck(self._learned, call.models_only) if has_model else None,
+        )
         with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
-            merged = masks_attached(run(slicers, data, checked_call, with_masks, options))
+            job = resolve(slicers, data, self._reading(), self._join, flow.origin)
+            merged = masks_attached(sweep_into_memory(job, model))
         guard.finish()
         made = Results({key: merged[key] for key in (*flow.outputs, *merged) if key in merged})
         if call.is_empty:

@@ -13,8 +13,7 @@ from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for, trainer_of
 from fe_slicing.backend._training import Trainer
-from fe_slicing.engine._outputs import Outputs, check_rows, rows_each
-from fe_slicing.engine._records import refuse_listed_samples, split_records
+from fe_slicing.engine._outputs import Outputs, check_rows, refuse_listed_samples, rows_each, split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._flow import upstream
 from fe_slicing.network._layout import layouts_of
@@ -25,16 +24,17 @@ from fe_slicing.network._ops import Delete, LambdaOp, Op, State
 from fe_slicing.network._update_op import Periods, UpdateOp
 from fe_slicing.network._values import Grouping, Inputs, Values
 
-# The state of the batch in hand. As an argument, every change to it would have the step traced again.
-_shared: ContextVar[Mapping[str, Any]] = ContextVar("shared")
+# The current batch's state. If it were an argument of the step, every change to it would cause a new trace.
+_batch_state: ContextVar[Mapping[str, Any]] = ContextVar("batch_state")
 runs_eagerly: ContextVar[bool] = ContextVar("runs_eagerly", default=False)
-# The checks that are shown the pieces of the batch in hand. They need values, so the step then runs eagerly.
+# The loss checks that watch the current batch. They need concrete values, so they make the step run eagerly.
 loss_checks: ContextVar[Sequence[LossCheck]] = ContextVar("loss_checks", default=())
 
 
 class Step:
-    """With TensorFlow, it is traced once for each piece shape, if tracing cannot change what its ops do.
+    """Runs the ops on one group of pieces.
 
+    With TensorFlow, the whole step is traced once for each piece shape, if tracing cannot change what the ops do.
     Otherwise the ops run eagerly, and only the models' calls and the optimizers' steps are traced.
     """
 
@@ -57,7 +57,7 @@ class Step:
         self._trainer = trainer_for(backend)
         self._updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._weighted = [op for op in all_updates if op.weight and op.loss_name in outputs]
-        self._shared = {"updates": all_updates, "periods": periods}
+        self._fixed_state = {"mode": mode, "ds_id": ds_id, "updates": all_updates, "periods": periods}
         self._layouts = layouts_of(ops)
         self._trained = upstream(ops, (at for at, op in enumerate(ops) if isinstance(op, UpdateOp)))
         self._has_keras = any(isinstance(op, ModelOp) and keras_layers.owns(op.model) for op in ops)
@@ -65,7 +65,7 @@ class Step:
         self._compiled: Callable[..., Outputs] | None = None
 
     def batch_state(self, epoch: int) -> dict[str, Any]:
-        return {"mode": self._mode, "epoch": epoch, "ds_id": self._ds_id, "callers": {}, "masses": {}, **self._shared}
+        return {**self._fixed_state, "epoch": epoch, "callers": {}, "masses": {}}
 
     def up_to_its_models(self) -> "Step":
         """An eager step that gives the models' outputs, in inference mode, and updates nothing."""
@@ -79,10 +79,8 @@ class Step:
 
     @property
     def is_one_eager_model(self) -> bool:
-        is_eager = self._backend is None or self._backend.mutable
-        return (
-            is_eager and not self._has_keras and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
-        )
+        is_eager = (self._backend is None or self._backend.mutable) and not self._has_keras
+        return is_eager and [type(op) for op in self.ops] == [ModelOp] and bool(self.ops[0].inputs)
 
     def __call__(
         self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping, state: Mapping[str, Any]
@@ -91,11 +89,11 @@ class Step:
         compiled = self._run if runs_eagerly.get() or loss_checks.get() else self._compiled
         if sizes is not None and self._trainer is not None:
             sizes = list(map(self._trainer.operand, sizes))
-        token = _shared.set(state)
+        token = _batch_state.set(state)
         try:
             return compiled(inputs, sizes, grouping)
         finally:
-            _shared.reset(token)
+            _batch_state.reset(token)
 
     def _compile(self) -> Callable[..., Outputs]:
         if self._trainer is None:
@@ -107,7 +105,7 @@ class Step:
 
     def _run(self, inputs: Inputs, sizes: list[Any] | None, grouping: Grouping) -> Outputs:
         values, checks = Values(inputs, grouping, self._has_keras), loss_checks.get() if self._updates else ()
-        state = {**_shared.get(), "deferred": [], "graphs": None if runs_eagerly.get() else self._graphs}
+        state = {**_batch_state.get(), "deferred": [], "graphs": None if runs_eagerly.get() else self._graphs}
         recording = (
             self._trainer.recording([op.model for op in self._updates]) if self._trainer else contextlib.nullcontext()
         )
@@ -147,22 +145,22 @@ class Step:
             # The next piece's call may reuse the buffer that this one's result is in.
             results.append(written if values.grouping.pieces == 1 else nest.map_leaves(values.keep, written))
             denominators.append(state.pop("denominator", None))
+        is_loss = isinstance(op, Loss) and all(count is not None for count in denominators)
         for key in op.outputs:
-            is_loss = isinstance(op, Loss) and all(count is not None for count in denominators)
             values.set(key, [result[key] for result in results], denominators if is_loss else None)
 
     def _together(self, op: Op, values: Values, state: State) -> None:
         arguments = [values.joined(key) for key in op.inputs]
         outputs = self.call_joined(op, arguments, values.whole, values.grouping, state)
         for key, pieces in outputs.apart.items():
-            values.set(key, pieces, None)
+            values.set(key, pieces)
         for key, value in outputs.joined.items():
             values.set_joined(key, value)
 
     def call_joined(
         self, op: Op, arguments: list[Any], whole: Collection[str], grouping: Grouping, state: State
     ) -> Outputs:
-        """A model's outputs for joined pieces. They are split as its first input that differs by piece was joined."""
+        """Call a model on joined pieces. Its first input that differs by piece tells how many rows a piece has."""
         pairs = zip(op.inputs, arguments, strict=True)
         joins = [value for key, value in pairs if key not in whole and key != grouping.origin]
         rows = rows_each(joins[0], grouping.pieces, grouping.stacks) if joins else 1
@@ -181,7 +179,7 @@ class Step:
 
 
 def _can_compile(op: Op, trainer: Trainer) -> bool:
-    """Any other class has code of the user's, which may draw random numbers or read values that change."""
+    """Built-in ops can be traced. A user's subclass cannot: it may draw random numbers or read values that change."""
     if type(op) is LambdaOp:
         return trainer.can_compile(op.fn)
     if type(op) is ModelOp:

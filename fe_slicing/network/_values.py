@@ -28,10 +28,10 @@ class Grouping(NamedTuple):
     """What a traced step may know of its group.
 
     Attributes:
-        pieces: How many it has.
-        joins: Whether models see them together.
-        stacks: Whether that is on a new axis.
-        origin: The key of their origins, which always have a row for each piece.
+        pieces: How many pieces the group has.
+        joins: Whether models get the pieces joined.
+        stacks: Whether they are joined on a new axis.
+        origin: The key of the pieces' origins, which always have a row for each piece.
     """
 
     pieces: int = 1
@@ -45,7 +45,7 @@ def _copy(leaf: Any) -> Any:
 
 
 class Values:
-    """The keys of one step, each in the form in which it was made.
+    """The values of one step, by key. Each stays as it was made (whole, apart or joined), and is converted on reading.
 
     With `has_keras`, a tensor that is copied, split or joined keeps the mask that Keras attached to it.
     """
@@ -64,7 +64,7 @@ class Values:
         for form in (self.whole, self.weights, self._apart, self._joined):
             form.pop(key, None)
 
-    def set(self, key: str, values: list[Any], weights: list[Any] | None) -> None:
+    def set(self, key: str, values: list[Any], weights: list[Any] | None = None) -> None:
         self._forget(key)
         self._apart[key] = values
         if weights is not None:
@@ -108,7 +108,10 @@ class Values:
         forms = (self._apart, self._joined, self.weights)
         apart, together, weights = ({key: form[key] for key in keys if key in form} for form in forms)
         for key in keys if self._has_keras else ():
-            masks = list(map(mask_for_merging, apart[key] if key in apart else [together.get(key)]))
-            if all(mask is not None for mask in masks):
-                (apart if key in apart else together)[mask_key(key)] = masks if key in apart else masks[0]
+            if key in apart:
+                masks = list(map(mask_for_merging, apart[key]))
+                if all(mask is not None for mask in masks):
+                    apart[mask_key(key)] = masks
+            elif (mask := mask_for_merging(together.get(key))) is not None:
+                together[mask_key(key)] = mask
         return Outputs(apart, together, weights)

@@ -1,6 +1,7 @@
 """Which lengths a model takes, and which it gives back."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,10 +23,10 @@ class Lengths:
     Attributes:
         axis: That axis.
         thin: A small size that the model takes, on all cut axes.
-        step: From there, it takes every length that is this far on.
+        step: The model takes every length that is `thin` plus a multiple of this.
         out_axes: Where the axis lies in each output.
         scales: Output cells for each input cell, for each output.
-        loss: The input cells for which it gives nothing back, at a length where none is lost to rounding.
+        loss: How many input cells have no output, at a length where none is lost to rounding.
     """
 
     axis: int
@@ -41,7 +42,7 @@ class Lengths:
 
     @property
     def unit(self) -> int:
-        """What every tile must start on, as far as lengths can tell."""
+        """Every tile must start on a multiple of this, as far as lengths can tell."""
         return math.lcm(self.step, *(scale.denominator for scale in self.scales.values()))
 
     def at_least(self, length: int) -> int:
@@ -98,7 +99,7 @@ def lengths_on(probe: Probe, thin: Sizes, axis: int) -> Lengths:
 
         low, high = (_next_jump(returned, start, step) for start in (first, far))
         scale = Fraction(returned(high) - returned(low), high - low)
-        if 1 not in (scale.numerator, scale.denominator):  # Uneven jumps, as for 160/441, need a long way to tell.
+        if 1 not in scale.as_integer_ratio():  # Uneven jumps, as for 160/441, need a long input to show.
             far = max(far, first + _LONG_WAY * first // math.prod(thin.values()) // step * step)
             high = _next_jump(returned, far, step)
             scale = _simplest(returned(high) - returned(low), high - low)
@@ -108,7 +109,7 @@ def lengths_on(probe: Probe, thin: Sizes, axis: int) -> Lengths:
 
 
 def _step(shapes: Callable[[int], _Shapes], first: int, axis: int) -> int:
-    """One further length proves little: a U-Net may take 31, and give back 32."""
+    """The least step between lengths that the model takes. Several are tried, since one may work by chance."""
     divisors = {n for n in range(1, min(first, 4096) + 1) if first % n == 0}
     for step in sorted(divisors | {2**n for n in range(8)}):
         try:
@@ -125,7 +126,7 @@ def _step(shapes: Callable[[int], _Shapes], first: int, axis: int) -> int:
 
 
 def _followed(shapes: Callable[[int], _Shapes], path: KeyPath, first: int, step: int, axis: int) -> tuple[int, int]:
-    """The axis of an output that grows with a cut axis, and a length at which it has."""
+    """The axis of an output that grows with a cut axis, and an input length at which it has grown."""
     for times in (4, 32):
         far = first + max(times * first // step, 1) * step
         before, after = shapes(first)[path], shapes(far)[path]
@@ -142,16 +143,14 @@ def _followed(shapes: Callable[[int], _Shapes], path: KeyPath, first: int, step:
 
 
 def _next_jump(returned: Callable[[int], int], start: int, step: int) -> int:
-    """The first length after `start` for which more comes back."""
-    low, high = 0, 1
+    """The first length after `start` for which the output is longer."""
+    high = 1
     while returned(start + high * step) <= returned(start):
         if high * step > 64 * start:
             raise SlicingError(f"the output stops growing at a length of {start}. Use SlidingSlicer with such windows.")
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if returned(start + middle * step) > returned(start) else (middle, high)
-    return start + high * step
+        high *= 2
+    lengths = range(start, start + high * step, step)
+    return start + step * bisect_right(lengths, returned(start), lo=high // 2 + 1, key=returned)
 
 
 def _simplest(gained: int, added: int) -> Fraction:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ _ROUNDING_OFF_HOST = 5e-3
 
 
 class ModelFailed(SlicingError):
-    """The model raised, or showed nothing. Broader inputs may do better."""
+    """The model raised, or its output never changed. Larger inputs may do better."""
 
 
 class _Input:
@@ -47,11 +48,10 @@ class _Input:
         part = read(array, tuple(box))
         if dtypes.kind(dtype_of(part)) == "O":
             raise TypeError(f"example must hold numbers, but has dtype {dtype_of(part)}.")
-        values, own = snapshot(part), Place.of(part)
-        self.sample = values
-        self.dtype, self.is_exact = values.dtype, dtypes.is_exact(dtype_of(part))
+        self.sample, own = snapshot(part), Place.of(part)
+        self.dtype, self.is_exact = self.sample.dtype, dtypes.is_exact(dtype_of(part))
         self.place = place if place.backend else replace(own, floats=None if self.is_exact else dtype_of(part))
-        finite = np.real(values[np.isfinite(values)])
+        finite = np.real(self.sample[np.isfinite(self.sample)])
         self._low, self._high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         if self._low == self._high:
             self._low, self._high = min(0, self._low), 255 if self.dtype == np.uint8 else max(1, self._high)
@@ -62,7 +62,7 @@ class _Input:
 
     @property
     def huge(self) -> float:
-        """A value that is felt through many faint layers."""
+        """A value so large that its effect survives many layers with small weights."""
         floats = {self.dtype.name, self.place.floats or self.dtype.name} - {"bfloat16"}
         return float(min(np.finfo(own).max for own in floats)) ** 0.8
 
@@ -73,12 +73,12 @@ class Probe:
     Args:
         model: Any callable.
         data: Its arguments.
-        cuts: Those that are cut.
+        cuts: The keys of the arguments that are cut.
         axes: The cut axes.
         merges: The keys to merge, if any are named.
 
     Attributes:
-        tolerances: For each output, what rounding explains, as a share of its largest value.
+        tolerances: For each output, the error that rounding explains, as a share of its largest value.
         ranks: The rank of each output.
     """
 
@@ -103,19 +103,18 @@ class Probe:
         self.ranks: dict[KeyPath, int] = {}
         self._rng = np.random.default_rng(0)
 
-    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
-        shapes = [list(own.shape) for own in self.inputs]
-        for shape in shapes:
+    def made(self, sizes: Sizes, levels: Callable[[tuple[int, ...]], Any]) -> list[np.ndarray]:
+        """Inputs with these lengths on the cut axes. `levels` takes a shape, and gives values from 0 to 1."""
+        arrays = []
+        for own in self.inputs:
+            shape = list(own.shape)
             for at, length in sizes.items():
                 shape[at] = length
-        return list(map(tuple, shapes))
-
-    def made(self, sizes: Sizes, levels: Callable[[tuple[int, ...]], Any]) -> list[np.ndarray]:
-        pairs = zip(self.inputs, self.shapes(sizes), strict=True)
-        return [own.values(np.broadcast_to(levels(shape), shape)) for own, shape in pairs]
+            arrays.append(own.values(np.broadcast_to(levels(tuple(shape)), shape)))
+        return arrays
 
     def noise(self, sizes: Sizes) -> list[np.ndarray]:
-        """It has a coarse grain beside the fine one, which pooling would average away."""
+        """Random inputs. They mix fine noise with coarse noise, since pooling would average fine noise away."""
 
         def levels(shape: tuple[int, ...]) -> np.ndarray:
             coarse = self._rng.random(shape)
@@ -149,14 +148,15 @@ class Probe:
         return arrays
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outputs:
-        """The output's arrays by their paths, for one array in the place of each that is cut."""
+        """Call the model with `arrays` in place of the cut inputs, and return its outputs by their paths."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(np.errstate(all="ignore"))
             for backend in registry.loaded():
                 stack.enter_context(backend.no_gradients())
             given = (own.place.put(array, private=True) for own, array in zip(self.inputs, arrays, strict=True))
+            copied = partial(self._place.put, private=True)
             data = {
-                key: nest.map_leaves((lambda _: next(given)) if key in self._cuts else self._lent, value)
+                key: nest.map_leaves((lambda _: next(given)) if key in self._cuts else copied, value)
                 for key, value in self._data.items()
             }
             keywords = {key: value for key, value in data.items() if isinstance(key, str)}
@@ -180,9 +180,6 @@ class Probe:
             if (gap := gaps(value, other[path]).max()) > self.tolerances[path] * largest(value):
                 return path, f"differs by {gap:.2g}"
         return None
-
-    def _lent(self, leaf: Any) -> Any:
-        return self._place.put(leaf, private=True)
 
     def _leaves(self, output: Any) -> dict[KeyPath, Any]:
         """`merges` choose among the output's entries; or, as in a Network, give them their names."""
@@ -229,7 +226,7 @@ def _check_shape(shape: Sequence[int], axes: Sequence[int]) -> None:
 
 
 def _briefly(error: Exception) -> str:
-    """Keras adds colours and its inputs."""
+    """The error in one short line. Keras adds colour codes and a list of its inputs."""
     text = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
     return f"{type(error).__name__}: {text[:300]}"
 

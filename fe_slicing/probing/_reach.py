@@ -1,4 +1,4 @@
-"""How far a model reaches along one axis.
+"""How far a model reaches along one axis, and its total stride there.
 
 One end of a long, thin input is overwritten, and the outputs that change are noted. *Mild* values, from the example's
 range, are safe for any model, but a faint path loses them to rounding. *Wild* ones get through it: NaN, and huge
@@ -27,19 +27,20 @@ _UNDIMINISHED = 1e6
 _MORE_ROUNDS = 2
 _SLOW_SECONDS = 0.2
 _FORWARD, _BACK = True, False
+_MOST_TRIED = 48
 
 
 class Reach(NamedTuple):
-    """In input cells, from a border that is a multiple of the given unit.
+    """A receptive field on one axis, in input cells, from a border that is a multiple of the given unit.
 
     Attributes:
         forward: How far the cells before that border are felt after it.
         back: The reverse.
         border: Where the first such border lay.
-        length: A length that the model takes, at least five times those.
+        length: A length that the model takes, at least five times the reach.
         is_proven: Whether a wild value came all that way undiminished, as it does through the layers of a network.
         wraps: Whether one end is also felt at the other.
-        wild: The wild values that stayed within it.
+        wild: The wild values whose effect stayed within the reach.
     """
 
     forward: int
@@ -71,7 +72,7 @@ class _Change(NamedTuple):
         return not math.isfinite(self.value)
 
 
-def overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: slice, value: float) -> list[np.ndarray]:
+def _overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: slice, value: float) -> list[np.ndarray]:
     copies = [array.copy() for array in arrays]
     for own, array in zip(probe.inputs, copies, strict=True):
         if math.isfinite(value) or not own.is_exact:
@@ -81,7 +82,7 @@ def overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: sl
 
 
 class _Line:
-    """Inputs of one length. Only on the last, longest one can what comes round an end be told from a long reach."""
+    """Experiments on inputs of one length. Only at the last, longest length is wrapping told from a long reach."""
 
     def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, is_last: bool) -> None:
         self._probe, self._lengths, self._is_last, self._sizes = probe, lengths, is_last, lengths.sizes(length)
@@ -114,7 +115,7 @@ class _Line:
             border = self.quarter if is_forward else 3 * self.quarter
             cells = slice(0, border) if is_forward else slice(border, None)
             try:
-                after = self._called(overwritten(self._probe, arrays, self._lengths.axis, cells, value))
+                after = self._called(_overwritten(self._probe, arrays, self._lengths.axis, cells, value))
             except ModelFailed:
                 if math.isfinite(value):
                     raise
@@ -149,7 +150,7 @@ class _Line:
         return self.extent(change) <= self.limit
 
     def furthest(self, changes: Sequence[_Change], is_forward: bool) -> list[_Change]:
-        """Of those that stayed within the limit."""
+        """The changes that reached furthest in one direction, among those that stayed within the limit."""
         own = [change for change in changes if change.is_forward == is_forward and self.holds(change)]
         return [change for change in own if self.extent(change) == max(map(self.extent, own))]
 
@@ -189,11 +190,9 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
     forward, back = (math.ceil(max(extent, 0)) for extent in extents)
     # Attention over shifted windows masks what comes round, and only a wild value gets through that.
     wraps = any(change.comes_round and not change.is_wild for change in changes)
-    escaped = {str(change.value) for change in changes if not line.holds(change)}
-    wild = {
-        str(change.value): change.value for change in changes if change.is_wild and str(change.value) not in escaped
-    }
-    return Reach(forward, back, line.quarter, line.length, line.is_proven(changes), wraps, list(wild.values()))
+    escaped = {change.value for change in changes if not line.holds(change)}  # A set finds math.nan by identity.
+    wild = dict.fromkeys(change.value for change in changes if change.is_wild and change.value not in escaped)
+    return Reach(forward, back, line.quarter, line.length, line.is_proven(changes), wraps, list(wild))
 
 
 def _until_one_escapes(line: _Line, changes: Iterator[_Change]) -> list[_Change]:
@@ -206,7 +205,7 @@ def _until_one_escapes(line: _Line, changes: Iterator[_Change]) -> list[_Change]
 
 
 def _in_full(probe: Probe, line: _Line, mild: Sequence[_Change], is_last: bool) -> list[_Change]:
-    """Wild values; and unless those prove the reach, more backgrounds."""
+    """Try wild values. Unless they prove the reach, try more backgrounds too."""
     wild = line.on_noise(() if all(own.is_exact for own in probe.inputs) else (math.nan, math.inf, -math.inf))
     found = list(wild) if is_last else _until_one_escapes(line, wild)
     if not all(map(line.holds, found)) and not (is_last and _ends_sharply(line, [*mild, *found])):
@@ -218,7 +217,7 @@ def _in_full(probe: Probe, line: _Line, mild: Sequence[_Change], is_last: bool) 
 
 
 def _ends_sharply(line: _Line, changes: Sequence[_Change]) -> bool:
-    """Whether the effect of mild values does, in each direction in which another has escaped."""
+    """Whether the effect of mild values ends sharply, in each direction in which a change passed the limit."""
     mild = [change for change in changes if not change.is_wild]
     ways = {change.is_forward for change in changes if not line.holds(change)}
     return all(any(change.has_cliff for change in line.furthest(mild, way)) for way in ways)
@@ -241,3 +240,54 @@ def _refuse_unless_sharp(line: _Line, changes: Sequence[_Change], axis: int) -> 
         "pooling and recurrent layers all do that. Blend windows of the size that it was trained on, with "
         "SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'); or use batch norm in eval mode in their place."
     )
+
+
+def stride_on(probe: Probe, lengths: Lengths, reach: Reach) -> int:
+    """The model's total stride: the least shift of its input that only shifts its outputs.
+
+    A deep path may be too faint for noise to show its stride, so a wild spike is shifted too.
+    """
+    axis, length, unit = lengths.axis, reach.length, lengths.unit
+    noise, spike = probe.noise(lengths.sizes(length)), slice(length // 2 + 1, length // 2 + 2)
+    inputs = [noise, *(_overwritten(probe, noise, axis, spike, value) for value in reach.wild)]
+    outputs = list(map(probe, inputs))
+    most = length // 8 // unit
+    powers = [1 << n for n in range(most.bit_length())]
+    others = [n for n in range(3, most + 1) if n not in powers]
+    others = sorted(others[:_MOST_TRIED] + [n for n in others[_MOST_TRIED:] if 3 * 5 * 4096 % n == 0])
+    least = None
+    for shift in (unit * n for n in powers + others):
+        agree = (
+            _is_shifted(
+                probe, lengths, reach, shift, before, probe([np.roll(x, shift, axis) for x in arrays]), outputs[0]
+            )
+            for arrays, before in zip(inputs, outputs, strict=True)
+        )
+        if next(agree):
+            least = least or shift
+            if all(agree):
+                return shift
+    if least is None:
+        raise SlicingError(
+            f"the model cannot be tiled exactly: no shift of up to {most * unit} cells on axis {axis} merely shifts "
+            "its output, as with position embeddings, or resizing with align_corners=True or to a given size. Blend "
+            "windows with SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'). A model that takes its position "
+            "as an argument can get it through `origin`, under a HaloSlicer made by hand."
+        )
+    return least
+
+
+def _is_shifted(
+    probe: Probe, lengths: Lengths, reach: Reach, shift: int, before: Outputs, after: Outputs, usual: Outputs
+) -> bool:
+    """Whether `after` is `before` shifted, away from the ends. The tolerance grows with the values near a spike."""
+    margin = reach.furthest + shift
+    for path, scale in lengths.scales.items():
+        at = lengths.out_axes[path]
+        cells = np.arange(math.ceil(margin * scale), int((reach.length - margin - shift) * scale))
+        cells = cells[cells + int(shift * scale) < before[path].shape[at]]
+        one, other = before[path].take(cells, at), after[path].take(cells + int(shift * scale), at)
+        sizes = along_only(np.where(np.isfinite(one), np.abs(one * 1.0), 0), at).clip(largest(usual[path]))
+        if (along_only(gaps(one, other), at) > probe.tolerances[path] * sizes).any():
+            return False
+    return True

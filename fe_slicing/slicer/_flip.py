@@ -1,6 +1,7 @@
 """FlipSlicer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fe_slicing.config._arguments import Key, KeyPath, choice, integer, listed
@@ -11,14 +12,33 @@ from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._flips import UnflipMerger
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._declaration import Declaration
 from fe_slicing.slicer._options import ByKey
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Flips(Declaration):
+    axes: tuple[int, ...]
+    rule: ByKey
+
+    def blends(self, plan: Plan) -> bool:
+        return True
+
+    def averages(self, plan: Plan, key: Key) -> bool:
+        return "avg" in self.rule.within(key)
+
+    def check_keys(self, cut: Sequence[Key], merged: Sequence[Key], ids: Sequence[Key] = ()) -> None:
+        self.rule.check_keys(merged)
+
+    def check_paths(self, paths: Sequence[KeyPath]) -> None:
+        self.rule.check_paths(paths)
 
 
 class FlipSlicer(Slicer):
     """Runs every combination of flips, flips each result back, and averages them.
 
-    Only an output with the input's rank, and its lengths on the flipped axes, can be flipped back. Merge
-    any other, such as class logits, with MeanUnslicer. The components of a vector field are not negated.
+    An output is flipped back if it has the input's rank and lengths, or if windows nested with the flips declare its
+    shape. Merge any other, such as class logits, with MeanUnslicer. The components of a vector field are not negated.
 
     Args:
         axes: The axes to flip. There are two pieces for one axis, four for two, and so on.
@@ -46,32 +66,20 @@ class FlipSlicer(Slicer):
         unslice_mode: str | Mapping[Any, str] | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
-        self._fe_axes = tuple(integer(axis, "Each of axes") for axis in listed(axes))
-        if not self._fe_axes or len(set(self._fe_axes)) != len(self._fe_axes):
+        own = tuple(integer(axis, "Each of axes") for axis in listed(axes))
+        self._fe_declared: _Flips = _Flips(axes=own, rule=ByKey.parse(unslice_mode, "unslice_mode", _rule, None))
+        if not own or len(set(own)) != len(own):
             raise SlicingError(f"axes={axes!r} must name at least one axis, and none twice.")
 
     def _plan(self, context: PlanContext) -> Plan:
-        return FlipPlan(context, self._fe_axes)
+        return FlipPlan(context, self._fe_declared.axes)
 
     def _merger(self, context: MergeContext) -> Merger:
         if context.plan is None:
             raise SlicingError(
                 "there are no flips to undo, because this slicer has cut nothing. Give it a `slice` key."
             )
-        return UnflipMerger(self._fe_rule[(context.key, *context.path)], context.plan, context)
-
-    def _fe_blends(self, plan: Plan) -> bool:
-        return True
-
-    def _fe_averages(self, plan: Plan, key: Key) -> bool:
-        return "avg" in self._fe_rule.within(key)
-
-    def _fe_check_keys(self, cut: Iterable[Key], merged: Iterable[Key]) -> None:
-        self._fe_rule.check_keys(merged)
-
-    def _fe_check_paths(self, paths: Sequence[KeyPath]) -> None:
-        self._fe_rule.check_paths(paths)
+        return UnflipMerger(self._fe_declared.rule[(context.key, *context.path)], context.plan, context)
 
 
 def _rule(mode: Any) -> str | None:

@@ -2,28 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from fe_slicing.config._arguments import choice, integer
+from fe_slicing.config._arguments import KeyPath, choice, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError, blame
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._halos import HaloAxis
 from fe_slicing.geometry._plan import Plan, PlanContext
+from fe_slicing.geometry._resizing import Resizing
 from fe_slicing.geometry._windows import PADDINGS, ceil_div
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.slicer._base import Keys
-from fe_slicing.slicer._names import with_names
+from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._options import as_written, from_start, numbered, per_axis, sizes, written_out
-from fe_slicing.slicer._surplus import Surplus, of_halo_tiles
-from fe_slicing.slicer._tiling import TilingSlicer
+from fe_slicing.slicer._sized import with_names
+from fe_slicing.slicer._surplus import Surplus, tile_surpluses
+from fe_slicing.slicer._tiling import Tiling
 
 PerAxis = int | Sequence[int] | Mapping[str, int]
 
 
-class HaloSlicer(TilingSlicer):
+class HaloSlicer(Slicer):
     """Tiles with the same result as the whole array, for a model that reaches at most `halo` cells.
 
     Each piece carries real neighbours around its core, and only the core is kept. Pieces at the borders
@@ -63,7 +65,7 @@ class HaloSlicer(TilingSlicer):
         array([ 1,  3,  6,  9, 12, 15, 18, 13])
     """
 
-    _fe_size_name = "tile_size"
+    _fe_declared: "_Tiles"
 
     def __init__(
         self,
@@ -86,38 +88,21 @@ class HaloSlicer(TilingSlicer):
         multiple: PerAxis | None = None,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_valid = bool(valid)
-        shared = {
-            "pad_val": pad_val,
-            "scale": scale,
-            "out_axes": out_axes,
-            "skip": skip,
-            "fill": fill,
-            "finish": finish,
-        }
-        self._fe_take(tile_size, halo=halo, align=align, multiple=multiple, pad_mode=pad_mode, **shared)
-
-    def _fe_parse(self, size: Sequence[Any], **arguments: Any) -> None:
-        size = sizes(size, "tile_size")
-        halo, align, multiple, pad_mode = map(arguments.pop, ("halo", "align", "multiple", "pad_mode"))
-        self._fe_tile = {axis: length for axis, length in numbered(size).items() if length != -1}
-        self._fe_configure(size, cut := list(self._fe_tile), (), **arguments)
-
-        def whole(value: Any, name: str, least: int) -> dict[int, int]:
-            return per_axis(value, name, size, cut, partial(integer, name=name, minimum=least), None)
-
-        self._fe_halo = whole(halo, "halo", 0)
-        self._fe_multiple = whole(1 if multiple is None else multiple, "multiple", 1)
-        self._fe_align = {at: math.lcm(n, self._fe_multiple[at]) for at, n in whole(align, "align", 1).items()}
-        self._fe_pad_modes = _pad_modes(pad_mode, size, cut)
-        for scales in self._fe_scale.values():
-            for axis, factor in scales.items():
-                if self._fe_align[axis] % factor.denominator:
-                    raise SlicingError(
-                        f"align={self._fe_align[axis]} times scale={factor} is not whole, so tiles would start between "
-                        f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
-                    )
-        self._fe_check_named_keys()
+        self._fe_declared = _Tiles.of(
+            tile_size,
+            halo=halo,
+            valid=bool(valid),
+            align=align,
+            multiple=multiple,
+            pad_mode=pad_mode,
+            pad_val=pad_val,
+            scale=scale,
+            out_axes=out_axes,
+            skip=skip,
+            fill=fill,
+            finish=finish,
+        )
+        self._fe_declared.check_named_keys(self.slice_inputs, self.unslice_inputs)
 
     @classmethod
     def for_model(
@@ -155,84 +140,113 @@ class HaloSlicer(TilingSlicer):
 
     @property
     def halo(self) -> Any:
-        return self._fe_written(self._fe_halo, 0)
+        return self._fe_declared.as_argument(self._fe_declared.halo, 0)
 
     @property
     def align(self) -> Any:
-        return self._fe_written(self._fe_align, 1)
+        return self._fe_declared.as_argument(self._fe_declared.align, 1)
 
     @property
     def multiple(self) -> Any:
-        return self._fe_written(self._fe_multiple, 1)
+        return self._fe_declared.as_argument(self._fe_declared.multiple, 1)
 
     @property
     def valid(self) -> bool:
-        return self._fe_valid
+        return self._fe_declared.valid
 
     @property
     def scale(self) -> Any:
+        own = self._fe_declared
+
         def plain(scales: Mapping[int, Any]) -> Any:
-            return self._fe_written({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, 1)
+            return own.as_argument({at: int(n) if n == int(n) else float(n) for at, n in scales.items()}, 1)
 
-        named = {as_written(path): plain(scales) for path, scales in self._fe_scale.named.items()}
-        return named or plain(self._fe_scale.default)
-
-    def _fe_written(self, by_axis: Mapping[int, Any], neutral: int) -> Any:
-        value = written_out(by_axis, self._fe_size, neutral)
-        return with_names(value, self._fe_layout) if self._fe_layout else value
-
-    def _fe_loss(self, axis: int) -> tuple[int, int]:
-        return self._fe_halo[axis] * (self._fe_valid and axis not in self._fe_pad_modes), self._fe_align[axis]
+        named, default = {as_written(path): plain(n) for path, n in own.scale.named.items()}, plain(own.scale.default)
+        return (named if default == 1 else {**named, ...: default}) if named else default
 
     def _plan(self, context: PlanContext) -> Plan:
-        axes, lengths = {}, self._fe_lengths(context)
-        try:
-            for at, length in lengths.items():
-                tile, halo, align, padded = (
-                    self._fe_tile[at],
-                    self._fe_halo[at],
-                    self._fe_align[at],
-                    at in self._fe_pad_modes,
-                )
-                axes[at] = HaloAxis.place(length, tile, halo, align, self._fe_valid, padded, self._fe_multiple[at])
-        except SlicingError as error:
-            raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        return GridPlan(context, axes, (), self._fe_pad_modes, self._fe_pad_val)
+        own, axes = self._fe_declared, {}
+        for at, length in own.lengths(context).items():
+            lengths, padded = (length, own.size[at], own.halo[at], own.align[at]), at in own.pad_modes
+            try:
+                axes[at] = HaloAxis.place(*lengths, own.valid, padded, own.multiple[at])
+            except SlicingError as error:
+                raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
+        return GridPlan(context, axes, (), own.pad_modes, own.pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
+        own = self._fe_declared
         if context.plan is not None and grid_of(context.plan) is None:
-            self._fe_check_boxes(tiling_of(context.plan))
-        margins = {at: ceil_div(halo, self._fe_align[at]) * self._fe_align[at] for at, halo in self._fe_halo.items()}
+            own.check_boxes(tiling_of(context.plan))
+        margins = {at: ceil_div(halo, own.align[at]) * own.align[at] for at, halo in own.halo.items()}
         rank = 1 if context.plan is None else len(tiling_of(context.plan).shape)
-        return self._fe_canvas(context.plan, context, "crop", margins=from_start(margins, rank))
+        return own.canvas(self, context.plan, context, "crop", margins=from_start(margins, rank))
 
-    def _fe_surpluses(self, plan: Plan) -> Iterable[Surplus]:
+
+@dataclass(frozen=True, kw_only=True)
+class _Tiles(Tiling):
+    """HaloSlicer's arguments, by cut axis. `pad_modes` has only the axes that are padded."""
+
+    size_name = "tile_size"
+    halo: dict[int, int]
+    align: dict[int, int]
+    multiple: dict[int, int]
+    pad_modes: dict[int, str]
+    valid: bool
+
+    @classmethod
+    def parse(cls, size: Sequence[Any], **given: Any) -> Self:
+        size = sizes(size, "tile_size")
+        shared = cls.shared(size, cut := [axis for axis, length in numbered(size).items() if length != -1], (), given)
+
+        def by_axis(value: Any, name: str, least: int) -> dict[int, int]:
+            return per_axis(value, name, size, cut, partial(integer, name=name, minimum=least), None)
+
+        halo = by_axis(given["halo"], "halo", 0)
+        multiple = by_axis(1 if given["multiple"] is None else given["multiple"], "multiple", 1)
+        align = {at: math.lcm(n, multiple[at]) for at, n in by_axis(given["align"], "align", 1).items()}
+        modes = per_axis(given["pad_mode"], "pad_mode", size, cut, lambda mode: mode, None)
+        pad_modes = {at: choice(mode, "pad_mode", PADDINGS) for at, mode in modes.items() if mode is not None}
+        return cls(**shared, halo=halo, align=align, multiple=multiple, pad_modes=pad_modes, valid=given["valid"])
+
+    def __post_init__(self) -> None:
+        for axis, factor in (pair for scales in self.scale.values() for pair in scales.items()):
+            if self.align[axis] % factor.denominator:
+                raise SlicingError(
+                    f"align={self.align[axis]} times scale={factor} is not whole, so tiles would start between "
+                    f"output cells. Give the model's total stride as align: a multiple of {factor.denominator}."
+                )
+
+    def as_argument(self, by_axis: Mapping[int, Any], neutral: int) -> Any:
+        """Values by cut axis, in the form in which a user would pass them."""
+        value = written_out(by_axis, self.size, neutral)
+        return with_names(value, self.layout) if self.layout else value
+
+    def resizing_on(self, axis: int, path: KeyPath) -> tuple[Resizing, int]:
+        cropped = self.halo[axis] * self.valid
+        return Resizing(self.scale[path][axis], cropped, 0 if axis in self.pad_modes else cropped), self.align[axis]
+
+    def surpluses(self, plan: Plan) -> Iterable[Surplus]:
         if (grid := grid_of(plan)) is None or not grid.has_halos:
             return ()
-        return of_halo_tiles(grid.axes, from_start(self._fe_pad_modes, len(grid.shape)))
+        return tile_surpluses(grid.axes, from_start(self.pad_modes, len(grid.shape)))
 
-    def _fe_check_boxes(self, boxes: Any) -> None:
-        """A subclass's own windows count as tiles with their halos, of which the inner cells are kept."""
-        if self._fe_valid or self._fe_pad_modes or set(self._fe_multiple.values()) != {1}:
+    def check_boxes(self, boxes: Any) -> None:
+        """Check the windows of a subclass's own plan. Each counts as a tile with its halo, and its core is kept."""
+        if self.valid or self.pad_modes or set(self.multiple.values()) != {1}:
             raise SlicingError(
                 "multiple, valid and pad_mode need the built-in tiles. Leave them out, or override _merger too."
             )
-        for at, align in self._fe_align.items():
+        for at, align in self.align.items():
             if (boxes.starts[:, at] % align).any() or ((boxes.sizes[:, at] - boxes.shape[at]) % align).any():
                 raise SlicingError(
                     f"its plan has a window that the model would not see as it sees the whole. On axis {at}, each must "
                     f"start on a multiple of align={align}, and have a length with the same remainder as the input's."
                 )
 
-    def _fe_check_joinable(self, rank: int) -> None:
-        if self._fe_halo.get(0) or self._fe_halo.get(-rank):
+    def check_joinable(self, rank: int) -> None:
+        if self.halo.get(0) or self.halo.get(-rank):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
                 "model would see across the joins. Add a batch axis, or use join='stack' or slices_per_call=1."
             )
-
-
-def _pad_modes(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, str]:
-    """For the axes that are padded."""
-    entries = per_axis(value, "pad_mode", size, cut, lambda mode: mode, None)
-    return {at: choice(mode, "pad_mode", PADDINGS) for at, mode in entries.items() if mode is not None}

@@ -1,5 +1,6 @@
-"""Which keys each slicer cuts and merges in one run. Other rooms see a slicer only through this."""
+"""A slicer together with the keys that it cuts and merges in one call."""
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -12,31 +13,68 @@ from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.geometry._nested import cutting_levels
 from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
-from fe_slicing.slicer._surplus import Surplus
-from fe_slicing.wrappers._base import ResultAxis
+from fe_slicing.geometry._resizing import Resizing
+from fe_slicing.slicer._declaration import Declaration
+from fe_slicing.slicer._hooks import STREAMING, cut_style, is_overridden, merge_style
 from fe_slicing.wrappers._registry import wrapper_of
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class KeyedSlicer:
-    """A slicer with its keys resolved. `levels` holds the slicers within it that are on.
+    """All that the rest of the package knows of a slicer. It is worked out once, and never changed: use `replace`.
 
-    `mask` stands in for its own, if that had to be matched to the input by name.
+    Attributes:
+        slicer: The slicer, for its hooks.
+        cuts: The keys that it cuts.
+        merges: The keys that it merges.
+        levels: The slicers within it that are on.
+        mask: Stands in for the slicer's own mask, if that had to be matched to the input by name.
+        declared: What the slicer declares about itself.
+        cut_style: Which hook it cuts through, or None; and `merge_style`, likewise.
+        takes_the_rest: Whether, in `sliced`, it merges the outputs that no slicer names.
+        needs_places: Whether it is an unslicer that may ask where the pieces lie.
+        cuts_by_plan: Whether it and all the levels within it cut through `_plan`.
+        plans_by_shape: Whether arrays of the same shapes are sure to get the same plan.
+        axis_names: The dimensions that its levels' windows are given by, until they are placed on axes.
     """
 
     slicer: Any
     cuts: tuple[Key, ...]
     merges: tuple[Key, ...]
     levels: tuple["KeyedSlicer", ...] = ()
-    mask: Any = field(default=None, compare=False)
+    mask: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        slicer = self.slicer
+        self.name: str = type(slicer).__name__
+        self.declared: Declaration = slicer._fe_declared
+        self.cut_style, self.merge_style = cut_style(slicer), merge_style(slicer)
+        self.has_own_merger = is_overridden(slicer, "_merger")
+        self.can_cut = self.cut_style is not None
+        self.streams = self.cut_style == self.merge_style == STREAMING
+        self.takes_the_rest: bool = slicer._fe_takes_the_rest
+        self.needs_places = self.declared.needs_plan and not self.can_cut
+        self.skips, self.masks = self.declared.skip is not None, self.declared.mask is not None
+        self.mask_key = self.declared.mask if isinstance(self.declared.mask, Key) else None
+        self.cuts_by_plan: bool = all(keyed.cut_style == STREAMING for keyed in self.flattened)
+        self.plans_by_shape = self.cuts_by_plan and self.declared.plans_by_shape and not is_overridden(slicer, "_plan")
+        self.takes_records: bool = bool(self.cutters[-1].slicer.takes_records)
+        self.axis_names: list[Hashable] = list(dict.fromkeys(n for own in self.cutters for n in own.declared.names))
 
     @property
-    def name(self) -> str:
-        return type(self.slicer).__name__
+    def flattened(self) -> list["KeyedSlicer"]:
+        """Itself and all the levels within it, outermost first."""
+        return [self, *(keyed for level in self.levels for keyed in level.flattened)]
+
+    @property
+    def cutters(self) -> list["KeyedSlicer"]:
+        """The levels that do the cutting, outermost first."""
+        return [keyed for keyed in self.flattened if not keyed.levels]
 
     def cutting(self, keys: Iterable[Key]) -> "KeyedSlicer":
-        """With `keys` to cut wherever it names none of its own."""
+        """A copy in which every level that names no keys to cut takes `keys`, or the keys of the level around it."""
         cuts = self.cuts or tuple(keys)
         return replace(self, cuts=cuts, levels=tuple(level.cutting(cuts) for level in self.levels))
 
@@ -44,23 +82,16 @@ class KeyedSlicer:
         return any(key in present for key in self.cuts)
 
     def among(self, present: Collection[Key]) -> "KeyedSlicer":
-        """Without the levels whose keys are all absent."""
+        """A copy without the levels whose keys are all absent."""
         levels = tuple(level.among(present) for level in self.levels if level.cuts_any(present))
         return replace(self, levels=levels) if self.levels else self
-
-    def flattened(self) -> list["KeyedSlicer"]:
-        return [self, *(keyed for level in self.levels for keyed in level.flattened())]
-
-    def cutters(self) -> list["KeyedSlicer"]:
-        """The levels that do the cutting, outermost first."""
-        return [keyed for keyed in self.flattened() if not keyed.levels]
 
     def with_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
         """Each level that cuts, with its plan for the first piece. A level with its own plain hook stays whole."""
         return list(zip(self._planning(), (inner for inner, _ in levels_of(plan)), strict=True))
 
     def _planning(self) -> list["KeyedSlicer"]:
-        is_whole = not self.levels or not self.slicer._fe_cuts_by_plan()
+        is_whole = not self.levels or self.cut_style != STREAMING
         return [self] if is_whole else [keyed for level in self.levels for keyed in level._planning()]
 
     def require(self, keys: Iterable[Key], present: Collection[Key]) -> None:
@@ -72,7 +103,8 @@ class KeyedSlicer:
 
     def is_skipped(self, piece: Any) -> bool:
         refuse_under_tracing(f"{self.name}: skip", piece)
-        verdict = self.slicer._fe_skip(nest.map_leaves(lambda leaf: Place().put(as_tensor(leaf), private=True), piece))
+        skip: Any = self.declared.skip
+        verdict = skip(nest.map_leaves(lambda leaf: Place().put(as_tensor(leaf), private=True), piece))
         if verdict is None or any(length != 1 for length in shape_of(verdict)):
             raise TypeError(
                 f"{self.name}: skip must return one bool, but returned {verdict!r}. Reduce it with all or any."
@@ -88,144 +120,59 @@ class KeyedSlicer:
         if self.mask is not None:
             return self.mask
         if self.mask_key is None:
-            return self.slicer._fe_mask
+            return self.declared.mask
         if self.mask_key not in data:
             raise MissingKeyError(f"mask={self.mask_key!r}, but the keys present are {list(data)}. Add that key.")
         return checked_mask(data[self.mask_key])
 
-    # What the slicer declares. `Slicer` explains each.
-
-    @property
-    def can_cut(self) -> bool:
-        return self.slicer._fe_can_cut()
-
-    @property
-    def streams(self) -> bool:
-        return self.slicer._fe_streams()
-
-    @property
-    def cuts_by_plan(self) -> bool:
-        return all(level.slicer._fe_cuts_by_plan() for level in self.flattened())
-
-    @property
-    def takes_the_rest(self) -> bool:
-        return self.slicer._fe_takes_the_rest
-
-    @property
-    def takes_records(self) -> bool:
-        return bool(self.cutters()[-1].slicer.takes_records)
-
-    @property
-    def needs_places(self) -> bool:
-        """Whether it is an unslicer that may ask where the pieces lie."""
-        return self.slicer._fe_needs_plan and not self.can_cut
-
-    @property
-    def skips(self) -> bool:
-        return self.slicer._fe_skip is not None
-
-    @property
-    def masks(self) -> bool:
-        return self.slicer._fe_mask is not None
-
-    @property
-    def mask_key(self) -> Key | None:
-        return self.slicer._fe_mask if isinstance(self.slicer._fe_mask, Key) else None
-
-    @property
-    def min_share(self) -> float:
-        return self.slicer._fe_min_share
-
-    @property
-    def drops(self) -> bool:
-        return self.slicer._fe_drops
-
-    @property
-    def is_tiling(self) -> bool:
-        return self.slicer._fe_tiles
-
-    @property
-    def reduction(self) -> str | None:
-        return self.slicer._fe_reduction
-
-    @property
-    def join_axis(self) -> int:
-        return self.slicer._fe_axis
-
-    @property
-    def weight_key(self) -> Key | None:
-        return self.slicer._fe_weight_key
-
-    @property
-    def count_differences(self) -> Callable[[Any, Any], int] | None:
-        return self.slicer._fe_count_differences
-
-    @property
-    def axis_names(self) -> list[Hashable]:
-        """The names that its levels have windows for, until `by_position` has placed them."""
-        return list(dict.fromkeys(name for level in self.cutters() for name in level.slicer._fe_names))
-
     @property
     def was_named(self) -> bool:
-        return any(level.slicer._fe_layout for level in self.cutters())
-
-    @property
-    def dropped_axes(self) -> Sequence[int]:
-        return self.slicer._fe_dropped_axes()
-
-    def by_position(self, layout: Sequence[Any], rank: int) -> "KeyedSlicer":
-        return replace(self, slicer=self.slicer._fe_by_position(layout, rank))
-
-    def result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
-        return self.slicer._fe_result_axes(plan, path, shape)
-
-    def makes_grid(self, path: KeyPath) -> bool:
-        return self.slicer._fe_makes_grid(path)
-
-    def blends(self, plan: Plan) -> bool:
-        return self.slicer._fe_blends(plan)
-
-    def may_blend(self, plan: Plan) -> bool:
-        return self.slicer._fe_may_blend(plan)
+        return any(level.declared.layout for level in self.cutters)
 
     def blenders(self, plan: Plan, key: Key, with_plugins: bool) -> tuple[str | None, str | None]:
-        """The name of a level that mixes results in one cell, and of one that takes their mean even of integers."""
-        levels = self.with_plans(plan)
-        mixing = (own.name for own, its in levels if own.blends(its) or (with_plugins and own.may_blend(its)))
-        return next(mixing, None), next((own.name for own, its in levels if own.slicer._fe_averages(its, key)), None)
+        """The names of the first level that blends results, and of the first that averages them even if integers."""
+        levels = [(level.name, level.declared, its_plan) for level, its_plan in self.with_plans(plan)]
+        mixing = (name for name, own, its in levels if own.blends(its) or (with_plugins and own.may_blend(its)))
+        return next(mixing, None), next((name for name, own, its in levels if own.averages(its, key)), None)
 
-    def surpluses(self, plan: Plan) -> Iterable[Surplus]:
-        return self.slicer._fe_surpluses(plan)
+    def resizing(self, plan: Plan, path: KeyPath) -> dict[int, Resizing]:
+        """How an output's cells differ from the input's, by the input's axis. The outermost level to say so counts."""
+        for level, (_, piece, axes) in zip(self._planning(), cutting_levels(plan, 0), strict=False):
+            if found := level.declared.resizing(path):
+                return {axes[at % len(piece.window)]: own for at, own in found.items()}
+        return {}
 
-    def check_options(self, merged: Iterable[Key]) -> None:
-        self.slicer._fe_check_keys(self.cuts, merged)
+    def axes_to_unflip(self, path: KeyPath, rank: int, axes: Sequence[int], shape: Shape) -> Sequence[int] | None:
+        """Where flipped axes lie in a result of this shape, if a level of this nesting declares the result's layout."""
+        outside_flips = itertools.takewhile(lambda level: level.declared.cut_sizes(), self.cutters)
+        if any(level.declared.makes_grid(path) for level in outside_flips):
+            return ()  # One value for a whole window does not move with a flip.
+        declared = (level.declared.moved_axes(path, rank, axes, shape) for level in reversed(self.cutters))
+        return next((places for places in declared if places is not None), None)
 
     def check_joinable(self, plan: Plan) -> None:
         for level, its_plan in self.with_plans(plan):
-            for part in level.flattened():
-                part.slicer._fe_check_joinable(len(input_shape(its_plan)))
+            for part in level.flattened:
+                part.declared.check_joinable(len(input_shape(its_plan)))
 
     def finishes(self, path: KeyPath) -> list[Callable[[Any], Any]]:
-        """In the order in which they are applied."""
-        return [finish for level in reversed(self.cutters()) if (finish := level.slicer._fe_finish_of(path))]
+        """The `finish` of each level, in the order in which they are applied."""
+        return [finish for level in reversed(self.cutters) if (finish := level.declared.finish_for(path))]
 
     def row_scale(self, key: Key, rank: int | None = None) -> Fraction:
         """The model's own output is merged by the innermost level, so that level's scale applies."""
-        return self.cutters()[-1].slicer._fe_row_scale(key, rank)
+        return self.cutters[-1].declared.row_scale(key, rank)
 
-    def own_fill(self, key: Key, default: Any) -> Any:
-        return self.slicer._fe_resolve_fill(key, default)
-
-    def fill(self, key: Key, skippers: Sequence["KeyedSlicer"]) -> Any:
-        """What the cells of a block get in which every piece is skipped."""
-        level = next((level for level in self.cutters() if level.is_tiling), self.cutters()[-1])
-        return level.own_fill(key, skipped_fill(skippers, key))
+    def fill(self, key: Key | KeyPath, skippers: Sequence["KeyedSlicer"]) -> Any:
+        """The value of an output's cells where every piece is left out."""
+        level = next((level for level in self.cutters if level.declared.is_tiling), self.cutters[-1])
+        return level.declared.resolve_fill(key, skipped_fill(skippers, key))
 
 
 def checked_mask(mask: Any) -> Any:
     mask = as_tensor(mask) if isinstance(mask, list | tuple) else mask
     if not is_array(mask) and (wrapper := wrapper_of(mask)) is not None:
-        wrapper.axis_names(mask)  # It refuses what is no array.
+        wrapper.axis_names(mask)  # Raises for an xarray Dataset.
         mask = wrapper.unwrap(mask)
     refuse_mask(mask)
     if not is_array(mask) or dtypes.kind(dtype_of(mask)) not in "biuf":
@@ -238,28 +185,18 @@ def checked_mask(mask: Any) -> Any:
 
 def mask_keys(slicers: Sequence[KeyedSlicer]) -> set[Key]:
     """The keys that are masks, and are not also cut for the model."""
-    masks = {level.mask_key for slicer in slicers for level in slicer.flattened() if level.mask_key is not None}
+    masks = {level.mask_key for slicer in slicers for level in slicer.flattened if level.mask_key is not None}
     return masks - {key for slicer in slicers for key in slicer.cuts}
 
 
-def skippers_among(slicers: Iterable[KeyedSlicer]) -> list[KeyedSlicer]:
-    """Those that leave pieces out, by `skip` or by a mask."""
-    return [level for slicer in slicers for level in slicer.flattened() if level.skips or level.masks]
-
-
-def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key) -> Any:
-    """What stands in for a skipped piece in an output whose own slicer has no say in that."""
-    return skippers[0].slicer._fe_fill_for(key) if skippers else 0
-
-
-def is_overridden(slicer: Any, *hooks: str) -> bool:
-    """Whether any of these hooks is a user's own."""
-    return any(not str(getattr(getattr(slicer, hook), "__module__", "")).startswith("fe_slicing.") for hook in hooks)
+def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key | KeyPath) -> Any:
+    """The fill of the first slicer that skips pieces, for an output whose own slicer has no fill."""
+    return skippers[0].declared.fill_for(key) if skippers else 0
 
 
 def levels_in(item: Any) -> tuple[Any, ...]:
     """The slicers within a NestedSlicer or a MaskedSlicer, and none for anything else."""
-    return getattr(item, "_fe_levels", ())
+    return getattr(item, "_fe_declared", Declaration).levels
 
 
 def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = None) -> list[KeyedSlicer]:
@@ -268,37 +205,33 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
     for slicer in slicers:
         if isinstance(slicer, type):
             raise TypeError(f"Expected a Slicer, but got the class {slicer.__name__}. Call it: {slicer.__name__}(...).")
-        if not hasattr(slicer, "_fe_levels"):
+        if not hasattr(slicer, "_fe_declared"):
             raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
-        levels = tuple(with_keys(slicer._fe_levels, mode, ds_id))
-        if (mode is not None and not is_on(slicer, mode, ds_id)) or (slicer._fe_levels and not levels):
+        levels = tuple(with_keys(levels_in(slicer), mode, ds_id))
+        if (mode is not None and not is_on(slicer, mode, ds_id)) or (levels_in(slicer) and not levels):
             continue
         keyed = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
-        if len(levels) == 1:  # That level stands for the nesting, unless that has hooks of its own, or a mask.
+        if len(levels) == 1:  # The one level replaces the nesting, unless the nesting has its own hooks or a mask.
             level = replace(levels[0].cutting(keyed.cuts), merges=keyed.merges)
-            is_needed = keyed.masks or not slicer._fe_streams() or is_overridden(slicer, "_plan", "_merger")
+            is_needed = keyed.masks or not keyed.streams or is_overridden(slicer, "_plan", "_merger")
             keyed = replace(keyed, cuts=level.cuts, levels=(level,)) if is_needed else level
         found.append(keyed)
     return found
 
 
 def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:
-    """Every level cuts and merges just `key`, whatever keys it was given."""
-    return KeyedSlicer(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in slicer._fe_levels))
+    """The slicer, with every level cutting and merging just `key`, whatever keys it was given."""
+    return KeyedSlicer(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in levels_in(slicer)))
 
 
 def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:
-    for verb, remedy, keys in (
-        ("sliced", "To cut a key twice over, use NestedSlicer.", [keyed.cuts for keyed in slicers]),
-        (
-            "unsliced",
-            "Give each key one unslicer: `unslice` defaults to the `slice` keys.",
-            [keyed.merges for keyed in slicers],
-        ),
+    for field_name, verb, remedy in (
+        ("cuts", "sliced", "To cut a key twice over, use NestedSlicer."),
+        ("merges", "unsliced", "Give each key one unslicer: `unslice` defaults to the `slice` keys."),
     ):
         owners: dict[Key, str] = {}
-        for slicer, its_keys in zip(slicers, keys, strict=True):
-            for key in its_keys:
+        for slicer in slicers:
+            for key in getattr(slicer, field_name):
                 if key in owners:
                     raise SlicingError(f"Key {key!r} is {verb} twice, by {owners[key]} and {slicer.name}. {remedy}")
                 owners[key] = slicer.name

@@ -5,24 +5,23 @@ Pieces are paired by position, so this happens first, while the arrays still hav
 
 import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe_slicing import nest
 from fe_slicing.backend._places import shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.wrappers import _labels as labels
-from fe_slicing.wrappers._labels import Dims, axes_of, labels_of
+from fe_slicing.wrappers._labels import axes_of, labels_of, ordered, transposed
 from fe_slicing.wrappers._registry import parts_of, wrapper_of
 
 # Names of axes whose numbers may count time. "index" is a Series' axis.
-_OF_TIME = re.compile(r"t|index|\w*(time|step|frame|date|hour|day|week|month|year)s?", re.IGNORECASE)
+_TIME_NAMES = re.compile(r"t|index|\w*(time|step|frame|date|hour|day|week|month|year)s?", re.IGNORECASE)
 
 
 class MatchedMask(NamedTuple):
@@ -45,28 +44,6 @@ class Labelled(NamedTuple):
     cut: list[Hashable]
 
 
-def ordered(own: Dims, dims: Dims) -> Dims:
-    """`own`, with the names that are among `dims` in that order, and the others where they are."""
-    shared = (name for name in dims if name in own)
-    return tuple(next(shared) if name in dims else name for name in own)
-
-
-def transposed(part: Any, order: Dims) -> Any:
-    wrapper = wrapper_of(part)
-    return part if wrapper is None or order == axes_of(part) else wrapper.transpose(part, order)
-
-
-def matched_to(first: Any, value: Any) -> Any:
-    """A nest whose labelled arrays have their axes and labels in the order of those of `first`."""
-    if value is first:
-        return value
-    if (own := axes_of(value)) is not None:
-        return labels.in_order_of(transposed(value, ordered(own, axes_of(first) or ())), first)
-    if not any(map(axes_of, parts_of(value))):
-        return value
-    return nest.rebuilder(value)({name: matched_to(first, child) for name, child in nest.children(value).items()})
-
-
 def labelled_in(slicer: KeyedSlicer, data: Data) -> list[Labelled]:
     """The arrays with named axes that a slicer cuts. Its windows must go by position already."""
     parts = ((key, part) for key in slicer.cuts if key in data for part in parts_of(data[key]))
@@ -74,48 +51,44 @@ def labelled_in(slicer: KeyedSlicer, data: Data) -> list[Labelled]:
 
 
 def _cut_names(slicer: KeyedSlicer, key: Key, part: Any) -> list[Hashable]:
-    """Outermost first. An axis that one window spans exactly is not cut. A plugin does not declare its axes."""
+    """The names of the cut axes, outermost first. An axis that one window spans is left out, as are a plugin's."""
     names, cut = list(axes_of(part) or ()), list[Hashable]()
     lengths = dict(zip(names, shape_of(part), strict=False))
-    for level in (level for level in slicer.cutters() if key in level.cuts):
-        own = level.slicer
-        if hasattr(own, "_fe_cut"):
-            windows = {at: own._fe_size[at] for at in own._fe_cut}
-        else:
-            windows = {own._fe_axis: 1} if hasattr(own, "_fe_drops_axis") else {}
+    for level in (level for level in slicer.cutters if key in level.cuts):
+        windows = level.declared.cut_sizes()
         places = {at % len(names): size for at, size in windows.items() if -len(names) <= at < len(names)}
         cut += [names[at] for at in sorted(places) if lengths.get(names[at]) not in (1, places[at])]
-        names = [name for at, name in enumerate(names) if not {at, at - len(names)} & {*level.dropped_axes}]
+        names = list(level.declared.piece_dims(names))
     return list(dict.fromkeys(cut))
 
 
-def refuse_other_cells(arrays: Sequence[Labelled]) -> None:
-    """For arrays that one slicer cuts, once they are matched: they must agree on the axes that it cuts."""
-    for one, other in itertools.combinations(arrays, 2):
+def _mismatches(pairs: Iterable[tuple[Labelled, Labelled]]) -> Iterator[tuple[Labelled, Labelled, Hashable, Any, Any]]:
+    """For each axis that both arrays of a pair cut and label differently: the arrays, its name and both labels."""
+    for one, other in pairs:
         _refuse_crossed(one, other)
         for name in (name for name in one.cut if name in other.cut):
             ours, theirs = labels_of(one.array, name), labels_of(other.array, name)
-            if ours is None or theirs is None or len(ours) != len(theirs) or labels.agree(ours, theirs):
-                continue
-            if not (_is_unlabelled_series(one.array) or _is_unlabelled_series(other.array)):
-                raise _other_labels(one, other, name)
+            if ours is not None and theirs is not None and not labels.agree(ours, theirs):
+                yield one, other, name, ours, theirs
+
+
+def refuse_other_cells(arrays: Sequence[Labelled]) -> None:
+    """Refuse arrays that one slicer cuts if, even after reordering, their labels differ on a cut axis."""
+    for one, other, name, ours, theirs in _mismatches(itertools.combinations(arrays, 2)):
+        if len(ours) == len(theirs) and not (_is_unlabelled_series(one.array) or _is_unlabelled_series(other.array)):
+            raise _other_labels(one, other, name)
 
 
 def refuse_other_places(first: Sequence[Labelled], second: Sequence[Labelled]) -> None:
-    """For the arrays of two slicers that run side by side. They may differ in resolution, or by a margin."""
-    for one, other in itertools.product(first, second):
-        _refuse_crossed(one, other)
-        for name in (name for name in one.cut if name in other.cut):
-            ours, theirs = labels_of(one.array, name), labels_of(other.array, name)
-            if ours is None or theirs is None or labels.agree(ours, theirs):
-                continue
-            if (places := labels.on_one_line(ours, theirs)) is None:
-                is_apart = len(ours) == len(theirs) and labels.positions_of(ours, theirs) is not None
-            else:  # A later stretch of time may well be the target for an earlier one.
-                is_map = ours.dtype.kind in "iuf" and not _OF_TIME.fullmatch(str(name))
-                is_apart = labels.run_opposite_ways(*places) or (is_map and _lie_apart(*places))
-            if is_apart:
-                raise _other_labels(one, other, name)
+    """Refuse the arrays of two slicers side by side if they show different places. Resolution or margin may differ."""
+    for one, other, name, ours, theirs in _mismatches(itertools.product(first, second)):
+        if (places := labels.on_one_line(ours, theirs)) is None:
+            is_apart = len(ours) == len(theirs) and labels.positions_of(ours, theirs) is not None
+        else:  # A later stretch of time may well be the target for an earlier one.
+            is_map = ours.dtype.kind in "iuf" and not _TIME_NAMES.fullmatch(str(name))
+            is_apart = labels.run_opposite_ways(*places) or (is_map and _lie_apart(*places))
+        if is_apart:
+            raise _other_labels(one, other, name)
 
 
 def _lie_apart(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -158,13 +131,11 @@ def _is_unlabelled_series(part: Any) -> bool:
 
 def with_matched_masks(slicer: KeyedSlicer, data: Data, first: Labelled, by_name: bool) -> KeyedSlicer:
     """The slicer, with each mask that has named axes matched to the array `first`."""
-    if not any(level.masks for level in slicer.flattened()):
+    if not any(level.masks for level in slicer.flattened):
         return slicer
     mask = slicer.mask
     if slicer.masks and mask is None and (slicer.mask_key is None or slicer.mask_key in data):
-        inner = slicer.cutters()[-1]
-        needed = inner.slicer._fe_layout if inner.was_named else ()
-        needed = [name for name in needed if isinstance(name, str) and name in first.cut]
+        needed = [name for name in slicer.cutters[-1].declared.layout if isinstance(name, str) and name in first.cut]
         mask = _matched_mask(slicer.mask_in(data), first, needed, by_name)
     levels = tuple(with_matched_masks(level, data, first, by_name) for level in slicer.levels)
     return replace(slicer, levels=levels, mask=mask)
@@ -197,7 +168,7 @@ def _matched_mask(mask: Any, first: Labelled, needed: Sequence[Hashable], by_nam
 
 
 def _has_no_labels(mask: Any, series: Any) -> bool:
-    """Whether either Series has only the default labels, and those are not the other's in some order."""
+    """Whether either Series has only the default labels, and the other's labels are not a shuffle of them."""
     is_shuffled = len(mask) == len(series) and labels.positions_of(series.index, mask.index) is not None
     return not is_shuffled and (_is_unlabelled_series(mask) or _is_unlabelled_series(series))
 

@@ -1,21 +1,36 @@
-"""NestedSlicer."""
+"""NestedSlicer and MaskedSlicer, in which other slicers do the cutting and merging."""
 
-from functools import partial
 from typing import Any
 
+from fe_slicing.config._arguments import key
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._nested import NestedReader
-from fe_slicing.geometry._plan import Plan
-from fe_slicing.geometry._reader import Data, Reader, ReadOptions
+from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._nested import NestedMerger
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._keys import KeyedSlicer
-from fe_slicing.slicer._nesting import NestingSlicer
-from fe_slicing.slicer._plain import make_merger, open_reader
+from fe_slicing.slicer._declaration import Declaration
+from fe_slicing.slicer._hooks import STREAMING, cut_style
+from fe_slicing.slicer._keys import checked_mask, for_one_key
+from fe_slicing.slicer._options import fraction
+from fe_slicing.slicer._overrides import NestingPlanContext, SubclassContext, note_built_in
+from fe_slicing.slicer._plain import NOTHING_CUT, merger_of_levels
 
 
-class NestedSlicer(NestingSlicer):
+class _NestingSlicer(Slicer):
+    """The streaming hooks return the levels' plan and merger, so that a subclass's override can call `super()`."""
+
+    def _plan(self, context: PlanContext) -> Plan:
+        if not isinstance(context, NestingPlanContext):
+            raise SlicingError("no level of it cuts the keys that are present. Check their `slice` keys.")
+        return context._fe_plan
+
+    def _merger(self, context: MergeContext) -> Merger:
+        if not isinstance(context, SubclassContext) or not context._fe_keyed.levels:
+            raise SlicingError(NOTHING_CUT)
+        note_built_in(context)
+        return merger_of_levels(context._fe_keyed, context)
+
+
+class NestedSlicer(_NestingSlicer):
     """Runs `inner` on each piece of `outer`, and merges inner first. Each level streams.
 
     It cuts the keys of both levels, and both must merge the same keys. A level with no keys takes those of
@@ -35,7 +50,7 @@ class NestedSlicer(NestingSlicer):
         for level in (outer, inner):
             if not isinstance(level, Slicer):
                 raise TypeError(f"outer and inner must be Slicers, but got {level!r}.")
-            if not level._fe_can_cut():
+            if cut_style(level) is None:
                 raise SlicingError(
                     f"{type(level).__name__} does not cut, so it cannot be a level. List it beside the NestedSlicer."
                 )
@@ -47,26 +62,38 @@ class NestedSlicer(NestingSlicer):
             )
         cuts = list(dict.fromkeys(outer.slice_inputs + inner.slice_inputs))
         super().__init__(cuts or None, list(named[0].unslice_inputs) if named else ())
-        self._fe_levels = (outer, inner)
+        self._fe_declared = Declaration(levels=(outer, inner))
         self.mode = outer.mode | inner.mode if outer.mode and inner.mode else set()
 
-    def _fe_levels_reader(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None) -> Reader:
-        if len(keyed.levels) == 1:
-            return super()._fe_levels_reader(keyed, batch, options, plan)
-        open_outer, open_inner = (partial(open_reader, level) for level in keyed.levels)
-        data = {key: batch[key] for key in keyed.cuts if key in batch}
-        return NestedReader(
-            keyed.name, open_outer, open_inner, data, batch, options, plan, keyed.levels[1].cuts_by_plan
-        )
 
-    def _fe_levels_merger(self, keyed: KeyedSlicer, context: MergeContext) -> Merger:
-        plan: Any = context.plan
-        if plan is None:
-            raise SlicingError(
-                "there is nothing to merge into, because this slicer has cut nothing. Cut first, or pass original_data."
-            )
-        if len(keyed.levels) == 1:
-            return super()._fe_levels_merger(keyed, context)
-        make_outer, make_inner = (partial(make_merger, level) for level in keyed.levels)
-        blenders = keyed.levels[0].blenders(plan.outer, context.key, with_plugins=True)
-        return NestedMerger(plan, make_outer, make_inner, context, *blenders)
+class MaskedSlicer(_NestingSlicer):
+    """Runs only those pieces of a slicer that a mask touches. The rest are never read, and their cells get `fill`.
+
+    It has the keys, modes and datasets of its slicer.
+
+    Args:
+        slicer: Any slicer with a plan, a NestedSlicer too.
+        mask: An array that is not 0 where there is work to do; or the key of one, which then does not reach the
+            model. It spans the whole input at any resolution, and has the input's rank or one axis for each cut axis.
+        min_share: How much of a window, or of a halo tile's core, must be inside the mask. With 0, any touch will do,
+            and cells inside the mask get what they would without it.
+
+    Example:
+        >>> windows = fs.MaskedSlicer(fs.SlidingSlicer((2,), fill=-1), np.array([1, 0, 0, 1]))
+        >>> fs.sliced(np.square, windows)(np.arange(8.0))
+        array([ 0.,  1., -1., -1., -1., -1., 36., 49.])
+    """
+
+    def __init__(self, slicer: Slicer, mask: Any, *, min_share: float = 0.0) -> None:
+        if not isinstance(slicer, Slicer):
+            raise TypeError(f"slicer must be a Slicer, but got {slicer!r}.")
+        for level in reversed(for_one_key(slicer, 0).flattened):
+            if level.cut_style != STREAMING:
+                remedy = "Give it a _plan." if level.can_cut else "List it beside the MaskedSlicer."
+                raise SlicingError(f"{level.name} has no plan that says where pieces lie. {remedy}")
+        super().__init__(slicer.slice_inputs or None, () if slicer._fe_takes_the_rest else list(slicer.unslice_inputs))
+        self.mode, self.ds_id = slicer.mode, slicer.ds_id
+        mask = key(mask, "mask") if isinstance(mask, str | int) else checked_mask(mask)
+        self._fe_declared = Declaration(levels=(slicer,), mask=mask, min_share=float(fraction(min_share, "min_share")))
+        if not 0 <= min_share <= 1:
+            raise SlicingError(f"min_share must be from 0 to 1, but got {min_share!r}. For a tenth, give 0.1.")

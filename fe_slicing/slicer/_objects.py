@@ -1,6 +1,7 @@
 """The unslicers of objects: boxes, points and instance ids."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -10,11 +11,13 @@ from fe_slicing.config._arguments import Key, choice, integer, key, keys, listed
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._resized import resized
 from fe_slicing.merge.objects._boxes import FORMATS, BoxMerger, BoxOptions
 from fe_slicing.merge.objects._ids import differing_objects
 from fe_slicing.merge.objects._instances import InstanceMerger
 from fe_slicing.merge.objects._points import PointMerger
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._declaration import Declaration
 
 
 class BoxUnslicer(Slicer):
@@ -117,19 +120,19 @@ class PointUnslicer(Slicer):
         check: bool = True,
     ) -> None:
         super().__init__(None, unslice, mode, ds_id)
-        self._fe_format, self._fe_points = choice(format, "format", ("xy", "ij")), key(points, "points")
-        self._fe_check = _flag(check)
+        self._fe_options = choice(format, "format", ("xy", "ij")), key(points, "points"), _flag(check)
 
     def _merger(self, context: MergeContext) -> Merger:
-        return PointMerger(context, self._fe_format, self._fe_points, self._fe_check)
+        return PointMerger(context, *self._fe_options)
 
 
 class InstanceUnslicer(Slicer):
     """Joins the instance ids of overlapping pieces, so that each object has one id in the whole array.
 
-    The model returns an id for each cell, with 0 for the background, and may leave out an axis of channels. A cell is
-    taken from the piece whose core holds it. The result has the ids 1 to n, in row-major order of their first cells,
-    in the model's integer dtype or int32, whichever is wider.
+    The model returns an id for each cell, with 0 for the background, and may leave out an axis of channels. The
+    `scale` and `valid` of the slicer beside it apply. A cell is taken from the piece whose core holds it. The result
+    has the ids 1 to n, in row-major order of their first cells, in the model's integer dtype or int32, whichever is
+    wider.
 
     Args:
         unslice: The keys to merge. None, for `sliced` only, means every output that nobody names.
@@ -160,15 +163,22 @@ class InstanceUnslicer(Slicer):
         check: bool = True,
     ) -> None:
         super().__init__(None, unslice, mode, ds_id)
-        self._fe_threshold, self._fe_check = _share(threshold), _flag(check)
         axes = tuple(integer(axis, "Each entry of batch_axes") for axis in listed(batch_axes))
-        self._fe_batch_axes = None if batch_axes is None else axes
+        self._fe_options = _share(threshold), None if batch_axes is None else axes, _flag(check)
+        self._fe_declared = _Instances(follows_scale=True, batch_axes=axes)
 
     def _merger(self, context: MergeContext) -> Merger:
-        return InstanceMerger(context, self._fe_threshold, self._fe_batch_axes, self._fe_check)
+        other = resized(context)
+        cropped = [at for at, own in other.resizing.items() if own.cropped] if other else []
+        return InstanceMerger(context, *self._fe_options, other, cropped)
 
-    def _fe_count_differences(self, whole: np.ndarray, in_pieces: np.ndarray) -> int:
-        axes = self._fe_batch_axes or ()
+
+@dataclass(frozen=True, kw_only=True)
+class _Instances(Declaration):
+    batch_axes: tuple[int, ...]
+
+    def count_differences(self, whole: np.ndarray, in_pieces: np.ndarray) -> int:
+        axes = self.batch_axes
         one, other = (np.moveaxis(ids, axes, range(len(axes))) for ids in (whole, in_pieces))
         return sum(differing_objects(one[sample], other[sample]) for sample in np.ndindex(one.shape[: len(axes)]))
 

@@ -16,9 +16,9 @@ from fe_slicing.errors import SlicingError
 
 @dataclass(frozen=True)
 class ByKey:
-    """One value for every key, or a dict in which the keys that are left out get the entry `...`, or the default.
+    """An argument with one value for every key, or a dict by key. Other keys get its entry `...`, or the default.
 
-    An entry may also be a path into a key's nest. A tensor gets the longest path that leads towards it.
+    An entry may also be a path into a key's nest. A tensor gets the entry with the longest matching path.
     """
 
     name: str
@@ -54,7 +54,7 @@ class ByKey:
             )
 
     def check_paths(self, known: Sequence[KeyPath]) -> None:
-        """`known` lead to all the tensors of one key."""
+        """Refuse a path that leads to no tensor. `known` has the paths of all the tensors of one key."""
         for path in (path for path in self.named if known and path[0] == known[0][0]):
             if all(own[: len(path)] != path for own in known):
                 raise SlicingError(
@@ -64,7 +64,7 @@ class ByKey:
 
 
 def as_written(path: KeyPath) -> Key | KeyPath:
-    """As an entry of a dict by key, where a path of one step is just the key."""
+    """A path as a user writes it in a dict by key, where a path of one step is just the key."""
     return path if path[1:] else path[0]
 
 
@@ -106,7 +106,7 @@ def sizes(value: Any, name: str, may_be_open: bool = True) -> tuple[Any, ...]:
 
 
 def numbered(entries: Sequence[Any], name: str = "") -> dict[int, Any]:
-    """By axis. Those after a `...` count from the end."""
+    """The entries by axis. An entry after a `...` gets a negative axis, which counts from the end."""
     gaps = [at for at, entry in enumerate(entries) if entry is ...]
     if len(gaps) > 1:
         raise SlicingError(f"{name}={describe(entries)} has more than one `...`. Give -1 for the axes in between.")

@@ -1,4 +1,4 @@
-"""What a subclass's hooks need in order to stand in for a built-in's: a way back through `super()`, and `finish`."""
+"""Support for subclasses of built-in slicers: contexts that make `super()` work, and `finish` for their mergers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
@@ -10,7 +10,7 @@ from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan, PlanContext, input_shape
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._keyed import key_merger
+from fe_slicing.merge._keyed import KeyMerger
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.slicer._keys import KeyedSlicer
 
@@ -35,15 +35,8 @@ class SubclassContext(MergeContext):
     _fe_built_in: set[KeyPath] = field(repr=False, compare=False)
 
 
-def _as_given(context: Any, base: type) -> dict[str, Any]:
-    return {own.name: getattr(context, own.name) for own in fields(base)}
-
-
-def with_plan(context: PlanContext, plan: Plan) -> PlanContext:
-    return NestingPlanContext(**_as_given(context, PlanContext), _fe_plan=plan)
-
-
 def note_built_in(context: MergeContext) -> None:
+    """Record that a built-in merger has this output, so that `finish` is not applied twice."""
     if isinstance(context, SubclassContext):
         context._fe_built_in.add((context.key, *context.path))
 
@@ -51,8 +44,9 @@ def note_built_in(context: MergeContext) -> None:
 def subclass_merger(keyed: KeyedSlicer, hook: Callable[[MergeContext], Merger], context: MergeContext) -> Merger:
     """The merger of one key, through a subclass's hook. If that never calls `super()`, `finish` gets its result."""
     if isinstance(context, SubclassContext) and context._fe_keyed.slicer is keyed.slicer:
-        note_built_in(context)  # A plain hook is calling the streaming one, which will see to `finish`.
-    own = SubclassContext(**_as_given(context, MergeContext), _fe_keyed=keyed, _fe_built_in=set())
+        note_built_in(context)  # A plain hook is calling the streaming one, which applies `finish`.
+    given = {own.name: getattr(context, own.name) for own in fields(MergeContext)}
+    own = SubclassContext(**given, _fe_keyed=keyed, _fe_built_in=set())
 
     def finished(steps: KeyPath, result: Tensor, place: Place) -> Tensor:
         path = (own.key, *steps)
@@ -60,11 +54,11 @@ def subclass_merger(keyed: KeyedSlicer, hook: Callable[[MergeContext], Merger], 
             result = _finish(finish, keyed, place.put(as_tensor(result)), replace(own, path=steps))
         return result
 
-    return key_merger(keyed.slicer, hook, own, keyed.slicer._fe_check_paths, finished)
+    return KeyMerger(keyed.slicer, hook, own, keyed.declared.check_paths, finished)
 
 
 def _finish(finish: Callable[[Tensor], Tensor], keyed: KeyedSlicer, result: Tensor, context: MergeContext) -> Tensor:
-    """With the usual checks, if the result is laid out like the input. Else there is no telling what a cell is."""
+    """Apply `finish`. The checks on it need to know the cells, so they run only on a result laid out like the input."""
     try:
         plan: Any = context.plan
         shape, axes, block = input_shape(plan), plan.piece(0).axes, context.block

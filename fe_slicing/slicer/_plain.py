@@ -1,8 +1,8 @@
-"""The adapter between the plain hooks, which handle all pieces at once, and plans and mergers.
+"""Readers and mergers for a slicer, whichever hooks it has, and the adapter for plain hooks.
 
-It works in both directions. The engine sees a class with plain hooks as a plan, a reader and a merger. And a class
-with streaming hooks gets plain ones, for callers by hand and for a subclass that calls `super()`. Those two calls
-share no argument, so what was cut is remembered in between, for each slicer and thread.
+The plain hooks, `_slice_batch` and `_unslice_batch`, handle all pieces at once. This module makes them look to the
+engine like a plan, a reader and a merger. The two hooks share no argument, so a record of the last cut is kept in
+between, for each slicer and thread. `Slicer` uses the same record to build plain hooks out of streaming ones.
 """
 
 import contextlib
@@ -19,81 +19,106 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import zeros_like
-from fe_slicing.backend._places import Place, in_memory, is_lazy, shape_of
+from fe_slicing.backend._places import in_memory, is_lazy, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._derived import UnplacedPlan
 from fe_slicing.geometry._grid import grid_of
-from fe_slicing.geometry._plan import Plan, Shape
-from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves
+from fe_slicing.geometry._grid_reader import reader_for
+from fe_slicing.geometry._nested import NestedReader
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, levels_of
+from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.slicer._keys import KeyedSlicer, with_keys
-from fe_slicing.slicer._overrides import subclass_merger
+from fe_slicing.merge._keyed import KeyMerger
+from fe_slicing.merge._nested import NestedMerger
+from fe_slicing.slicer._hooks import BATCHES, PLAIN, STREAMING, has_hook, is_overridden
+from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._overrides import NestingPlanContext, note_built_in, subclass_merger
 
-PLAIN, STREAMING, BATCHES = "plain", "streaming", "batches"
-_copied = partial(nest.map_leaves, partial(Place().put, private=True))
-
-
-def _style(slicer: Any, hooks: dict[str, str]) -> str | None:
-    """Which style of hook is in force. The most derived definition decides, so that no override is bypassed."""
-    for owner in (slicer, *type(slicer).__mro__):
-        names = vars(owner)
-        if "_fe_defines_defaults" in names:
-            break
-        for hook, style in hooks.items():
-            if hook in names:
-                return style
-    return None
-
-
-def cut_style(slicer: Any, batches: bool = True) -> str | None:
-    """How the slicer cuts, if it does. Without `batches`, an override of `slice_batches` is passed over."""
-    if batches and _style(slicer, {"slice_batches": BATCHES}):
-        return BATCHES
-    return _style(slicer, {"_plan": STREAMING, "_slice_batch": PLAIN})
-
-
-def merge_style(slicer: Any) -> str | None:
-    return _style(slicer, {"_merger": STREAMING, "_unslice_batch": PLAIN})
-
-
-def can_plan(slicer: Any) -> bool:
-    return _style(slicer, {"_plan": STREAMING}) is not None
+NOTHING_CUT = "there is nothing to merge into, because this slicer has cut nothing. Cut first, or pass original_data."
 
 
 def open_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None = None) -> Reader:
     """The slicer's reader, through whichever hooks it has. `plan` is one that was made earlier for this batch."""
-    style = cut_style(keyed.slicer)
-    if style in (PLAIN, BATCHES):
-        return _PlainReader(keyed, batch, options, style)
-    return keyed.slicer._fe_reader(keyed, batch, options, plan)
+    if keyed.cut_style in (PLAIN, BATCHES):
+        return PlainReader(keyed, batch, options, keyed.cut_style)
+    return streaming_reader(keyed, batch, options, plan)
+
+
+def streaming_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None = None) -> Reader:
+    """The reader for `_plan`, or for a `plan` that it made earlier."""
+    data = {key: batch[key] for key in keyed.cuts if key in batch}
+    if not keyed.levels:
+        plan = make_plan(keyed.slicer._plan, keyed.name, data, batch, options) if plan is None else plan
+        return reader_for(keyed.name, plan, data, options, keyed.is_skipped if keyed.skips else None)
+    if len(keyed.levels) == 1:
+        reader = open_reader(keyed.levels[0], batch, options, plan)
+    else:
+        outer, inner = (partial(open_reader, level) for level in keyed.levels)
+        reader = NestedReader(keyed.name, outer, inner, data, batch, options, plan, keyed.levels[1].cuts_by_plan)
+    if plan is not None or not is_overridden(keyed.slicer, "_plan"):
+        return reader
+
+    def hook(context: PlanContext) -> Plan:
+        return keyed.slicer._plan(NestingPlanContext(**vars(context), _fe_plan=reader.plan))
+
+    if (plan := make_plan(hook, keyed.name, reader.data, batch, options)) is reader.plan:
+        return reader
+    if len(levels_of(reader.plan)) > 1:
+        raise SlicingError(
+            f"{keyed.name}: _plan must return what super()._plan gives, since each level cuts by a plan of its "
+            "own. To change where pieces lie, override _plan in a level."
+        )
+    return streaming_reader(keyed, batch, options, plan)
 
 
 def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) -> Merger:
-    """The slicer's merger for one key, through whichever hooks it has. `plan` is that of its reader, if it cut."""
-    slicer, count = keyed.slicer, context.count if plan is None else len(plan)
-    cuts_plainly = plan is not None and cut_style(slicer) != STREAMING
-    if not cuts_plainly and merge_style(slicer) != PLAIN:
-        return slicer._fe_merger(keyed, replace(context, plan=plan, count=count))
-    record = plan.record if cuts_plainly else _Record(keyed, plan, count, range(count))  # type: ignore[union-attr]
-    return _collecting(keyed, record, replace(context, plan=plan, count=count))
+    """The slicer's merger for one key, through whichever hooks it has. `plan` is its reader's plan, if it cut."""
+    context = replace(context, plan=plan, count=context.count if plan is None else len(plan))
+    if plan is not None and keyed.cut_style != STREAMING:
+        return _collecting(keyed, plan.record, context)  # type: ignore[attr-defined]
+    if keyed.merge_style == PLAIN:
+        return _collecting(keyed, Record(keyed, plan, context.count, range(context.count)), context)
+    return _streaming_merger(keyed, context)
 
 
-def _collecting(keyed: KeyedSlicer, record: "_Record | None", context: MergeContext) -> Merger:
+def _streaming_merger(keyed: KeyedSlicer, context: MergeContext) -> Merger:
+    """The merger of one key, through `_merger`."""
+    context = replace(context, fill=keyed.declared.resolve_fill(context.key, context.fill))
+    if keyed.has_own_merger:
+        return subclass_merger(keyed, keyed.slicer._merger, context)
+    note_built_in(context)
+    if keyed.levels:
+        return merger_of_levels(keyed, context)
+    return KeyMerger(keyed.slicer, keyed.slicer._merger, context, keyed.declared.check_paths)
+
+
+def merger_of_levels(keyed: KeyedSlicer, context: MergeContext) -> Merger:
+    plan: Any = context.plan
+    if len(keyed.levels) == 1 and (plan is not None or keyed.masks):
+        return make_merger(keyed.levels[0], plan, context)
+    if plan is None:
+        raise SlicingError(NOTHING_CUT)
+    outer, inner = (partial(make_merger, level) for level in keyed.levels)
+    blenders = keyed.levels[0].blenders(plan.outer, context.key, with_plugins=True)
+    return NestedMerger(plan, outer, inner, context, *blenders, keyed.axes_to_unflip)
+
+
+def _collecting(keyed: KeyedSlicer, record: "Record | None", context: MergeContext) -> Merger:
     return subclass_merger(keyed, partial(_Collector, keyed, record), context)
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     """How the streaming hooks cut a batch. It holds no data.
 
     Attributes:
         keyed: The slicer.
         plan: Its plan, if it cut.
-        count: The pieces in all.
-        indices: Those that were not skipped.
-        context: The settings of the run, if the hooks are being called for one.
-        all_skipped: The one index is of a skipped piece, whose result only shows the shape.
+        count: The number of pieces.
+        indices: The pieces that were not skipped.
+        context: The engine's settings, if it is the engine that calls the plain hook.
+        all_skipped: Every piece was skipped. `indices` then has one piece, whose result only shows the shape.
     """
 
     keyed: KeyedSlicer
@@ -103,27 +128,29 @@ class _Record:
     context: MergeContext | None = None
     all_skipped: bool = False
 
-    def only(self, kept: Sequence[int], count: int) -> "_Record":
-        """With only the `kept` of a plain hook's `count` pieces. If it changed their number, they cannot be mapped."""
+    def only(self, kept: Sequence[int], count: int) -> "Record":
+        """Keep only the `kept` pieces of `count`. Do nothing if a plain hook has changed the number of pieces."""
         return replace(self, indices=[self.indices[i] for i in kept]) if len(self.indices) == count else self
 
     def merger(self, context: MergeContext) -> Merger:
-        return self.keyed.slicer._fe_merger(self.keyed, replace(context, plan=self.plan, count=self.count))
+        return _streaming_merger(self.keyed, replace(context, plan=self.plan, count=self.count))
 
 
 class _Memory(threading.local):
-    record: _Record | None = None
-    seed: Callable[[], tuple[int, ...]] | None = None  # That of the last batch that `forward_slicers` cut.
-    # While a plain hook cuts for the engine: what it is not told, and what `super()` gave it.
+    """What one slicer remembers between calls of its plain hooks, in one thread."""
+
+    record: Record | None = None
+    seed: Callable[[], tuple[int, ...]] | None = None  # The seed of the last batch that `forward_slicers` cut.
+    # Set while the engine calls a plain hook, since the hook's `super()` call needs more than its arguments.
     keyed: KeyedSlicer | None = None
     key: Key | None = None
     batch: Data | None = None
     options: ReadOptions | None = None
-    made: list[Any] | None = None
+    made: list[Any] | None = None  # The pieces that `super()` returned, which show if the hook reordered them.
 
     @contextlib.contextmanager
     def holding(self, **values: Any) -> Iterator[None]:
-        """Set some attributes for a while, leaving the caller's own work by hand undisturbed."""
+        """Set some attributes for a while. Then restore all, since the user may be between a cut and a merge."""
         saved = dict(vars(self))
         vars(self).update(values)
         try:
@@ -144,7 +171,7 @@ class _PlainPlan(UnplacedPlan):
     """What a plain hook cut. `record` is what its `super()` call left, if it made one."""
 
     def __init__(
-        self, keyed: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: _Record | None, is_reordered: bool
+        self, keyed: KeyedSlicer, shape: Shape, pieces: Sequence[Any], record: Record | None, is_reordered: bool
     ) -> None:
         like = record.plan if record and record.plan is not None and _fits(record.plan, shape, pieces) else None
         super().__init__(keyed.name, shape, like, is_reordered, list(map(_cells_in, pieces)))
@@ -155,7 +182,7 @@ class _PlainPlan(UnplacedPlan):
         return open_reader(self._keyed, {key: array}, ReadOptions(skips=False)).read(key, index)
 
 
-class _PlainReader(Reader):
+class PlainReader(Reader):
     plan: _PlainPlan
 
     def __init__(self, keyed: KeyedSlicer, batch: Data, options: ReadOptions, style: str) -> None:
@@ -179,16 +206,16 @@ class _PlainReader(Reader):
         return super().loses_first_axis(key) if grid is None else 0 in grid.dropped
 
     def keeps_first_axis(self, key: Key) -> bool:
-        """A copy of the slicer cuts the batch less one row. A piece that keeps axis 0 is then shorter."""
+        """Have a copy of the slicer cut the batch without its last row. A piece that keeps axis 0 is then shorter."""
 
         def shorter(leaf: Any) -> Any:
             return leaf if leaf is None else (np.broadcast_to(0.0, leaf.shape) if is_lazy(leaf) else leaf)[:-1]
 
         try:
             keyed = replace(self._keyed, slicer=copy.deepcopy(self._keyed.slicer))
-            other = _PlainReader(keyed, nest.map_leaves(shorter, dict(self.data)), self.options, self._style)
+            other = PlainReader(keyed, nest.map_leaves(shorter, dict(self.data)), self.options, self._style)
             return shape_of(first_leaf(other.read(key, 0))) != shape_of(first_leaf(self.read(key, 0)))
-        except Exception:  # It needs just this many rows, as one does that takes them one by one.
+        except Exception:  # The hook needs exactly this many rows, so it probably takes them one by one.
             return False
 
 
@@ -226,23 +253,26 @@ def _listed(keyed: KeyedSlicer, hook: str, label: str, pieces: Any) -> list[Any]
     return found
 
 
-def _record_from_shapes(keyed: KeyedSlicer, batch: Data, options: ReadOptions) -> _Record | None:
-    if not can_plan(keyed.slicer) or keyed.levels:
+def _record_from_shapes(keyed: KeyedSlicer, batch: Data, options: ReadOptions) -> Record | None:
+    """For a plain hook that never called `super()`: how the inherited `_plan` would have cut."""
+    if not has_hook(keyed.slicer, "_plan") or keyed.levels:
         return None
+    data = {key: batch[key] for key in keyed.cuts if key in batch}
     try:
-        plan = keyed.slicer._fe_plan(keyed, batch, options)
+        plan = make_plan(keyed.slicer._plan, keyed.name, data, batch, options)
     except SlicingError:  # The override takes inputs that the class under it would not.
         return None
-    return _Record(keyed, plan, len(plan), range(len(plan)))
+    return Record(keyed, plan, len(plan), range(len(plan)))
 
 
 def _cells_in(piece: Any) -> int:
-    """Those of its first array. 0 if a length is not known."""
+    """The number of cells in a piece's first array, or 0 if a length is not known."""
     shape = next((shape_of(leaf) for leaf in nest.leaves(piece) if leaf is not None), ())
     return math.prod(length or 0 for length in shape)
 
 
 def _fits(plan: Plan, shape: Shape, pieces: Sequence[Any]) -> bool:
+    """Whether a plain hook's pieces have the number and the shapes that `plan` gives them."""
     if len(plan) != len(pieces) or (grid := grid_of(plan)) is None:
         return len(plan) == len(pieces)
     return all(shape_of(nest.leaves(piece)[0]) == grid.piece_shape(shape, i) for i, piece in enumerate(pieces))
@@ -254,9 +284,9 @@ def _is_reordered(made: Sequence[Any], returned: Sequence[Any]) -> bool:
 
 
 class _Collector(Merger):
-    """Keeps every result for `_unslice_batch`. `record` is what that hook's `super()` then goes by."""
+    """Keeps every result for `_unslice_batch`. If that hook calls `super()`, `record` says where the pieces lie."""
 
-    def __init__(self, keyed: KeyedSlicer, record: _Record | None, context: MergeContext) -> None:
+    def __init__(self, keyed: KeyedSlicer, record: Record | None, context: MergeContext) -> None:
         self._keyed, self._record, self._context = keyed, record, context
         self._values: dict[int, Tensor] = {}
         self._weights: dict[int, Any] = {}
@@ -266,7 +296,7 @@ class _Collector(Merger):
         self._values[index], self._weights[index] = value, self._context.weight(index)
 
     def all_skipped(self, index: int, sample: Tensor) -> None:
-        if _style(self._keyed.slicer, {"_merger": STREAMING}) is None:
+        if not has_hook(self._keyed.slicer, "_merger"):
             return super().all_skipped(index, sample)
         self._all_skipped = True  # The streaming merger is told, and the hook needs a value to hand on to it.
         return self.add(index, zeros_like(sample))
@@ -278,78 +308,19 @@ class _Collector(Merger):
                 "another slicer skipped pieces, and _unslice_batch cannot be told which. Drop the skip, or "
                 "give this slicer the streaming hooks."
             )
-        record = (self._record or _Record(self._keyed, None, count, range(count))).only(list(self._values), count)
+        record = (self._record or Record(self._keyed, None, count, range(count))).only(list(self._values), count)
         context = replace(self._context, weight=lambda index: weights.get(index, 1.0))
         with memory_of(slicer).holding(record=replace(record, context=context, all_skipped=self._all_skipped)):
             return slicer._unslice_batch(list(self._values.values()), self._context.key)
 
 
-# Streaming hooks, as plain ones.
+# Merging by hand, for `Slicer._unslice_batch`, `forward_slicers`, `reverse_slicers` and `check_slicer`.
 
 
-def _cut_all(slicer: Any, data: Data) -> list[dict[Key, Any]]:
-    memory = memory_of(slicer)
-    keyed = _keyed_for(slicer, list(data))
-    options = ReadOptions(skips=False)
-    if memory.options is not None:
-        options = replace(options, seed=memory.options.seed, on_read=memory.options.on_read)
-    reader = slicer._fe_reader(keyed, {**(memory.batch or {}), **data}, options, None)
-    pieces = [{key: _copied(value) for key, value in piece.items()} for _, piece, _ in reader.pieces()]
-    memory.record = _Record(keyed, reader.plan, reader.count, range(reader.count))
-    if memory.keyed is not None:
-        memory.made = [piece[list(data)[-1]] for piece in pieces]
-    return pieces
-
-
-def _keyed_for(slicer: Any, keys: Sequence[Key]) -> KeyedSlicer:
-    """With just `keys` to cut. A level that names other keys only is left out."""
-
-    def only(keyed: KeyedSlicer) -> KeyedSlicer:
-        return replace(
-            keyed, cuts=tuple(key for key in keyed.cuts if key in keys), levels=tuple(map(only, keyed.levels))
-        )
-
-    keyed = only((memory_of(slicer).keyed or with_keys([slicer])[0]).cutting(keys))
-    return replace(keyed.among(keys), cuts=tuple(keys))
-
-
-def cut_one(slicer: Any, batch: Any) -> list[Any]:
-    key = memory_of(slicer).key
-    key = next(iter(slicer.slice_inputs), 0) if key is None else key
-    return [piece[key] for piece in _cut_all(slicer, {key: batch})]
-
-
-def cut_several(slicer: Any, batches: Sequence[Any]) -> list[tuple[Any, ...]]:
-    if not isinstance(batches, tuple | list) or not batches:
-        raise TypeError(f"slice_batches takes a tuple with one batch for each key, but got {type(batches).__name__}.")
-    keys = slicer.slice_inputs if len(slicer.slice_inputs) == len(batches) else list(range(len(batches)))
-    data, memory = dict(zip(keys, batches, strict=True)), memory_of(slicer)
-    pieces: Sequence[Data]
-    if cut_style(slicer, batches=False) == PLAIN:
-        options = (
-            ReadOptions(skips=False) if memory.options is None else ReadOptions(skips=False, seed=memory.options.seed)
-        )
-        reader = _PlainReader(_keyed_for(slicer, keys), {**(memory.batch or {}), **data}, options, PLAIN)
-        pieces, memory.record = [piece for _, piece, _ in reader.pieces()], reader.plan.record
-    else:
-        pieces = _cut_all(slicer, data)
-    slicer.minibatch_size = len(pieces)
-    return [tuple(piece[key] for key in keys) for piece in pieces]
-
-
-def merge_one(slicer: Any, slices: Sequence[Any], key: Key) -> Tensor:
-    record, count = memory_of(slicer).record, len(slices)
-    if record is not None and count == record.count != len(record.indices):
-        record = replace(record, indices=range(count), all_skipped=False)
-    if record is None or (not slicer._fe_needs_plan and (record.context is None or count != len(record.indices))):
-        record = _Record(KeyedSlicer(slicer, (), (key,)), None, count, range(count))
-    context = replace(record.context, key=key) if record.context else MergeContext(key=key, count=count)
-    return _replayed(record, record.merger, slices, context)
-
-
-def _replayed(
-    record: _Record, make: Callable[[MergeContext], Merger], values: Sequence[Any], context: MergeContext
+def replayed(
+    record: Record, make: Callable[[MergeContext], Merger], values: Sequence[Any], context: MergeContext
 ) -> Tensor:
+    """Feed `values`, one for each of the record's indices, to the merger that `make` returns."""
     start = f"{record.keyed.name}, key {context.key!r}:"
     if len(values) == 0:
         raise SlicingError(f"{start} there are no pieces to merge. Pass at least one.")
@@ -364,13 +335,10 @@ def _replayed(
     return merger.result()
 
 
-# For `forward_slicers`, `reverse_slicers` and `check_slicer`.
-
-
 def remember(keyed: KeyedSlicer, plan: Any, kept: Sequence[int], all_skipped: bool, options: ReadOptions) -> None:
     """Note how a batch was cut, for a merge by hand in this thread."""
     memory, count = memory_of(keyed.slicer), len(plan)
-    record = _Record(keyed, plan, count, range(count)) if cut_style(keyed.slicer) == STREAMING else plan.record
+    record = Record(keyed, plan, count, range(count)) if keyed.cut_style == STREAMING else plan.record
     memory.record, memory.seed = record and replace(record.only(kept, count), all_skipped=all_skipped), options.seed
 
 
@@ -379,26 +347,26 @@ def remembered_seed(keyed: KeyedSlicer) -> Callable[[], tuple[int, ...]] | None:
 
 
 def remembered_cut(keyed: KeyedSlicer) -> tuple[Plan | None, list[int]]:
-    """The plan of the last cut by the streaming hooks, and the pieces of it that were not skipped."""
+    """The plan of the last cut by the streaming hooks, and the indices of the pieces that were not skipped."""
     record = memory_of(keyed.slicer).record
-    return (record.plan, list(record.indices)) if record and cut_style(keyed.slicer) == STREAMING else (None, [])
+    return (record.plan, list(record.indices)) if record and keyed.cut_style == STREAMING else (None, [])
 
 
 def merge_as_cut(
     keyed: KeyedSlicer, plan: Plan, kept: Sequence[int], all_skipped: bool, values: Sequence[Any], context: MergeContext
 ) -> Any:
-    record = _Record(keyed, plan, len(plan), kept, None, all_skipped)
-    return _replayed(record, partial(make_merger, keyed, plan), values, context)
+    record = Record(keyed, plan, len(plan), kept, None, all_skipped)
+    return replayed(record, partial(make_merger, keyed, plan), values, context)
 
 
 def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
-    record, is_plain = memory_of(keyed.slicer).record if keyed.cuts else None, merge_style(keyed.slicer) == PLAIN
-    as_given = _Record(keyed, None, len(values), range(len(values)))
-    if record is None or (is_plain and not can_plan(keyed.slicer)):
-        return _replayed(as_given, partial(make_merger, keyed, None), values, context)
+    record, is_plain = memory_of(keyed.slicer).record if keyed.cuts else None, keyed.merge_style == PLAIN
+    as_given = Record(keyed, None, len(values), range(len(values)))
+    if record is None or (is_plain and not has_hook(keyed.slicer, "_plan")):
+        return replayed(as_given, partial(make_merger, keyed, None), values, context)
     if is_plain:
-        return _replayed(as_given, partial(_collecting, keyed, record), values, context)
-    return _replayed(record, record.merger, values, context)
+        return replayed(as_given, partial(_collecting, keyed, record), values, context)
+    return replayed(record, record.merger, values, context)
 
 
 def cutting_from(slicer: Any, batch: Data, options: ReadOptions) -> contextlib.AbstractContextManager[None]:

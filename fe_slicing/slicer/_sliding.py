@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,27 +14,26 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import may_overlap
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
-from fe_slicing.geometry._reader import ReadOptions
+from fe_slicing.geometry._reader import ReadOptions, make_plan
 from fe_slicing.geometry._tapers import BLENDS, OWN_WEIGHTS, checked_weights
 from fe_slicing.geometry._windows import PAD_MODES, PADDINGS, WindowAxis, check_scale
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.canvas._options import BY_DTYPE, MODES, OWNERS
-from fe_slicing.slicer._base import Keys
-from fe_slicing.slicer._keys import for_one_key
+from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._options import ByKey, fraction, numbered, per_axis, sizes
-from fe_slicing.slicer._surplus import Surplus, of_covering_windows
-from fe_slicing.slicer._tiling import TilingSlicer
+from fe_slicing.slicer._surplus import Surplus, window_surpluses
+from fe_slicing.slicer._tiling import Tiling
 from fe_slicing.wrappers._base import ResultAxis, axis_through
 
 _MOST_OVERLAP = Fraction(999, 1000)
 
 
-class SlidingSlicer(TilingSlicer):
+class SlidingSlicer(Slicer):
     """Slides a window over some axes, and blends the results where windows overlap.
 
     `pad_val`, `unslice_mode`, `unslice_shape`, `scale`, `out_axes`, `fill` and `finish` also take a dict by
     key, and all but `pad_val` by a path into a nested output, such as `("cls", 0)`. `strides`, `overlap` and `scale`
-    take one number for all cut axes, or entries like the window's: by name, if it is.
+    take one number for all cut axes, or entries like the window's: by name, if the window is by name.
 
     Args:
         window_size: One entry for each input axis; -1 for an axis that is not cut, and `...` for any number of those.
@@ -69,7 +69,7 @@ class SlidingSlicer(TilingSlicer):
         array([[ 0.,  2.,  4.,  6.,  8., 10., 12.]])
     """
 
-    _fe_size_name = "window_size"
+    _fe_declared: "_Windows"
 
     def __init__(
         self,
@@ -95,46 +95,28 @@ class SlidingSlicer(TilingSlicer):
         if isinstance(mode, str) and mode in (*MODES, "constant"):
             raise SlicingError(f"mode is 'train', 'eval', 'test' or 'infer'. For {mode!r} blending, give unslice_mode.")
         super().__init__(slice, unslice, mode, ds_id)
-        self._fe_pad_mode = "cover" if pad_mode is None else choice(pad_mode, "pad_mode", PAD_MODES)
-        self._fe_is_pad_mode_named, self._fe_squeezes = pad_mode is not None, bool(squeeze_window)
-        self._fe_shape = ByKey.parse(
-            unslice_shape, "unslice_shape", lambda s: None if s is None else sizes(s, "unslice_shape", False), None
+        self._fe_declared = _Windows.of(
+            window_size,
+            strides=strides,
+            overlap=overlap,
+            padding=pad_mode,
+            squeeze_window=squeeze_window,
+            unslice_mode=unslice_mode,
+            unslice_shape=unslice_shape,
+            pad_val=pad_val,
+            scale=scale,
+            out_axes=out_axes,
+            skip=skip,
+            fill=fill,
+            finish=finish,
         )
-        shared = {
-            "pad_val": pad_val,
-            "scale": scale,
-            "out_axes": out_axes,
-            "skip": skip,
-            "fill": fill,
-            "finish": finish,
-        }
-        self._fe_take(window_size, strides=strides, overlap=overlap, unslice_mode=unslice_mode, **shared)
-
-    def _fe_parse(self, size: Sequence[Any], **arguments: Any) -> None:
-        size, unslice_mode = sizes(size, "window_size"), arguments.pop("unslice_mode")
-        self._fe_window = numbered(size)
-        self._fe_strides = _strides(size, arguments.pop("strides"), arguments.pop("overlap"))
-        squeezed = [axis for axis, length in self._fe_window.items() if length == 1 and self._fe_squeezes]
-        self._fe_configure(size, list(self._fe_strides), squeezed, **arguments)
-        self._fe_rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
-        self._fe_weights = ByKey.parse(unslice_mode, "unslice_mode", _weights, None)
-        self._fe_by_output += [self._fe_rule, self._fe_shape]
-        self._fe_check_options()
-
-    def _fe_check_options(self) -> None:
-        for scales in self._fe_scale.values():
-            for axis, scale in scales.items():
-                check_scale(self._fe_window[axis], self._fe_strides[axis], scale)
-        for option, neutral in ((self._fe_scale, self._fe_parse_scale(1)), (self._fe_out_axes, None)):
-            is_for_grid = [self._fe_rule[key] == "grid" and value != neutral for key, value in option.named.items()]
-            if any(is_for_grid) or (self._fe_rule.default == "grid" and option.default != neutral):
-                raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
-        self._fe_check_named_keys()
+        self._fe_declared.check_named_keys(self.slice_inputs, self.unslice_inputs)
 
     def _plan(self, context: PlanContext) -> Plan:
-        lengths = self._fe_lengths(context)
+        own = self._fe_declared
+        lengths = own.lengths(context)
         for label, shape in context.shapes.items():
-            for axis, size in self._fe_window.items():
+            for axis, size in numbered(own.size).items():
                 if axis not in lengths and size not in (-1, shape[axis]):
                     raise SlicingError(
                         f"key {label} has shape {shape}, and a stride of 0 leaves axis {axis} uncut, but its window "
@@ -142,60 +124,101 @@ class SlidingSlicer(TilingSlicer):
                     )
         try:
             axes = {
-                at: WindowAxis.place(n, self._fe_window[at], self._fe_strides[at], self._fe_pad_mode)
+                at: WindowAxis.place(n, own.size[at], own.strides[at], own.pad_mode or "cover")
                 for at, n in lengths.items()
             }
         except SlicingError as error:
             raise SlicingError(f"key {next(iter(context.shapes))} has shape {context.shape}: {error}") from None
-        for scales in self._fe_scale.named.values() or [self._fe_scale.default]:
+        for scales in own.scale.named.values() or [own.scale.default]:
             for at, placed in axes.items():
                 placed.scaled(scales[at])
-        paddings = dict.fromkeys(axes, self._fe_pad_mode) if self._fe_pad_mode in PADDINGS else None
-        return GridPlan(context, axes, self._fe_squeezed, paddings, self._fe_pad_val)
+        paddings = dict.fromkeys(axes, own.pad_mode) if own.pad_mode in PADDINGS else None
+        return GridPlan(context, axes, own.dropped_axes, paddings, own.pad_val)
 
     def _merger(self, context: MergeContext) -> Merger:
-        path = (context.key, *context.path)
-        plan = self._fe_plan_from_unslice_shape(path) if context.plan is None else context.plan
-        rule = self._fe_rule[path]
-        for surplus in self._fe_surpluses(plan) if rule == "sum" and plan is not None else ():
+        own, path, plan = self._fe_declared, (context.key, *context.path), context.plan
+        if plan is None and (shape := own.input_shape_for(path)) is not None:
+            data = {context.key: np.broadcast_to(0, shape)}
+            plan = make_plan(self._plan, type(self).__name__, data, data, ReadOptions())
+        for surplus in own.surpluses(plan) if own.rule[path] == "sum" and plan is not None else ():
             if not surplus.is_padding:
                 raise SlicingError(f"it {surplus.cause}, and the sum would count those twice. {surplus.remedy}")
-        return self._fe_canvas(plan, context, rule, shape=self._fe_shape[path], weights=self._fe_weights[path])
+        return own.canvas(self, plan, context, own.rule[path], shape=own.shape[path], weights=own.weights[path])
 
-    def _fe_surpluses(self, plan: Plan) -> Iterable[Surplus]:
-        if self._fe_is_pad_mode_named or (grid := grid_of(plan)) is None or grid.has_halos:
+
+@dataclass(frozen=True, kw_only=True)
+class _Windows(Tiling):
+    """`rule` and `weights` are the two halves of `unslice_mode`, and `shape` is `unslice_shape`."""
+
+    size_name = "window_size"
+    strides: dict[int, int]
+    pad_mode: str | None
+    rule: ByKey
+    weights: ByKey
+    shape: ByKey
+
+    @classmethod
+    def parse(cls, size: Sequence[Any], **given: Any) -> Self:
+        size, mode, pad_mode = sizes(size, "window_size"), given["unslice_mode"], given["padding"]
+        strides = _strides(size, given["strides"], given["overlap"])
+        squeezed = [axis for axis, length in numbered(size).items() if length == 1 and given["squeeze_window"]]
+        return cls(
+            **cls.shared(size, list(strides), squeezed, given),
+            strides=strides,
+            pad_mode=None if pad_mode is None else choice(pad_mode, "pad_mode", PAD_MODES),
+            rule=ByKey.parse(mode, "unslice_mode", _rule, None),
+            weights=ByKey.parse(mode, "unslice_mode", _weights, None),
+            shape=ByKey.parse(given["unslice_shape"], "unslice_shape", _shape, None),
+        )
+
+    @property
+    def by_output(self) -> list[ByKey]:
+        return [*super().by_output, self.rule, self.shape]
+
+    def __post_init__(self) -> None:
+        for scales in self.scale.values():
+            for axis, scale in scales.items():
+                check_scale(self.size[axis], self.strides[axis], scale)
+        for option, neutral in ((self.scale, dict.fromkeys(self.cut, 1)), (self.out_axes, None)):
+            is_for_grid = [self.rule[key] == "grid" and value != neutral for key, value in option.named.items()]
+            if any(is_for_grid) or (self.rule.default == "grid" and option.default != neutral):
+                raise SlicingError(f"{option.name} has no meaning for unslice_mode='grid'. Leave it out.")
+
+    def surpluses(self, plan: Plan) -> Iterable[Surplus]:
+        if self.pad_mode is not None or (grid := grid_of(plan)) is None or grid.has_halos:
             return ()
-        return of_covering_windows(grid.axes, any(value != 0 for value in self._fe_pad_val.values()))
+        return window_surpluses(grid.axes, any(value != 0 for value in self.pad_val.values()))
 
-    def _fe_plan_from_unslice_shape(self, path: KeyPath) -> Plan | None:
-        key, shape, scales = path[0], self._fe_shape[path], self._fe_scale[path]
-        if shape is None or self._fe_names or self._fe_rule[path] == "grid":
+    def input_shape_for(self, path: KeyPath) -> list[int] | None:
+        """The shape of an input that would give `unslice_shape`, for a merge by hand when nothing was cut."""
+        shape, scales = self.shape[path], self.scale[path]
+        if shape is None or self.names or self.rule[path] == "grid":
             return None
-        at = self._fe_out_axes[path] or self._fe_cut
+        at = self.out_axes[path] or self.cut
         if any(not -len(shape) <= axis < len(shape) or shape[axis] == -1 for axis in at):
             return None
-        lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self._fe_cut, at, strict=True)}
-        whole = [1] * max(len(self._fe_window), len(shape) * (... in self._fe_size))
-        for axis, size in self._fe_window.items():
+        lengths = {axis: math.ceil(shape[out] / scales[axis]) for axis, out in zip(self.cut, at, strict=True)}
+        whole = [1] * max(len(window := numbered(self.size)), len(shape) * (... in self.size))
+        for axis, size in window.items():
             whole[axis] = lengths.get(axis, abs(size))
-        return self._fe_plan(for_one_key(self, key), {key: np.broadcast_to(0, whole)}, ReadOptions())
+        return whole
 
-    def _fe_blends(self, plan: Plan) -> bool:
-        return any(rule not in (*OWNERS, "grid") for rule in self._fe_rule.values()) and may_overlap(plan)
+    def blends(self, plan: Plan) -> bool:
+        return any(rule not in (*OWNERS, "grid") for rule in self.rule.values()) and may_overlap(plan)
 
-    def _fe_averages(self, plan: Plan, key: Key) -> bool:
-        return self._fe_blends(plan) and all(rule in BLENDS for rule in self._fe_rule.within(key))
+    def averages(self, plan: Plan, key: Key) -> bool:
+        return self.blends(plan) and all(rule in BLENDS for rule in self.rule.within(key))
 
-    def _fe_row_scale(self, key: Key, rank: int | None) -> Fraction:
-        return Fraction(1) if self._fe_rule[key] == "grid" else super()._fe_row_scale(key, rank)
+    def row_scale(self, key: Key, rank: int | None) -> Fraction:
+        return Fraction(1) if self.rule[key] == "grid" else super().row_scale(key, rank)
 
-    def _fe_makes_grid(self, path: KeyPath) -> bool:
-        return self._fe_rule[path] == "grid"
+    def makes_grid(self, path: KeyPath) -> bool:
+        return self.rule[path] == "grid"
 
-    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
+    def result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
         """A cell of a grid lies at its window's centre."""
-        if not self._fe_makes_grid(path):
-            return super()._fe_result_axes(plan, path, shape)
+        if not self.makes_grid(path):
+            return super().result_axes(plan, path, shape)
         if (grid := grid_of(plan)) is None or shape[-len(grid.axes) :] != grid.counts:
             return None
         return {
@@ -204,6 +227,10 @@ class SlidingSlicer(TilingSlicer):
             )
             for at, (source, axis) in enumerate(grid.axes.items(), len(shape) - len(grid.axes))
         }
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return None if value is None else sizes(value, "unslice_shape", False)
 
 
 def _rule(mode: Any) -> str:
@@ -219,11 +246,10 @@ def _weights(mode: Any) -> Any:
 
 def _strides(size: Sequence[Any], strides: Any, overlap: Any) -> dict[int, int]:
     """The stride of each cut axis."""
-    window = numbered(size)
-    sized = [axis for axis, length in window.items() if length != -1]
+    sized = [axis for axis, length in numbered(size).items() if length != -1]
     if not listed(strides):
         shares = per_axis(0 if overlap is None else overlap, "overlap", size, sized, _overlap, 0)
-        return {axis: max(1, math.floor(window[axis] * (1 - share))) for axis, share in shares.items()}
+        return {axis: max(1, math.floor(size[axis] * (1 - share))) for axis, share in shares.items()}
     if overlap is not None:
         raise SlicingError("strides and overlap say the same thing. Give only one of them.")
     lowest = 0 if is_many(strides) else 1

@@ -7,7 +7,7 @@ _PARTIAL = "Pass pad_mode='partial', which shortens the last window and is exact
 
 
 class Surplus(NamedTuple):
-    """A merged map drops these cells. A reduction over whole pieces cannot.
+    """Cells that are repeated or made up. A merged map drops them, but a reduction over whole pieces counts them.
 
     Attributes:
         is_padding: Whether the cells are made up. If not, they are real cells that lie in two pieces.
@@ -22,7 +22,7 @@ class Surplus(NamedTuple):
     remedy: str
 
 
-def of_covering_windows(axes: Mapping[int, Any], is_padding_named: bool) -> Iterator[Surplus]:
+def window_surpluses(axes: Mapping[int, Any], is_padding_named: bool) -> Iterator[Surplus]:
     """For SlidingSlicer's default pad_mode. An axis whose stride is shorter than its window overlaps by request."""
     padded = [at for at, axis in axes.items() if axis.window > axis.length]
     if padded and not is_padding_named:
@@ -39,8 +39,8 @@ def of_covering_windows(axes: Mapping[int, Any], is_padding_named: bool) -> Iter
         yield Surplus(False, moved, cause, _PARTIAL)
 
 
-def of_halo_tiles(axes: Mapping[int, Any], padded_axes: Collection[int]) -> Iterator[Surplus]:
-    """A model can leave out a halo that is alike on every tile. A tile that has moved inward holds more than that."""
+def tile_surpluses(axes: Mapping[int, Any], padded_axes: Collection[int]) -> Iterator[Surplus]:
+    """For HaloSlicer. A model can crop a halo that is equal on every tile, but a tile moved inward has more."""
     extended = [at for at, axis in axes.items() if axis.extra and at not in padded_axes]
     if extended:
         cause = f"pads axis {extended[0]} to a multiple with {axes[extended[0]].extra} made-up cells"

@@ -1,21 +1,20 @@
 """Slicers that only merge. They run beside a slicer that cuts."""
 
+from dataclasses import replace
+
 from fe_slicing.backend._base import Tensor
-from fe_slicing.config._arguments import Key, KeyPath, integer, key
+from fe_slicing.config._arguments import Key, integer, key
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._joins import JoinMerger
 from fe_slicing.merge._reductions import MeanMerger, ReduceMerger
 from fe_slicing.slicer._base import Keys, Slicer
-from fe_slicing.slicer._chunking import joined_axis
-from fe_slicing.wrappers._base import ResultAxis
+from fe_slicing.slicer._concat import Join
+from fe_slicing.slicer._declaration import Declaration
 
 
 class _Unslicer(Slicer):
-    _fe_needs_plan = False
-
     def __init__(self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(slice=None, unslice=unslice, mode=mode, ds_id=ds_id)
 
@@ -38,13 +37,12 @@ class MeanUnslicer(_Unslicer):
         array(3.)
     """
 
-    _fe_reduction = "mean"
-
     def __init__(
         self, unslice: Keys = None, mode: Filter = None, ds_id: Filter = None, *, weight: Key | None = None
     ) -> None:
         super().__init__(unslice, mode, ds_id)
-        self._fe_weight_key = None if weight is None else key(weight, "weight")
+        weight_key = None if weight is None else key(weight, "weight")
+        self._fe_declared = Declaration(needs_plan=False, reduction="mean", weight_key=weight_key)
 
     def _merger(self, context: MergeContext) -> Merger:
         return MeanMerger(context)
@@ -58,7 +56,7 @@ class SumUnslicer(_Unslicer):
         array(400)
     """
 
-    _fe_reduction = "sum"
+    _fe_declared = Declaration(needs_plan=False, reduction="sum")
 
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("add", context)
@@ -72,7 +70,7 @@ class MaxUnslicer(_Unslicer):
         array(7)
     """
 
-    _fe_reduction = "maximum"
+    _fe_declared = Declaration(needs_plan=False, reduction="maximum")
 
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("max", context)
@@ -86,7 +84,7 @@ class MinUnslicer(_Unslicer):
         array(3)
     """
 
-    _fe_reduction = "minimum"
+    _fe_declared = Declaration(needs_plan=False, reduction="minimum")
 
     def _merger(self, context: MergeContext) -> Merger:
         return ReduceMerger("min", context)
@@ -106,7 +104,7 @@ class DropUnslicer(_Unslicer):
         {'double': array([0, 2, 4])}
     """
 
-    _fe_drops = True
+    _fe_declared = Declaration(needs_plan=False, drops=True)
 
     def __init__(self, unslice: Keys, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(unslice, mode, ds_id)
@@ -130,12 +128,11 @@ class _Discard(Merger):
 
 
 class _JoinUnslicer(_Unslicer):
+    _fe_declared = Join(needs_plan=False)
+
     def __init__(self, unslice: Keys = None, axis: int = 0, mode: Filter = None, ds_id: Filter = None) -> None:
         super().__init__(unslice, mode, ds_id)
-        self._fe_axis = integer(axis, "axis")
-
-    def _fe_result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
-        return joined_axis(plan, self._fe_axis, shape)
+        self._fe_declared = replace(self._fe_declared, axis=integer(axis, "axis"))
 
 
 class ConcatUnslicer(_JoinUnslicer):
@@ -149,10 +146,10 @@ class ConcatUnslicer(_JoinUnslicer):
         array([2, 3, 4])
     """
 
-    _fe_reduction = "concat"
+    _fe_declared = Join(needs_plan=False, reduction="concat")
 
     def _merger(self, context: MergeContext) -> Merger:
-        return JoinMerger(self._fe_axis, False, context)
+        return JoinMerger(self._fe_declared.axis, False, context)
 
 
 class StackUnslicer(_JoinUnslicer):
@@ -164,4 +161,4 @@ class StackUnslicer(_JoinUnslicer):
     """
 
     def _merger(self, context: MergeContext) -> Merger:
-        return JoinMerger(self._fe_axis, True, context)
+        return JoinMerger(self._fe_declared.axis, True, context)

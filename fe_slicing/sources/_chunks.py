@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._places import as_tensor, chunks_of, shape_of, without_mask
-from fe_slicing.sources._locations import is_from, is_zarr
+from fe_slicing.sources._locations import is_from, is_xarray, is_zarr
 
 Box = Sequence[range]
 Edges = list[np.ndarray]  # For each axis, the cells at which its units begin, and then its length.
@@ -19,13 +19,17 @@ _MOST_DECODED_BYTES = 1 << 25
 
 
 def chunk_edges(array: Any) -> Edges | None:
-    """None for an array of which any box can be read at its own cost."""
+    """The edges of the array's chunks, or None if a box can be read without decoding more than the box."""
     shape = shape_of(array)
     if not isinstance(array.dtype, np.dtype) or not all(isinstance(n, Integral) and n for n in shape):
         return None
     chunks: Any = shape if compressed_file(array) else chunks_of(array)
-    is_xarray = is_from(array, "xarray", "DataArray") or is_from(array, "xarray", "Variable")
-    if chunks is None and is_xarray and not array._in_memory and (stored := array.encoding.get("preferred_chunks")):
+    if (
+        chunks is None
+        and is_xarray(array)
+        and not array._in_memory
+        and (stored := array.encoding.get("preferred_chunks"))
+    ):
         chunks = tuple(stored.get(name, length) for name, length in zip(array.dims, shape, strict=True))
     if not isinstance(chunks, tuple) or len(chunks) != len(shape):
         return None
@@ -45,7 +49,7 @@ def compressed_file(array: Any) -> str | None:
 
 
 def slices_lazily(array: Any) -> bool:
-    return hasattr(array, "__dask_graph__")  # xarray's classes have that too, whatever they hold.
+    return hasattr(array, "__dask_graph__")  # xarray's classes have this attribute too, whatever they hold.
 
 
 def read_box(array: Any, box: Box) -> np.ndarray:
@@ -71,7 +75,7 @@ def written_chunks(array: Any) -> Chunks:
 
 
 def largest_chunk(chunks: Chunks) -> int:
-    """Its number of cells."""
+    """The number of cells in the largest chunk."""
     return math.prod(int(np.max(lengths, initial=1)) for lengths in chunks)
 
 

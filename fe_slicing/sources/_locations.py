@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import gc
+import io
 import math
 import os
+import pickle
 import sys
-import sysconfig
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing.backend._places import is_lazy
+from fe_slicing.backend._reachable import bound_values, is_installed
 from fe_slicing.backend._registry import find
 
 _MOST_OBJECTS = 2_000_000
 # Their objects hold no array's data, and lead to everything else in the process.
 _DEAD_ENDS = {"asyncio", "concurrent", "distributed", "fsspec", "logging", "threading", "tornado", "weakref"}
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def is_from(x: Any, package: str, name: str) -> bool:
@@ -32,10 +33,20 @@ def is_zarr(x: Any) -> bool:
     return is_from(x, "zarr", "Array")
 
 
+def is_xarray(x: Any) -> bool:
+    return is_from(x, "xarray", "DataArray") or is_from(x, "xarray", "Variable")
+
+
+class Computed:
+    """The base of a lazy array that runs a model when it is read. `inputs` is the data that it reads then."""
+
+    inputs: Any
+
+
 class Location(NamedTuple):
     """`names` runs from the outermost folder or store to the thing itself. Equal names mean the same thing.
 
-    A location that `is_array` is read or written whole. Of any other, such as a file name, an unknown part is.
+    If `is_array`, the whole location is read or written. Otherwise, as for a file name, an unknown part of it is.
     """
 
     names: tuple[Hashable, ...]
@@ -52,7 +63,7 @@ class Location(NamedTuple):
 
 
 def on_disk(path: str | os.PathLike[str], is_array: bool = True) -> Location:
-    """What exists goes by its inode, which links, mounts and a file system that ignores case all lead to."""
+    """A path's location. Existing files are named by inode, so links, mounts and letter case make no difference."""
     resolved, location = Path(path).resolve(), Location(("disk",), is_array)
     for part in (*reversed(resolved.parents), resolved):
         try:
@@ -85,7 +96,7 @@ class Storage:
 
 
 def storage_of(x: Any) -> Storage:
-    """Wrappers, Dask's graphs among them, are searched for the arrays and file names that they hold."""
+    """The data that `x` can reach. Wrappers and Dask graphs are searched for the arrays and file names in them."""
     storage, waiting, seen, has_foreign_code = Storage(), [x], dict[int, Any](), False
     while waiting and len(seen) < _MOST_OBJECTS:
         item = waiting.pop()
@@ -101,7 +112,7 @@ def storage_of(x: Any) -> Storage:
 
 
 def _note(storage: Storage, item: Any) -> bool:
-    """Whether `item` is data or names some, and so need not be looked into."""
+    """Add `item` to `storage` if it is data or names data. Returns True if it need not be searched further."""
     if isinstance(item, str | Path):
         if os.path.isfile(item) or any(os.path.isfile(f"{item}/{n}") for n in ("zarr.json", ".zarray", ".zgroup")):
             storage.add_path(item, is_array=False)
@@ -124,18 +135,14 @@ def _note(storage: Storage, item: Any) -> bool:
 
 
 def is_users(item: Any) -> bool:
-    return isinstance(item, FunctionType) and not item.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    return isinstance(item, FunctionType) and not is_installed(item.__code__.co_filename)
 
 
 def is_users_module(name: Any) -> bool:
     """Whether the module of that name is neither Python's, nor an installed library, nor part of fe_slicing."""
-    if (package := str(name).partition(".")[0]) == "__main__":
-        return True
-    if package == "fe_slicing" or package in sys.stdlib_module_names:
-        return False
-    module = sys.modules.get(package)
-    folders = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
-    return not any(folder.startswith(_LIBRARIES) for folder in folders)
+    module = sys.modules.get(package := str(name).partition(".")[0])
+    files = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    return package == "__main__" or not (package in sys.stdlib_module_names or any(map(is_installed, files)))
 
 
 def is_dead_end(item: Any) -> bool:
@@ -144,25 +151,25 @@ def is_dead_end(item: Any) -> bool:
 
 
 def _is_foreign(item: Any) -> bool:
-    """Whether it may come by data in a way of its own."""
+    """Whether it is a user's function or an unknown lazy array, which may read data that the search cannot see."""
     kind = type(item)
     is_indexed = hasattr(kind, "__getitem__") and kind.__module__.partition(".")[0] not in ("dask", "xarray", "numpy")
-    return is_users(item) or (is_indexed and not isinstance(item, dict) and is_lazy(item))
+    return is_users(item) or (is_indexed and not isinstance(item, dict | Computed) and is_lazy(item))
 
 
 def _parts(item: Any) -> list[Any]:
-    kind = type(item)
     if is_dead_end(item):
         return []
-    if is_from(item, "xarray", "DataArray") or is_from(item, "xarray", "Variable"):
+    if isinstance(item, Computed):
+        return [item.inputs]
+    if is_xarray(item):
         return [getattr(item, "variable", item)._data]  # `data` would read it whole.
     if isinstance(item, CodeType):
         return list(item.co_consts)
     if isinstance(item, FunctionType):
-        held = [item.__closure__, item.__defaults__, item.__kwdefaults__]
         named = (item.__globals__.get(name) for name in item.__code__.co_names)
-        return [*held, item.__code__, *named] if is_users(item) else held
-    methods = (getattr(kind, name, None) for name in ("__getitem__", "__setitem__"))
+        return [*bound_values(item), item.__code__, *named] if is_users(item) else bound_values(item)
+    methods = (getattr(type(item), name, None) for name in ("__getitem__", "__setitem__"))
     return [*gc.get_referents(item), *filter(is_users, methods)]
 
 
@@ -173,7 +180,7 @@ def unwrapped(store: Any) -> Any:
 
 
 def address_of(store: Any) -> tuple[str | None, str]:
-    """The protocol and the path of a Zarr store. The protocol of one that lies nowhere, or anywhere, is None."""
+    """The protocol and the path of a Zarr store. The protocol is None for other stores, as in memory or a zip."""
     store = unwrapped(store)
     if is_from(store, "zarr.storage", "LocalStore"):
         return "file", str(store.root)
@@ -204,7 +211,7 @@ def _note_store(storage: Storage, store: Any, inner: Sequence[str], is_array: bo
 
 
 def _note_hdf5(storage: Storage, dataset: Any) -> None:
-    """A dataset goes by its address in the file, since links may give it many names."""
+    """A dataset is named by its address in the file, since links may give it many names."""
     h5py, file = sys.modules["h5py"], Path(dataset.file.filename)
     storage.locations.append(on_disk(file).inside(h5py.h5o.get_info(dataset.id).addr))
     for name, _, _ in dataset.external or ():
@@ -217,7 +224,28 @@ def _note_hdf5(storage: Storage, dataset: Any) -> None:
 
 
 def pinned(x: Any) -> Any:
-    """A local Zarr array by its absolute path. After a change of directory, it would take all chunks for empty."""
+    """A lazy array that reads its files by absolute paths, so that a later change of directory does no harm."""
     if is_zarr(x) and type(x.store) is sys.modules["zarr.storage"].LocalStore and not x.store.root.is_absolute():
         return copy.deepcopy(x, {id(x.store): type(x.store)(x.store.root.absolute(), read_only=x.store.read_only)})
-    return x
+    if is_from(x, "nibabel.arrayproxy", "ArrayProxy") and isinstance(x.file_like, str | os.PathLike):
+        x = copy.copy(x)
+        x.file_like = os.path.abspath(x.file_like)
+    return _with_pinned_parts(x) if hasattr(x, "__dask_graph__") and storage_of(x).has_relative_path else x
+
+
+def _with_pinned_parts(array: Any) -> Any:
+    """A copy of a Dask or xarray array's own objects. Everything else in them is shared, after `pinned`."""
+    shared: list[Any] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if type(item) in (dict, list, tuple) or type(item).__module__.partition(".")[0] in ("dask", "xarray"):
+                return None
+            shared.append(item if isinstance(item, type) else pinned(item))
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = shared.__getitem__
+
+    Pickler(file := io.BytesIO()).dump(array)
+    return Unpickler(io.BytesIO(file.getvalue())).load()

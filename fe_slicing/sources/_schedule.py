@@ -1,12 +1,12 @@
 """Dividing the reads of a job among slabs, before any is made.
 
-A job takes *turns*, which are pieces or blocks, and each turn reads some boxes. A slab serves consecutive turns. It is
+A job takes *turns*, usually one for each piece, and each turn reads a box. A slab serves consecutive turns. It is
 made of *units*: the array's own chunks where those fit in memory, and otherwise parts that end where boxes do.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,11 @@ import numpy as np
 from fe_slicing.backend._base import Shape
 from fe_slicing.sources._chunks import Edges
 
-# Each page has a turn for each box, and the boxes' starts and stops by axis. Those lie outside an axis that wraps.
-# A page holds all the boxes of one turn, or one box for each of its turns.
+# A page has a turn for each box, and the boxes' starts and stops by axis. They may lie outside an axis that wraps.
 Pages = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 _Flat = tuple[int, ...]  # A box, as a start and a stop for each axis.
-_WORTH_A_READ = 1 << 20
+_WORTH_A_READ = 1 << 20  # Bytes.
+_LARGEST_WITHOUT_CHUNKS = 1 << 24  # Bytes. A larger read of an array without chunks would save nothing more.
 _FEWEST_SLABS = 16  # So that a small array is not read whole either.
 
 
@@ -26,7 +26,7 @@ class Schedule(NamedTuple):
     """Which slabs to read.
 
     Attributes:
-        edges: Those of the units.
+        edges: For each axis, the cell positions at which a slab may start or stop.
         firsts: For each slab, its first turn.
         boxes: For each slab, the distinct boxes that its turns read, in units.
     """
@@ -36,8 +36,10 @@ class Schedule(NamedTuple):
     boxes: list[np.ndarray]
 
 
-def schedule(pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, most_bytes: int) -> Schedule:
-    """A slab is larger than `most_bytes` only if the boxes of one turn are."""
+def schedule(
+    pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, most_bytes: int, is_masked: bool
+) -> Schedule:
+    """Choose the slabs. One exceeds `most_bytes` only if a box does. Under a mask, no cell between boxes is read."""
     enough = min(_WORTH_A_READ // itemsize, math.prod(shape) // _FEWEST_SLABS)
     if chunks is not None:
         is_one_chunk = all(len(own) == 2 for own in chunks)  # No second slab is then read ahead.
@@ -45,15 +47,30 @@ def schedule(pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, mo
         found, largest = _divided(pages, chunks, enough, most)
         if largest <= most:
             return found
+    most = most_bytes // itemsize
+    if chunks is None:
+        most = min(most, _LARGEST_WITHOUT_CHUNKS // itemsize, math.prod(shape) // _FEWEST_SLABS)
+    listed = list(pages() if is_masked else _joined(pages, most))
     edges = list(chunks or (np.array([0, length]) for length in shape))
-    for _, boxes in pages():
+    for _, boxes in listed:
         edges = [np.union1d(own, boxes[:, axis] % own[-1]) for axis, own in enumerate(edges)]
-    most = 0 if chunks is None else most_bytes // itemsize
-    return _divided(pages, edges, most, most)[0]
+    most = 0 if chunks is None else most
+    return _divided(listed.__iter__, edges, most, most)[0]
+
+
+def _joined(pages: Pages, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Replace runs of boxes by their bounding box, if it has at most `most` cells and no more than the run has."""
+    for turns, boxes in pages():
+        while len(turns):
+            lows, highs = np.minimum.accumulate(boxes[..., 0]), np.maximum.accumulate(boxes[..., 1])
+            together = np.diff(boxes).prod((1, 2), float).cumsum()
+            last = np.flatnonzero((highs - lows).prod(1, float) <= np.minimum(together, most)).max(initial=0)
+            yield turns[:1], np.stack([lows[last], highs[last]], -1)[None]
+            turns, boxes = turns[last + 1 :], boxes[last + 1 :]
 
 
 def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
-    """Small pieces mostly need the units of the one before, and are then left out."""
+    """The boxes counted in units. A box with the same units as the box before it is left out."""
     ends = np.ascontiguousarray(boxes.transpose(1, 2, 0))  # NumPy is slow along a short last axis.
     units = np.empty_like(ends)
     for axis, own in enumerate(edges):
@@ -64,7 +81,10 @@ def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.nd
 
 
 def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, int]:
-    """And the cells of the largest slab. One that has `enough` ends where the sweep enters the next row of units."""
+    """A schedule for these units, and the number of cells in its largest slab.
+
+    A slab ends before it exceeds `most` cells. Once it has `enough`, it also ends at the next row of units.
+    """
     if not (tables := [_in_units(turns, boxes, edges) for turns, boxes in pages() if len(turns)]):
         return Schedule(edges, [], []), 0
     turns, boxes = map(np.concatenate, zip(*tables, strict=True))
@@ -78,7 +98,8 @@ def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedu
         if held[-1].issuperset(own := flat[start:stop]):
             continue
         before = slab.lengths.copy()
-        if slab.add(own) and (cells := math.prod(before)):
+        slab.add(own)
+        if slab.lengths != before and (cells := math.prod(before)):
             is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
             if slab.cells > most or is_next_row:
                 firsts.append(start)
@@ -105,9 +126,7 @@ class _Extent:
     def cells(self) -> int:
         return math.prod(self.lengths)
 
-    def add(self, boxes: Iterable[_Flat]) -> bool:
-        """Returns whether that made it larger."""
-        has_grown = False
+    def add(self, boxes: Iterable[_Flat]) -> None:
         for box in boxes:
             for axis, (low, high) in enumerate(zip(box[::2], box[1::2], strict=True)):
                 if (low, high) not in self._spans[axis]:
@@ -115,5 +134,3 @@ class _Extent:
                     new = set(units_in((low, high), len(self._sizes[axis]))) - self._units[axis]
                     self._units[axis] |= new
                     self.lengths[axis] += sum(self._sizes[axis][unit] for unit in new)
-                    has_grown = has_grown or bool(new)
-        return has_grown

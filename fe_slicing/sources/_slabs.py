@@ -1,80 +1,68 @@
 """A stand-in for a lazy array, which reads it slab by slab and one slab ahead. Plain calls and `store` share it."""
 
 import contextvars
+import itertools
 import math
-from bisect import bisect_right
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from fe_slicing._files import back_in
+from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import cells_of, read, shape_of
 from fe_slicing.errors import warn
-from fe_slicing.sources._chunks import Box, chunk_edges, compressed_file
-from fe_slicing.sources._locations import pinned, storage_of
-from fe_slicing.sources._schedule import Pages, Schedule, schedule
-from fe_slicing.sources._slab import Slab
+from fe_slicing.sources._chunks import Box, Edges, chunk_edges, compressed_file, read_box, strips_of
+from fe_slicing.sources._locations import Computed
+from fe_slicing.sources._schedule import Pages, Schedule, schedule, units_in
 
 _LARGE_CHUNK = 1 << 25
 
 
 class Slabs:
-    """`follow` says what will be read, and `hold` whose turn it is. Anything else is read from the array itself.
+    """A lazy array that is indexed from slabs in memory. `follow` forecasts the reads, and `hold` loads their slabs.
 
-    So a wrong forecast costs time, and never gives wrong values.
-
-    Args:
-        array: Any lazy array.
-        directory: Where a relative path of its own starts from.
+    Cells that no slab holds are read from the array itself, so a wrong forecast costs only time.
 
     Attributes:
         copies: Whether indexing gives copies. A view keeps its whole slab alive.
     """
 
-    def __init__(self, array: Any, directory: str | None) -> None:
-        self._directory, self.shape, self.copies = directory, shape_of(array), False
-        with back_in(directory):
-            self._array = pinned(array)
+    def __init__(self, array: Any) -> None:
+        self._array, self.shape, self.copies = array, shape_of(array), False
+        self.reads_ahead = not isinstance(array, Computed)  # Two models may not be safe to run at once.
         self._chunks = chunk_edges(array)
         self._schedule = Schedule([], [], [])
-        self._held: dict[int, Slab] = {}
-        self._turns = range(0)  # Those for which nothing is to be taken up or let go.
-        self._latest: Slab | None = None
-        self._ahead: dict[int, Future[Slab]] = {}
+        self._held: dict[int, _Slab] = {}
+        self._turns = range(0)  # The turns for which `hold` has nothing to load or release.
+        self._latest: _Slab | None = None
+        self._ahead: dict[int, Future[_Slab]] = {}
         self._thread: ThreadPoolExecutor | None = None
 
-    def follow(self, pages: Pages, most_bytes: int, owner: object) -> None:
-        """Begin a job whose slabs have up to `most_bytes`. Warnings come once for `owner`."""
+    def follow(self, pages: Pages, most_bytes: int, owner: object, is_masked: bool = False) -> None:
+        """Begin a sweep whose slabs have up to `most_bytes`. Warnings come once for `owner`."""
         self.close()
         is_scaled = compressed_file(self._array) and (self._array.slope, self._array.inter) != (1, 0)
         itemsize = 8 if is_scaled else getattr(self._array.dtype, "itemsize", 8)
-        self._schedule = schedule(pages, self.shape, self._chunks, max(1, itemsize), most_bytes)
+        self._schedule = schedule(pages, self.shape, self._chunks, max(1, itemsize), most_bytes, is_masked)
         self._held, self._turns = {}, range(0)
         if self._chunks is not None and self._schedule.edges is not self._chunks and len(self._schedule.firsts) > 1:
             chunk_bytes = math.prod(int(np.diff(own).max()) for own in self._chunks) * itemsize
-            if chunk_bytes > most_bytes:
-                self._warn_of_passes(chunk_bytes, owner)
+            if chunk_bytes > most_bytes and (chunk_bytes > _LARGE_CHUNK or compressed_file(self._array)):
+                warn(owner, "passes", self._advice(f"{chunk_bytes / 1e6:,.1f} MB"))
 
-    def _warn_of_passes(self, chunk_bytes: int, owner: object) -> None:
-        size = f"{chunk_bytes / 1e6:,.1f} MB"
+    def _advice(self, chunk_size: str) -> str:
         if name := compressed_file(self._array):
-            warn(
-                owner,
-                "passes",
-                f"{name} can only be decompressed from its start, and its {size} are too many to hold, so it is read "
-                f"through about {len(self._schedule.firsts)} times. Load it first, with np.asanyarray(image.dataobj); "
-                "or decompress it once, to .nii or Zarr.",
+            return (
+                f"{name} can only be decompressed from its start, and its {chunk_size} are too many to hold, so it is "
+                f"read through about {len(self._schedule.firsts)} times. Load it first, with "
+                "np.asanyarray(image.dataobj); or decompress it once, to .nii or Zarr."
             )
-        elif chunk_bytes > _LARGE_CHUNK:
-            warn(
-                owner,
-                "passes",
-                f"The input has chunks of {size}, which are too large to hold, so each is decoded several times. Load "
-                "it first, or store it in smaller chunks.",
-            )
+        return (
+            f"The input has chunks of {chunk_size}, which are too large to hold, so each is decoded several times. "
+            "Load it first, or store it in smaller chunks."
+        )
 
     def hold(self, first: int, last: int) -> None:
         """Have the slabs of these turns in memory, and let earlier ones go."""
@@ -85,25 +73,17 @@ class Slabs:
         self._held = {number: slab for number, slab in self._held.items() if number >= low}
         for number in range(low, high + 1):
             if number not in self._held:
-                with back_in(self._directory):
-                    slab = self._ahead.pop(number).result() if number in self._ahead else self._reading(number)()
+                slab = self._ahead.pop(number).result() if number in self._ahead else self._read(number, self._latest)
                 self._held[number] = slab
                 self._latest = slab if self._schedule.edges is self._chunks else None
         self._turns = range(firsts[low], firsts[low + 1] if low + 1 < len(firsts) else 1 << 62)
-        if (following := max(self._held) + 1) < len(firsts) and not self._ahead and self._may_read_ahead:
+        if (following := max(self._held) + 1) < len(firsts) and not self._ahead and self.reads_ahead:
             self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader")
-            self._ahead[following] = self._thread.submit(contextvars.copy_context().run, self._reading(following))
+            in_context = contextvars.copy_context().run
+            self._ahead[following] = self._thread.submit(in_context, self._read, following, self._latest)
 
-    def _reading(self, number: int) -> Callable[[], Slab]:
-        return partial(
-            Slab, self._array, self._schedule.edges, self._schedule.boxes[number], self._chunks, self._latest
-        )
-
-    @cached_property
-    def _may_read_ahead(self) -> bool:
-        """A model may change directory while the thread reads. Zarr would then take every chunk for empty."""
-        with back_in(self._directory):
-            return self._directory is None or not storage_of(self._array).has_relative_path
+    def _read(self, number: int, earlier: "_Slab | None") -> "_Slab":
+        return _Slab(self._array, self._schedule.edges, self._schedule.boxes[number], self._chunks, earlier)
 
     def close(self) -> None:
         """Stop reading ahead. What is held stays."""
@@ -143,8 +123,7 @@ class Slabs:
                 if box != cells:
                     view = view[(*(0 if isinstance(own, int) else slice(None) for own in cells), ...)]
                 return view.copy() if self.copies and isinstance(view, np.ndarray) else view
-        with back_in(self._directory):
-            return read(self._array, index)
+        return read(self._array, index)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return (np.array if copy else np.asarray)(self[(slice(None),) * len(self.shape)], dtype)
@@ -157,3 +136,83 @@ class Slabs:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._array, name)
+
+
+class _Slab:
+    """The units that some boxes touch, packed into the array `cells`. Untouched stretches of an axis are left out.
+
+    Args:
+        array: What to read.
+        edges: For each axis, the cell positions at which units start or stop.
+        boxes: The boxes to hold, counted in units.
+        chunks: The edges of the array's chunks. Within the slab, a chunk is read whole or not at all.
+        earlier: A slab whose cells are copied rather than read again, if it has the same `edges`.
+    """
+
+    def __init__(
+        self, array: Any, edges: Edges, boxes: np.ndarray, chunks: Edges | None, earlier: "_Slab | None"
+    ) -> None:
+        # For each axis: the units that are held, where they start and stop in the array, and their edges in `cells`.
+        self._edges, self._units, self._starts, self._stops, self._offsets, places = edges, [], [], [], [], []
+        for axis, own in enumerate(edges):
+            spans = {span: units_in(span, len(own) - 1) for span in set(map(tuple, boxes[:, axis].tolist()))}
+            self._units.append(units := np.unique(np.concatenate(list(spans.values()))))
+            self._starts.append(own[units].tolist())
+            self._stops.append(own[units + 1].tolist())
+            self._offsets.append([0, *(own[units + 1] - own[units]).cumsum().tolist()])
+            places.append({span: np.searchsorted(units, numbers) for span, numbers in spans.items()})
+        self._has = np.zeros(list(map(len, self._units)), bool)
+        for box in boxes.tolist():
+            self._has[np.ix_(*(own[tuple(span)] for own, span in zip(places, box, strict=True)))] = True
+        for axis, own in enumerate(chunks if chunks is not None and chunks is not edges else ()):
+            numbers = np.searchsorted(own, self._starts[axis], "right")
+            _, firsts, choice = np.unique(numbers, return_index=True, return_inverse=True)
+            self._has = np.logical_or.reduceat(self._has, firsts, axis).take(choice, axis)
+        self._is_full = bool(self._has.all())
+        self.cells: Any = None
+        self._fill(array, earlier if earlier is not None and earlier._edges is edges else None)
+
+    def _fill(self, array: Any, earlier: "_Slab | None") -> None:
+        known = np.zeros_like(self._has)
+        if earlier is not None:
+            pairs = zip(self._units, earlier._units, strict=True)
+            shared = (np.intersect1d(*pair, return_indices=True)[1:] for pair in pairs)
+            ours, theirs = (np.ix_(*own) for own in zip(*shared, strict=True))
+            known[ours] = self._has[ours] & earlier._has[theirs]
+        parts: list[tuple[Any, Box]] = [(earlier, box) for box in self._boxes(known)]
+        parts += [(None, strip) for box in self._boxes(self._has & ~known) for strip in strips_of(array, box)]
+        for source, box in parts:
+            values = read_box(array, box) if source is None else source.find(box)
+            if len(parts) == 1 and (source is None or values.shape == source.cells.shape):
+                self.cells = values
+                return
+            values = to_number(values)
+            if self.cells is None:
+                self.cells = np.empty([offsets[-1] for offsets in self._offsets], values.dtype)
+            self.find(box)[...] = values
+            del values
+
+    def _boxes(self, flags: np.ndarray) -> Iterator[tuple[range, ...]]:
+        """The flagged units, as a few boxes of cells that do not overlap."""
+        if not flags.any():
+            return
+        if not flags.ndim:
+            yield ()
+            return
+        starts, stops = self._starts[-flags.ndim], self._stops[-flags.ndim]
+        changes = (flags[1:] != flags[:-1]).any(tuple(range(1, flags.ndim))) | np.not_equal(starts[1:], stops[:-1])
+        for first, last in itertools.pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(flags)]):
+            yield from ((range(starts[first], stops[last - 1]), *rest) for rest in self._boxes(flags[first]))
+
+    def find(self, box: Box) -> Any:
+        """A view of a box, or None if any of it is not here. The box may have steps, but must not be empty."""
+        units, index = [], []
+        for cells, starts, stops, offsets in zip(box, self._starts, self._stops, self._offsets, strict=True):
+            first, last = bisect_right(stops, cells.start), bisect_left(starts, cells.stop)
+            if first >= last or cells.start < starts[first] or cells.stop > stops[last - 1]:
+                return None
+            if stops[last - 1] - offsets[last] != (shift := starts[first] - offsets[first]):
+                return None
+            units.append(slice(first, last))
+            index.append(slice(cells.start - shift, cells.stop - shift, cells.step))
+        return self.cells[tuple(index)] if self._is_full or self._has[tuple(units)].all() else None

@@ -1,10 +1,12 @@
-"""Computing one block of the outputs from the pieces that touch it."""
+"""A job whose outputs are divided into blocks, and sweeps over any of those blocks."""
 
 import contextlib
+import copy
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,339 +14,208 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, address_of, dtype_of, is_array, is_lazy, shape_of
-from fe_slicing.backend._registry import backend_of, find
+from fe_slicing.backend._places import Place, address_of, dtype_of, is_array, is_lazy, private_copy, shape_of
+from fe_slicing.backend._registry import backend_of, find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._function import Call, Function
+from fe_slicing.engine._function import Function
 from fe_slicing.engine._gradients import differentiable
-from fe_slicing.engine._group import BatchReader, Group
+from fe_slicing.engine._group import Group, Read
+from fe_slicing.engine._keys import with_arguments
+from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._outputs import Outputs
-from fe_slicing.engine._run import RunOptions, run
-from fe_slicing.engine._workers import Workers
+from fe_slicing.engine._pieces import Pieces
+from fe_slicing.engine._sinks import Block, InMemory, Sink
+from fe_slicing.engine._sweep import Sweep
+from fe_slicing.engine._workers import note_first_call
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import tiling_of
-from fe_slicing.geometry._parts import Block, Placement
-from fe_slicing.geometry._plan import has_foreign_cut, input_shape, kept_of, levels_of, plans_by_level
+from fe_slicing.geometry._nested import touching
+from fe_slicing.geometry._parts import LevelRegion, Region
+from fe_slicing.geometry._plan import draw_seed, levels_of
 from fe_slicing.geometry._reader import Data, ReadOptions
-from fe_slicing.geometry._tracks import owned_cells
-from fe_slicing.merge._base import MergeContext, Merger, in_run
-from fe_slicing.merge._keyed import block_needs, leaf_merger
+from fe_slicing.kernels._pages import Trimmer
+from fe_slicing.merge._base import Merger
+from fe_slicing.merge._keyed import block_needs, leaf_mergers
 from fe_slicing.merge.objects._ids import Table
-from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
-from fe_slicing.slicer._plain import make_merger
+from fe_slicing.slicer._options import as_written
+from fe_slicing.sources._locations import Computed
 from fe_slicing.sources._slabs import Slabs
-from fe_slicing.store._checksums import Bounds, disjoint
-from fe_slicing.store._inputs import Read, named_leaves, start_noting
-from fe_slicing.store._splits import caller, levels_and_splits
+from fe_slicing.store._splits import BOUNDED, check_streaming, levels_and_splits, new_merger, refusal
+from fe_slicing.store._state import ModelState, refuse_state
+from fe_slicing.store._targets import Name, Owned, Target, TrialMerge, by_name, path_of
 
-Owned = tuple[range, ...]
-
-
-@dataclass(frozen=True)
-class Target:
-    """One whole output. For each split, `tracks` has its output axis, and the count, step and length there."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    tracks: tuple[tuple[int, int, int, int], ...]
-    fill: Any
-
-    def region(self, owned: Owned) -> tuple[slice, ...]:
-        index = [slice(0, length) for length in self.shape]
-        for (axis, *track), part in zip(self.tracks, owned, strict=True):
-            index[axis] = slice(*owned_cells(part, *track))
-        return tuple(index)
-
-    def shape_in(self, owned: Owned) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.region(owned))
-
-
-def _around(boxes: np.ndarray) -> np.ndarray:
-    return np.stack([boxes[..., 0].min(0), boxes[..., 1].max(0)], -1)[None]
+Watch = Callable[[Group, Outputs], Any]
 
 
 class Results(NamedTuple):
-    """One block of each output, the tables of those that are still to be renumbered, and what it read of the inputs."""
+    """One block of each output, and the tables of those whose ids are still to be renumbered."""
 
-    values: dict[Key, Any]
-    tables: dict[Key, Table]
-    read: Read
+    values: dict[Name, Any]
+    tables: dict[Name, Table]
 
 
 class Blocks:
-    """A call of a `Sliced`, ready to be computed block by block. It can be sent to a worker.
-
-    It is planned once, so that all blocks go by one plan even if that is random.
+    """Call `learn` first. After that it can be pickled and sent to a worker, which may call `compute`.
 
     Args:
-        outputs: The keys that are to be stored; or None for a plain call, whose probe finds them out.
+        function: The sliced function.
+        data: Its arguments.
+        caller: Who needs the blocks, for errors: "store", "lazy" or BOUNDED.
 
     Attributes:
-        home: Where the blocks' values go.
-        levels: The first slicer's levels of nesting.
-        plans: One for each slicer that cuts.
-        count: The pieces of the first.
-        kept: For each of those, whether the masks keep it; or None if there is no mask.
-        boxed_keys: The cut keys of which it is known what each piece reads. A plugin's own `cut` may read anything.
-        notes_reads: Whether each block's results come with checksums of what it read, for a journal.
-        targets: The outputs, once `probe` has run.
-        owners: The slicer that merges each, likewise.
-        model_dtypes: The dtype of each as the model returned it, likewise.
-        keys: How they got their keys, likewise.
-        probed_copies: The most buffers that a merger held for each unfinished cell, likewise.
-        renumbered: The slicer of each one whose ids count within a block, likewise.
-        piece_cells: The cells in the model's results for one piece, and the widest of their dtypes in bytes.
-        trimmer: Keeps the heap within the budget, once there is one.
-        most_per_call: How many pieces the budget lets "auto" begin with, likewise.
-        sources: The data, with Slabs for the lazy arrays that are cut. All reads of the calling process go through it.
-        probing_bytes: How large their slabs may be before the blocks are chosen.
-        directory: Where relative paths start from, if any array of the job was opened by one.
+        job: It is resolved once, so that all blocks go by one plan even if that is random.
+        on_read: If it is set, it is shown the index and the data of each piece that is read.
+        slab_bytes: How much of the lazy inputs a sweep reads at once.
+        most_per_call: The most pieces in a call that the budget allows "auto".
+        trimmer: Keeps the heap within the budget, if results are large.
+        first: The first group and a copy of its outputs. A sweep can use these in place of a call.
+        levels: The levels of the first slicer that cuts; and `splits`, the axes along which blocks are divided.
+        targets: The output arrays that come in blocks.
+        unblocked: The slicer of each other output. Only a call with `memory` may have such outputs.
     """
 
-    def __init__(
-        self,
-        function: Function,
-        slicers: Sequence[KeyedSlicer],
-        data: Data,
-        outputs: Sequence[Key] | None,
-        directory: str | None,
-        memory: int = 0,
-    ) -> None:
-        self.function, self.slicers, self.data, self.directory = function, slicers, dict(data), directory
-        batch = BatchReader(slicers, self.data, ReadOptions(gradients=False, directory=directory))
-        self.plans, self.cut_keys = batch.plans, list(batch.cut_by)
-        self.count, self.kept = len(self.plans[0]), kept_of(self.plans[0])
-        self.boxed_keys = [
-            key
-            for key, reader in batch.cut_by.items()
-            if not any(has_foreign_cut(plan) for level in plans_by_level(reader.plan) for plan in level)
-        ]
-        self.is_stored, self.notes_reads = outputs is not None, False
-        self.home = Place(NUMPY) if self.is_stored else batch.place
-        named = [key for slicer in slicers if not slicer.drops for key in slicer.merges]
-        self.levels, self.splits = levels_and_splits(slicers, batch, outputs or named or [0], self.is_stored)
-        self.sources, self.probing_bytes = self._with_slabs(), memory // 4
-        self.cut_leaves = [leaf for key in self.cut_keys for leaf in nest.leaves(self.sources[key]) if leaf is not None]
+    def __init__(self, function: Function, data: Data, caller: str) -> None:
+        refuse_under_tracing("memory" if caller == BOUNDED else caller, dict(data))
+        check_streaming(with_arguments(function.slicers, data), caller)
+        self.function, self.caller = function, caller
+        self.job = job = function.resolve(data, bound_for=None)
+        self.cut_keys, self._sources = list(job.cut_by), self.with_slabs()
+        self.cut_leaves = [leaf for key in job.cut_by for leaf in nest.leaves(self._sources[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
-            raise TypeError(
-                f"{caller(self.is_stored)} cuts dense arrays only. Convert sparse, ragged and list inputs first."
-            )
-        self.targets: dict[Key, Target] = {}
-        self.owners: Mapping[Key, KeyedSlicer] = {}
-        self.renumbered: dict[Key, KeyedSlicer] = {}
-        self.model_dtypes: dict[Key, str] = {}
-        self.keys: Any = None
-        self.probed_copies = 0
-        self.trimmer: Any = None
-        self.most_per_call: int | None = None
-        self.piece_cells = (0, 1)
+            raise TypeError(f"{caller} cuts dense arrays only. Convert sparse, ragged and list inputs first.")
+        self.home = job.place if caller == BOUNDED else Place(NUMPY)
+        self.on_read: Callable[[int, Data], Any] | None = None
+        self.slab_bytes, self.most_per_call = 0, 1
+        self.first: Any = None
+        self.trimmer: Trimmer | None = None
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cut_leaves": [], "directory": None, "sources": {}, "keys": None}
+        job = replace(self.job, given=self.job.data, readers=(), memo=None, reading=ReadOptions(False, seed=draw_seed))
+        unsent = dict.fromkeys(["first", "keys", "model", "cut_leaves", "_sources", "_structures", "_state"])
+        return {**vars(self), **unsent, "job": job}
 
-    def _with_slabs(self) -> dict[Key, Any]:
-        def stand_in(leaf: Any) -> Any:
-            return Slabs(leaf, self.directory) if is_lazy(leaf) else leaf
+    def with_slabs(self) -> Data:
+        """The data with new Slabs for its lazy arrays. One sweep at a time can read through those."""
+        job, stand_in = self.job, lambda leaf: Slabs(leaf) if is_lazy(leaf) else leaf
+        return {**job.data, **{key: nest.map_leaves(stand_in, job.data[key]) for key in job.lazy_keys}}
 
-        return {**self.data, **{key: nest.map_leaves(stand_in, self.data[key]) for key in self.cut_keys}}
+    def pieces(self, indices: Sequence[int] | None, sources: Data | None = None, needs_shapes: bool = False) -> Pieces:
+        """A cursor over some pieces. Sweeps that may run at the same time must each bring their own `sources`."""
+        is_to_the_end = isinstance(indices, range) and indices.stop == len(self.job.plans[0])
+        # Whole rows are sent ahead to a device, so only a sweep that needs whole rows may do that.
+        place = self.function.place() if is_to_the_end and self.job.kept is None and sources is None else None
+        reading = replace(self.job.reading, slab_bytes=self.slab_bytes, bound_for=place, reads_ahead=sources is None)
+        return Pieces(self.job.reopened(sources or self._sources, reading), indices, self.on_read, needs_shapes)
 
-    def _reading(self, owned: Owned | None, options: ReadOptions) -> ReadOptions:
-        blocks = []
-        for depth, level in enumerate(self.levels if owned is not None else ()):
-            pairs = zip(self.splits, owned or (), strict=True)
-            blocks.append(Block(depth, {s.number: part for s, part in pairs if s.level == depth}, level.overlaps))
-        return replace(options, directory=self.directory, blocks=tuple(blocks), slab_bytes=0)
+    # The first call.
 
-    def _reader(self, owned: Owned | None, data: Data, skips: bool) -> BatchReader:
-        options = self._reading(owned, ReadOptions(gradients=False, skips=skips))
-        return BatchReader(self.slicers, data, options, plans=self.plans)
+    def learn(self, memory: int) -> None:
+        """Make the job's first call, and work out from it what the outputs are and how they can be divided."""
+        job, size = self.job, self.function.slices_per_call
+        self.slab_bytes = memory // 4
+        # Read no more than the first call needs. But with `skip` any piece may be first, and a lazy result of an
+        # earlier stage must be read in whole rows, or its pieces would run twice.
+        first, has_stage = None, self.caller != "lazy" and any(isinstance(x, Computed) for x in nest.leaves(job.data))
+        if not has_stage and not any(level.skips for level in job.skippers):
+            first = job.unmasked(range(len(job.plans[0])))[: size if isinstance(size, int) else 1]
+        self.model = replace(self.function.model_for(job), halving=Halving(self._fitted, most=1))
+        self._state: ModelState | None = ModelState(self.function.fn)
+        with differentiable(False), contextlib.closing(self.pieces(first, needs_shapes=True)) as pieces:
+            sweep = Sweep(pieces, self.model, [], InMemory(), self._keep_first)
+            while self.first is None and sweep.step(self.model.call):
+                pass
+            self.keys, self.owners = self.model.call.keys, dict(self.model.owners)
+            self._find_targets(*self.first)
+        note_first_call(self.function)
 
-    def cell_in(self, array: Any, place: float) -> list[int]:
-        """A cell that far through a cut array, from 0 to 1; under a mask, in the kept piece that far through those."""
-        shape = shape_of(array)
-        if self.kept is None or not self.kept.any() or len(shape) != len(whole := input_shape(self.plans[0])):
-            return [int(place * length) for length in shape]
-        indices = np.flatnonzero(self.kept)
-        window = self.plans[0].piece(int(indices[int(place * len(indices))])).window
-        return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
-
-    def boxes_read(self, owned: Owned) -> dict[str, list[Bounds]]:
-        """By the name of each cut array, the boxes that a block reads of it."""
-        batch, found = self._reader(owned, self.data, skips=False), {}
-        for name, key, leaf in named_leaves(self.data, self.boxed_keys):
-            if leaf is not None:
-                boxes = self._boxes(batch, key, leaf)
-                found[name] = [] if boxes is None else disjoint(boxes, shape_of(leaf))
-        return found
-
-    def _boxes(self, batch: BatchReader, key: Key, array: Any) -> np.ndarray | None:
-        """One box around all the pieces; or under a mask, one for each piece that it keeps."""
-        pages = (boxes for _, boxes in batch.reads(key, array) if len(boxes))
-        if not (found := list(pages if self.kept is not None else map(_around, pages))):
-            return None
-        return np.concatenate(found) if self.kept is not None else _around(np.concatenate(found))
-
-    def read(self, owned: Owned) -> dict[Key, Any]:
-        """The data, with the part of each lazy array that one block needs in memory. Threads may call it at once."""
-        [data] = self.read_in_turn([owned], 0, self._with_slabs())
-        return data
-
-    def read_in_turn(
-        self, blocks: Sequence[Owned], slab_bytes: int, data: dict[Key, Any]
-    ) -> Generator[dict[Key, Any], None, None]:
-        """Likewise for one block after another, through the Slabs in `data`. A slab may serve several blocks."""
-        lazy = [(key, leaf) for key in self.cut_keys for leaf in nest.leaves(data[key]) if isinstance(leaf, Slabs)]
-        pages: list[list[Any]] = [[] for _ in lazy]
-        for turn, owned in enumerate(blocks if lazy else ()):
-            batch = self._reader(owned, self.data, skips=False)
-            for own, (key, slabs) in zip(pages, lazy, strict=True):
-                if (boxes := self._boxes(batch, key, slabs)) is not None:
-                    own.append((np.full(len(boxes), turn), boxes))
-        cells = [math.prod(map(int, slabs.shape)) for _, slabs in lazy]
-        with contextlib.ExitStack() as stack:
-            for own, (_, slabs), count in zip(pages, lazy, cells, strict=True):
-                slabs.follow(own.__iter__, slab_bytes * count // max(1, sum(cells)), self.function)
-                stack.callback(slabs.close)
-            for turn in range(len(blocks)):
-                for _, slabs in lazy:
-                    slabs.hold(turn, turn)
-                yield data
-
-    def compute(self, owned: Owned, data: Data) -> Results:
-        found: list[Results] = []
-        with differentiable(False), self.function.threads(self.data) as workers:
-            self._start(owned, data, workers, found.append)
-        return found[0]
-
-    def compute_each(
-        self, blocks: Sequence[tuple[int, Owned]], slab_bytes: int, then: Callable[[int, Results], None]
-    ) -> None:
-        """Hand on each numbered block's results, in order. Workers go on to the next block while one is finished."""
-        reads = self.read_in_turn([owned for _, owned in blocks], slab_bytes, self.sources)
-        with contextlib.closing(reads), differentiable(False), self.function.threads(self.data) as workers:
-            for number, owned in blocks:
-                self._start(owned, next(reads), workers, partial(then, number))
-
-    def _start(self, owned: Owned, data: Data, workers: Workers | None, then: Callable[[Results], None]) -> None:
-        mergers: dict[Key, Merger] = {}
-        arrays = {name: leaf for name, _, leaf in named_leaves(data, self.boxed_keys)}
-        read = start_noting(arrays, self.boxes_read(owned) if self.notes_reads else {})
-
-        def finish(values: dict[Key, Any]) -> None:
-            is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
-            has_run = bool(values)
-            tabled = self.renumbered if has_run and not is_whole else ()
-            tables: dict[Key, Table] = {key: leaf_merger(mergers[key]).table() for key in tabled}
-            mergers.clear()
-            values = values or {key: self._filled(target, owned) for key, target in self.targets.items()}
-            then(Results(values, tables, read()))
-            if self.trimmer is not None and has_run:  # The next block's band need not fit where this one's lay.
-                self.trimmer.trim()
-
-        call, options = self._prepared(owned, data, workers, mergers)
-        options = replace(options, needs_shapes=False, watch=self.trimmer and self._note_places)
-        run(self.slicers, data, call, call.owners, options, self.plans, finish)
-        read()  # Only then may the block's slabs go.
-
-    def _prepared(
-        self, owned: Owned, data: Data, workers: Workers | None, mergers: dict[Key, Merger]
-    ) -> tuple[Call, RunOptions]:
-        """What `run` needs for one block. It will fill `mergers` in."""
-        call, options = self.function.prepared(self.slicers, data, False, workers)
-        options = replace(options, reading=self._reading(owned, options.reading), progress=False, home=self.home)
-        return call, replace(
-            options, halving=Halving(self._fitted, most=self.most_per_call), opened=mergers.__setitem__
-        )
-
-    def _filled(self, target: Target, owned: Owned) -> Any:
-        fill, backend = dtypes.representable(target.fill, target.dtype, "fill"), self.home.backend
-        if isinstance(backend, InPlaceBackend):
-            return backend.buffer(target.shape_in(owned), fill, target.dtype, self.home.device)
-        return self.home.put(NUMPY.buffer(target.shape_in(owned), fill, target.dtype), ours=True)
-
-    def taken(self, key: Key, owned: Owned, results: Results) -> Any:
-        """One output of a block, which `results` then no longer holds. It must be what the probe led to expect."""
-        target, values = self.targets[key], results.values.pop(key, None)
-        came = "nothing" if values is None else f"{shape_of(values)} and {dtype_of(values)}"
-        dtypes_allowed = (target.dtype, "bfloat16") if self.is_stored else (target.dtype,)
-        if values is None or shape_of(values) != target.shape_in(owned) or dtype_of(values) not in dtypes_allowed:
-            raise SlicingError(
-                f"The output {key!r} should have shape {target.shape_in(owned)} and dtype {target.dtype} in this "
-                f"block, going by the first, but has {came}. Return the same channels and dtype for every piece."
-            )
-        return values
-
-    def lookups(self, key: Key, tables: Sequence[Table]) -> list[np.ndarray]:
-        """For each block's table, the final ids of its own."""
-        owner, target = self.renumbered[key], self.targets[key]
-        number = self._reader(None, self.data, skips=False).number_of(owner)
-        context = in_run(MergeContext(key=key, count=self.count), self.plans[0])
-        merger = leaf_merger(make_merger(owner, None if number is None else self.plans[number], context))
-        found = iter(merger.renumber(filled) if (filled := list(filter(None, tables))) else ())
-        lookups = [np.asarray(next(found) if table else [0]) for table in tables]
-        if (largest := max(lookup.max() for lookup in lookups)) > np.iinfo(target.dtype).max:
-            raise SlicingError(
-                f"{owner.name}, key {key!r}: the ids run up to {largest}, which {target.dtype} cannot hold. Have the "
-                "model return a wider dtype."
-            )
-        return [lookup.astype(target.dtype) for lookup in lookups]
-
-    def _note_places(self, group: Group, outputs: Outputs) -> None:
-        for leaf in outputs.leaves:
-            if (address := address_of(leaf)) and backend_of(leaf).is_on_host(leaf):
-                self.trimmer.saw(address, leaf.nbytes)
-
-    def _note_size(self, group: Group, outputs: Outputs) -> None:
-        for key, value in {**outputs.joined, **{key: own[0] for key, own in outputs.apart.items()}}.items():
-            self.model_dtypes[key] = dtype_of(value) if is_array(value) else type(value).__name__
+    def _keep_first(self, group: Group, outputs: Outputs) -> None:
+        self.first = held(group, outputs, range(len(group)))
+        self.first[0].indices = group.indices  # A range is merged in one go, and so rounds as in a plain call.
         arrays = list(filter(is_array, outputs.leaves))
+        self.piece_cells = sum(math.prod(shape_of(x)) for x in arrays) / len(group)  # In the results of one piece.
+        self.cells_read = math.prod(group.shape(self.cut_keys[0]))  # In that piece itself.
         widths = (8 if dtypes.is_exact(dtype_of(x)) else max(4, dtypes.bits(dtype_of(x)) // 8) for x in arrays)
-        cells = sum(math.prod(shape_of(x)) for x in arrays) // len(group)
-        # This piece may be smaller than others.
-        growth = math.prod(self.levels[-1].tiling.largest_shape) / max(1, math.prod(group.shape(self.cut_keys[0])))
-        self.piece_cells = max(self.piece_cells, (int(cells * max(1, growth)), max(widths, default=4)))
+        self.width = max(widths, default=4)  # The most bytes that merging takes for a cell.
 
-    def probe(self) -> tuple[Owned, dict[Key, np.ndarray]]:
-        """Learn the outputs' shapes and dtypes from the smallest block that has a piece to run, and return it."""
-        placements: dict[tuple[Key, int], Placement] = {}
-        mergers: dict[Key, Merger] = {}
+    def _find_targets(self, group: Group, outputs: Outputs, others: Collection[Key] = ()) -> None:
+        """Sort the outputs into `targets` and `unblocked`. `others` are already known not to be arrays of numbers."""
+        job, samples = self.job, {key: group.apart(outputs, key)[0] for key in outputs.keys}
+        self.unblocked = {
+            key: own for key, own in self.owners.items() if key in others or not self._fills(key, samples)
+        }
+        samples = {key: sample for key, sample in samples.items() if key not in self.unblocked}
+        self.model_dtypes = {name: dtype_of(x) for name, x in by_name(samples).items() if is_array(x)}
+        paths = {path_of(name): self.owners[path_of(name)[0]] for name in by_name(samples)}
+        self.levels, self.splits = levels_and_splits(job, paths, self.width, self.caller)
+        self.targets: dict[Name, Target] = {}
+        self.copies = 0  # The most buffers that a merger of a single level held for each unfinished cell.
+        self._structures: dict[Key, nest.Structure] = {}
+        for key, sample in samples.items():
+            if not self._add_targets(group, key, sample):
+                return self._find_targets(group, outputs, [*others, key])
+        return None
 
-        def note(key: Key, placement: Placement) -> None:
-            placements[key, placement.level] = placement
-
-        [data] = self.read_in_turn([owned := self._first_live_block()], self.probing_bytes, self.sources)
-        with differentiable(False):
-            call, options = self._prepared(owned, data, None, mergers)
-            options = replace(options, note=note, watch=self._note_size)
-            results = run(self.slicers, data, call, call.owners, options, self.plans)
-        self.owners = owners = call.owners
-        if not self.is_stored:
-            batch, splits = self._reader(None, self.data, skips=False), self.splits
-            self.levels, self.splits = levels_and_splits(self.slicers, batch, list(results), False)
-            if self.splits != splits:  # The keys were not known, and may be merged in other ways.
-                return self.probe()
-        self.keys = call.keys
-        self.probed_copies = max((own.copies for own in map(block_needs, mergers.values()) if own), default=0)
-        for key, result in results.items():
-            if find(result) is None or dtype_of(result) in ("object", "str", "bytes", "string"):
+    def _add_targets(self, group: Group, key: Key, sample: Any) -> bool:
+        """Make a trial merge of one output. Returns False if that gives anything but arrays of numbers."""
+        block = self.block(self.around(group.indices[0]))
+        trial = TrialMerge(Mergers(self.job, self.owners, block.region, self.home), key, group, sample, block.indices)
+        self._structures[key], owner = nest.Structure(trial.values), self.owners[key]
+        for name, leaf in by_name({key: trial.values}).items():
+            if find(leaf) is None or dtypes.kind(dtype_of(leaf)) == "O":
+                if self.caller == BOUNDED:
+                    return False
                 raise SlicingError(
-                    f"{caller(self.is_stored)} needs arrays of numbers, but the output {key!r} is not one. Return a "
-                    "flat dict or tuple of them, or discard it with DropUnslicer."
+                    f"{self.caller} needs arrays of numbers, but the output {name!r} is not one. Return such an "
+                    "array, or discard it with DropUnslicer."
                 )
-            merger, fill = leaf_merger(mergers[key]), owners[key].fill(key, skippers_among(self.slicers))
-            if merger.renumbers:
-                self.renumbered[key], fill = owners[key], 0
-            self.targets[key] = target = self._target(key, result, placements, fill, merger.out_axes or {})
-            if shape_of(result) != (expected := target.shape_in(owned)):
+            target = trial.target(name, leaf, self.levels, self.splits, owner.fill(name, self.job.skippers))
+            is_widened = target.dtype == "bfloat16" and self.caller != BOUNDED  # Files and NumPy have no such dtype.
+            self.targets[name] = replace(target, dtype="float32") if is_widened else target
+            if shape_of(leaf) != target.shape_in(block.name):
                 raise SlicingError(
-                    f"{owners[key].name}, key {key!r}: its merger sets fills_block, so its result should have shape "
-                    f"{expected} in this block, but has {shape_of(result)}. Cover just context.block."
+                    f"{owner.name}, key {key!r}: its merger sets fills_block, so its result should have shape "
+                    f"{target.shape_in(block.name)} in this block, but has {shape_of(leaf)}. Cover just context.block."
                 )
-        return owned, results
+        self.copies = max([self.copies, *(block_needs(own, self.width).copies for own in trial.leaf_mergers.values())])
+        return True
+
+    def _fills(self, key: Key, samples: Mapping[Key, Any]) -> bool:
+        """Whether an output can be merged block by block. A cutter's merger is asked later, level by level."""
+        if (owner := self.owners[key]) in self.job.numbers and not owner.takes_records:
+            return True
+        names = by_name({key: samples[key]}) if owner.needs_places and not owner.takes_records else ()
+        if names and all(new_merger(self.job, owner, None, path_of(name)).fills_block for name in names):
+            return True
+        if self.caller != BOUNDED:
+            raise refusal(owner, self.caller)
+        return False
+
+    def rebuilt(self, arrays: Mapping[Name, Any]) -> dict[Key, Any]:
+        """Each output in its own structure, made of one value for each of its targets."""
+        return {
+            key: structure.build(arrays.get(as_written((key, *steps))) for steps in structure.steps())
+            for key, structure in self._structures.items()
+        }
+
+    def check_any_order(self, cause: str, remedy: str) -> None:
+        """Call this before pieces run out of order. Only a model that has changed since `learn` gets extra calls."""
+        indices = self.job.unmasked(range(len(self.job.plans[0])))
+
+        def run(share: float) -> list[np.ndarray]:
+            rest = indices[int(share * len(indices)) :]
+            with differentiable(False), contextlib.closing(self.pieces(rest, self.with_slabs())) as pieces:
+                leaves = self.function.model_for(pieces.job).call(group).leaves if (group := pieces.peek(1)) else []
+                return [snapshot(leaf) for leaf in leaves if is_array(leaf)]
+
+        if self._state is None or self._state.has_changed:
+            refuse_state(self.function.fn, run, cause, remedy)
+
+    # Blocks.
 
     def divided(self, sizes: Sequence[int]) -> list[Owned]:
         """Every block in order, if each owns that many pieces along each split."""
@@ -352,49 +223,132 @@ class Blocks:
 
     def smallest_around(self, numbers: Iterable[int]) -> Owned:
         """The smallest block that owns the piece with these numbers along the splits."""
+        pairs = zip(self.splits, numbers, strict=True)
+        return tuple(next(split.blocks(1, min(number, split.owners - 1))) for split, number in pairs)
+
+    def around(self, index: int) -> Owned:
+        levels = [(tiling_of(plan), number) for plan, number in levels_of(self.job.plans[0], index)]
+        return self.smallest_around(levels[s.level][0].numbers_of(levels[s.level][1])[s.number] for s in self.splits)
+
+    def region(self, owned: Owned) -> Region:
+        pairs = list(zip(self.splits, owned, strict=True))
         return tuple(
-            next(part for part in split.blocks(1) if n in part) for split, n in zip(self.splits, numbers, strict=True)
+            LevelRegion(depth, {split.number: part for split, part in pairs if split.level == depth}, level.overlaps)
+            for depth, level in enumerate(self.levels)
         )
 
-    def _first_live_block(self) -> Owned:
-        options = ReadOptions(gradients=False, directory=self.directory, slab_bytes=self.probing_bytes)
-        with contextlib.closing(BatchReader(self.slicers, self.data, options, plans=self.plans)) as batch:
-            first = 0 if self.kept is None else int(self.kept.argmax())
-            if any(level.skips for level in batch.skippers):
-                batch.follow_sources()
-                first = next((indices[0] for _, indices, _, is_skipped in batch.pieces() if not is_skipped), first)
-        levels = levels_of(self.plans[0], first)
-        return self.smallest_around(
-            tiling_of(levels[s.level][0]).numbers_of(levels[s.level][1])[s.number] for s in self.splits
-        )
+    def block(self, owned: Owned) -> Block:
+        return Block(owned, region := self.region(owned), touching(self.job.plans[0], region))
 
-    def _target(
+    # Sweeps.
+
+    def sweep(self, wanted: Sequence[Owned], depth: int, sink: Sink, watch: Watch | None = None) -> None:
+        """Give these blocks to a sink. Those that differ only along the first `depth` splits share one sweep."""
+        regions: dict[Owned, list[Owned]] = {}
+        for owned in wanted:
+            regions.setdefault(owned[depth:], []).append(owned)
+        with differentiable(False), self.function.threads(self.job.data) as workers:
+            for own in regions.values():
+                indices = self.needed_by(own)
+                own.sort(key=lambda owned: list(self.block(owned).indices[:1]))
+                pieces, sweep = self.start(map(self.block, own), indices, sink, watch=watch)
+                self.first = None
+                with contextlib.closing(pieces):
+                    sweep.run(workers)
+
+    def needed_by(self, blocks: Sequence[Owned]) -> Sequence[int]:
+        """The pieces that any of these blocks needs."""
+        columns = zip(*blocks, strict=True)
+        box = tuple(range(min(part.start for part in own), max(part.stop for part in own)) for own in columns)
+        if sum(math.prod(map(len, owned)) for owned in blocks) == math.prod(map(len, box)):
+            return self.block(box).indices
+        return np.unique(np.concatenate([np.array(self.block(owned).indices, int) for owned in blocks])).tolist()
+
+    def start(
         self,
-        key: Key,
-        result: Any,
-        placements: Mapping[tuple[Key, int], Placement],
-        fill: Any,
-        out_axes: Mapping[int, int],
-    ) -> Target:
-        shape, tracks = list(map(int, shape_of(result))), []
-        for split in self.splits:
-            if (key, split.level) in placements:
-                axis, count, step, length = placements[key, split.level].tracks[split.number]
-            else:  # A plugin's merger lays its result out like the input.
-                axis = list(self.levels[split.level].tiling.axes)[split.number]
-                count, step, length = split.axis.count, split.axis.step, split.axis.length
-            for outer in range(split.level - 1, -1, -1):  # Chunks add or drop one axis at most.
-                added = (
-                    placements[key, outer].inserted if (key, outer) in placements else self.levels[outer].tiling.dropped
-                )
-                axis += any(at <= axis for at in added)
-            axis = out_axes.get(axis, axis)
-            if axis >= len(shape):
+        blocks: Iterable[Block],
+        indices: Sequence[int],
+        sink: Sink,
+        sources: Data | None = None,
+        watch: Watch | None = None,
+    ) -> tuple[Pieces, Sweep]:
+        """A sweep that is ready to run, and its cursor to close. It has merged the first call, if that is at hand."""
+        if self.first is not None:  # Every earlier piece is in that call, or is left out.
+            indices = indices[bisect_right(indices, self.first[0].indices[-1]) :]
+        pieces = self.pieces(indices, sources)
+        owners = {key: owner for key, owner in self.owners.items() if key not in self.unblocked}
+        halving = Halving(self._fitted, most=self.most_per_call)
+        model = self.model or self.function.model_for(pieces.job)
+        model = replace(model, owners=owners, home=self.home, halving=halving)
+        sweep = Sweep(pieces, model, blocks, sink, partial(self._watch, watch))
+        if self.first is not None:
+            sweep.merge(*self.first)
+        return pieces, sweep
+
+    def _watch(self, watch: Watch | None, group: Group, outputs: Outputs) -> None:
+        if watch is not None:
+            watch(group, outputs)
+        if self.trimmer is not None:
+            for leaf in outputs.leaves:
+                if (address := address_of(leaf)) and backend_of(leaf).is_on_host(leaf):
+                    self.trimmer.saw(address, leaf.nbytes)
+
+    def compute(self, owned: Owned, is_afresh: bool = False) -> Results:
+        """One block on its own. Threads may call it at once on a worker. `is_afresh` makes no use of the first call."""
+        # A copy, like a pickle, lacks the first call.
+        own, block, sink = copy.copy(self) if is_afresh else self, self.block(owned), InMemory()
+        with differentiable(False), self.function.threads(self.job.data) as workers:
+            pieces, sweep = own.start([block], block.indices, sink, self.with_slabs())
+            with contextlib.closing(pieces):
+                sweep.run(workers)
+        return self.results(block, sink.values, sink.mergers)
+
+    def results(self, block: Block, values: Mapping[Key, Any], mergers: Mapping[Key, Merger]) -> Results:
+        """What a sink was given for a block, by name. Shapes and dtypes that differ from the targets' are refused."""
+        owned, found = block.name, by_name(values)
+        if not values:
+            return Results({name: self._filled(target, owned) for name, target in self.targets.items()}, {})
+        is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
+        tables: dict[Name, Table] = {}
+        for name, target in self.targets.items():
+            leaf, (key, *steps) = found.get(name), path_of(name)
+            came = "nothing" if leaf is None else f"{shape_of(leaf)} and {dtype_of(leaf)}"
+            if self.caller != BOUNDED and leaf is not None and dtype_of(leaf) == "bfloat16":
+                leaf = found[name] = leaf.astype("float32")
+            if leaf is None or shape_of(leaf) != target.shape_in(owned) or dtype_of(leaf) != target.dtype:
                 raise SlicingError(
-                    f"The output {key!r} has shape {shape_of(result)}, which lacks the cut axis {axis}. A merger that "
-                    "sets fills_block must keep the input's axes, or set out_axes."
+                    f"The output {name!r} should have shape {target.shape_in(owned)} and dtype {target.dtype} in this "
+                    f"block, going by the first, but has {came}. Return the same channels and dtype for every piece."
                 )
-            shape[axis] = int(length)  # Some readers give NumPy integers, which JSON and Zarr do not take.
-            tracks.append((axis, int(count), int(step), int(length)))
-        dtype = dtype_of(result)
-        return Target(tuple(shape), "float32" if dtype == "bfloat16" and self.is_stored else dtype, tuple(tracks), fill)
+            if target.renumbers and not is_whole:
+                tables[name] = leaf_mergers(mergers[key])[tuple(steps)].table()
+        return Results(found, tables)
+
+    def _filled(self, target: Target, owned: Owned) -> Any:
+        fill, backend = dtypes.representable(target.fill, target.dtype, "fill"), self.home.backend
+        if isinstance(backend, InPlaceBackend):
+            return backend.buffer(target.shape_in(owned), fill, target.dtype, self.home.device)
+        return self.home.put(NUMPY.buffer(target.shape_in(owned), fill, target.dtype), ours=True)
+
+    def lookups(self, name: Name, tables: Sequence[Table]) -> list[np.ndarray]:
+        """For each block's table, an array from that block's ids to the final ones."""
+        job, path, dtype = self.job, path_of(name), self.targets[name].dtype
+        owner = self.owners[path[0]]
+        merger = new_merger(job, owner, job.plans[job.numbers[owner]] if owner in job.numbers else None, path)
+        found = iter(merger.renumber(filled) if (filled := list(filter(None, tables))) else ())
+        lookups = [np.asarray(next(found) if table else [0]) for table in tables]
+        if (largest := max(lookup.max() for lookup in lookups)) > np.iinfo(dtype).max:
+            raise SlicingError(
+                f"{owner.name}, key {name!r}: the ids run up to {largest}, which {dtype} cannot hold. Have the model "
+                "return a wider dtype."
+            )
+        return [lookup.astype(dtype) for lookup in lookups]
+
+
+def held(group: Group, outputs: Outputs, members: Sequence[int]) -> tuple[Group, Outputs]:
+    """Copies of these members' outputs, to be merged later. Of the pieces' data, only a mean's weights are kept."""
+    keys = [key for key in group.job.cut_by if any(own.declared.weight_key == key for own in group.job.slicers)]
+    data = ({key: private_copy(group.view(key, member)) for key in keys} for member in members)
+    pieces = [Read(group.indices[member], own, group.is_skipped) for member, own in zip(members, data, strict=True)]
+    apart = {key: list(map(private_copy, values)) for key, values in outputs.apart.items()}
+    return group.of(pieces), Outputs(apart, {key: private_copy(value) for key, value in outputs.joined.items()}, {})

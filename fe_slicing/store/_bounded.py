@@ -1,76 +1,118 @@
-"""A plain call with `memory`: the blocks of `store`, put together in memory."""
+"""A plain call with `memory`: a sweep whose blocks are put together in memory."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-from fe_slicing._files import working_directory
-from fe_slicing.backend import _dtypes as dtypes
+import numpy as np
+
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._memory import check_fits_memory
-from fe_slicing.backend._places import Place, dtype_of
-from fe_slicing.backend._registry import backend_of, refuse_under_tracing
+from fe_slicing.backend._places import Place, dtype_of, is_lazy
+from fe_slicing.backend._registry import backend_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._function import Function
-from fe_slicing.engine._group import BatchReader
-from fe_slicing.engine._run import progress_bar
+from fe_slicing.engine._gradients import differentiable
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._mergers import Mergers
+from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._sinks import Block
+from fe_slicing.engine._sweep import progress_bar
 from fe_slicing.engine._wrapping import wrapped
-from fe_slicing.geometry._reader import Data, ReadOptions
-from fe_slicing.slicer._unwrapping import unwrapped
-from fe_slicing.store._blocks import Blocks, Owned, Results
+from fe_slicing.geometry._reader import Data
+from fe_slicing.merge._base import Merger
+from fe_slicing.slicer._hooks import STREAMING
+from fe_slicing.store._blocks import Blocks, held
 from fe_slicing.store._budget import Budget
-from fe_slicing.store._splits import check_streaming
+from fe_slicing.store._splits import BOUNDED
+from fe_slicing.store._targets import Name, Owned
 
 
-def in_blocks(function: Function, given: Data, memory: int) -> Any:
+def in_blocks(function: Function, data: Data, memory: int) -> Any:
     """What the function's plain call returns."""
-    refuse_under_tracing("memory", dict(given))
-    as_given = function.slicers_for(given)
-    slicers, data = unwrapped(as_given, given)
-    check_streaming(slicers, is_stored=False)
-    blocks = Blocks(function, slicers, data, None, working_directory(), memory)
-    # A device refuses a result that is too large by itself.
-    if all(backend_of(result).is_on_host(result) for result in blocks.probe()[1].values()):
-        check_fits_memory(sum(math.prod(own.shape) * dtypes.bits(own.dtype) // 8 for own in blocks.targets.values()))
-    budget = Budget(blocks, 0, memory)
-    sizes = budget.grown(budget.choose(memory, 1, [1] * len(blocks.splits)), memory)
-    budget.adopt(sizes, memory)
-    results = _joined(blocks, blocks.divided(sizes), budget.slab_bytes(sizes, memory))
-    batch = BatchReader(as_given, given, ReadOptions(gradients=False, skips=False), plans=blocks.plans)
-    owners = {id(bare): own for bare, own in zip(slicers, as_given, strict=True)}
-    for key, result in results.items():
-        results[key] = wrapped(batch, owners[id(blocks.owners[key])], key, blocks.home.put(result, ours=True))
-    return blocks.keys.rebuilt(results)
+    blocks = Blocks(function, data, BOUNDED)
+    blocks.learn(memory)
+    if all(is_lazy(x) or backend_of(x).is_on_host(x) for x in blocks.cut_leaves):  # A device refuses by itself.
+        check_fits_memory(sum(target.nbytes for target in blocks.targets.values()))
+    budget = Budget(blocks, memory)
+    budget.adopt(division := budget.choose())
+    everything = blocks.divided(division.sizes)
+    others = _Unblocked(blocks, is_in_order=len({owned[division.depth :] for owned in everything}) == 1)
+    with progress_bar(len(everything), "block", function.progress) as show:
+        sink = _MemorySink(blocks, everything, show)
+        blocks.sweep(everything, division.depth, sink, others.add if blocks.unblocked else None)
+    results = {**blocks.rebuilt(sink.arrays()), **others.results()}
+    return blocks.keys.rebuilt({key: wrapped(blocks.job, blocks.owners[key], key, own) for key, own in results.items()})
 
 
-def _joined(blocks: Blocks, everything: Sequence[Owned], slab_bytes: int) -> dict[Key, Any]:
-    whole: dict[Key, Any] = {}
-    tables: dict[Key, list[Any]] = {key: [] for key in blocks.renumbered}
-    with progress_bar(len(everything), "block", blocks.function.progress) as show:
+class _MemorySink:
+    def __init__(self, blocks: Blocks, everything: list[Owned], show: Callable[[int], Any]) -> None:
+        self._blocks, self._everything, self._show = blocks, everything, show
+        self._arrays: dict[Name, Any] = {}
+        self._tables: dict[Owned, dict[Name, Any]] = {}
 
-        def put(number: int, results: Results) -> None:
-            for key, target in blocks.targets.items():
-                values = blocks.taken(key, everything[number], results)
-                if len(everything) == 1:
-                    whole[key] = values
-                    continue
-                values = values if _is_in_place(values) and key not in tables else to_number(values)
-                if key not in whole:
-                    backend: Any = backend_of(values)
-                    whole[key] = backend.buffer(target.shape, None, dtype_of(values), backend.device(values))
-                whole[key][target.region(everything[number])] = Place.of(whole[key]).put(values, ours=True)
-                if key in tables:
-                    tables[key].append(results.tables.get(key, {}))
-            show(number + 1)
+    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
+        results = self._blocks.results(block, values, mergers)
+        self._tables[block.name] = results.tables
+        self._show(len(self._tables))
+        if len(self._everything) == 1:
+            self._arrays = results.values
+            return
+        for name, target in self._blocks.targets.items():
+            part = results.values[name]
+            part = part if isinstance(backend_of(part), InPlaceBackend) and not target.renumbers else to_number(part)
+            if name not in self._arrays:
+                backend: Any = backend_of(part)
+                self._arrays[name] = backend.buffer(target.shape, None, dtype_of(part), backend.device(part))
+            self._arrays[name][target.region(block.name)] = Place.of(self._arrays[name]).put(part, ours=True)
 
-        blocks.compute_each(list(enumerate(everything)), slab_bytes, put)
-    for key, own in tables.items() if len(everything) > 1 else ():
-        for owned, lookup in zip(everything, blocks.lookups(key, own), strict=True):
-            region = blocks.targets[key].region(owned)
-            whole[key][region] = lookup[whole[key][region]]
-    return whole
+    def arrays(self) -> dict[Name, Any]:
+        """The whole outputs, with their final ids."""
+        for name, target in self._blocks.targets.items():
+            if target.renumbers and len(self._everything) > 1:
+                lookups = self._blocks.lookups(name, [self._tables[owned].get(name, {}) for owned in self._everything])
+                for region, lookup in zip(map(target.region, self._everything), lookups, strict=True):
+                    self._arrays[name][region] = lookup[self._arrays[name][region]]
+        return {name: self._blocks.home.put(array, ours=True) for name, array in self._arrays.items()}
 
 
-def _is_in_place(values: Any) -> bool:
-    return isinstance(backend_of(values), InPlaceBackend)
+class _Unblocked:
+    """Merges the outputs that have no blocks, such as boxes or a mean. Their mergers get each piece once, in order.
+
+    Over several sweeps, pieces come twice and out of order. A built-in sum, mean or extreme takes them in any order.
+    The other outputs' results are kept until the end.
+    """
+
+    def __init__(self, blocks: Blocks, is_in_order: bool) -> None:
+        owners, job = blocks.unblocked, blocks.job
+        self._waiting_keys = [
+            key
+            for key, owner in owners.items()
+            if not is_in_order
+            and (owner.declared.reduction in (None, "concat") or owner.has_own_merger or owner.merge_style != STREAMING)
+        ]
+        self._now = Mergers(job, {key: owner for key, owner in owners.items() if key not in self._waiting_keys})
+        self._later = Mergers(job, {key: owners[key] for key in self._waiting_keys})
+        weights = {owners[key].declared.weight_key for key in self._waiting_keys}
+        self._kept_keys = [key for key in blocks.owners if key in self._waiting_keys or key in weights]
+        self._seen = None if is_in_order else np.zeros(len(job.plans[0]), bool)
+        self._waiting: dict[int, tuple[Group, Outputs]] = {}
+
+    def add(self, group: Group, outputs: Outputs) -> None:
+        if self._seen is None:
+            return self._now.add(group, outputs)
+        apart = {key: group.apart(outputs, key) for key in self._kept_keys}
+        for member, index in enumerate(group.indices):
+            if not self._seen[index]:
+                self._seen[index] = True
+                self._now.add(group, outputs, slice(member, member + 1))
+                if apart:
+                    own = Outputs({key: [values[member]] for key, values in apart.items()}, {}, {})
+                    self._waiting[index] = held(group, own, [member])
+        return None
+
+    def results(self) -> dict[Key, Any]:
+        with differentiable(False):
+            for index in sorted(self._waiting):
+                self._later.add(*self._waiting.pop(index))
+            return {**self._now.results(), **self._later.results()}

@@ -1,29 +1,43 @@
-"""Choosing blocks that fit a memory budget and repeat as little work as they can."""
+"""Dividing a job into blocks and sweeps that fit a memory budget, and that run as few pieces twice as they can."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from fe_slicing._files import back_in
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._places import dtype_when_read, is_lazy, shape_of
 from fe_slicing.engine._auto import AUTO, auto_size, logger
 from fe_slicing.engine._workers import results_held
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import owned_cells
-from fe_slicing.kernels._heap import Trimmer
+from fe_slicing.kernels._pages import Trimmer
 from fe_slicing.store._blocks import Blocks
-from fe_slicing.store._splits import Split
+from fe_slicing.store._inputs import cell_in
+from fe_slicing.store._splits import BOUNDED, Split
 
 Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
 _MOST_BLOCKS = 1_000_000
-_NEGLIGIBLE = 1 << 18  # Python's own objects take as much.
-_WORTH_A_TRIM = 1 << 20  # Smaller results leave little of the heap behind.
+_NEGLIGIBLE = 1 << 18  # In bytes, like the sizes below. Python's own objects take about this much.
+_OPEN_BLOCK = 1 << 14  # The objects of one open block's mergers.
+_BAND_BYTES = 1 << 22  # A thicker band is written no faster.
+_WORTH_A_TRIM = 1 << 20  # Smaller results waste too little of the heap to need a Trimmer.
+_ENCODING = 80 << 20  # The most that Zarr holds while it encodes ten of our chunks side by side.
 _FINISHED_CELLS = 3 << 20  # A region of the canvas as it is finished, and what `finish` makes of it.
 _HELD_BYTES = 2  # For each cell of a piece whose ids wait for its neighbours.
 _PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
+
+
+class Division(NamedTuple):
+    """The size of the blocks; and `depth`, the number of leading splits along which one sweep goes on.
+
+    With all the splits, the job is one sweep. With fewer it is one for each column of blocks, and with none, one for
+    each block. A piece runs once in each sweep that needs it.
+    """
+
+    sizes: Sizes
+    depth: int
 
 
 def in_words(size: float) -> str:
@@ -32,164 +46,210 @@ def in_words(size: float) -> str:
     return f"{math.ceil(size / unit)}{name}"
 
 
-def _aim(memory: int) -> float:
-    """Where the blocks can be smaller, they leave room for Python's own objects, which a small budget notices."""
-    return memory - min(_NEGLIGIBLE, memory / 5)
-
-
 def _cells_in(array: Any) -> int:
     return math.prod(map(int, shape_of(array)))
 
 
 class Budget:
-    """Estimates a block's memory, and chooses its size. `writing` is the bytes that any write to the outputs takes."""
+    """Estimates the memory of a sweep. `writing` is what any write to an array of the caller's takes, in bytes."""
 
-    def __init__(self, blocks: Blocks, writing: int, memory: int) -> None:
-        self._blocks, self._splits = blocks, blocks.splits
+    def __init__(self, blocks: Blocks, memory: int, writing: int = 0) -> None:
+        self._blocks, self._splits, self._memory = blocks, blocks.splits, memory
+        self._aim = memory - min(_NEGLIGIBLE, memory / 5)  # Where it can, it leaves room for Python's own objects.
         self._survey, self._whole = cache(_Survey), tuple(int(split.axis.count) for split in self._splits)
-        self._cells = _cells_in(blocks.cut_leaves[0])
-        self._piece = math.prod(blocks.levels[-1].tiling.largest_shape)
-        with back_in(blocks.directory):
-            inputs = [
-                (is_lazy(x), _cells_in(x) * dtypes.bits(dtype_when_read(x, blocks.cell_in(x, 0))) // 8)
-                for x in blocks.cut_leaves
-            ]
-        self._input_bytes = sum(size for _, size in inputs)
-        self._slab_bytes = sum(size for is_read, size in inputs if is_read or blocks.is_stored)
-        self._output_bytes = sum(math.prod(t.shape) * dtypes.bits(t.dtype) // 8 for t in blocks.targets.values())
-        self._piece_bytes = math.prod(blocks.piece_cells) + self._piece * self._input_bytes / self._cells
+        # A column is swept along the first split on which pieces overlap, and along no later one.
+        self._column_depth = next((n + 1 for n, split in enumerate(self._splits) if split.overlaps), len(self._splits))
+        inputs = [
+            (is_lazy(x), _cells_in(x) * dtypes.bits(dtype_when_read(x, cell_in(blocks.job, x, 0))) // 8)
+            for x in blocks.cut_leaves
+        ]
+        self._lazy_bytes = sum(size for is_read, size in inputs if is_read)
+        self._output_bytes = sum(target.nbytes for target in blocks.targets.values())
+        cells, piece = _cells_in(blocks.cut_leaves[0]), math.prod(blocks.levels[-1].tiling.largest_shape)
+        # The bytes of the model's results for each input cell, and so for all the input.
+        density = blocks.piece_cells * blocks.width / max(1, min(piece, blocks.cells_read))
+        self._scores = density * cells
+        piece_bytes = piece * (density + sum(size for _, size in inputs) / max(1, cells))
         self._calls_held = 2 if blocks.function.workers == 1 else results_held(blocks.function.workers)
-        self._per_call: Any = blocks.function.slices_per_call
-        if self._per_call == AUTO:  # The calls get up to half of the budget.
-            fitting = int(memory / 2 // max(1, self._calls_held * self._piece_bytes))
-            self._per_call = blocks.most_per_call = max(1, min(auto_size(self._piece), fitting))
-        needs = [own for level in blocks.levels for own in level.needs]
-        self._copies, self._sweeps = max(own.copies for own in needs), all(own.sweeps for own in needs)
-        if not blocks.is_stored and len(blocks.levels) == 1:
-            self._copies = blocks.probed_copies  # 0 where windows are blended straight into the result.
-        self._held = _HELD_BYTES * self._piece * len(blocks.renumbered)
-        padded = [level.tiling for level in blocks.levels if level.tiling.overhangs]
-        along_axes = _PADDING_BYTES * len(blocks.targets) * sum(axis.size(0) for t in padded for axis in t.whole_axes)
-        along_axes += sum(own.fixed_bytes(blocks.piece_cells[1]) for own in needs)
-        self._fixed = sum(size for size in (along_axes, writing) if size > _NEGLIGIBLE)
+        per_call: Any = blocks.function.slices_per_call
+        if per_call == AUTO:  # The calls get up to half of the budget.
+            fitting = int(memory / 2 // max(1, self._calls_held * piece_bytes))
+            per_call = blocks.most_per_call = max(1, min(auto_size(piece), fitting))
+        self._call_bytes = per_call * piece_bytes
+        self._least_slabs = 2 * piece * self._lazy_bytes / max(1, cells)  # The next slab is read ahead.
+        self._held = _HELD_BYTES * piece * len(blocks.job.plans[0]) * sum(t.renumbers for t in blocks.targets.values())
+        self._count_levels(density, writing)
 
-    def need(self, sizes: Sizes) -> float:
-        """The bytes of the largest block: its input slab, its output, the unfinished rows, and one call's pieces."""
-        read = kept = rows = needed = 1.0
-        is_swept = not self._sweeps
-        for split, size in zip(self._splits, sizes, strict=True):
+    def _count_levels(self, density: float, writing: int) -> None:
+        """Outer chunks and the first level inside them hold rows of a block. A deeper level holds one outer piece."""
+        levels = self._blocks.levels
+        outer = next((n for n, level in enumerate(levels) if level.tiling.chunks is None), len(levels)) + 1
+        needs = [own for level in levels[:outer] for own in level.needs]
+        self._copies = max((own.copies for own in needs), default=0) if levels[1:] else self._blocks.copies
+        self._sweeps = all(own.sweeps for own in needs)
+        pieces = [(own.copies + 1) * density * math.prod(n.tiling.shape) for n in levels[outer:] for own in n.needs[:1]]
+        padded = [level.tiling for level in levels if level.tiling.overhangs]
+        along_axes = _PADDING_BYTES * len(self._blocks.targets) * sum(a.size(0) for t in padded for a in t.whole_axes)
+        along_axes += sum(own.fixed_bytes for level in levels for own in level.needs)
+        self._fixed = sum(pieces) + sum(size for size in (along_axes, writing) if size > _NEGLIGIBLE)
+
+    def need(self, division: Division) -> float:
+        """The bytes of the open blocks with their unfinished rows, of the calls in flight, and of writing a block."""
+        block = opened = rows = needed = count = 1.0  # All but `count` are shares of the whole job.
+        is_held = False  # Whether a block stays open while the sweep goes through all the later splits.
+        for n, (split, size) in enumerate(zip(self._splits, division.sizes, strict=True)):
             axis, found = split.axis, self._survey(split, size)
-            owned = min(1.0, found.most_owned * axis.step / axis.length)
-            read *= found.longest / axis.length
-            kept *= owned
-            needed *= found.most_needed / axis.count
-            rows *= (found.widest if is_swept else min(found.widest, axis.size(0))) / axis.length
-            is_swept = is_swept or found.most_needed > 1
-        cells, width = self._blocks.piece_cells
-        scores = cells * width * self._cells / self._piece
-        call_bytes, finishing = self._per_call * self._piece_bytes, 0.0
-        if self._blocks.is_stored:
-            kept *= 2  # Encoding holds about as much again as the block itself.
+            is_held = is_held or not split.is_ordered
+            many = 1 if n >= division.depth else found.count if is_held else found.most_open
+            depth = found.widest if is_held or not self._sweeps else min(found.widest, axis.size(0))
+            block *= found.widest / axis.length
+            opened *= min(1, many * found.widest / axis.length)
+            rows *= min(1, many * depth / axis.length)
+            needed *= many * found.most_needed / axis.count
+            count, is_held = count * many, is_held or found.most_needed > 1
+        scores, finishing = rows * self._scores * self._copies, 0.0
+        if self._blocks.caller == BOUNDED:
+            output = opened * self._output_bytes * (division.sizes != self._whole)  # A lone block is the result.
+            finishing = min(1.5 * scores / count, _FINISHED_CELLS * self._blocks.width)
         else:
-            kept *= sizes != self._whole  # A lone block is the result.
-            finishing = min(1.5 * rows * scores * self._copies, _FINISHED_CELLS * width)
-        return (
-            2 * read * self._slab_bytes  # The next slab is read ahead.
-            + kept * self._output_bytes
-            + rows * scores * self._copies
-            + (self._calls_held - 1) * call_bytes
-            + max(call_bytes, finishing)
-            + needed * self._blocks.count * self._held
-            + self._fixed
-        )
+            output = opened * self._output_bytes + min(block * self._output_bytes, _ENCODING)
+        calls = (self._calls_held - 1) * self._call_bytes + max(self._call_bytes, finishing)
+        objects = max(0, count - 8) * _OPEN_BLOCK
+        return output + scores + calls + self._least_slabs + needed * self._held + objects + self._fixed
 
-    def slab_bytes(self, sizes: Sizes, memory: int) -> int:
-        """What the blocks leave over goes to larger slabs. Those are put together from parts, which makes a third."""
-        read = math.prod(
-            self._survey(s, size).longest / s.axis.length for s, size in zip(self._splits, sizes, strict=True)
-        )
-        return int((memory - self.need(sizes) + 2 * read * self._slab_bytes) / 3)
+    def _repeated(self, division: Division) -> float:
+        """The pieces that all the sweeps run, for each piece of the plan."""
+        pairs = list(zip(self._splits, division.sizes, strict=True))[division.depth :]
+        return math.prod(self._survey(split, size).all_needed / split.axis.count for split, size in pairs)
 
-    def repeated(self, sizes: Sizes) -> float:
-        """The pieces that the blocks run in all, for each piece of the plan."""
-        return math.prod(
-            self._survey(s, size).all_needed / s.axis.count for s, size in zip(self._splits, sizes, strict=True)
-        )
+    def _reread(self, sizes: Sizes) -> float:
+        pairs = zip(self._splits, sizes, strict=True)
+        return round(math.prod(self._survey(split, size).all_read / split.axis.length for split, size in pairs), 6)
 
     def _count(self, sizes: Sizes) -> int:
         return math.prod(-(-whole // size) for whole, size in zip(self._whole, sizes, strict=True))
 
     def _share(self, sizes: Sizes) -> float:
-        found = [self._survey(split, size) for split, size in zip(self._splits, sizes, strict=True)]
-        return math.prod(one.most_needed / one.all_needed for one in found)
+        return math.prod(size / whole for whole, size in zip(self._whole, sizes, strict=True))
 
-    def _reread(self, sizes: Sizes) -> float:
-        return math.prod(
-            self._survey(s, size).all_read / s.axis.length for s, size in zip(self._splits, sizes, strict=True)
-        )
-
-    def choose(self, memory: int, largest_share: float, units: Sequence[int]) -> Sizes:
-        """Halve the block, along the axis where that costs least, until it is small enough.
+    def choose(self, largest_share: float = 1, units: Sequence[int] | None = None) -> Division:
+        """One sweep if that fits, and otherwise the columns or lone blocks that repeat the fewest pieces.
 
         Args:
-            memory: The budget in bytes.
-            largest_share: How much of the whole job one block may be.
-            units: For each split, what its size must be a multiple of.
+            largest_share: How much of the job one block should be, at most.
+            units: For a cluster, whose workers take lone blocks: what each size must be a multiple of.
         """
-        sizes = self._whole
-        while self.need(sizes) > _aim(memory) or self._share(sizes) > largest_share:
-            halves = (
-                (n, -(-size // (2 * unit)) * unit) for n, (size, unit) in enumerate(zip(sizes, units, strict=True))
-            )
-            halved = [(*sizes[:n], half, *sizes[n + 1 :]) for n, half in halves if half < sizes[n]]
-            smaller = [option for option in halved if self._count(option) <= _MOST_BLOCKS]
-            if halved and not smaller and (need := self.need(sizes)) > memory:
-                raise SlicingError(
-                    f"memory={in_words(memory)!r} is too small: the job would have more than {_MOST_BLOCKS:,} blocks, "
-                    f"which is the limit. Give at least memory={in_words(need)!r}."
-                )
-            if not smaller:
-                break
-            sizes = min(smaller, key=lambda option: (self.repeated(option), round(self._reread(option), 6)))
-        if (need := self.need(sizes)) > memory:
-            raise SlicingError(
-                f"memory={in_words(memory)!r} is too small: the smallest block needs {in_words(need)}. Give at "
-                f"least memory={in_words(need)!r}, or use smaller pieces.{self.other_remedies}"
-            )
-        return sizes
+        depths = dict.fromkeys([len(self._splits), self._column_depth, 0] if units is None else [0])
+        found = []
+        for depth in depths:
+            found.append(self._narrowed(depth, largest_share, units or [1] * len(self._splits)))
+            if self.need(found[-1]) <= self._aim and self._repeated(found[-1]) == 1:
+                return found[-1]
+        if fitting := [division for division in found if self.need(division) <= self._aim]:
+            return min(fitting, key=self._repeated)
+        if (need := self.need(least := min(found, key=self.need))) <= self._memory:
+            return least
+        cause = f"the smallest block needs {in_words(need)}"
+        if 2 * self._count(least.sizes) > _MOST_BLOCKS:
+            cause = f"the job would have more than {_MOST_BLOCKS:,} blocks, which is the limit"
+        raise SlicingError(
+            f"memory={in_words(self._memory)!r} is too small: {cause}. Give at least memory={in_words(need)!r}, or use "
+            f"smaller pieces.{self.other_remedies}"
+        )
+
+    def _narrowed(self, depth: int, largest_share: float, units: Sequence[int]) -> Division:
+        """Halve the columns, along the split where that costs least, until a sweep of one fits."""
+        column = self._whole
+        while self.need(best := self._bands(column, depth, largest_share)) > self._aim or (
+            not depth and self._share(column) > largest_share
+        ):
+            halves = ((n, -(-column[n] // (2 * units[n])) * units[n]) for n in range(depth, len(column)))
+            options = [(*column[:n], half, *column[n + 1 :]) for n, half in halves if half < column[n]]
+            if not (options := [option for option in options if self._count(option) <= _MOST_BLOCKS]):
+                return best
+            column = min(options, key=lambda sizes: (self._repeated(Division(sizes, depth)), self._reread(sizes)))
+        # Halving may leave half of the budget unused. Wider columns have fewer borders, where pieces run twice.
+        for n in range(depth, len(column)) if self._repeated(best) > 1 and (depth or largest_share == 1) else ():
+            sizes = range(column[n], min(2 * column[n], self._whole[n] + 1), units[n])
+            wider = [(*column[:n], size, *column[n + 1 :]) for size in sizes]
+            fitting = bisect_right(wider, self._aim, 1, key=lambda own: self.need(self._bands(own, depth, 1)))
+            column = wider[fitting - 1]
+        return self._bands(column, depth, largest_share)
+
+    def _bands(self, column: Sizes, depth: int, largest_share: float) -> Division:
+        """The thickest bands that are within the share and leave room for slabs; or else about the smallest."""
+        room, tried = min(3 * self._lazy_bytes, 0.75 * self._aim), []
+        for division in (Division(sizes, depth) for sizes in self._thinner(column, depth)):
+            if self.need(division) <= self._aim - room and self._is_thin(division.sizes, largest_share):
+                return division
+            tried.append(division)
+        least = min(map(self.need, tried))
+        good = [division for division in tried if self.need(division) <= max(least, min(self._aim, 1.2 * least))]
+        return next((division for division in good if self._is_thin(division.sizes, largest_share)), good[-1])
+
+    def _is_thin(self, sizes: Sizes, largest_share: float) -> bool:
+        """Where a share is set, a band also stays small however long the job is, unless it is only one piece thick."""
+        leading = sizes[: self._column_depth if any(split.overlaps for split in self._splits) else 1]
+        is_small = self._share(sizes) * self._output_bytes <= _BAND_BYTES or max(leading, default=1) == 1
+        return largest_share == 1 or (is_small and self._share(sizes) <= largest_share)
+
+    def _thinner(self, sizes: Sizes, depth: int) -> Iterator[Sizes]:
+        """Halved again and again, along each of the first `depth` splits in turn."""
+        yield sizes
+        for n in range(depth):
+            while sizes[n] > 1:
+                if self._count(sizes := (*sizes[:n], -(-sizes[n] // 2), *sizes[n + 1 :])) > _MOST_BLOCKS:
+                    return
+                yield sizes
+
+    def with_sizes(self, sizes: Sizes) -> Division:
+        """The longest sweeps that fit, for blocks that an earlier run chose."""
+        for depth in (len(sizes), self._column_depth, 0):
+            if (need := self.need(division := Division(sizes, depth))) <= self._memory:
+                return division
+        raise SlicingError(
+            f"The job keeps the blocks that it was begun with, which need {in_words(need)}. Resume it with at least "
+            f"memory={in_words(need)!r}, or start again with overwrite=True and no resume.{self.other_remedies}"
+        )
 
     @property
     def other_remedies(self) -> str:
-        function = self._blocks.function
+        function, (outer, *inner) = self._blocks.function, self._blocks.levels
         given = {"slices_per_call": function.slices_per_call, "workers": function.workers}
         names = [f"{name}={value}" for name, value in given.items() if value not in (1, AUTO)]
-        return f" The calls in flight count too, so it also helps to lower {' or '.join(names)}." if names else ""
+        remedy = f" The calls in flight count too, so it also helps to lower {' or '.join(names)}." if names else ""
+        if inner and not self._splits:
+            remedy += f" The outer {outer.slicer.name} takes the input whole, so it also helps to swap the levels."
+        return remedy
 
-    def grown(self, sizes: Sizes, memory: int) -> Sizes:
-        """Halving may leave half of the budget unused. Larger blocks have fewer borders, where pieces run twice."""
-        for n, split in enumerate(self._splits if self.repeated(sizes) > 1 else ()):
-            options = [(*sizes[:n], size, *sizes[n + 1 :]) for size in range(sizes[n], 2 * sizes[n])]
-            options = options[: split.axis.count + 1 - sizes[n]]
-            sizes = options[bisect_right(options, _aim(memory), 1, key=self.need) - 1]
-        return sizes
-
-    def adopt(self, sizes: Sizes, memory: int) -> None:
-        """Say what was chosen, and keep the heap to it."""
-        call_bytes = self._per_call * math.prod(self._blocks.piece_cells)
-        if call_bytes >= _WORTH_A_TRIM:
-            self._blocks.trimmer = Trimmer(self._calls_held * call_bytes + memory / 8)
-        need, extra = in_words(self.need(sizes)), 100 * (self.repeated(sizes) - 1)
-        logger.info("Blocks of up to %s. Their borders add %.0f%% to %d pieces.", need, extra, self._blocks.count)
+    def adopt(self, division: Division) -> None:
+        """Give the rest of the budget to slabs, of which up to three exist at once, and log the choice."""
+        need = self.need(division)
+        if division.sizes[division.depth :] != self._whole[division.depth :]:
+            self._blocks.check_any_order("this budget needs several columns of blocks", "Give it more memory.")
+        self._blocks.slab_bytes = int(max(0, self._aim - need) / 3 + self._least_slabs / 2)
+        if self._call_bytes >= _WORTH_A_TRIM:
+            self._blocks.trimmer = Trimmer(self._calls_held * self._call_bytes + self._memory / 8)
+        extra, pieces = 100 * (self._repeated(division) - 1), len(self._blocks.job.plans[0])
+        logger.info("Sweeps of up to %s. Their borders add %.0f%% to %d pieces.", in_words(need), extra, pieces)
 
 
 class _Survey:
-    """The blocks along one split."""
+    """The blocks of one size along one split.
+
+    Attributes:
+        count: How many there are.
+        most_open: The most that are open at once, as a sweep goes along the split.
+        most_needed: The most pieces that one needs; and `all_needed`, the sum over all.
+        widest: The most cells that one has.
+        all_read: The input cells that each reads, summed over all.
+    """
 
     def __init__(self, split: Split, size: int) -> None:
-        owned = split.blocks(size)
-        needed, extents = [len(split.needed(part)) for part in owned], list(map(split.extent, owned))
-        self.most_owned, self.most_needed, self.all_needed = max(map(len, owned)), max(needed), sum(needed)
-        axis = split.axis
-        # The last block runs to the end of the axis, which may be most of a window further.
+        axis, owned = split.axis, list(split.blocks(size))
+        needed = list(map(split.needed, owned))
+        firsts = [part.start for part in needed]
+        self.count, self.most_needed, self.all_needed = len(owned), max(map(len, needed)), sum(map(len, needed))
+        self.most_open = max(bisect_left(firsts, part.stop) - number for number, part in enumerate(needed))
         self.widest = max(len(range(*owned_cells(part, axis.count, axis.step, axis.length))) for part in owned)
-        self.longest, self.all_read = max(extents), sum(extents)
+        self.all_read = sum(axis.start(part[-1]) + axis.size(part[-1]) - axis.start(part[0]) for part in needed)

@@ -1,4 +1,4 @@
-"""Blocks of ids that count within their block only. They wait in files until every block has its table."""
+"""Drafts: blocks whose instance ids are unique only within the block. They wait in files to be renumbered."""
 
 import zipfile
 from pathlib import Path
@@ -36,7 +36,7 @@ class Drafts:
     """One output's drafts, by the numbers of their blocks.
 
     Attributes:
-        done: The numbers of those that are known to be intact.
+        done: The numbers of the blocks whose drafts are known to be intact.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -46,8 +46,8 @@ class Drafts:
     def _path(self, number: int) -> Path:
         return self.folder / f"{number}.npz"
 
-    def take_up(self, count: int) -> int:
-        """Read back what an earlier run left of `count` blocks. Returns how many are damaged."""
+    def find_earlier(self, count: int) -> int:
+        """Find the drafts that an earlier run left of the `count` blocks. Returns how many are damaged."""
         found = [number for number in range(count) if self._path(number).exists()]
         self.done = set(filter(self._is_intact, found))
         return len(found) - len(self.done)

@@ -1,4 +1,4 @@
-"""The Zarr group that an output's path lies in, and what that group needs to show the new array."""
+"""The Zarr groups that an output's path lies in."""
 
 import contextlib
 import itertools
@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fe_slicing._files import is_litter
-from fe_slicing.errors import require
 
 
 def _metadata(folder: Path) -> dict[str, object]:
@@ -21,13 +20,17 @@ def _metadata(folder: Path) -> dict[str, object]:
 
 
 def group_version(folder: Path) -> int | None:
-    """The Zarr format of a group, or None if the folder is none."""
+    """The Zarr format of a group, or None if the folder is not a group."""
     found = _metadata(folder)
     return 2 if found.get("zarr_format") == 2 else 3 if found.get("node_type") == "group" else None
 
 
+def is_consolidated(group: Path) -> bool:
+    return bool(_metadata(group).get("consolidated_metadata")) or (group / ".zmetadata").exists()
+
+
 def groups_around(path: Path) -> list[Path]:
-    """From the path's parent out to the root, or none if it lies in no group. The first few may not exist yet."""
+    """The groups that hold `path`, if any, from the innermost to the root. The inner ones may not exist yet."""
     parents = list(path.resolve().parents)
     missing = list(itertools.takewhile(lambda folder: not folder.is_dir() or _is_empty(folder), parents))
     groups = list(itertools.takewhile(group_version, parents[len(missing) :]))
@@ -39,7 +42,7 @@ def _is_empty(folder: Path) -> bool:
 
 
 def folder_for(path: Path) -> Path:
-    """Where the work in progress lies. A group's readers would stumble on it, so it is beside the whole hierarchy."""
+    """The folder for work in progress. Inside a Zarr group it would confuse readers, so it goes beside the root."""
     beside = path.with_name(f"{path.name}.partial")
     if path.suffix == ".npy" or beside.exists() or not (groups := groups_around(path)):
         return beside
@@ -59,18 +62,3 @@ def without_format_warnings() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part|.*does not have a Zarr V3 spec")
         warnings.filterwarnings("ignore", "Object at .* is not recognized as a component")
         yield
-
-
-def add_missing_groups(path: Path) -> None:
-    groups = groups_around(path)
-    for folder in reversed(groups):
-        if group_version(folder) is None:
-            require("zarr", "zarr").create_group(str(folder), zarr_format=group_version(groups[-1]))
-
-
-def refresh_listings(path: Path) -> None:
-    """Consolidated metadata would hide a new array, and describe a replaced one wrongly."""
-    for folder in groups_around(path):
-        if _metadata(folder).get("consolidated_metadata") or (folder / ".zmetadata").exists():
-            with without_format_warnings():
-                require("zarr", "zarr").consolidate_metadata(str(folder), zarr_format=group_version(folder))

@@ -1,17 +1,14 @@
 """What a job notes of its arguments, and how a resume tells whether they are still the same.
 
-For a cut input, each finished part of the work notes the boxes that it read, with their checksum. Any other argument
-is noted whole, once.
+For a cut input, each finished block notes a checksum of the pieces that it needed. Any other argument is noted whole,
+once.
 """
 
-import contextlib
 import datetime
 import enum
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
@@ -26,89 +23,63 @@ from fe_slicing.backend._kinds import Sparse
 from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.backend._registry import kind_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.sources._chunks import Box, read_box
-from fe_slicing.store._checksums import Bounds, as_box, checksum, read_in_strips
+from fe_slicing.engine._job import Job
+from fe_slicing.geometry._plan import has_foreign_cut, input_shape
+from fe_slicing.geometry._reader import Data
+from fe_slicing.sources._chunks import read_box
+from fe_slicing.store._checksums import array_checksum, checksum
 
-Read = dict[str, dict[str, Any]]  # By the name of an input: its "boxes", and their "checksum" in hex.
-SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
-_WORTH_A_THREAD = 1 << 21
+Read = dict[str, str]  # By the name of an input, the checksum of what a block read of it, in hex.
+_SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
 _PLAIN = (str, bytes, PurePath, enum.Enum, range, slice, np.dtype, datetime.date, datetime.time, datetime.timedelta)
 
 
 def named_leaves(data: Mapping[Key, Any], keys: Iterable[Key]) -> Iterator[tuple[str, Key, Any]]:
-    """Each leaf of these keys, after its name in a journal and its key."""
+    """For each leaf of these keys: its name in a journal, its key, and the leaf."""
     for key in keys:
         names = nest.Structure(data[key]).paths(f"input {key!r}")
         yield from ((name, key, leaf) for name, leaf in zip(names, nest.leaves(data[key]), strict=True))
 
 
-def start_noting(arrays: Mapping[str, Any], boxes: Mapping[str, list[Bounds]]) -> Callable[[], Read]:
-    """Take the checksums of boxes that are in memory, while the model runs. Returns what waits for them."""
-    parts = {
-        name: [to_number(read_box(arrays[name], as_box(box))) for box in own] for name, own in boxes.items() if own
-    }
+class PieceChecksums:
+    """The checksum of each piece of each cut array, taken as the piece is read.
 
-    def notes() -> Read:
-        sums = {name: reduce(lambda running, part: checksum(part, running), own, 0) for name, own in parts.items()}
-        parts.clear()  # They would keep their slabs alive.
-        return {name: {"boxes": boxes[name], "checksum": f"{value:08x}"} for name, value in sums.items()}
+    A plugin's own `cut` may be random, so the arrays that it cuts are left out here, and are noted whole.
 
-    if sum(part.nbytes for own in parts.values() for part in own) < _WORTH_A_THREAD:
-        return notes().copy
-    thread = ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-checksums")
-    future = thread.submit(notes)
-    thread.shutdown(wait=False)
-    return future.result
+    Attributes:
+        keys: The keys of the arrays that get checksums here.
+    """
 
+    def __init__(self, job: Job) -> None:
+        self.keys = [key for key, reader in job.cut_by.items() if not has_foreign_cut(reader.plan)]
+        self._names = [name for name, _, leaf in named_leaves(job.data, self.keys) if leaf is not None]
+        self._count, self._kept = len(job.plans[0]), job.kept
+        self._sums = np.zeros((len(self._names), self._count), "<u4")
 
-@dataclass
-class Extremes:
-    """Where an input has its greatest and its least value, among the cells that have been seen."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sums"}
 
-    _best: dict[Any, tuple[Any, tuple[int, ...]]] = field(default_factory=dict)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _sums=np.zeros((len(state["_names"]), state["_count"]), "<u4"))
 
-    def see(self, strip: Box, values: np.ndarray) -> None:
-        for extreme in (np.fmax, np.fmin) if values.dtype.kind in "biuf" else ():
-            value = extreme.reduce(values, None)
-            best = self._best[extreme][0] if extreme in self._best else None
-            if value == value and (best is None or extreme(value, best) != best):
-                offsets = np.unravel_index((values == value).argmax(), values.shape)
-                self._best[extreme] = value, tuple(cells[at] for cells, at in zip(strip, offsets, strict=True))
+    def arrays_in(self, piece: Data) -> Iterator[np.ndarray]:
+        return (np.asarray(to_number(x)) for key in self.keys for x in nest.leaves(piece[key]) if x is not None)
 
-    @property
-    def cells(self) -> list[tuple[int, ...]]:
-        return [cell for _, cell in self._best.values()]
+    def __call__(self, index: int, piece: Data) -> None:
+        if self._kept is None or self._kept[index]:
+            self._sums[:, index] = list(map(checksum, self.arrays_in(piece)))
+
+    def of(self, indices: Sequence[int]) -> Read:
+        """One checksum for each input, over these pieces. They must all have been read."""
+        return {name: f"{checksum(row[list(indices)]):08x}" for name, row in zip(self._names, self._sums, strict=True)}
 
 
 @dataclass(frozen=True)
 class Inspector:
-    """Reads arguments within a budget. `directory` is where their relative paths start from."""
+    """Describes arguments, and holds no more than `memory` bytes of one at a time. It warns once per `owner`."""
 
     memory: int
-    directory: str | None
     owner: object
-
-    def changed_box(self, array: Any, notes: Sequence[Mapping[str, Any]], extremes: Extremes) -> Bounds | None:
-        """A box around the first of the noted reads that now gives other values, if any does."""
-        boxes = [as_box(bounds) for note in notes for bounds in note["boxes"]]
-        note_of_box = [number for number, note in enumerate(notes) for _ in note["boxes"]]
-        found = [0] * len(notes)
-
-        def first_changed(numbers: range) -> Bounds | None:
-            for number in (number for number in numbers if f"{found[number]:08x}" != notes[number]["checksum"]):
-                bounds = np.array(notes[number]["boxes"])
-                return np.stack([bounds[..., 0].min(0), bounds[..., 1].max(0)], -1).tolist()
-            return None
-
-        checked = 0
-        with contextlib.closing(read_in_strips(array, boxes, self.memory, self.directory, self.owner)) as parts:
-            for box, strip, values in parts:
-                number = note_of_box[box]
-                if changed := first_changed(range(checked, number)):
-                    return changed
-                checked, found[number] = number, checksum(values, found[number])
-                extremes.see(strip, values)
-        return first_changed(range(checked, len(notes)))
 
     def in_words(self, value: Any) -> str:
         """Text that is the same for an equal argument in any process. It does not give away a string's contents."""
@@ -141,13 +112,11 @@ class Inspector:
         return _summed("mapping", repr(entries))
 
     def _array_in_words(self, array: Any) -> str:
-        shape, running = tuple(map(int, shape_of(array))), 0
+        shape = tuple(map(int, shape_of(array)))
         if str(getattr(array, "dtype", "")).startswith("key<"):  # NumPy cannot take the values of a JAX random key.
             return _summed("random key", repr(array))
-        parts = read_in_strips(array, [list(map(range, shape))], self.memory, self.directory, self.owner)
         try:
-            for _, _, values in parts:
-                running = checksum(values, running)
+            running = array_checksum(array, self.memory, self.owner)
         except (TypeError, NotImplementedError):  # It is not cut, so it need not take slices, or give NumPy values.
             return f"{dtype_of(array)} of shape {shape}"
         return f"{dtype_of(array)} of shape {shape} with checksum {running:08x}"
@@ -157,12 +126,22 @@ def _summed(kind: str, text: str) -> str:
     return f"a {kind} with checksum {zlib.crc32(text.encode(errors='backslashreplace')):08x}"
 
 
-def has_other_samples(array: Any, corners: Sequence[Sequence[int]], samples: Sequence[str]) -> bool:
-    """A version 2 journal has the least, mean and greatest value of a small box at each corner, as text."""
+def cell_in(job: Job, array: Any, place: float) -> list[int]:
+    """The cell at the fraction `place` of every axis. With a mask, the start of the kept piece at that fraction."""
+    shape = shape_of(array)
+    if job.kept is None or not job.kept.any() or len(shape) != len(whole := input_shape(job.plans[0])):
+        return [int(place * length) for length in shape]
+    indices = np.flatnonzero(job.kept)
+    window = job.plans[0].piece(int(indices[int(place * len(indices))])).window
+    return [part.start * length // of for part, length, of in zip(window, shape, whole, strict=True)]
+
+
+def has_other_samples(job: Job, array: Any, samples: Sequence[str]) -> bool:
+    """Compare an input with a version 2 journal, which has the least, mean and greatest value of five small boxes."""
     if dtypes.kind(dtype_of(array)) == "O" or 0 in shape_of(array):
         return False
     then = np.array(samples, float)
-    now = np.array([value for corner in corners for value in _summary(array, corner)])
+    now = np.array([value for place in _SAMPLE_PLACES for value in _summary(array, cell_in(job, array, place))])
     slack = 1e-4 * np.abs(np.nan_to_num(then)).max()
     return disagree(then, now) or not np.allclose(then, now, 2e-3, slack, equal_nan=True)
 

@@ -15,14 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from fe_slicing._files import is_litter, replacing, sync_folder
 from fe_slicing.errors import SlicingError
-from fe_slicing.store._blocks import Target
+from fe_slicing.store._checksums import checksum
 from fe_slicing.store._drafts import Drafts
-from fe_slicing.store._formats import CHUNK_LOCK, format_for
+from fe_slicing.store._formats import CHUNK_LOCK, Index, format_for
 from fe_slicing.store._groups import folder_for
 from fe_slicing.store._inputs import Read
+from fe_slicing.store._targets import Target
 
 FORMAT, VERSION = "fe_slicing store", 3
 _DATA = r"data(\.[0-9a-f]{32})?"
@@ -33,7 +35,6 @@ _ENTRIES = {  # What the record of each version must have.
     2: {"plan": dict, "block": list, "samples": dict},
     3: {"plan": dict, "block": list, "arguments": dict, "weights": list},
 }
-Region = tuple[slice, ...]
 
 
 def _is_ours(folder: Path) -> bool:
@@ -44,7 +45,7 @@ def _is_ours(folder: Path) -> bool:
     return folder.is_dir() and holds_only(_OURS, folder.iterdir()) and is_array
 
 
-def _bounds(region: Region) -> list[list[int]]:
+def _bounds(region: Index) -> list[list[int]]:
     return [[int(part.start), int(part.stop)] for part in region]
 
 
@@ -54,7 +55,7 @@ def _line(note: Mapping[str, Any]) -> bytes:
 
 
 def _notes_in(lines: Iterable[bytes]) -> dict[str, dict[str, Any]]:
-    """By their regions, as text. A later line adds to an earlier one, and a damaged line is ignored."""
+    """The notes, by the text of their regions. Later lines add to earlier ones. Damaged lines are ignored."""
     notes: dict[str, dict[str, Any]] = {}
     for line in lines:
         crc, _, text = line.strip().partition(b" ")
@@ -72,30 +73,29 @@ def _remove(path: Path) -> None:
 
 
 class Journal:
-    """Use it as a context manager, which holds the lock.
+    """The progress of one output path. Use it as a context manager, which holds the lock.
 
     Attributes:
-        record: The job that is being resumed, if there is one.
-        done: Once `divide` has run, the numbers of its blocks that are noted as written, each with its checksum if
-            the version has those.
-        drafts: Its blocks that wait to be renumbered.
-        is_finished: Whether that job's result is already in place.
+        record: The description of the job that is being resumed, if there is one.
+        done: After `divide`, the checksum of each written block, by the block's number. In a journal of version 1,
+            which has no checksums, each is None.
+        drafts: The blocks that wait to be renumbered.
+        is_finished: Whether the resumed job's result is already in place.
     """
 
     def __init__(self, path: Path, overwrite: bool, resume: bool) -> None:
         self.format, self.path = format_for(path), path.resolve()
         self._overwrite, self._resume = overwrite, resume
         self._folder = folder_for(self.path)
-        self.data, self._old, self._file, self._intent = (
-            self._folder / name for name in ("data", "old", "journal", "intent")
-        )
+        self.data, self._old = self._folder / "data", self._folder / "old"
+        self._file, self._intent = self._folder / "journal", self._folder / "intent"
         self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
         self.record: dict[str, Any] | None = None
         self.done: dict[int, int | None] = {}
         self.drafts = Drafts(self._folder / "drafts")
         self.is_finished = False
         self._lines: Sequence[bytes] = [b""]
-        self._regions: Sequence[Region] = ()
+        self._regions: Sequence[Index] = ()
         self._reads: dict[int, Read] = {}
 
     def __enter__(self) -> "Journal":
@@ -111,7 +111,7 @@ class Journal:
                 f"Another job is writing to {self.path}. Wait for it to end, or choose another path."
             ) from None
         try:
-            self._take_stock()
+            self._find_earlier_job()
         except BaseException:
             self.__exit__()
             raise
@@ -126,7 +126,7 @@ class Journal:
                     _remove(entry)
                 self._folder.rmdir()
 
-    def _take_stock(self) -> None:
+    def _find_earlier_job(self) -> None:
         if self._old.exists() and not self.path.exists():  # Killed between the two renames of `publish`.
             self._old.rename(self.path)
         self._refuse_other_contents()
@@ -135,7 +135,7 @@ class Journal:
         if self._resume and self._is_superseded(header, lines, has_job):
             return
         if has_job and self._resume:
-            self._take_up(header, lines)
+            self._load_job(header, lines)
         elif has_job and not self._overwrite:
             raise SlicingError(
                 f"{self._folder} holds an unfinished job. Pass resume=True to finish it, or overwrite=True to "
@@ -161,20 +161,20 @@ class Journal:
         return [path for path in self._folder.glob("data*") if self.format.holds_array(path)]
 
     def _is_superseded(self, header: Any, lines: Sequence[bytes], has_job: bool) -> bool:
-        """Whether a job was meant to replace what is here, and has nothing to go on from."""
+        """Whether a later job set out to replace the contents, but left nothing to resume. Then start afresh."""
         if self._intent.exists() or has_job:
             return self._intent.exists()
         has_lost_data = isinstance(header, dict) and "data" in header and _WHOLE not in lines
         return has_lost_data or bool(self._arrays())
 
-    def damaged(self, what: str) -> SlicingError:
+    def _damaged(self, what: str) -> SlicingError:
         return SlicingError(
             f"The journal of {self.path} is damaged: {what}. Pass overwrite=True, without resume, to start again."
         )
 
     def _checked(self, record: Any) -> dict[str, Any]:
         if not isinstance(record, dict) or record.get("format") != FORMAT:
-            raise self.damaged("it does not begin with the record of a job")
+            raise self._damaged("it does not begin with the record of a job")
         if (version := record.get("version")) not in list(_ENTRIES):
             raise SlicingError(
                 f"The journal of {self.path} has version {version}, and this fe_slicing reads versions up to "
@@ -182,11 +182,11 @@ class Journal:
             )
         for name, kind in _ENTRIES[version].items():
             if not isinstance(record.get(name), kind):
-                raise self.damaged(f"it lacks the {name!r} that version {version} has")
+                raise self._damaged(f"it lacks the {name!r} that version {version} has")
         return record
 
     def _read(self) -> tuple[Any, list[bytes]]:
-        """The header, or None, and the lines. The last of those is empty, or was cut short by a crash."""
+        """The header, or None, and the lines. The last line is empty, or was cut short by a crash."""
         first, *lines = (self._file.read_bytes() if self._file.exists() else b"").split(b"\n")
         try:
             header = json.loads(first) if lines else None
@@ -196,49 +196,63 @@ class Journal:
             self.data = self._folder / header["data"]
         return header, lines
 
-    def _take_up(self, header: Any, lines: Sequence[bytes]) -> None:
+    def _load_job(self, header: Any, lines: Sequence[bytes]) -> None:
         record = {name: value for name, value in self._checked(header).items() if name != "data"}
         if not self.format.holds_array(self.data):
-            raise self.damaged(f"its array, {self.data}, cannot be opened")
+            raise self._damaged(f"its array, {self.data}, cannot be opened")
         if self.format.record(self.data) != record:
-            raise self.damaged(f"it differs from the record in its array, {self.data}")
+            raise self._damaged(f"it differs from the record in its array, {self.data}")
         self.record, self._lines = record, lines
 
     @property
     def version(self) -> int:
         return VERSION if self.record is None else self.record["version"]
 
-    def divide(self, regions: Sequence[Region]) -> int:
-        """Give the regions of the job's blocks, to learn which are done. Returns how many drafts are damaged."""
+    def divide(self, regions: Sequence[Index]) -> int:
+        """Take the regions of the job's blocks, and find out which are done. Returns how many blocks are damaged."""
         self._regions = regions
         if self.record is None or self.is_finished:
             return 0
-        damaged = self.drafts.take_up(len(regions))
+        damaged = self.drafts.find_earlier(len(regions))
         if self.version < 3:
             pattern = rb"(\d+)()" if self.version == 1 else rb"(\d+) ([0-9a-f]{8})"
             found = filter(None, (re.fullmatch(pattern, line.strip()) for line in self._lines[:-1]))
             self.done = {
                 int(own[1]): int(own[2], 16) if own[2] else None for own in found if int(own[1]) < len(regions)
             }
-            return damaged
-        by_region = _notes_in(self._lines[:-1])
-        notes = {number: by_region.get(str(_bounds(region)), {}) for number, region in enumerate(regions)}
-        self._reads = {number: note["read"] for number, note in notes.items() if "read" in note}
-        self.done = {n: int(notes[n]["checksum"], 16) for n in self._reads if "checksum" in notes[n]}
-        self.drafts.done &= self._reads.keys()
-        return damaged
+        else:
+            by_region = _notes_in(self._lines[:-1])
+            notes = {number: by_region.get(str(_bounds(region)), {}) for number, region in enumerate(regions)}
+            self._reads = {number: note["read"] for number, note in notes.items() if "read" in note}
+            self.done = {n: int(notes[n]["checksum"], 16) for n in self._reads if "checksum" in notes[n]}
+            self.drafts.done &= self._reads.keys()
+        return damaged + (self._forget_damaged() if self.done else 0)
+
+    def _forget_damaged(self) -> int:
+        """Read back each block in `done`, and keep only the intact ones. Returns how many are dropped."""
+        array, noted = self.format.open(self.data), len(self.done)
+
+        def is_intact(region: Index, expected: int | None) -> bool:
+            try:
+                found = checksum(np.asarray(array[region]))
+            except (RuntimeError, ValueError):  # What Zarr's codecs raise for a chunk that was cut short.
+                return False
+            return self.format.has_all_of(self.data, region) if expected is None else found == expected
+
+        self.done = {n: crc for n, crc in self.done.items() if is_intact(self._regions[n], crc)}
+        return noted - len(self.done)
 
     def usable(self) -> Sequence[int]:
         """The numbers of the blocks that a resume would build on."""
         return range(len(self._regions)) if self.is_finished else sorted({*self.done, *self.drafts.done})
 
-    def reads(self) -> list[Read]:
-        """What the finished work read of the inputs. Only version 3 knows."""
+    def reads(self) -> dict[int, Read]:
+        """What each finished block read of the inputs, by its number among the record's blocks. Version 3 only."""
         if not self.is_finished:
-            return [self._reads[number] for number in self.usable()]
+            return {number: self._reads[number] for number in self.usable()}
         with contextlib.suppress(TypeError, ValueError):
-            return list(json.loads(self.format.reads(self.path)))
-        raise self.damaged("the result lacks the checksums of its inputs")
+            return dict(enumerate(json.loads(self.format.reads(self.path))))
+        raise self._damaged("the result lacks the checksums of its inputs")
 
     def go_on(self) -> None:
         """Clear away what a crash left half written. Until this, a resume has changed nothing."""
@@ -247,44 +261,47 @@ class Journal:
         self.format.remove_unreadable(self.data, [own for n, own in enumerate(self._regions) if n not in self.done])
 
     def declare(self) -> None:
-        """Note that what is here is to be replaced, so that no later resume can take it for this job's work."""
+        """Mark any earlier result or journal as to be replaced, so that no resume mistakes it for this job's work."""
         if self.record is None and (self.path.exists() or self._file.exists()):
             with replacing(self._intent) as partial:
                 partial.touch()
 
-    def start(self, record: Mapping[str, Any], target: Target, block: Sequence[int], labels: Any) -> None:
+    def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
+        record, block_shape = {"format": FORMAT, "version": VERSION, **job}, list(target.shape)
+        for (axis, _, step, _), size in zip(target.tracks, job["block"], strict=True):
+            block_shape[axis] = size * step
         self.record, self.done, self.drafts.done, self._reads = None, {}, set(), {}
         self.declare()
         self._clear()
-        # A task of an earlier job may still be running, and knows only that job's name.
+        # A task of an earlier job may still be running, and knows only the name of that job's data.
         self.data = self._folder / f"data.{uuid.uuid4().hex}"
         try:
-            self.format.create(self.data, target, block, record, labels)
+            self.format.create(self.data, target, block_shape, record, labels)
             with replacing(self._file) as partial:
                 partial.write_text(json.dumps({**record, "data": self.data.name}) + "\n")
         except Exception:
             self._clear()
             raise
         self._intent.unlink(missing_ok=True)
-        self.record = dict(record)
+        self.record = record
 
     def _clear(self) -> None:
         for path in (self._file, self._old, self.drafts.folder, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
             _remove(path)
 
     def note_read(self, block: int, read: Read) -> None:
-        """What a block read. It is noted before the block counts as written or drafted."""
+        """Note the checksums of a block's input pieces. This comes before the block counts as written or drafted."""
         if self.version > 2:
             self._reads[block] = read
             self._append(_line({"region": _bounds(self._regions[block]), "read": read}))
 
-    def note(self, block: int, checksum: int) -> None:
-        """A block has been written. An older journal goes on in its own version."""
+    def note(self, block: int, crc: int) -> None:
+        """Note that a block is written. A journal of an older version keeps that version's format."""
         if self.version > 2:
-            self._append(_line({"region": _bounds(self._regions[block]), "checksum": f"{checksum:08x}"}))
+            self._append(_line({"region": _bounds(self._regions[block]), "checksum": f"{crc:08x}"}))
         else:
-            self._append(b"%d" % block if self.version == 1 else b"%d %08x" % (block, checksum))
+            self._append(b"%d" % block if self.version == 1 else b"%d %08x" % (block, crc))
 
     def _append(self, line: bytes) -> None:
         with self._file.open("ab") as file:
@@ -294,7 +311,7 @@ class Journal:
         if not self.is_finished:
             self._refuse_other_contents()
             if self.version > 2:
-                reads = [read for _, read in sorted(self._reads.items()) if read]
+                reads = [read for _, read in sorted(self._reads.items())]
                 self.format.complete(self.data, json.dumps(reads, separators=(",", ":")), labels)
             self.format.seal(self.data)
             self._append(_WHOLE)

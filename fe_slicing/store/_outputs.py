@@ -1,4 +1,4 @@
-"""Refusing a place for an output where it would be lost, or would destroy an input."""
+"""Refusing a path or an array that cannot keep an output, or that shares its storage with an input."""
 
 import contextlib
 import itertools
@@ -14,18 +14,22 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._agreement import unequal
-from fe_slicing.backend._places import dtype_of, is_array, shape_of
-from fe_slicing.config._arguments import Key
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import Place, dtype_of, is_array, shape_of
 from fe_slicing.errors import SlicingError
-from fe_slicing.sources._locations import Location, Storage, is_from, is_zarr, on_disk, storage_of
+from fe_slicing.geometry._reader import Data
+from fe_slicing.sources._chunks import read_box
+from fe_slicing.sources._locations import Location, Storage, is_from, is_xarray, is_zarr, on_disk, storage_of
 from fe_slicing.store._formats import format_for
 from fe_slicing.store._groups import folder_for
-from fe_slicing.store._keeping import check_can_keep
-from fe_slicing.store._marking import corner_values, shows_through
+from fe_slicing.store._targets import Name
+
+_LONGEST_NAME = 255  # In bytes, on the usual file systems.
+_MOST_CORNERS = 32
 
 
 class _Mapped(NamedTuple):
-    """A view of a file. Its addresses are `shift` above its bytes' offsets, if that is known."""
+    """A view of a mapped file. `shift` is a byte's address minus its offset in the file, or None if unknown."""
 
     view: np.ndarray
     file: Location
@@ -33,7 +37,7 @@ class _Mapped(NamedTuple):
 
 
 class _Side:
-    """An input or an output."""
+    """An input or an output, with the `locations` that it may use and those that it is `sure` to use."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
@@ -43,15 +47,26 @@ class _Side:
         self.locations = {*self.storage.locations, *(mapped.file for mapped in self.mapped)}
         self.sure = self.storage.locations
         # A wrapper may keep a file's name for any purpose. It is sure to read that file only if it has no other data.
-        has_more = len(set(self.locations)) > 1 or any(
-            view.shape == getattr(value, "shape", None) for view in self.storage.views
-        )
+        shape = getattr(value, "shape", None)
+        has_more = len(self.locations) > 1 or any(view.shape == shape for view in self.storage.views)
         if has_more and not is_from(value, "dask.array", "Array") and not hasattr(value, "filename"):
             self.sure = [location for location in self.sure if location.is_array]
 
 
-def check_outputs(outs: Mapping[Key, Any], data: Mapping[Key, Any], overwrite: bool, resume: bool) -> bool:
-    """Returns whether any of the arrays depends on the working directory."""
+def check_path(path: Path) -> None:
+    """Refuse a path at which nothing can be made."""
+    if "\0" in str(path):
+        raise SlicingError(f"The path {str(path)!r} has a null character, which no file name can. Choose another.")
+    if max(len(os.fsencode(name)) for name in (*path.parts, f"{path.name}.partial")) > _LONGEST_NAME:
+        raise SlicingError(
+            f"The path {path} has too long a name. The limit is {_LONGEST_NAME} bytes, and the work in progress adds "
+            "'.partial'. Choose a shorter one."
+        )
+    if (nearest := next(filter(os.path.exists, path.parents), None)) is not None and not nearest.is_dir():
+        raise SlicingError(f"{path} cannot be made, since {nearest} is a file and not a folder. Choose another path.")
+
+
+def check_outputs(outs: Mapping[Name, Any], data: Data, overwrite: bool, resume: bool) -> None:
     taken = [
         _Side(f"the input {key!r}", leaf)
         for key, value in data.items()
@@ -67,30 +82,61 @@ def check_outputs(outs: Mapping[Key, Any], data: Mapping[Key, Any], overwrite: b
         if same is not None:
             raise SlicingError(f"The output {key!r} would be written over {same.name}. Give it a place of its own.")
         taken.append(side)
-    return any(side.storage.has_relative_path for side in taken)
 
 
-def _check_array(key: Key, side: _Side, resume: bool) -> None:
+def _check_array(key: Name, side: _Side, resume: bool) -> None:
     out, kind = side.value, type(side.value).__name__
     backend = registry.find(out)
     if not hasattr(out, "__setitem__") or (backend is not None and not backend.mutable):
         raise TypeError(f"store writes to a path, or to an array that can be assigned to, but got a {kind}.")
     if resume:
         raise SlicingError("resume needs a journal, which only a path has. Give a .zarr or .npy path.")
-    is_xarray = is_from(out, "xarray", "DataArray") or is_from(out, "xarray", "Variable")
-    is_in_memory = is_xarray and isinstance(getattr(out, "variable", out)._data, np.ndarray)
-    if (is_xarray or is_from(out, "dask.array", "Array")) and not is_in_memory and side.locations:
+    inner = getattr(out, "variable", out)._data if is_xarray(out) else out
+    is_in_memory = isinstance(inner, np.ndarray)
+    if (is_xarray(out) or is_from(out, "dask.array", "Array")) and not is_in_memory and side.locations:
         raise SlicingError(
             f"The output {key!r} is a {kind} over stored data. Assigning to it changes a copy in memory, so nothing "
             "would be written. Give the stored array itself, such as zarr.open_array(path, mode='r+'), or a path."
         )
-    check_can_keep(key, getattr(out, "variable", out)._data if is_in_memory else out)
+    if (fault := _fault(inner if is_in_memory else out)) is not None:
+        raise SlicingError(f"The output {key!r} cannot keep the result, since it {fault}")
+
+
+def _fault(out: Any) -> str | None:
+    """Why the array would lose what is written to it, if that is known beforehand."""
+    if (is_zarr(out) and out.read_only) or (is_from(out, "h5py", "Dataset") and out.file.mode == "r"):
+        return "is open for reading only. Open it with mode 'r+'."
+    if is_from(out, "torch", "Tensor") and out.is_meta:
+        return "is on the meta device, and has no memory. Give a tensor on another device."
+    if is_from(out, "torch", "Tensor"):
+        is_folded = _has_shared_cells(out.shape, out.stride(), 1)
+    else:
+        is_folded = isinstance(out, np.ndarray) and _has_shared_cells(out.shape, out.strides, out.itemsize)
+    if is_folded:
+        return "is a broadcast or overlapping view, whose cells share memory. Give a copy of it."
+    if not isinstance(out, np.ndarray):
+        return None
+    if not out.flags.writeable:
+        return "is read-only. Give a copy of it, or open its file with mode 'r+'."
+    while isinstance(out, np.ndarray):
+        if isinstance(out, np.memmap) and out.mode == "c":
+            return f"is mapped with mode 'c', so {out.filename} is never written. Open it with mode 'r+'."
+        out = out.base
+    return None
+
+
+def _has_shared_cells(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    extent = itemsize
+    for stride, length in sorted((abs(stride), length) for stride, length in zip(strides, shape, strict=True)):
+        if length > 1 and stride < extent:
+            return 0 not in shape
+        extent += (length - 1) * stride
+    return False
 
 
 def _overlap(a: _Side, b: _Side) -> bool:
-    if a.value is b.value or any(
-        np.shares_memory(*pair) for pair in itertools.product(a.storage.views, b.storage.views)
-    ):
+    views = itertools.product(a.storage.views, b.storage.views)
+    if a.value is b.value or any(np.shares_memory(*pair) for pair in views):
         return True
     if any(_share_file_bytes(*pair) for pair in itertools.product(a.mapped, b.mapped)):
         return True
@@ -100,37 +146,63 @@ def _overlap(a: _Side, b: _Side) -> bool:
 
 
 def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
-    """Where one of them does not show where its data lies, and the output has contents to lose, it is tried out."""
-    # It may hold the name of the output, or of the group or file that the output lies in.
+    """Test for an overlap by writing to the output, if one side hides its storage and the output has data to lose."""
+    # The other side may hold the name of the output, or of the group or file that the output lies in.
     has_name = any(x.holds(y) for x, y in itertools.product(other.storage.locations, side.locations))
     if other.storage.is_known:
         is_hidden = not side.storage.is_known and bool(other.locations)
     else:
         is_hidden = bool(side.locations) or not side.storage.is_known
     out, source = side.value, other.value
-    if not (has_name or is_hidden) or not _has_cells(source) or not _has_contents(side, overwrite):
+    if not (has_name or is_hidden) or not _has_cells(source) or not _has_contents(out, overwrite):
         return False
     if not isinstance(out, Path):
-        with contextlib.suppress(NotImplementedError):  # It can only be written.
-            return _has_cells(out) and shows_through(out, source)
+        with contextlib.suppress(NotImplementedError):  # The output is write-only.
+            return _has_cells(out) and _shows_through(out, source)
         return False
     if not (kind := format_for(out)).holds_array(out) or not _has_cells(kind.open(out)):
         return False
-    # An earlier result is to stay as it is until the new one is whole, so it is marked only if it looks like the input.
-    looks_alike = has_name or _are_alike(corner_values(kind.open(out)), corner_values(source))
-    return looks_alike and os.access(out, os.W_OK) and shows_through(kind.open(out, "r+"), source)
+    # An earlier result should stay untouched until the new one is whole, so test it only if it looks like the input.
+    if not has_name:
+        corners, source_corners = np.sort(_corner_values(kind.open(out))), np.sort(_corner_values(source))
+        if corners.shape != source_corners.shape or unequal(corners, source_corners).any():
+            return False
+    return os.access(out, os.W_OK) and _shows_through(kind.open(out, "r+"), source)
 
 
 def _has_cells(array: Any) -> bool:
     return is_array(array) and 0 not in shape_of(array) and dtypes.kind(dtype_of(array)) != "O"
 
 
-def _are_alike(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and not unequal(np.sort(a), np.sort(b)).any()
+def _corner_values(array: Any) -> np.ndarray:
+    """The cells at an array's corners. A flipped or transposed view has the same ones."""
+    ends = [sorted({0, int(length) - 1}) for length in shape_of(array)]
+    corners = list(itertools.product(*ends))
+    corners = corners if len(corners) <= _MOST_CORNERS else [*corners[: _MOST_CORNERS - 1], corners[-1]]
+    return np.array([_cell(array, corner).reshape(()) for corner in corners])
 
 
-def _has_contents(side: _Side, overwrite: bool) -> bool:
-    out = side.value
+def _cell(array: Any, cell: Sequence[int]) -> np.ndarray:
+    return np.array(to_number(read_box(array, [range(at, at + 1) for at in cell])))
+
+
+def _shows_through(out: Any, source: Any) -> bool:
+    """Whether a change to the first or the last cell of `out` shows in `source`. Both cells are restored."""
+    before = _corner_values(source)
+    cells = {tuple(0 for _ in shape_of(out)), tuple(int(length) - 1 for length in shape_of(out))}
+    originals = [(tuple(slice(at, at + 1) for at in cell), _cell(out, cell)) for cell in cells]
+    try:
+        for index, value in originals:
+            out[index] = Place.of(out).put((value == 0).astype(value.dtype))
+        marked = _corner_values(source)
+    finally:
+        for index, value in originals:
+            out[index] = Place.of(out).put(value)
+    # A source that differs at every read, as a noisy one does, proves nothing.
+    return bool(unequal(before, marked).any() and not unequal(before, _corner_values(source)).any())
+
+
+def _has_contents(out: Any, overwrite: bool) -> bool:
     if isinstance(out, Path):
         return overwrite and out.exists()
     if is_zarr(out):
@@ -139,7 +211,7 @@ def _has_contents(side: _Side, overwrite: bool) -> bool:
 
 
 def _mappings(views: Sequence[np.ndarray]) -> Iterator[_Mapped]:
-    """The views that are mapped from files. Linux can tell that of any tensor; elsewhere only a memmap does."""
+    """The views that are mapped from files. Linux lists every mapping. Elsewhere only a memmap is recognised."""
     starts = np.array([view.__array_interface__["data"][0] for view in views], np.uint64)
     if sys.platform == "linux" and views:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
@@ -160,7 +232,7 @@ def _mappings(views: Sequence[np.ndarray]) -> Iterator[_Mapped]:
 def _share_file_bytes(a: _Mapped, b: _Mapped) -> bool:
     if not a.file.holds(b.file) or a.shift is None or b.shift is None:
         return a.file.holds(b.file)
-    if a.shift == b.shift:  # One mapping, in which the addresses have already told.
+    if a.shift == b.shift:  # Within one mapping, np.shares_memory has already given the answer.
         return False
     (a_start, a_stop), (b_start, b_stop) = _offsets(a.view, a.shift), _offsets(b.view, b.shift)
     return a_start < b_stop and b_start < a_stop

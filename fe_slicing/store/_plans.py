@@ -11,27 +11,28 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import dtype_of, is_array, shape_of
-from fe_slicing.config._arguments import Key
 from fe_slicing.config._traceable import arguments_of, defaults_of, describe
 from fe_slicing.geometry._boxes import boxes_of, may_overlap
 from fe_slicing.geometry._footprints import footprints
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, input_shape, plans_by_level
-from fe_slicing.slicer._keys import KeyedSlicer, skippers_among
+from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.store._blocks import Blocks
-from fe_slicing.store._checksums import checksum, disjoint
+from fe_slicing.store._checksums import checksum
 from fe_slicing.store._inputs import named_leaves
 from fe_slicing.store._labelled import labels_in_words
+from fe_slicing.store._targets import Name, path_of
 
-# Giving one of these by name leaves the result as it is with None.
+# For these arguments, None means the same as the value given here.
 _MEANINGS_OF_NONE = {"pad_mode": "'cover'", "threshold": "0.5"}
 
 
 def _levels(blocks: Blocks) -> dict[str, KeyedSlicer]:
-    return {f"slicer {n}": own for n, own in enumerate(level for top in blocks.slicers for level in top.cutters())}
+    return {f"slicer {n}": own for n, own in enumerate(level for top in blocks.job.slicers for level in top.cutters)}
 
 
-def plan_record(blocks: Blocks, labels: Mapping[Key, Any]) -> dict[str, str]:
+def plan_record(blocks: Blocks, labels: Mapping[Name, Any]) -> dict[str, str]:
     """All that decides which values go where, apart from the model and the data, as readable text."""
     record = {}
     for title, level in _levels(blocks).items():
@@ -40,13 +41,11 @@ def plan_record(blocks: Blocks, labels: Mapping[Key, Any]) -> dict[str, str]:
     for number, own in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
         if sums := [boxes_of(plan).checksum() for plan in own.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
-    if blocks.kept is not None:
-        record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.kept):08x}"
-    for name, _, leaf in named_leaves(blocks.data, blocks.cut_keys):
+    if blocks.job.kept is not None:
+        record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.job.kept):08x}"
+    for name, _, leaf in named_leaves(blocks.job.data, blocks.cut_keys):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {tuple(map(int, shape_of(leaf)))}"
-    record.update(
-        {f"output {key!r}": f"{target.dtype} of shape {target.shape}" for key, target in blocks.targets.items()}
-    )
+    record.update({f"output {key!r}": f"{own.dtype} of shape {own.shape}" for key, own in blocks.targets.items()})
     record.update({f"the labels of output {key!r}": labels_in_words(own) for key, own in labels.items()})
     return record
 
@@ -95,7 +94,7 @@ def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -
 
 
 def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: KeyedSlicer, blocks: Blocks) -> bool:
-    """`missing_arguments` judges the cases in which leaving an argument out changes the result."""
+    """Whether an argument's old and new values have one effect. `missing_arguments` judges arguments left unset."""
     then, value = record["plan"][f"{title}'s {name}"], arguments_of(level.slicer)[name]
     if name == "unslice_mode" and then == "None":
         return _text(name, value) == "'avg'" and not any(map(dtypes.is_exact, blocks.model_dtypes.values()))
@@ -104,15 +103,15 @@ def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: Key
         return record["version"] < 3 and _text(name, own or "avg") == then
     if name == "unslice_mode":
         return value is None and then == "'avg'"
-    if name == "pad_val" and level.is_tiling:  # An entry for an output used to be its fill.
+    if name == "pad_val" and level.declared.is_tiling:  # In older jobs, an output's entry was its fill.
         return all(_stable(_earlier(then, key) or 0) == _stable(_for_key(value, key) or 0) for key in level.cuts)
-    if name == "fill" and level.is_tiling:
+    if name == "fill" and level.declared.is_tiling:
         pairs = ((_for_key(value, key), _earlier_fill(record, title, key)) for key in blocks.targets)
         return all(now is None or _stable(now) == _stable(earlier) for now, earlier in pairs)
     return {then, _text(name, value)} == {"None", _MEANINGS_OF_NONE.get(name)}
 
 
-def _earlier(text: str, key: Key) -> Any:
+def _earlier(text: str, key: Name) -> Any:
     """The number that an argument had for a key, from the argument's text in a plan; or None if it had none."""
     try:
         parsed = ast.literal_eval(re.sub(r"(^|: )(nan|-?inf)\b", r"\1'\2'", text.replace("Ellipsis: ", "...: ")))
@@ -121,13 +120,13 @@ def _earlier(text: str, key: Key) -> Any:
     return float(value) if (value := _for_key(parsed, key)) in ("nan", "inf", "-inf") else value
 
 
-def _earlier_fill(record: Mapping[str, Any], title: str, key: Key) -> Any:
+def _earlier_fill(record: Mapping[str, Any], title: str, key: Name) -> Any:
     names = ("fill", "pad_val") if record["version"] < 3 else ("fill",)
     values = (_earlier(record["plan"].get(f"{title}'s {name}", "None"), key) for name in names)
     return next((value for value in values if value is not None), 0)
 
 
-def _for_key(value: Any, key: Key) -> Any:
+def _for_key(value: Any, key: Name) -> Any:
     return value.get(key, value.get((key,), value.get(...))) if isinstance(value, Mapping) else value
 
 
@@ -138,24 +137,24 @@ def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str
     """
     then, is_old = record["plan"], record["version"] < 3
     titles = {id(level.slicer): title for title, level in _levels(blocks).items()}
-    for top, plan in zip((top for top in blocks.slicers if top.cuts_any(blocks.data)), blocks.plans, strict=True):
-        keys = [key for key in blocks.targets if blocks.owners[key] is top]
-        for level, plans in zip(top.cutters(), plans_by_level(plan), strict=True):
+    for top, plan in zip(blocks.job.numbers, blocks.job.plans, strict=True):
+        keys = [key for key in blocks.targets if blocks.owners[path_of(key)[0]] is top]
+        for level, plans in zip(top.cutters, plans_by_level(plan), strict=True):
             arguments, title = arguments_of(level.slicer), titles[id(level.slicer)]
             mode = then.get(f"{title}'s unslice_mode", "None")
             if mode == "'avg'" or (is_old and mode.startswith("{")):
-                blends = level is top.cutters()[-1] and any(map(may_overlap, plans))
+                blends = level is top.cutters[-1] and any(map(may_overlap, plans))
                 unset = [key for key in keys if _for_key(arguments.get("unslice_mode"), key) is None]
                 if averaged := [key for key in unset if _was_averaged(then, key, blends, blocks)]:
-                    yield _step(level, "unslice_mode", dict.fromkeys(averaged, "avg"), keys)
-            if level.is_tiling and "fill" in arguments:
+                    yield _advice(level, "unslice_mode", dict.fromkeys(averaged, "avg"), keys)
+            if level.declared.is_tiling and "fill" in arguments:
                 unset = [key for key in keys if _for_key(arguments["fill"], key) is None]
                 fills = {key: _earlier_fill(record, title, key) for key in unset}
                 if (fills := {key: fill for key, fill in fills.items() if fill != 0}) and _may_fill(plans, blocks):
-                    yield _step(level, "fill", fills, keys)
+                    yield _advice(level, "fill", fills, keys)
 
 
-def _was_averaged(then: Mapping[str, str], key: Key, blends: bool, blocks: Blocks) -> bool:
+def _was_averaged(then: Mapping[str, str], key: Name, blends: bool, blocks: Blocks) -> bool:
     """Whether the earlier job made floats of what are now integers. A `finish` may hide that from the dtype."""
     was_float = then.get(f"output {key!r}", "").startswith("float")
     is_hidden = blends and dtypes.is_exact(blocks.model_dtypes.get(key, "object"))
@@ -163,23 +162,23 @@ def _was_averaged(then: Mapping[str, str], key: Key, blends: bool, blocks: Block
 
 
 def _may_fill(plans: list[Plan], blocks: Blocks) -> bool:
-    if any(level.skips for level in skippers_among(blocks.slicers)):
+    if any(level.skips for level in blocks.job.skippers):
         return True
-    return (blocks.kept is not None and not blocks.kept.all()) or any(map(_has_gaps, plans))
+    return (blocks.job.kept is not None and not blocks.job.kept.all()) or any(map(_has_gaps, plans))
 
 
 def _has_gaps(plan: Plan) -> bool:
-    if (grid := grid_of(plan)) is None:
-        covered = disjoint(footprints(plan, np.arange(len(plan)), shape := input_shape(plan), [True]), shape)
-        return covered != [[[0, length] for length in shape]]
-    for axis in grid.axes.values():
-        stops = [axis.start(n) + axis.size(n) for n in range(axis.count)]
-        if stops[-1] < axis.length or any(axis.start(n) > stop for n, stop in enumerate(stops[:-1], 1)):
-            return True
-    return False
+    if (grid := grid_of(plan)) is not None:  # Tiles with halos leave no gaps.
+        return any(isinstance(axis, WindowAxis) and axis.has_gaps for axis in grid.axes.values())
+    boxes = footprints(plan, np.arange(len(plan)), shape := input_shape(plan), [True])
+    edges = [np.union1d(boxes[:, axis], [0, length]) for axis, length in enumerate(shape)]
+    covered = np.zeros([len(own) - 1 for own in edges], bool)  # The stretches between the boxes' edges.
+    for box in boxes:
+        covered[tuple(slice(*own.searchsorted(ends)) for own, ends in zip(edges, box, strict=True))] = True
+    return not covered.all()
 
 
-def _step(level: KeyedSlicer, name: str, values: Mapping[Key, Any], keys: list[Key]) -> str:
+def _advice(level: KeyedSlicer, name: str, values: Mapping[Name, Any], keys: list[Name]) -> str:
     given = arguments_of(level.slicer).get(name)
     if isinstance(given, Mapping):
         return f"{level.name} the entries {dict(values)} in {name}"

@@ -1,29 +1,31 @@
-"""A resume goes on with the same job, or refuses. Nothing here changes the earlier work."""
+"""Recording a job in its journals, and checking that a resume goes on with the same job.
 
-import functools
+A refused resume leaves the earlier work as it was.
+"""
+
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fe_slicing import nest
-from fe_slicing._files import back_in
-from fe_slicing.backend._places import is_tensor_like
-from fe_slicing.config._arguments import Key
+from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._places import is_tensor_like, read
 from fe_slicing.config._traceable import arguments_of
+from fe_slicing.engine._auto import logger
 from fe_slicing.errors import SlicingError
 from fe_slicing.slicer._keys import mask_keys
-from fe_slicing.store._blocks import Blocks, Owned
-from fe_slicing.store._budget import Budget, Sizes, in_words
-from fe_slicing.store._checksums import Bounds, checksum
-from fe_slicing.store._inputs import SAMPLE_PLACES, Extremes, Inspector, has_other_samples, named_leaves
+from fe_slicing.store._blocks import Blocks
+from fe_slicing.store._budget import Sizes
+from fe_slicing.store._inputs import Inspector, PieceChecksums, has_other_samples, named_leaves
 from fe_slicing.store._journal import Journal
-from fe_slicing.store._parts import Written
-from fe_slicing.store._plans import changes, missing_arguments
-from fe_slicing.store._repeating import first_changed
+from fe_slicing.store._labelled import check_storable
+from fe_slicing.store._plans import changes, missing_arguments, plan_record
+from fe_slicing.store._recomputing import Cell, EarlierOutput, Recomputed
+from fe_slicing.store._targets import Name
 from fe_slicing.store._weights import Weights, replaced_weights
 
-Probed = tuple[Owned, Mapping[Key, np.ndarray]]
 _STATE = "changed by the model"
 _START_AGAIN = "pass overwrite=True, without resume, to start again"
 
@@ -32,153 +34,135 @@ def _refusal(journal: Journal, cause: str, remedy: str = "Restore that") -> Slic
     return SlicingError(f"Cannot resume {journal.path}, because {cause}. {remedy}, or {_START_AGAIN}.")
 
 
-class Identity:
-    """The arguments and the weights of a job, as a journal records them. Make it before the model's first call.
-
-    Inputs that are noted box by box are left out. So is a mask, which counts by the pieces that it keeps.
-    """
-
-    def __init__(self, blocks: Blocks, inspector: Inspector) -> None:
-        left_out = {*blocks.boxed_keys, *mask_keys(blocks.slicers)}
-        self._inspector = inspector
-        self._arguments = {f"input {key!r}": value for key, value in blocks.data.items() if key not in left_out}
-        # A model can change a list or dict without arrays, as it would a log or a cache. It gets copies of the rest.
-        self._before = {
-            name: inspector.in_words(value)
-            for name, value in self._arguments.items()
-            if not any(map(is_tensor_like, nest.leaves(value)))
-        }
-        slicers = [arguments_of(level.slicer) for top in blocks.slicers for level in top.cutters()]
-        self._weights = Weights([blocks.function.fn, slicers, self._arguments])
-
-    def record(self) -> dict[str, Any]:
-        now = {name: self._inspector.in_words(value) for name, value in self._arguments.items()}
-        arguments = {name: text if self._before.get(name, text) == text else _STATE for name, text in now.items()}
-        return {"arguments": arguments, "weights": self._weights.checksums()}
-
-
-def check_plan(journal: Journal, record: Mapping[str, Any], plan: Mapping[str, str], blocks: Blocks) -> None:
-    if steps := list(missing_arguments(record, blocks)):
-        cause = "the job was begun with a setting that is not the default now"
-        raise _refusal(journal, cause, f"To go on as it began, give {' and '.join(steps)}")
-    if found := changes(record, plan, blocks):
-        raise _refusal(journal, f"the plan differs: {'; '.join(found)}")
-
-
-def resumed_sizes(journals: Mapping[Key, Journal], budget: Budget, memory: int) -> Sizes | None:
+def resumed_sizes(journals: Mapping[Name, Journal]) -> Sizes | None:
     """The size of the blocks that an unfinished job was begun with."""
     found = {tuple(own.record["block"]) for own in journals.values() if own.record is not None and not own.is_finished}
     if len(found) > 1:
         raise SlicingError(
             "Cannot resume: these outputs were begun by different jobs. Pass overwrite=True, without resume."
         )
-    if not found:
-        return None
-    if (need := budget.need(sizes := found.pop())) > memory:
-        raise SlicingError(
-            f"The job keeps the blocks that it was begun with, which need {in_words(need)}. Resume it with at least "
-            f"memory={in_words(need)!r}, or start again with overwrite=True and no resume.{budget.other_remedies}"
-        )
-    return sizes
+    return next(iter(found), None)
 
 
-def forget_damaged(journal: Journal, regions: Sequence[tuple[slice, ...]]) -> int:
-    """Read back each block that the journal names, and keep only those that are intact. Returns how many are not."""
-    array, noted = journal.format.open(journal.data), len(journal.done)
+class Recorder:
+    """Describes a job's plan, arguments and weights, and compares the description with an earlier job's.
 
-    def is_intact(region: tuple[slice, ...], expected: int | None) -> bool:
-        try:
-            found = checksum(np.asarray(array[region]))
-        except (RuntimeError, ValueError):  # What Zarr's codecs raise for a chunk that was cut short.
-            return False
-        return journal.format.has_all_of(journal.data, region) if expected is None else found == expected
+    Make it before the model's first call. After that call, use `check_plans` and then `open_journals`.
 
-    journal.done = {n: crc for n, crc in journal.done.items() if is_intact(regions[n], crc)}
-    return noted - len(journal.done)
-
-
-class SameJob:
-    """Checks that the finished work of each journal came from today's arguments and model.
-
-    Args:
-        everything: All the blocks of the job, in order.
-        now: The "arguments" and "weights" that a new journal would record.
-        probed: The part that has been computed already, with its results.
+    Attributes:
+        sums: The checksums of the input pieces, which `blocks` fills in as it reads them.
     """
 
-    def __init__(
-        self, blocks: Blocks, everything: Sequence[Owned], inspector: Inspector, now: Mapping[str, Any], probed: Probed
-    ) -> None:
-        self._blocks, self._everything, self._inspector, self._now = blocks, everything, inspector, now
-        self._probed = probed[0]
-        self._results = {probed[0]: probed[1]}
-        self._verified: list[tuple[str, Any, Extremes]] = []
+    def __init__(self, blocks: Blocks, journals: Mapping[Name, Journal], memory: int) -> None:
+        self._blocks, self._journals, self._inspector = blocks, journals, Inspector(memory, blocks.function)
+        blocks.on_read = self.sums = PieceChecksums(blocks.job)
+        # Cut inputs are recorded piece by piece, and a mask by the pieces that it keeps.
+        left_out = {*self.sums.keys, *mask_keys(blocks.job.slicers)}
+        self._arguments = {f"input {key!r}": value for key, value in blocks.job.data.items() if key not in left_out}
+        # The model may change a list or dict without arrays, such as a log or a cache. It gets copies of the rest.
+        self._before = {
+            name: self._inspector.in_words(value)
+            for name, value in self._arguments.items()
+            if not any(map(is_tensor_like, nest.leaves(value)))
+        }
+        slicers = [arguments_of(level.slicer) for top in blocks.job.slicers for level in top.cutters]
+        self._weights = Weights([blocks.function.fn, slicers, self._arguments])
+        self._plans: dict[Name, dict[str, str]] = {}
+        self._recomputed: Recomputed = {}
+        self._extremes: dict[str, list[Cell]] = {}  # The results of `_check_inputs`, by what the journal noted.
 
-    def check(self, key: Key, journal: Journal, record: Mapping[str, Any]) -> None:
-        extremes = {}
-        if record["version"] == 2:
-            self._check_samples(journal, record["samples"])
-        elif record["version"] > 2:
-            self._check_arguments(journal, record["arguments"])
-            self._check_weights(journal, record["weights"])
-            extremes = self._check_inputs(journal)
-        self._check_results(key, journal, extremes)
+    def check_plans(self, labels: Mapping[Name, Any]) -> None:
+        """Refuse labels that cannot be stored, and an earlier job with another plan."""
+        shared = plan_record(self._blocks, labels)
+        for name, journal in self._journals.items():
+            self._plans[name] = {**shared, "this output": repr(name)}
+            if name in labels and journal.path.suffix != ".npy":
+                check_storable(name, labels[name])
+            if journal.record is None:
+                continue
+            if steps := list(missing_arguments(journal.record, self._blocks)):
+                cause = "the job was begun with a setting that is not the default now"
+                raise _refusal(journal, cause, f"To go on as it began, give {' and '.join(steps)}")
+            if found := changes(journal.record, self._plans[name], self._blocks):
+                raise _refusal(journal, f"the plan differs: {'; '.join(found)}")
 
-    def _check_arguments(self, journal: Journal, then: Mapping[str, str]) -> None:
-        now = self._now["arguments"]
-        for name in (name for name in {**then, **now} if then.get(name) != now.get(name)):
-            if then.get(name) != _STATE:
-                raise _refusal(journal, f"the {name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
+    def open_journals(self, sizes: Sizes, labels: Mapping[Name, Any]) -> None:
+        """Refuse blocks that another job wrote. Then make each unfinished journal ready for blocks of these sizes."""
+        texts = {name: self._inspector.in_words(value) for name, value in self._arguments.items()}
+        arguments = {name: text if self._before.get(name, text) == text else _STATE for name, text in texts.items()}
+        now = {"block": list(sizes), "arguments": arguments, "weights": self._weights.checksums()}
+        everything, damaged = self._blocks.divided(sizes), {}
+        for name, journal in self._journals.items():
+            damaged[name] = journal.divide(list(map(self._blocks.targets[name].region, everything)))
+            if journal.record is not None and journal.usable():
+                self._check_same_job(name, journal, journal.record, now)
+        for name, journal in self._journals.items():
+            if damaged[name]:
+                logger.warning("%d blocks of %s were damaged, and will be done again.", damaged[name], journal.path)
+            if journal.is_finished:
+                continue
+            if journal.usable():
+                journal.go_on()
+            else:
+                journal.start({"plan": self._plans[name], **now}, self._blocks.targets[name], labels.get(name))
 
-    def _check_weights(self, journal: Journal, then: Sequence[str]) -> None:
-        if count := replaced_weights(then, self._now["weights"]):
+    def _check_same_job(self, name: Name, journal: Journal, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        extremes = []
+        if then["version"] == 2:
+            for title, _, leaf in named_leaves(self._blocks.job.data, self._blocks.cut_keys):
+                if title in then["samples"] and has_other_samples(self._blocks.job, leaf, then["samples"][title]):
+                    raise _refusal(journal, f"the {title} holds other values than before")
+        elif then["version"] > 2:
+            _check_arguments(journal, then["arguments"], now["arguments"])
+            if count := replaced_weights(then["weights"], now["weights"]):
+                total = len(then["weights"])
+                cause = f"the model has other weights than when the job began, in {count} of {total} tensors"
+                raise _refusal(journal, cause, "Load the same weights, and seed any layer that starts at random")
+            noted = then["block"], journal.reads()
+            if repr(noted) not in self._extremes:  # The outputs of one job have usually read the same pieces.
+                self._extremes[repr(noted)] = self._check_inputs(name, journal, *noted)
+            extremes = self._extremes[repr(noted)]
+        part = EarlierOutput(self._blocks, name, journal, now["block"], self._recomputed).changed_part(extremes)
+        if part is not None:
             raise _refusal(
                 journal,
-                f"the model has other weights than when the job began, in {count} of {len(then)} tensors",
-                "Load the same weights, and seed any layer that starts at random",
+                f"the cells {_index(self._blocks.targets[name].region(part))}, which are already written, come out "
+                "differently now, as with another model, finish or skip",
             )
 
-    def _check_inputs(self, journal: Journal) -> dict[str, list[tuple[int, ...]]]:
-        """Returns the cells at which each input has its extremes."""
-        found, reads = {}, journal.reads()
-        for name, _, leaf in named_leaves(self._blocks.data, self._blocks.boxed_keys):
-            notes = [read[name] for read in reads if name in read]
-            # The outputs of one job have mostly read the same.
-            extremes = next((seen for *read, seen in self._verified if read == [name, notes]), None)
-            if extremes is None:
-                if changed := self._inspector.changed_box(leaf, notes, extremes := Extremes()):
-                    raise _refusal(journal, f"the {name} holds other values than before, within {_index(changed)}")
-                self._verified.append((name, notes, extremes))
-            found[name] = extremes.cells
-        return found
+    def _check_inputs(self, name: Name, journal: Journal, sizes: Sizes, reads: Mapping[int, Any]) -> list[Cell]:
+        """Read the finished blocks' pieces again. Returns the cells at which each input is greatest and least."""
+        blocks, sums = self._blocks, self.sums
+        everything, best = blocks.divided(sizes), dict[tuple[int, Any], tuple[Any, int]]()
+        with contextlib.closing(blocks.pieces(blocks.needed_by([everything[number] for number in reads]))) as pieces:
+            for index, piece, _ in pieces:
+                for number, values in enumerate(sums.arrays_in(piece)):
+                    for extreme in (np.fmax, np.fmin) if values.size and values.dtype.kind in "biuf" else ():
+                        value, (earlier, _) = extreme.reduce(values, None), best.get((number, extreme), (np.nan, 0))
+                        if value == value and extreme(value, earlier) != earlier:
+                            best[number, extreme] = value, index
+        for number, noted in reads.items():
+            now = sums.of(blocks.block(everything[number]).indices)
+            for changed in (own for own in now if now[own] != noted.get(own)):
+                where = _index(blocks.targets[name].region(everything[number]))
+                raise _refusal(journal, f"the {changed} holds other values than before, for the result's cells {where}")
+        arrays = [(key, leaf) for _, key, leaf in named_leaves(blocks.job.data, sums.keys) if leaf is not None]
+        return [self._cell_with(*arrays[number], *found) for (number, _), found in best.items()]
 
-    def _check_samples(self, journal: Journal, samples: Mapping[str, Sequence[str]]) -> None:
-        for name, _, leaf in named_leaves(self._blocks.data, self._blocks.cut_keys):
-            if name in samples:
-                corners = [self._blocks.cell_in(leaf, place) for place in SAMPLE_PLACES]
-                with back_in(self._blocks.directory):
-                    if has_other_samples(leaf, corners, samples[name]):
-                        raise _refusal(journal, f"the {name} holds other values than before")
-
-    def _check_results(self, key: Key, journal: Journal, extremes: Mapping[str, Sequence[tuple[int, ...]]]) -> None:
-        written = Written(self._blocks, key, journal, self._everything)
-        parts = written.telling_parts(self._probed, extremes)
-        compute = functools.partial(self._computed, key, written, set())
-        if parts and (part := first_changed(parts, written.stored, compute)) is not None:
-            where = _index([[own.start, own.stop] for own in self._blocks.targets[key].region(part)])
-            raise _refusal(
-                journal,
-                f"the cells {where}, which are already written, come out differently now, as with another model, "
-                "finish or skip",
-            )
-
-    def _computed(self, key: Key, written: Written, asked: set[Owned], part: Owned) -> np.ndarray:
-        """The outputs share one run of each part. Asking again runs the model again."""
-        if part in asked or part not in self._results:
-            self._results[part] = self._blocks.compute(part, self._blocks.read(part)).values
-        asked.add(part)
-        return written.comparable(self._results[part][key])
+    def _cell_with(self, key: Any, array: Any, value: Any, index: int) -> Cell:
+        """The first cell of piece `index` that has this value."""
+        plan = self._blocks.job.cut_by[key].plan
+        piece = plan.piece(index)
+        window = tuple(part if at in piece.axes else slice(None) for at, part in enumerate(piece.window))
+        places: Any = np.argwhere(to_number(read(array, window)) == value) if len(array.shape) == len(window) else ()
+        return plan, {at: window[at].start + (int(places[0][at]) if len(places) else 0) for at in piece.axes}
 
 
-def _index(bounds: Bounds) -> str:
-    return "[" + ", ".join(f"{start}:{stop}" for start, stop in bounds) + "]"
+def _check_arguments(journal: Journal, then: Mapping[str, str], now: Mapping[str, str]) -> None:
+    for name in {**then, **now}:
+        if then.get(name) not in (now.get(name), _STATE):
+            raise _refusal(journal, f"the {name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
+
+
+def _index(region: Sequence[slice]) -> str:
+    return "[" + ", ".join(f"{part.start}:{part.stop}" for part in region) + "]"

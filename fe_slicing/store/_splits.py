@@ -1,61 +1,57 @@
 """Whether slicers can fill an output block by block, and along which axes it can be divided."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fe_slicing.config._arguments import Key
-from fe_slicing.engine._group import BatchReader
+import numpy as np
+
+from fe_slicing.config._arguments import KeyPath
+from fe_slicing.engine._job import Job
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._boxes import Boxes, tiling_of
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, plans_by_level
-from fe_slicing.merge._base import MergeContext, in_run
-from fe_slicing.merge._keyed import BlockNeeds, block_needs
+from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger, in_run
+from fe_slicing.merge._keyed import block_needs, leaf_merger
+from fe_slicing.slicer._hooks import STREAMING
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._plain import make_merger
 
-
-def caller(is_stored: bool) -> str:
-    """Who needs the blocks, for errors."""
-    return "store" if is_stored else "A call with memory"
+BOUNDED = "A call with memory"  # The `caller` in errors, beside "store" and "lazy".
 
 
-def _refusal(slicer: KeyedSlicer, is_stored: bool) -> SlicingError:
-    remedy = "Put any other slicer in an inner sliced(...), as the model."
-    if not is_stored:
-        remedy = f"{remedy} Or leave memory out." if slicer.cuts else "For any other unslicer, leave memory out."
-    elif slicer.takes_records:
-        remedy += " Boxes and points need no store: a plain call takes a lazy input too."
-    return SlicingError(
-        f"{caller(is_stored)} cannot use {slicer.name}: it computes each block of the output on its own, which works "
-        "for SlidingSlicer, HaloSlicer, AxisSlicer, ConcatSlicer, any slicer with a _plan whose merger sets "
-        "fills_block, and nestings of them, each with an input to cut; and beside those for InstanceUnslicer. "
-        f"{remedy}"
+class Unfit(SlicingError):
+    """The slicers cannot fill an output block by block."""
+
+
+def refusal(slicer: KeyedSlicer, caller: str) -> Unfit:
+    remedy = "Put it in an inner sliced(...), as the model." + " Or leave memory out." * (caller == BOUNDED)
+    if not slicer.can_cut:
+        remedy += " Or discard that output with DropUnslicer; a plain call with `memory` gives it, from any input."
+    return Unfit(
+        f"{caller} cannot use {slicer.name}: it hands the output on block by block, which works for SlidingSlicer, "
+        "HaloSlicer, AxisSlicer, ConcatSlicer, FlipSlicer, any slicer with a _plan whose merger sets fills_block, and "
+        f"nestings of them, each with an input to cut; and beside those for InstanceUnslicer. {remedy}"
     )
 
 
-def check_streaming(slicers: Sequence[KeyedSlicer], is_stored: bool) -> None:
-    """The plain hooks would need the whole input at once."""
-    for level in (
-        level for slicer in slicers if not (slicer.needs_places or slicer.drops) for level in slicer.flattened()
-    ):
-        if not level.cuts or not level.streams:
-            raise _refusal(level, is_stored)
+def check_streaming(slicers: Sequence[KeyedSlicer], caller: str) -> None:
+    """Refuse what is known not to work before any data is cut. The plain hooks would need the whole input at once."""
+    for level in (level for slicer in slicers for level in slicer.flattened):
+        if level.can_cut:
+            merges = level.merge_style == STREAMING or (level.merge_style is None and caller == BOUNDED)
+            works = bool(level.cuts) and level.cut_style == STREAMING and merges
+        else:
+            works = caller == BOUNDED or level.declared.drops or (level.needs_places and not level.takes_records)
+        if not works:
+            raise refusal(level, caller)
 
 
-def _unslicers_needs(
-    slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key], is_stored: bool
-) -> list[BlockNeeds]:
-    """What the slicers that only merge need of a block."""
-    found, plan = [], batch.readers[0].plan
-    for slicer in (slicer for slicer in slicers if slicer.needs_places and not slicer.cuts):
-        for key in slicer.merges or outputs:
-            context = in_run(MergeContext(key=key, count=len(plan), may_skip=bool(batch.skippers)), plan)
-            if slicer.takes_records or (needs := block_needs(make_merger(slicer, None, context))) is None:
-                raise _refusal(slicer, is_stored)
-            found.append(needs)
-    return found
+def new_merger(job: Job, slicer: KeyedSlicer, plan: Plan | None, path: KeyPath) -> Merger:
+    """What a slicer's `_merger` makes for one output array, so that it can be asked things. An unslicer has no plan."""
+    context = MergeContext(key=path[0], path=path[1:], count=len(job.plans[0]), may_skip=bool(job.skippers))
+    return leaf_merger(make_merger(slicer, plan, in_run(context, job.plans[0])))
 
 
 @dataclass(frozen=True)
@@ -80,71 +76,45 @@ class Level:
         return any(needs.overlaps for needs in self.needs)
 
 
-def _levels_for(
-    slicer: KeyedSlicer,
-    plan: Plan,
-    may_skip: bool,
-    outputs: Sequence[Key],
-    unslicers: Sequence[BlockNeeds],
-    is_stored: bool,
-) -> list[Level]:
-    levels = []
-    for own, plans in zip(slicer.cutters(), plans_by_level(plan), strict=True):
-        contexts = (MergeContext(key=key, count=len(plans[0]), may_skip=may_skip) for key in outputs)
-        found = [block_needs(make_merger(own, plans[0], context)) for context in contexts]
-        if None in found or own.takes_records:
-            raise _refusal(own, is_stored)
-        needs = list(filter(None, found))
-        if len(slicer.cutters()) > 1 and any(one.renumbers for one in needs):
-            raise SlicingError(
-                f"{caller(is_stored)} cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an "
-                "unslicer beside the nesting."
-            )
-        are_chunks = tiling_of(plans[0]).chunks is not None
-        needs += [one._replace(overlaps=not are_chunks) for one in unslicers]
-        levels.append(Level(own, plans, needs))
-    return levels
-
-
 @dataclass(frozen=True)
 class Split:
-    """A cut axis along which the output can be divided: axis `number` of the level at depth `level`."""
+    """A cut axis along which the output can be divided: axis `number` of the level at depth `level`.
+
+    Attributes:
+        overlaps: Whether a block also needs pieces that its neighbours own.
+        is_ordered: Whether pieces go along this axis without turning back, while the earlier splits stand still.
+    """
 
     level: int
     number: int
     axis: Any
     overlaps: bool
+    is_ordered: bool
 
-    def blocks(self, pieces: int) -> list[range]:
-        """The owned ranges. A last window that was moved far back owns no cells, and joins the block before."""
-        axis = self.axis
-        starts = [start for start in range(0, axis.count, pieces) if start * axis.step < axis.length]
-        return list(map(range, starts, [*starts[1:], axis.count]))
+    def blocks(self, pieces: int, first: int = 0) -> Iterator[range]:
+        """The ranges that blocks of this many pieces own. A last window that owns no cells joins the block before."""
+        owners = self.owners
+        for start in range(first, owners, pieces):
+            yield range(start, start + pieces if start + pieces < owners else self.axis.count)
+
+    @property
+    def owners(self) -> int:
+        """How many pieces own cells. A last window that was moved far back owns none."""
+        return int(min(self.axis.count, -(-self.axis.length // self.axis.step)))
 
     def needed(self, owned: range) -> range:
         return self.axis.needed(owned) if self.overlaps else owned
 
-    def extent(self, owned: range) -> int:
-        """How many input cells those pieces span."""
-        needed = self.needed(owned)
-        return self.axis.start(needed[-1]) + self.axis.size(needed[-1]) - self.axis.start(needed[0])
-
 
 def levels_and_splits(
-    slicers: Sequence[KeyedSlicer], batch: BatchReader, outputs: Sequence[Key], is_stored: bool
+    job: Job, owners: Mapping[KeyPath, KeyedSlicer], width: int, caller: str
 ) -> tuple[list[Level], list[Split]]:
-    """The first slicer's levels, and the splits of the batch."""
-    unslicers, may_skip = _unslicers_needs(slicers, batch, outputs, is_stored), bool(batch.skippers)
-    pairs = zip(batch.cutters, batch.plans, strict=True)
-    levels = [_levels_for(slicer, plan, may_skip, outputs, unslicers, is_stored) for slicer, plan in pairs]
-    return levels[0], _splits_of(batch, levels, caller(is_stored))
-
-
-def _splits_of(batch: BatchReader, levels: Sequence[Sequence[Level]], name: str) -> list[Split]:
-    """The splits that all the slicers of a batch share. `levels` has each slicer's."""
-    found = [list(_own_splits(slicer, own)) for slicer, own in zip(batch.cutters, levels, strict=True)]
-    if len(found) == 1:
-        return found[0]
+    """The first slicer's levels, and the splits that all slicers share. `owners` has the outputs that go in blocks."""
+    beside = [new_merger(job, owner, None, path) for path, owner in owners.items() if owner not in job.numbers]
+    levels = [_levels(job, number, owners, beside, width, caller) for number in range(len(job.cutters))]
+    found = [list(_splits(cutter, own)) if owners else [] for cutter, own in zip(job.cutters, levels, strict=True)]
+    if len(found) == 1 or not owners:
+        return levels[0], found[0]
     grids = [[grid_of(plan) for level in own for plan in level.plans] for own in levels]
     counts = {
         (*(level.tiling.counts for level in own), *((split.level, split.number) for split in splits))
@@ -152,25 +122,49 @@ def _splits_of(batch: BatchReader, levels: Sequence[Sequence[Level]], name: str)
         if all(map(all, grids))
     }
     if len(counts) != 1:
-        raise SlicingError(
-            f"{name} needs slicers that run side by side to cut the same grid of pieces. Use one slicer for all keys."
+        raise Unfit(
+            f"{caller} needs slicers that run side by side to cut the same grid of pieces. Use one slicer for all keys."
         )
     if len({tuple(split.needed(owned) for split in splits for owned in split.blocks(1)) for splits in found}) > 1:
-        raise SlicingError(f"{name} needs slicers that run side by side to overlap alike. Use one slicer for all keys.")
-    return found[0]
+        raise Unfit(f"{caller} needs slicers that run side by side to overlap alike. Use one slicer for all keys.")
+    return levels[0], found[0]
 
 
-def _own_splits(slicer: KeyedSlicer, levels: Sequence[Level]) -> Iterator[Split]:
+def _levels(
+    job: Job, number: int, owners: Mapping[KeyPath, KeyedSlicer], unslicers: Sequence[Merger], width: int, caller: str
+) -> list[Level]:
+    levels, cutters = [], job.cutters[number].cutters
+    paths = [path for path, owner in owners.items() if owner in job.numbers]
+    for own, plans in zip(cutters, plans_by_level(job.plans[number]), strict=True):
+        mergers = [new_merger(job, own, plans[0], path) for path in paths if own.merge_style]
+        if not all(merger.fills_block for merger in mergers):
+            raise refusal(own, caller)
+        if len(cutters) > 1 and any(merger.renumbers for merger in mergers):
+            raise Unfit(
+                f"{caller} cannot renumber the ids of {own.name} inside a NestedSlicer. Merge them with an unslicer "
+                "beside the nesting."
+            )
+        needs = [block_needs(merger, width) for merger in mergers]
+        needs += [block_needs(own, width)._replace(overlaps=tiling_of(plans[0]).chunks is None) for own in unslicers]
+        levels.append(Level(own, plans, needs))
+    return levels
+
+
+def _splits(slicer: KeyedSlicer, levels: Sequence[Level]) -> Iterator[Split]:
     """Inside chunks, an axis can be divided too, if every chunk is planned alike on it."""
-    is_free = [True] * len(levels[0].tiling.shape)
+    is_free, is_ordered = [True] * len(levels[0].tiling.shape), True
     for depth, level in enumerate(levels):
         tiling, grids = level.tiling, [grid_of(plan) for plan in level.plans]
         if depth and (level.slicer.cuts != slicer.cuts or (len(grids) > 1 and not all(grids))):
             return
         for number, (at, axis) in enumerate(tiling.axes.items()):
             is_alike = all(list(grid.axes.items())[number : number + 1] == [(at, axis)] for grid in grids if grid)
-            if is_free[at] and axis.count > 1 and is_alike:
-                yield Split(depth, number, axis, level.overlaps)
+            if not (is_free[at] and axis.count > 1 and is_alike):
+                is_ordered = is_ordered and axis.count == 1 and is_alike
+                continue
+            if isinstance(tiling, Boxes):  # A plugin's windows may come in any order.
+                is_ordered = is_ordered and bool((np.diff(tiling.starts[:, at] // axis.step) >= 0).all())
+            yield Split(depth, number, axis, level.overlaps, is_ordered)
         if tiling.chunks is None or level.overlaps or level.slicer.cuts != slicer.cuts:
             return
         is_free = [free and at not in tiling.axes for at, free in enumerate(is_free) if at not in tiling.dropped]

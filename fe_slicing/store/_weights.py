@@ -4,7 +4,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend._reachable import bound_values
 from fe_slicing.backend._weights import may_have_weights, opened_model, values_of
 from fe_slicing.sources._locations import is_dead_end, is_users, is_users_module
 from fe_slicing.store._checksums import checksum
@@ -35,14 +35,15 @@ class Weights:
         self._small_before = Counter(_checksums(filter(_is_small, _Search(roots).weights())))
 
     def checksums(self) -> list[str]:
-        """One for each tensor, after the model's first call, in which it may have built itself."""
+        """A checksum for each weight. Use it after the model's first call, in which a model may create its weights."""
         weights, before = _Search(self._roots).weights(), self._small_before
-        small, large = Counter(_checksums(filter(_is_small, weights))), itertools.filterfalse(_is_small, weights)
+        small = Counter(_checksums(filter(_is_small, weights)))
+        large = [weight for weight in weights if not _is_small(weight)]
         return sorted([*(small & before if before else small).elements(), *_checksums(large)])
 
 
 def replaced_weights(then: Sequence[str], now: Sequence[str]) -> int:
-    """How many tensors have given way to others. Finding more of them, or fewer, does not show another model."""
+    """How many tensors were replaced by others. Merely finding more tensors, or fewer, does not count."""
     return min((Counter(then) - Counter(now)).total(), (Counter(now) - Counter(then)).total())
 
 
@@ -51,7 +52,7 @@ def _is_small(weight: Any) -> bool:
 
 
 def _checksums(weights: Iterable[Any]) -> Iterator[str]:
-    """Of float32, so that a model that was widened to float64 is the same model."""
+    """float64 is summed as float32, so that a model that was widened to float64 is the same model."""
     for weight in weights:
         try:
             values = values_of(weight)
@@ -71,7 +72,7 @@ class _Search:
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._waiting = deque(roots if may_have_weights() else ())
-        self._seen: dict[int, Any] = {}  # Each is held, or its id could pass to another object.
+        self._seen: dict[int, Any] = {}  # Each object is kept alive, so that its id cannot be reused.
         self._names = {"__call__", "__wrapped__"}
         self._holders: list[tuple[Any, set[str]]] = []  # The user's objects, with the names tried on each.
 
@@ -89,7 +90,7 @@ class _Search:
         return list(found.values())
 
     def _follow_names(self) -> bool:
-        """Returns whether that led anywhere."""
+        """Queue the attributes of the user's objects that any code so far has named. Returns whether there were any."""
         for holder, tried in self._holders:
             self._waiting.extend(_attribute(holder, name) for name in sorted(self._names - tried))
             tried |= self._names
@@ -99,10 +100,8 @@ class _Search:
         kind = type(item)
         if kind is FunctionType:
             return self._parts_of_function(item)
-        if kind is MethodType:
-            return [item.__func__, item.__self__]
-        if issubclass(kind, functools.partial):
-            return [item.func, item.args, item.keywords]
+        if issubclass(kind, MethodType | functools.partial):
+            return bound_values(item)
         if issubclass(kind, property | staticmethod | classmethod):
             return [item.fget if issubclass(kind, property) else item.__func__]
         if issubclass(kind, dict | list | tuple):
@@ -119,8 +118,7 @@ class _Search:
         return list(_attributes(item))
 
     def _parts_of_function(self, function: Any) -> list[Any]:
-        parts = [function.__defaults__, function.__kwdefaults__, vars(function).get("__wrapped__")]
-        parts += [_contents(cell) for cell in function.__closure__ or ()]
+        parts = [*bound_values(function), vars(function).get("__wrapped__")]
         if is_users(function):
             for step in _instructions(function.__code__):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -140,13 +138,6 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has not been set yet.
-        return None
 
 
 def _attribute(item: Any, name: str) -> Any:

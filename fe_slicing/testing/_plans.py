@@ -10,30 +10,26 @@ from fe_slicing.backend._functions import to_number, to_tensor
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece, as_range, flipped_axes
 from fe_slicing.geometry._plan import Plan, has_own_piece, input_shape
-from fe_slicing.testing._rules import Broken
+from fe_slicing.testing._rules import Broken, abridged
 
 _FIRST_NUMBER = 4099.25  # No padding or arithmetic is likely to give this plus a whole number.
 MOST_CELLS = 4_000_000  # With more, float32 could not tell those numbers apart.
 
 
-def _located(plan: Plan) -> list[Piece]:
-    """The pieces; or none, if the plan refuses to say where they lie."""
+def _located(plan: Plan, indices: Iterable[int]) -> list[Piece]:
+    """The pieces; or an empty list, if the plan refuses to say where they lie."""
     try:
-        return [plan.piece(index) for index in range(len(plan))]
+        return [plan.piece(index) for index in indices]
     except SlicingError:
         return []
 
 
 def coverage(plan: Plan, indices: Iterable[int]) -> np.ndarray | None:
-    """Which cells of the input those pieces hold; or None, if the plan refuses to say."""
-    try:
-        windows = [plan.piece(index).window for index in indices]
-    except SlicingError:
-        return None
-    covered = np.zeros(input_shape(plan), bool)
-    for window in windows:
-        covered[window] = True
-    return covered
+    """Which cells of the input these pieces hold; or None, if the plan refuses to say."""
+    pieces, covered = _located(plan, indices), np.zeros(input_shape(plan), bool)
+    for piece in pieces:
+        covered[piece.window] = True
+    return covered if pieces else None
 
 
 def check_pieces(plan: Plan, backend: str) -> None:
@@ -41,15 +37,15 @@ def check_pieces(plan: Plan, backend: str) -> None:
     shape = input_shape(plan)
     cells = (np.arange(math.prod(shape)).reshape(shape) + _FIRST_NUMBER).astype("float32")
     tensor = to_tensor(cells.copy(), backend)
-    for index, piece in enumerate(_located(plan)):
+    for index, piece in enumerate(_located(plan, range(len(plan)))):
         _check_fields(plan, index, piece, cells)
         try:
             cut = to_number(plan.cut(tensor, index))
-            is_marked = _is_marked(cut, cells)
-        except Exception:  # It is for other dtypes. The other rules try it on the example.
+            numbers = cut.astype(float) - _FIRST_NUMBER
+        except Exception:  # The plan may need another dtype. The other rules try it on the example.
             continue
-        if not is_marked:  # It changes the values, so they say nothing of their places.
-            continue
+        if not ((numbers % 1 == 0) & (numbers >= 0) & (numbers < cells.size)).any():
+            continue  # `cut` changes the values, so they no longer show where they came from.
         if not np.isin(cells[piece.window], cut).all():
             raise Broken(f"piece {index} is said to hold the cells {piece.window}, but `cut` gives others")
         if _lies_at_origin(piece, cut, cells):
@@ -65,12 +61,6 @@ def check_pieces(plan: Plan, backend: str) -> None:
                 "`origin` would be wrong. Override `piece` to say where it lies, or to raise SlicingError if a Piece "
                 "cannot"
             )
-
-
-def _is_marked(cut: np.ndarray, cells: np.ndarray) -> bool:
-    """Whether it holds the number of any cell."""
-    numbers = cut.astype(float) - _FIRST_NUMBER
-    return bool(((numbers % 1 == 0) & (numbers >= 0) & (numbers < cells.size)).any())
 
 
 def _is_padded_before(piece: Piece, cut: np.ndarray, cells: np.ndarray) -> bool:
@@ -114,12 +104,12 @@ def _lies_at_origin(piece: Piece, cut: np.ndarray, cells: np.ndarray) -> bool:
 
 
 def check_weights(plan: Plan, by_size: bool) -> None:
-    pieces = _located(plan)
+    pieces = _located(plan, range(len(plan)))
     if not pieces and type(plan).weight is Plan.weight:
         return
     weights = np.array([float(plan.weight(index)) for index in range(len(plan))])
     if not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
-        raise Broken(f"weights must be finite, 0 or more, and not all 0, but are {_some(weights)}")
+        raise Broken(f"weights must be finite, 0 or more, and not all 0, but are {abridged(weights)}")
     covered = np.zeros(input_shape(plan), int)
     for piece in pieces:
         covered[piece.window] += 1
@@ -127,10 +117,6 @@ def check_weights(plan: Plan, by_size: bool) -> None:
         sizes = np.array([covered[piece.window].size for piece in pieces])
         if not np.allclose(weights / weights.sum(), sizes / sizes.sum()):
             raise Broken(
-                f"its windows have {_some(sizes)} cells, but weigh {_some(weights)}, so a mean of their means is not "
-                "the whole mean. If that is meant, pass weights_by_size=False"
+                f"its windows have {abridged(sizes)} cells, but weigh {abridged(weights)}, so a mean of their means is "
+                "not the whole mean. If that is meant, pass weights_by_size=False"
             )
-
-
-def _some(values: np.ndarray) -> str:
-    return np.array2string(values, threshold=8, separator=", ")

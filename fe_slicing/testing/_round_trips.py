@@ -33,7 +33,7 @@ def check_other_lengths(trial: Trial) -> None:
     for shorter in _shorter(trial.example, trial.cut()):
         try:
             result = trial.round_trip(cut := trial.cut(array=shorter))
-        except Exception:  # It may refuse a length.
+        except Exception:  # A slicer may refuse a length.
             continue
         if cut.plan is not None and grid_of(cut.plan) is not None and not np.all(coverage(cut.plan, cut.indices)):
             continue  # Built-in windows leave cells out only when asked to.
@@ -61,7 +61,7 @@ def check_results(trial: Trial) -> None:
         """The example's lowest value becomes its highest, and so on."""
         return np.asarray(values[::-1][np.searchsorted(values, array).clip(0, len(values) - 1)])
 
-    is_unique = (counts[places] == 1).reshape(example.shape)  # A repeated value may be a background that it leaves out.
+    is_unique = (counts[places] == 1).reshape(example.shape)  # A repeated value may be a background that is left out.
     with case("for results that differ from the pieces"):
         compare(trial.round_trip(cut._replace(pieces=list(map(mirrored, cut.pieces)))), mirrored(example), is_unique)
     if example.dtype.kind == "f":
@@ -86,7 +86,7 @@ def _check_integer_input(trial: Trial, cut: Cut) -> None:
     try:
         of_integers = trial.cut(array=rounded(trial.example))
         result = to_number(trial.merged(of_integers, trial.results(cut, marks=False)))
-    except Exception:  # It may refuse integers.
+    except Exception:  # A slicer may refuse integers.
         return
     pairs = zip(of_integers.pieces, map(rounded, cut.pieces), strict=False)
     if of_integers.indices == cut.indices and all(a.dtype == b.dtype and np.array_equal(a, b) for a, b in pairs):

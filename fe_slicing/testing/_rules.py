@@ -42,6 +42,10 @@ def case(description: str) -> Iterator[None]:
         raise Broken(f"{description}, it raised {error!r}") from error
 
 
+def abridged(values: Any) -> str:
+    return np.array2string(np.array(values), threshold=8, separator=", ")
+
+
 def as_array(result: Any) -> np.ndarray:
     """A copy of a merger's result in NumPy. The leaves of a nest are laid end to end."""
     if not nest.is_nest(result):
@@ -55,10 +59,6 @@ def agreement(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
         return np.asarray(actual == expected)
     tolerance = 1e-2 if expected.itemsize == 2 and expected.dtype.kind not in "iu" else 1e-5
     return np.isclose(actual.astype(complex), expected.astype(complex), tolerance, tolerance, equal_nan=True)
-
-
-def agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    return actual.shape == expected.shape and bool(agreement(actual, expected).all())
 
 
 def compare(actual: np.ndarray, expected: np.ndarray, where: np.ndarray | None = None) -> None:

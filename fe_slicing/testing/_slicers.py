@@ -3,7 +3,7 @@
 import contextlib
 import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,14 @@ import numpy as np
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.config._arguments import Key, listed
 from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError, collecting_warnings
-from fe_slicing.slicer import _plain as plain
+from fe_slicing.slicer import _hooks as hooks
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import for_one_key
-from fe_slicing.testing._blocks import check_own_blocks
-from fe_slicing.testing._feeds import in_groups, one_by_one
+from fe_slicing.testing._blocks import check_blocks
 from fe_slicing.testing._plans import MOST_CELLS, check_pieces, check_weights
 from fe_slicing.testing._round_trips import check_nesting, check_other_lengths, check_results
 from fe_slicing.testing._rules import Broken, as_array, compare, compare_all, rule
@@ -31,8 +31,7 @@ from fe_slicing.testing._state import (
     check_several_outputs,
     check_unchanged,
 )
-from fe_slicing.testing._trial import Trial
-from fe_slicing.testing._unslicers import check_unslicer_blocks
+from fe_slicing.testing._trial import Trial, in_groups, one_by_one
 
 _MOST_PIECES = 10_000
 _MOST_CELLS_IN_PIECES = 100_000_000
@@ -93,10 +92,11 @@ def check_slicer(
         raise TypeError(f"batch must be a dict of the other keys that the plan reads, but got {describe(batch)}.")
     example = _checked_example(example)
     trials = [Trial(slicer, example, batch or {}, name) for name in names]
-    with _unobtrusively():
+    # The made-up cases must not warn the caller, nor move the random state.
+    with collecting_warnings(), np.errstate(all="ignore"), keeping_random_state():
         with rule(slicer, "pickling", names[0]):
             trials[0].fresh()
-        if plain.cut_style(slicer) == plain.STREAMING:
+        if hooks.cut_style(slicer) == hooks.STREAMING:
             _check_plan(trials[0], weights_by_size)
         round_trip = round_trip and trials[0].cuts and trials[0].merges
         outcomes = [_check_in_one_framework(trial, round_trip) for trial in trials]
@@ -115,19 +115,8 @@ def _checked_example(example: Any) -> np.ndarray:
     return np.asarray(to_number(array))
 
 
-@contextlib.contextmanager
-def _unobtrusively() -> Iterator[None]:
-    """The made-up cases must not warn the caller, nor move the random state."""
-    state = np.random.get_state()
-    try:
-        with collecting_warnings(), np.errstate(all="ignore"):
-            yield
-    finally:
-        np.random.set_state(state)
-
-
 def _first_rule(trial: Trial) -> contextlib.AbstractContextManager[None]:
-    """The rule that is broken if it cannot cut and merge at all."""
+    """The rule to blame if the slicer cannot cut and merge at all."""
     return rule(trial.slicer, "round trip" if trial.backend == "np" else "backends agree", trial.backend)
 
 
@@ -144,7 +133,7 @@ def _check_plan(trial: Trial, weights_by_size: bool) -> None:
         )
     plan = trial.reader(slicer, batch).plan
     for level, its_plan in for_one_key(slicer, trial.key).with_plans(plan):
-        if plain.cut_style(level.slicer) == plain.STREAMING:
+        if hooks.cut_style(level.slicer) == hooks.STREAMING:
             with rule(level.slicer, "pieces", trial.backend):
                 check_pieces(its_plan, trial.backend)
             with rule(level.slicer, "weights", trial.backend):
@@ -162,7 +151,7 @@ def _check_in_one_framework(trial: Trial, round_trip: bool) -> list[np.ndarray]:
                 raise Broken(f"it returned a {type(merged).__name__}")
             outcome.append(as_array(merged))
     with named("unchanged inputs"):
-        check_unchanged(trial, trial.fresh())
+        check_unchanged(trial)
     if round_trip:
         with named("round trip"):
             compare(trial.round_trip(trial.cut()), trial.example)
@@ -172,11 +161,11 @@ def _check_in_one_framework(trial: Trial, round_trip: bool) -> list[np.ndarray]:
         check_reuse(trial, used, outcome)
     if trial.merges:
         with named("groups"):
-            for feed in (in_groups(3, stacks=False), in_groups(3, stacks=True)):
-                compare_all(trial.outcome(trial.cut(), feed=feed), outcome)
+            for stacks in (False, True):
+                compare_all(trial.outcome(trial.cut(), feed=partial(in_groups, size=3, stacks=stacks)), outcome)
         with named("borrowing"):
-            for feed in (one_by_one(overwrites=True), in_groups(2, stacks=True, overwrites=True)):
-                compare_all(trial.outcome(trial.cut(), feed=feed), outcome)
+            for feed in (one_by_one, partial(in_groups, size=2, stacks=True)):
+                compare_all(trial.outcome(trial.cut(), feed=partial(feed, overwrites=True)), outcome)
     with named("hooks agree"):
         check_hooks(trial, outcome)
     with named("pickling"):
@@ -199,6 +188,5 @@ def _check_other_cases(trial: Trial, round_trip: bool) -> None:
             check_results(trial)
     with named("skipping"):
         check_skipping(trial, round_trip)
-    if trial.backend == "np" and trial.example.dtype.kind not in "OSU":
-        with named("blocks"):
-            (check_own_blocks if trial.cuts else check_unslicer_blocks)(trial)
+    with named("blocks"):
+        check_blocks(trial)

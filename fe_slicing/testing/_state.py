@@ -5,23 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend._agreement import unequal
 from fe_slicing.backend._functions import to_number
+from fe_slicing.slicer import _hooks as hooks
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.testing._rules import Broken, as_array, case, compare, compare_all
 from fe_slicing.testing._trial import READING, Cut, Trial
 
 
-def check_unchanged(trial: Trial, used: Slicer) -> None:
-    cut = trial.cut(used)
+def check_unchanged(trial: Trial) -> None:
+    cut = trial.cut()
     if trial.merges:
         trial.merged(cut, values := trial.results(cut))
         if not all(map(_same, values, trial.results(cut))):
             raise Broken("its merger sets `borrows`, and changed the model's results in place")
     if not _same(cut.batch, trial.tensor(trial.example)):
         raise Broken("it changed the batch in place")
-    if plain.merge_style(used) == plain.PLAIN:  # The engine gave it copies, but a caller by hand would not.
-        slicer, values = copy.deepcopy(used), trial.results(cut)
+    if hooks.merge_style(cut.slicer) == hooks.PLAIN:  # The engine gave it copies, but a caller by hand would not.
+        slicer, values = copy.deepcopy(cut.slicer), trial.results(cut)
         with plain.cutting_from(slicer, trial.batch_of(cut.batch), READING):
             if trial.cuts:
                 slicer.slice_batches((cut.batch,))
@@ -31,8 +33,7 @@ def check_unchanged(trial: Trial, used: Slicer) -> None:
 
 
 def _same(a: Any, b: Any) -> bool:
-    a, b = to_number(a), to_number(b)
-    return bool(np.all((a == b) | ((a != a) & (b != b))))
+    return not unequal(to_number(a), to_number(b)).any()
 
 
 def _other_values(array: np.ndarray) -> np.ndarray:
@@ -47,7 +48,7 @@ def check_reuse(trial: Trial, used: Slicer, expected: list[np.ndarray]) -> None:
     for other in (_other_values(trial.example), *longer):
         try:
             from_fresh = trial.outcome(trial.cut(array=other))
-        except Exception:  # It may refuse a batch, so long as it does so from the start.
+        except Exception:  # A slicer may refuse a batch, so long as a fresh one does.
             continue
         compare_all(trial.outcome(trial.cut(used, other)), from_fresh)
         if earlier is not None:
@@ -64,7 +65,7 @@ def check_reuse(trial: Trial, used: Slicer, expected: list[np.ndarray]) -> None:
 def check_cutting_again(trial: Trial) -> None:
     """One plan cuts every key, and `store` cuts some pieces twice and out of order."""
     cut, other = trial.cut(), _other_values(trial.example)
-    if cut.plan is None or trial.has_levels or plain.cut_style(trial.slicer) != plain.STREAMING:
+    if cut.plan is None or trial.has_levels or hooks.cut_style(trial.slicer) != hooks.STREAMING:
         return
     unused = trial.reader(trial.fresh(), cut.batch).plan
     array = trial.tensor(other)
@@ -85,7 +86,7 @@ def check_several_outputs(trial: Trial) -> None:
         cut = trial.cut()
         try:
             expected.append(as_array(trial.merged(cut, outputs(cut)[number])))
-        except Exception:  # It takes only results that look like its pieces.
+        except Exception:  # The merger may take only results that look like its pieces.
             return
     cut = trial.cut()
     mergers = [trial.merger(cut), trial.merger(cut)]
@@ -98,7 +99,7 @@ def check_several_outputs(trial: Trial) -> None:
 def check_hooks(trial: Trial, expected: list[np.ndarray]) -> None:
     """The engine prefers the streaming hooks, and calls by hand go to the plain ones."""
     slicer = trial.fresh()
-    if plain.merge_style(slicer) == plain.PLAIN or plain.cut_style(slicer) not in (None, plain.STREAMING):
+    if hooks.merge_style(slicer) == hooks.PLAIN or hooks.cut_style(slicer) not in (None, hooks.STREAMING):
         return  # Then the engine itself goes through the plain hooks.
     if not trial.cuts and type(slicer)._unslice_batch is Slicer._unslice_batch:
         return  # It has one hook only, which may need to know where pieces lie.

@@ -1,26 +1,62 @@
 """Cutting and merging one array as the engine does, with each step under the checker's control."""
 
 import copy
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._functions import to_number, to_tensor
+from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import find
+from fe_slicing.backend._rows import join
 from fe_slicing.config._arguments import Key
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.geometry._plan import Plan, for_shape
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 from fe_slicing.merge._base import MergeContext, Merger, in_run, inside
+from fe_slicing.slicer import _hooks as hooks
 from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import for_one_key
-from fe_slicing.testing._feeds import Feed, one_by_one
 from fe_slicing.testing._rules import as_array
 
-READING = ReadOptions(gradients=False, skips=False, directory=None, seed=lambda: (0,))  # A random plan then repeats.
-_ONE_BY_ONE = one_by_one()
+READING = ReadOptions(gradients=False, skips=False, seed=lambda: (0,))  # A random plan then repeats.
+Feed = Callable[[Merger, Sequence[int], Sequence[Any]], None]  # A way in which the engine hands results to a merger.
+
+
+def one_by_one(merger: Merger, indices: Sequence[int], values: Sequence[Any], overwrites: bool = False) -> None:
+    """With `overwrites`, each value is then wiped, as by a model that reuses its output buffer."""
+    for index, value in zip(indices, values, strict=True):
+        merger.add(index, value)
+        if overwrites:
+            _wipe(value)
+
+
+def in_groups(
+    merger: Merger, indices: Sequence[int], values: Sequence[Any], size: int, stacks: bool, overwrites: bool = False
+) -> None:
+    """Up to `size` results of one shape at a time, stacked or concatenated."""
+    runs = itertools.groupby(range(len(values)), lambda position: (position // size, shape_of(values[position])))
+    for (_, shape), run in runs:
+        own, alike = zip(*((indices[position], values[position]) for position in run), strict=True)
+        if find(alike[0]) is None:
+            one_by_one(merger, own, alike, overwrites)
+            continue
+        rows = None if stacks or not shape else shape[0]
+        merger.add_group(own, joined := join(alike, 0, rows is None), rows)
+        if overwrites:
+            _wipe(joined)
+
+
+def _wipe(value: Any) -> None:
+    if isinstance(value, np.ndarray):
+        value[...] = np.zeros((), value.dtype)
+    elif isinstance(find(value), InPlaceBackend) and shape_of(value):
+        value[...] = 0
 
 
 class _Variants(Plan):
@@ -37,10 +73,10 @@ class Cut(NamedTuple):
     """One array, cut.
 
     Attributes:
-        slicer: The copy that cut it, and so the one to merge it.
+        slicer: The copy of the slicer that cut the array. The same copy must merge it.
         batch: The array, in the trial's framework.
         plan: None for a slicer that only merges.
-        indices: The pieces that its masks keep.
+        indices: The pieces that the slicer's masks keep.
         pieces: Those pieces, as NumPy.
     """
 
@@ -49,10 +85,6 @@ class Cut(NamedTuple):
     plan: Plan | None
     indices: list[int]
     pieces: list[np.ndarray]
-
-    def only(self, indices: Sequence[int]) -> "Cut":
-        pieces = dict(zip(self.indices, self.pieces, strict=True))
-        return self._replace(indices=list(indices), pieces=[pieces[index] for index in indices])
 
 
 @dataclass(frozen=True)
@@ -70,18 +102,17 @@ class Trial:
 
     @property
     def cuts(self) -> bool:
-        return plain.cut_style(self.slicer) is not None
+        return hooks.cut_style(self.slicer) is not None
 
     @property
     def merges(self) -> bool:
-        return plain.merge_style(self.slicer) is not None
+        return hooks.merge_style(self.slicer) is not None
 
     @property
     def streams(self) -> bool:
-        """Whether it uses only the streaming hooks, at every level."""
-        levels = [level.slicer for level in for_one_key(self.slicer, self.key).flattened()]
-        styles = {style(level) for level in levels for style in (plain.cut_style, plain.merge_style)}
-        return styles <= {None, plain.STREAMING}
+        """Whether the slicer uses only the streaming hooks, at every level."""
+        levels = for_one_key(self.slicer, self.key).flattened
+        return all({level.cut_style, level.merge_style} <= {None, hooks.STREAMING} for level in levels)
 
     @property
     def has_levels(self) -> bool:
@@ -118,13 +149,13 @@ class Trial:
         return [self.tensor(np.asarray(piece + piece.dtype.type(index % 3))) for index, piece in pairs]
 
     def merger(self, cut: Cut, is_nested: bool = False, **options: Any) -> Merger:
-        """`options` are those of its MergeContext."""
+        """`options` go to the MergeContext."""
         first_plan = cut.plan or for_shape(_Variants(), tuple(cut.batch.shape))
         context = in_run(MergeContext(key=self.key, count=len(first_plan), **options), first_plan)
         context = inside(context, _moved) if is_nested else context
         return plain.make_merger(for_one_key(cut.slicer, self.key), cut.plan, context)
 
-    def merged(self, cut: Cut, values: Sequence[Any], feed: Feed = _ONE_BY_ONE, **options: Any) -> Any:
+    def merged(self, cut: Cut, values: Sequence[Any], feed: Feed = one_by_one, **options: Any) -> Any:
         feed(merger := self.merger(cut, **options), cut.indices, values)
         return merger.result()
 

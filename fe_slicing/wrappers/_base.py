@@ -15,11 +15,11 @@ class ResultAxis:
     """Where one axis of a result lies in the input. Positions count input cells, whose centres are at 0, 1, 2...
 
     Attributes:
-        length: Its cells.
+        length: Its number of cells.
         source: The axis of the input that it stands for, or None.
         start: The centre of its first cell. It is None, as `step` is, if the cells are uneven or their places unknown.
         step: The distance from one cell's centre to the next.
-        is_unchanged: Whether its cells are just those of the input.
+        is_unchanged: Whether its cells are exactly the input's cells.
         centres: The centre of each cell, or None if that is unknown, as where the model has changed the channels.
 
     Example:
@@ -36,20 +36,16 @@ class ResultAxis:
 
     @property
     def centres(self) -> np.ndarray | None:
-        return (
-            self._centres
-            if self.start is None or self.step is None
-            else self.start + self.step * np.arange(self.length)
-        )
+        if self.start is None or self.step is None:
+            return self._centres
+        return self.start + self.step * np.arange(self.length)
 
 
 def axis_through(source: int, centres: np.ndarray, step: float) -> ResultAxis:
-    """The axis with these centres. They may be `step` apart."""
-    if (np.diff(centres) == step).all():
-        return ResultAxis(len(centres), source, float(centres[0]), step)
-    if len(gaps := np.unique(np.diff(centres))) == 1:
-        return ResultAxis(len(centres), source, float(centres[0]), float(gaps[0]))
-    return ResultAxis(len(centres), source, _centres=centres)
+    """The axis whose cells have these centres. `step` is the expected spacing, which a single cell cannot show."""
+    if len(gaps := np.unique(np.diff(centres))) > 1:
+        return ResultAxis(len(centres), source, _centres=centres)
+    return ResultAxis(len(centres), source, float(centres[0]), float(gaps[0]) if len(gaps) else step)
 
 
 class Wrapper(ABC):
@@ -70,8 +66,8 @@ class Wrapper(ABC):
         8000.0
     """
 
-    _fe_needs_names = False  # Whether it is left alone under windows that go by position.
-    _fe_is_picture = False  # Whether it is cut beside other arguments only if a key names it.
+    _fe_needs_names = False  # Whether its arrays are unwrapped only for windows that are given by name.
+    _fe_is_picture = False  # Whether, beside other arrays, its arrays are cut only if `slice` names them.
 
     @abstractmethod
     def owns(self, x: Any) -> bool:
@@ -110,10 +106,6 @@ class Wrapper(ABC):
 
 def rewrapped(wrapper: Wrapper, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
     return wrapper._fe_marked(wrapper.wrap(result, like, axes), like, inputs, axes)
-
-
-def checked(wrapper: Wrapper, x: Any) -> Any:
-    return wrapper._fe_checked(x)
 
 
 def is_picture(wrapper: Wrapper | None) -> bool:

@@ -45,6 +45,17 @@ def taken(part: Any, name: Hashable, order: np.ndarray) -> Any:
     return part.iloc[index] if is_series(part) else part.isel({name: index})
 
 
+def ordered(own: Dims, dims: Dims) -> Dims:
+    """Reorder the names that `own` shares with `dims` to follow `dims`. The other names keep their places."""
+    shared = (name for name in dims if name in own)
+    return tuple(next(shared) if name in dims else name for name in own)
+
+
+def transposed(part: Any, order: Dims) -> Any:
+    wrapper = wrapper_of(part)
+    return part if wrapper is None or order == axes_of(part) else wrapper.transpose(part, order)
+
+
 def in_order_of(part: Any, first: Any) -> Any:
     """`part`, reordered along each axis on which it has the labels of `first` in another order."""
     for name in axes_of(part) or ():
@@ -59,7 +70,7 @@ def in_order_of(part: Any, first: Any) -> Any:
 
 
 def positions_of(wanted: Any, among: Any) -> np.ndarray | None:
-    """Where each wanted label is among the others; or None unless each is there once."""
+    """The position in `among` of each wanted label; or None if a label is missing or repeated."""
     if not among.is_unique or not wanted.is_unique or among.nlevels != wanted.nlevels:
         return None
     order = among.get_indexer(wanted)
@@ -97,7 +108,7 @@ def run_opposite_ways(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def span_one_extent(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """For labels at any two resolutions. At each end, their outer edges must be less than a coarse cell apart."""
+    """Whether labels at two resolutions cover one extent: at each end, their edges are within a coarse cell."""
     edges = [own[[0, -1]] + (own[[0, -1]] - own[[1, -2]]) / 2 for own in (ours, theirs)]
     fine, coarse = sorted(np.abs(np.diff(own)).max() for own in (ours, theirs))
     return bool(np.abs(edges[0] - edges[1]).max() <= coarse - fine * 0.499)

@@ -90,9 +90,8 @@ def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, Result
                 for name, own in centres.items()
                 if name in x.dims
             }
-            is_nan = (
-                x.variable[{name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}].compute().isnull()
-            )
+            box = {name: slice(at.min(), at.max() + 1) for name, at in nearest.items()}
+            is_nan = x.variable[box].compute().isnull()
             if is_nan.any():
                 bands = [name for name in x.dims if name not in nearest]
                 is_nan = is_nan.any(bands) if _declares_nan(x) else is_nan.all(bands)

@@ -10,11 +10,11 @@ from fe_slicing import nest
 from fe_slicing.backend._places import is_tensor_like, read
 from fe_slicing.wrappers._base import Wrapper
 
-_OF_NO_ARRAY = ("dtype", "columns", "dataobj")  # The last two mark tables, and nibabel's images.
+_NOT_A_PROXY = ("dtype", "columns", "dataobj")  # The last two mark tables, and nibabel's images.
 
 
 class Typed:
-    """Such an array, with the dtype of its first cell."""
+    """Gives such an array a dtype, which is read from its first cell."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.shape = array, tuple(map(int, array.shape))
@@ -37,7 +37,7 @@ class ProxyWrapper(Wrapper):
     def owns(self, x: Any) -> bool:
         if not hasattr(type(x), "__getitem__") or isinstance(x, Mapping) or nest.is_nest(x) or is_tensor_like(x):
             return False
-        return not any(hasattr(x, name) for name in _OF_NO_ARRAY) and isinstance(getattr(x, "shape", 0), tuple | list)
+        return not any(hasattr(x, name) for name in _NOT_A_PROXY) and isinstance(getattr(x, "shape", 0), tuple | list)
 
     def unwrap(self, x: Any) -> Any:
         return Typed(x)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._places import is_tensor_like, shape_of
-from fe_slicing.wrappers._base import Wrapper, is_picture
+from fe_slicing.wrappers._base import Wrapper, applies, is_picture
 from fe_slicing.wrappers._proxies import PROXIES
 
 _BUILT_IN = {"monai": "_monai", "xarray": "_xarray", "PIL": "_pillow"}
@@ -48,7 +48,7 @@ def wrapper_of(x: Any) -> Wrapper | None:
 
 
 def parts_of(value: Any) -> list[Any]:
-    """The leaves of a nest, where a wrapped array is one even if it is a container."""
+    """The leaves of a nest, where a wrapped array counts as a leaf even if it is a container."""
     if wrapper_of(value) is not None or not nest.is_nest(value):
         return [value]
     try:
@@ -58,7 +58,7 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def arrays_among(arguments: Mapping[Any, Any]) -> list[Any]:
-    """The arguments that a slicer with no keys cuts. A picture beside an array may be a style, to be passed whole."""
+    """The arguments that a slicer with no keys cuts. A PIL image is cut only if there is no other array."""
 
     def is_array(part: Any) -> bool:
         if is_tensor_like(part) or wrapper_of(part) is PROXIES:
@@ -69,10 +69,19 @@ def arrays_among(arguments: Mapping[Any, Any]) -> list[Any]:
     return arrays or [key for key, value in arguments.items() if any(map(is_picture, map(wrapper_of, parts_of(value))))]
 
 
-def map_wrapped(fn: Callable[[Wrapper, Any], Any], value: Any) -> Any:
-    """A nest with `fn` of each wrapped array in it. One that has none is returned as it is."""
-    if (wrapper := wrapper_of(value)) is not None:
-        return fn(wrapper, value)
-    if not any(map(wrapper_of, parts_of(value))):
+def bare(by_name: bool, x: Any) -> Any:
+    """A wrapped array as it is to be cut: checked, and unwrapped if its wrapper applies."""
+    wrapper: Any = wrapper_of(x)
+    x = wrapper._fe_checked(x)
+    return wrapper.unwrap(x) if applies(wrapper, by_name) else x
+
+
+def map_parts(fn: Callable[[Any], Any], value: Any, is_chosen: Callable[[Any], Any] = wrapper_of) -> Any:
+    """Apply `fn` to the chosen parts of a nest, by default the wrapped arrays. A nest with none is not rebuilt."""
+    parts = parts_of(value)
+    if not any(map(is_chosen, parts)):
         return value
-    return nest.rebuilder(value)({name: map_wrapped(fn, child) for name, child in nest.children(value).items()})
+    if parts[0] is value:
+        return fn(value)
+    children = nest.children(value)
+    return nest.rebuilder(value)({name: map_parts(fn, child, is_chosen) for name, child in children.items()})

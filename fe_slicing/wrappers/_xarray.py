@@ -17,15 +17,15 @@ from fe_slicing.wrappers._base import ResultAxis, Wrapper
 
 Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
 # These describe the input's values, which the model has replaced: a result's 0 is no longer "no data".
-_OF_VALUES = re.compile(
+_VALUE_ATTRS = re.compile(
     r"_FillValue|missing_value|fill_value|nodata(vals)?|_Unsigned|scales|offsets|valid_(range|min|max)|actual_range|flag_\w+|STATISTICS_\w+"
 )
 # These say what was measured. Nothing shows whether the model's output is still that quantity.
-_OF_QUANTITY = re.compile(
+_QUANTITY_ATTRS = re.compile(
     r"units?|units_metadata|standard_name|long_name|cell_methods|GRIB_(units|name|shortName|cfName|cfVarName|paramId)",
     re.IGNORECASE,
 )
-_OF_CELLS = {"transform", "res", "resolution", "step", "spacing", "bounds", "actual_range", "gcps", "rpcs"}
+_GRID_ATTRS = {"transform", "res", "resolution", "step", "spacing", "bounds", "actual_range", "gcps", "rpcs"}
 _NEUTRAL = {"scale_factor": 1, "add_offset": 0}
 _MAP_AXES = {
     "X": ("x", "longitude", "lon", "projection_x_coordinate"),
@@ -40,7 +40,7 @@ class XarrayWrapper(Wrapper):
         return isinstance(x, sys.modules["xarray"].DataArray | sys.modules["xarray"].Dataset)
 
     def unwrap(self, x: Any) -> Any:
-        """`data` would read a file whole."""
+        """An array that is still in its file is cut through its variable, since `data` would read it whole."""
         return x.data if x._in_memory or x.chunks else x.variable
 
     def axis_names(self, x: Any) -> Sequence[Hashable]:
@@ -75,25 +75,22 @@ class XarrayWrapper(Wrapper):
         return result
 
 
-def _is_resampled(axes: Axes) -> bool:
-    return any(not axis.is_unchanged and axis.centres is not None for axis in axes.values())
-
-
 def _attributes(like: Any, axes: Axes) -> dict[Any, Any]:
     changed = [length for name, length in like.sizes.items() if name not in axes or not axes[name].is_unchanged]
-    is_moved = _is_resampled(axes) or any(name not in axes or not axes[name].is_unchanged for name in _map_dims(like))
+    is_resampled = any(not axis.is_unchanged and axis.centres is not None for axis in axes.values())
+    is_moved = is_resampled or any(name not in axes or not axes[name].is_unchanged for name in _map_dims(like))
 
     def holds(name: Any, value: Any) -> bool:
         if name in _NEUTRAL:
             return np.array_equal(value, _NEUTRAL[name])
-        if name in _OF_CELLS - {"actual_range"}:
+        if name in _GRID_ATTRS - {"actual_range"}:
             return not is_moved
-        if _OF_VALUES.fullmatch(str(name)):
+        if _VALUE_ATTRS.fullmatch(str(name)):
             return False
         is_list = isinstance(value, tuple | list)
         if is_list and len(value) in changed:  # It has an entry for each band, and the bands have changed.
             return False
-        return (is_list and name == "long_name") or not _OF_QUANTITY.fullmatch(str(name))  # rioxarray's band names.
+        return (is_list and name == "long_name") or not _QUANTITY_ATTRS.fullmatch(str(name))  # rioxarray's band names.
 
     return {name: copy.deepcopy(value) for name, value in like.attrs.items() if holds(name, value)}
 
@@ -125,7 +122,7 @@ def _moved(variable: Any, axes: Axes) -> Any:
         else:
             return None
     moved = moved.copy()
-    moved.attrs, moved.encoding = {name: value for name, value in variable.attrs.items() if name not in _OF_CELLS}, {}
+    moved.attrs, moved.encoding = {name: value for name, value in variable.attrs.items() if name not in _GRID_ATTRS}, {}
     return moved
 
 
@@ -137,7 +134,7 @@ def _in_utc(variable: Any) -> np.ndarray:
 
 
 def _in_time_zone(values: np.ndarray, zone: Any) -> Any:
-    """The way back from `_in_utc`."""
+    """The reverse of `_in_utc`."""
     return values if zone is None else sys.modules["pandas"].DatetimeIndex(values, tz="UTC").tz_convert(zone)
 
 
@@ -155,7 +152,7 @@ def _interpolated(values: np.ndarray, centres: Any, axis: int) -> np.ndarray | N
 
 
 def _is_smooth(steps: np.ndarray, axis: int) -> bool:
-    """Nothing lies between two labels, and 0 does not lie between the longitudes 179 and -179."""
+    """Whether interpolation makes sense. It does not for class labels, or between the longitudes 179 and -179."""
     if ((steps >= 0).all(axis) | (steps <= 0).all(axis)).all():
         return True
     return bool(np.abs(np.diff(steps, axis=axis)).max(initial=0) <= np.abs(steps).max() / 2)
@@ -183,7 +180,7 @@ def _georeferenced(attrs: Mapping[Any, Any], like: Any, axes: Axes) -> dict[Any,
             "would misplace its cells. Use pad_mode='drop' or 'constant'. For a result with coordinates alone, drop "
             "the input's grid mapping, as with drop_vars('spatial_ref')."
         )
-    kept = {name: value for name, value in attrs.items() if name not in {"GeoTransform", *_OF_CELLS}}
+    kept = {name: value for name, value in attrs.items() if name not in {"GeoTransform", *_GRID_ATTRS}}
     if "GeoTransform" in attrs and _map_dims(like) and all(axis.step is not None for axis in own):
         to_input = np.eye(3)
         for number, axis in enumerate(own, 1):

@@ -338,7 +338,7 @@ def test_it_can_be_pickled_and_configured():
 
 def test_in_store_they_work_across_blocks_of_one_piece(tmp_path):
     x = zarr.create_array(tmp_path / "in.zarr", data=noise(9, 4), chunks=(2, 4))
-    result = fs.sliced(InPairs(alone=2), ROWS, workers=2).store(tmp_path / "out.zarr", x)
+    result = fs.sliced(InPairs(alone=1), ROWS, workers=2).store(tmp_path / "out.zarr", x)
     assert result.chunks == (1, 4)
     same(result[:], x[:])
 
@@ -353,7 +353,7 @@ def test_a_store_that_fails_keeps_the_blocks_before_and_resumes(tmp_path):
 
     with pytest.raises(ZeroDivisionError, match="piece 30 of 40"):
         fs.sliced(failing, ROWS, workers=3).store(path, x)
-    result = fs.sliced(lambda piece: begun.append(piece[0]) or -piece, ROWS, workers=2).store(path, x, resume=True)
+    result = fs.sliced(lambda piece: begun.append(int(piece[0])) or -piece, ROWS, workers=2).store(path, x, resume=True)
     same(np.asarray(result), -x)
     assert len(begun) < 16
 

@@ -298,9 +298,7 @@ def test_one_record_for_several_pieces_is_refused():
 def test_what_cannot_be_placed_is_refused():
     with pytest.raises(fs.SlicingError, match="axis 0 is cut too"):
         fs.sliced(lambda x: BOX, [fs.SlidingSlicer((4, 30, 30), overlap=0.5), fs.BoxUnslicer()])(np.zeros((9, 40, 40)))
-    with pytest.raises(fs.SlicingError, match="cannot be flipped back"):
-        fs.sliced(np.argwhere, [fs.NestedSlicer(WINDOWS, fs.FlipSlicer(1)), fs.PointUnslicer(format="ij")])(IMAGE)
-    with pytest.raises(fs.SlicingError, match="Boxes and points need no store"):
+    with pytest.raises(fs.SlicingError, match="a plain call with `memory` gives it"):
         fs.sliced(as_dict, [WINDOWS, fs.BoxUnslicer()]).store(np.zeros(3), IMAGE)
     with pytest.raises(fs.SlicingError, match="cannot make up the records"):
         fs.check_slicer(fs.BoxUnslicer(), BOX)

@@ -13,6 +13,7 @@ from skimage import data, feature, filters, segmentation
 import fe_slicing as fs
 from tests.merge.scenes import blobs, label, label_each
 from tests.merge.test_boxes import tilings
+from tests.store.test_results import smallest_budget
 from tests.support import every_backend, identity, run, same
 
 TILES, EXACT = fs.HaloSlicer((8, 8), 1), fs.InstanceUnslicer(threshold=0)
@@ -188,7 +189,7 @@ def test_in_a_network_and_by_hand():
         (lambda x: x * np.nan, TILES, "nan, which is no id"),
         (lambda x: label(x) - 1, TILES, "-1, which is no id"),
         (lambda x: label(x)[::2, ::2], TILES, "do not line up"),
-        (label, fs.NestedSlicer(TILES, fs.FlipSlicer(0)), "flipped"),
+        (label, fs.NestedSlicer(fs.FlipSlicer(0), TILES), "flips are outside"),
     ],
 )
 def test_refusals(model, slicer, message):
@@ -252,9 +253,8 @@ def test_objects_in_several_parts_are_no_mask(ids, tmp_path):
 def test_a_model_that_does_not_repeat_itself_is_refused_by_store(tmp_path):
     def stored(**options):
         calls, slicers = itertools.count(), [TILES, fs.InstanceUnslicer(threshold=0, **options)]
-        return fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), slicers).store(
-            tmp_path / "out.npy", MASK, overwrite=True
-        )
+        tiled, out = fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), slicers), tmp_path / "out.npy"
+        return tiled.store(out, MASK, memory=smallest_budget(tiled, np.zeros(MASK.shape), MASK), overwrite=True)
 
     with pytest.raises(fs.SlicingError, match="Make the model deterministic"):
         stored()

@@ -17,7 +17,7 @@ from scipy import ndimage
 import fe_slicing as fs
 from fe_slicing.engine import _masking
 from fe_slicing.geometry import _masks
-from fe_slicing.merge.canvas import _merger, _reached
+from fe_slicing.merge.canvas import _finishing, _merger
 from tests.slicer.public_windows import FromScratch, Spread
 from tests.support import Halves, Recorder, close, every_backend, identity, in_numpy, noise, run, same
 
@@ -89,7 +89,7 @@ def check_drawn_mask(name, shape, mask_shape, density, min_share, seed):
     assert list(plan.kept) == [n for n, own in enumerate(shares) if own and own >= min_share]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_reached, "_SMALLEST_GAP", 1)
+        patch.setattr(_finishing, "_SMALLEST_GAP", 1)
         patch.setattr(_merger, "_SLAB_CELLS_ON_HOST", 40)
         patch.setattr(_masks, "_SLAB_CELLS", 50)
         found = masked(lazy)
@@ -284,7 +284,7 @@ def test_store_reads_only_the_chunks_that_it_needs(tmp_path):
     model = fs.sliced(calls := Recorder(np.square), fs.MaskedSlicer(fs.SlidingSlicer((16, 16)), mask))
     same(model.store(tmp_path / "out.zarr", slide)[:], x**2 * np.kron(mask, np.ones((32, 32), "float32")))
     assert {key for key in Counting.seen if key.startswith("c/")} == {f"c/{n}/{n}" for n in range(8)}
-    assert len(calls.calls) == 8 * 4 + 1
+    assert len(calls.calls) == 8 * 4
 
 
 def test_a_resume_refuses_another_mask(tmp_path):

@@ -108,7 +108,7 @@ def test_own_windows_nest_and_store(plugin, slices_per_call, tmp_path):
         close(tiled(x), expected)
         check_stored(tiled, x)
     tiled, lazy = fs.sliced(uneven, slicer, **options), Lazy(x)
-    memory = smallest_budget(tiled, tmp_path / "a.zarr", x)
+    memory = smallest_budget(tiled, tmp_path / "a.zarr", Lazy(x))
     close(tiled.store(tmp_path / "a.zarr", lazy, memory=memory)[:], expected)
     assert max(lazy.reads) < x.size / 2
     fs.check_slicer(plugin(window), x, backends=None if plugin is Spread else "np")

@@ -110,7 +110,7 @@ def test_a_globe_wraps_on_one_axis(tmp_path):
     def smooth(x):
         return ndimage.uniform_filter(x, 5, mode=("reflect", "wrap"))
 
-    x = noise(40, 400, dtype="float64")
+    x = noise(80, 400, dtype="float64")
     model = fs.sliced(smooth, fs.HaloSlicer((16, 16), 2, pad_mode=(None, "wrap")))
     close(model(lazy := Lazy(x)), smooth(x), 1e-10)
     assert max(lazy.reads) <= 20 * 20

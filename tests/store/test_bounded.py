@@ -113,10 +113,10 @@ def test_large_torch_results_do_not_fill_the_heap():
 @pytest.mark.parametrize(
     ("slicer", "memory"), [(WINDOWS, "20kB"), (fs.SlidingSlicer((-1, 8, 6), 3, finish=abs), "1GB")]
 )
-def test_a_job_that_fits_repeats_only_the_first_piece(slicer, memory):
+def test_a_job_that_fits_runs_each_piece_once_and_in_order(slicer, memory):
     x, bounded, plain = noise(3, 40, 400), Recorder(), Recorder()
     same(fs.sliced(bounded, slicer, memory=memory)(x), fs.sliced(plain, slicer)(x))
-    same(np.stack(bounded.calls), np.stack([plain.calls[0], *plain.calls]))
+    same(np.stack(bounded.calls), np.stack(plain.calls))
 
 
 def test_several_outputs_keep_their_structure_and_their_own_options():
@@ -171,10 +171,7 @@ def test_store_takes_the_budget_unless_it_is_given_its_own():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda x: fs.sliced(abs, fs.FlipSlicer(0), memory="1MB")(x), "with memory cannot use FlipSlicer.*inner"),
         (lambda x: fs.sliced(abs, Halves(), memory="1MB")(x), "with memory cannot use Halves"),
-        (lambda x: fs.sliced(abs, [WINDOWS, fs.BoxUnslicer()], memory="1MB")(x), "leave memory out"),
-        (lambda x: fs.sliced(lambda x: {"a": [x]}, WINDOWS, memory="1MB")(x), "with memory needs arrays.*flat"),
         (lambda x: fs.sliced(abs, WINDOWS, memory="1MB", gradients=True), "recompute=True"),
         (lambda x: fs.sliced(fs.sliced(abs, WINDOWS, memory="1MB"), WINDOWS, gradients=True)(x), "recompute=True"),
         (lambda x: jax.jit(fs.sliced(abs, WINDOWS, memory="1MB"))(x), "memory cannot work under"),

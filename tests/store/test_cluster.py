@@ -14,7 +14,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 import fe_slicing as fs
-from fe_slicing.store._writers import FileWriter
+from fe_slicing.store._file_sink import FileWriter
 from tests.store.test_results import KINDS, on_disk
 from tests.support import Recorder, close, identity, noise
 
@@ -112,7 +112,7 @@ def test_workers_note_what_they_read_of_a_lazy_input(client, tmp_path):
 
 
 def test_workers_on_other_machines_leave_a_mapped_file_to_the_caller(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("fe_slicing.store._shipping.shares_our_machine", lambda client: False)
+    monkeypatch.setattr("fe_slicing.store._cluster._shares_our_machine", lambda client: False)
     written, real = [], FileWriter.write
     monkeypatch.setattr(FileWriter, "write", lambda self, *args: written.append(args[1].size) or real(self, *args))
     mapped = np.lib.format.open_memmap(tmp_path / "own.npy", "w+", "float32", X.shape)

@@ -19,7 +19,7 @@ from scipy import ndimage
 
 import fe_slicing as fs
 from fe_slicing.config._arguments import parse_memory
-from fe_slicing.store._writers import FileWriter
+from fe_slicing.store._file_sink import FileWriter
 from tests.merge.scenes import blobs, label, label_each
 from tests.merge.test_boxes import tilings
 from tests.merge.test_instances import EXACT, MASK, MASKS, TILES, watershed
@@ -163,10 +163,11 @@ def test_a_draft_from_the_future_is_refused_and_kept(tmp_path, monkeypatch):
     assert np.load(draft)["version"] == 2
 
 
-def test_a_model_that_does_not_repeat_itself_is_refused(tmp_path):
-    calls = itertools.count()
-    with pytest.raises(fs.SlicingError, match="Make the model deterministic"):
-        fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), [TILES, EXACT]).store(tmp_path / "out.npy", MASK)
+def test_a_model_that_does_not_repeat_itself_is_refused():
+    calls, out = itertools.count(), np.empty(MASK.shape, "int32")
+    tiled = fs.sliced(lambda x: label(x ^ (next(calls) % 7 == 0)), [TILES, EXACT])
+    with pytest.raises(fs.SlicingError, match="Make the model deterministic"):  # This budget has tiles run again.
+        tiled.store(out, MASK, memory=smallest_budget(tiled, out, MASK))
 
 
 def test_an_array_that_cannot_hold_the_ids_is_refused():

@@ -170,17 +170,9 @@ def test_the_callers_array_is_checked():
             tiled.store(out, data)
 
 
-@pytest.mark.parametrize(
-    "slicers",
-    [
-        fs.FlipSlicer(0),
-        Halves(),
-        [fs.ConcatSlicer(2), fs.MeanUnslicer()],
-        fs.NestedSlicer(fs.ConcatSlicer(2), fs.FlipSlicer(0)),
-    ],
-)
+@pytest.mark.parametrize("slicers", [Halves(), [fs.ConcatSlicer(2), fs.MeanUnslicer()]])
 def test_other_slicers_are_refused(slicers):
-    with pytest.raises(fs.SlicingError, match="store cannot use (FlipSlicer|Halves|MeanUnslicer).*inner sliced"):
+    with pytest.raises(fs.SlicingError, match="store cannot use (Halves|MeanUnslicer).*inner sliced"):
         fs.sliced(identity, slicers).store(np.empty(4), noise(4))
 
 

@@ -15,7 +15,7 @@ import pytest
 import zarr
 
 import fe_slicing as fs
-from fe_slicing.store._writers import FileWriter
+from fe_slicing.store._file_sink import FileWriter
 from tests.store import job
 from tests.store.job import SLICER, X, model
 from tests.store.test_results import on_disk
@@ -58,13 +58,15 @@ def test_twenty_kills_at_random_moments(tmp_path, name):
     assert os.listdir(out.parent) == [name]
 
 
-@pytest.mark.parametrize("calls", [20, 111, 200, 290])
-def test_a_failure_costs_at_most_a_tenth_of_the_job(tmp_path, calls):
+@pytest.mark.parametrize("calls", [20, 111, 200, 250])
+def test_a_failure_costs_at_most_two_rows_of_windows(tmp_path, calls):
     unbroken, resumed = Recorder(model), Recorder(model)
     fs.sliced(unbroken, SLICER).store(tmp_path / "a.npy", X)
     interrupted(tmp_path / "b.npy", calls)
     fs.sliced(resumed, SLICER).store(tmp_path / "b.npy", X, resume=True)
-    assert calls + len(resumed.calls) <= 1.1 * len(unbroken.calls)
+    assert len(unbroken.calls) == 16 * 16
+    rows = 2 + (calls > 15 * 16)  # The last row of windows is moved back, and shares a block with the one before.
+    assert calls + len(resumed.calls) <= len(unbroken.calls) + rows * 16 + CHECK_CALLS
 
 
 @both_formats
@@ -322,7 +324,7 @@ def test_a_writer_of_an_earlier_job_cannot_reach_a_later_one(tmp_path, monkeypat
     close(fs.sliced(negate, SLICER).store(out, X, overwrite=True)[...], -X)
 
 
-@pytest.mark.parametrize("calls", [40, 70, 100])
+@pytest.mark.parametrize("calls", [30, 45, 60])
 def test_another_threshold_or_offset_is_seen_in_a_scan_with_a_blank_margin(tmp_path, calls):
     x, left = np.pad(noise(32, 32, 32) * 30 + 40, 8, constant_values=-1000), iter(range(calls))
 

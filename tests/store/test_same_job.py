@@ -19,12 +19,10 @@ import scipy.sparse
 import tensorflow as tf
 import torch
 import zarr
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fe_slicing as fs
-from fe_slicing.store._checksums import checksum, disjoint
-from fe_slicing.store._writers import FileWriter
+from fe_slicing.store._checksums import checksum
+from fe_slicing.store._file_sink import FileWriter
 from tests.slicer.public_windows import Listed
 from tests.store.test_resume import contents
 from tests.support import Lazy, Recorder, close, every_backend, identity, noise, same
@@ -464,17 +462,6 @@ def test_an_old_job_whose_result_is_unchanged_goes_on(old_job):
     old_job("whole").refuses("holds other values", fs.sliced(np.negative, pairs), x + 1)
     old_job("whole").refuses("come out differently", fs.sliced(np.square, pairs), x)
     same(old_job("whole").resume(fs.sliced(np.negative, pairs), x), -x)
-
-
-@given(st.lists(st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 9)), min_size=3, max_size=3), min_size=1))
-def test_disjoint_boxes_have_each_cell_once(spans):
-    shape, boxes = (7, 5, 6), np.cumsum(spans, -1)
-    expected, found = np.zeros((2, *shape), int)
-    for box in boxes:
-        expected[np.ix_(*(np.arange(*span) % length for span, length in zip(box, shape, strict=True)))] = 1
-    for box in disjoint(boxes, shape):
-        found[tuple(slice(*span) for span in box)] += 1
-    same(found, expected)
 
 
 def test_a_checksum_goes_by_the_values_alone():

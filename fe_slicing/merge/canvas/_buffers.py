@@ -7,19 +7,18 @@ from typing import Any
 from fe_slicing.backend._base import Shape, Tensor
 from fe_slicing.backend._places import Workspace, along
 from fe_slicing.geometry._piece import Window
-from fe_slicing.merge.canvas._frame import Frame, Slot
-from fe_slicing.merge.canvas._runs import Run
+from fe_slicing.merge.canvas._frame import Frame, Run, Slot
 
 
 class Buffer(ABC):
     """Cells that start as `blank`, and take each value through `op`: "add", "max", "min" or "set"."""
 
-    columns: Window = ()  # A ring's `take` and `release` keep to these cells.
+    columns: Window = ()  # If set, a ring's `take` and `release` touch only these cells.
 
     def __init__(self, workspace: Workspace, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str) -> None:
         self._workspace, self._backend, self._frame = workspace, workspace.backend, frame
         self._shape, self._op, self._blank, self._dtype = shape, op, blank, dtype
-        self._axis = frame.axes[frame.sweep]
+        self._axis = frame.swept_axis
 
     @abstractmethod
     def put(self, slots: Sequence[Slot], value: Tensor, weight: Tensor = None) -> None: ...
@@ -38,7 +37,7 @@ class Buffer(ABC):
         block = backend.full(known, self._blank, self._dtype, workspace.device)
         if None not in shape:
             return block
-        cell = workspace.traced_sample[frame.unsqueeze()][frame.index([slice(0, 1)] * len(frame.axes))]
+        cell = workspace.traced_sample[frame.unsqueeze][frame.index([slice(0, 1)] * len(frame.axes))]
         cell = backend.cast(backend.xp.zeros_like(cell), self._dtype)
         return backend.where(cell == cell, block, cell)
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
+from typing import Any
 
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Place, Workspace, along
 from fe_slicing.geometry._corners import IRREGULAR, Corners, Page, Stretch
-from fe_slicing.geometry._tapers import AxisWeights
+from fe_slicing.geometry._tapers import AxisWeights, Taper
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.kernels import _compiled as compiled
 from fe_slicing.merge.canvas._frame import Frame, Slot
@@ -27,30 +28,33 @@ def is_compilable(workspace: Workspace, sample: Tensor) -> bool:
 
 
 class _TrackShares:
-    """One track's shares, of which it keeps the latest."""
+    """One track's shares (weights that are divided by each cell's total), with a cache of the latest ones."""
 
     def __init__(self, track: Track, shares: AxisWeights, dtype: str) -> None:
-        self._track, self._variant, self._dtype = track, shares.variant, dtype
+        self._variant = shares.variant
         self._of_variant = lru_cache(maxsize=32)(lambda variant: shares.of(variant).astype(dtype))
-        self._positions: Sequence[int] = ()
+        self.table = lru_cache(maxsize=1)(partial(_table, track, self._variant, self._of_variant, dtype))
 
     def of(self, number: int) -> np.ndarray:
         return self._of_variant(self._variant(number))
 
-    def table(self, positions: Sequence[int]) -> np.ndarray:
-        if positions != self._positions:
-            self._positions, self._table = positions, np.zeros((len(positions), self._track.size(0)), self._dtype)
-            for row, position in zip(self._table, positions, strict=True):
-                shares = self.of(self._track.first + position)
-                row[: len(shares)] = shares  # Only an irregular window's are fewer.
-        return self._table
+
+def _table(track: Track, variant: Any, shares_of: Any, dtype: str, positions: Sequence[int]) -> np.ndarray:
+    """The shares of the windows at these positions on a track, with a row for each."""
+    table = np.zeros((len(positions), track.size(0)), dtype)
+    for row, position in zip(table, positions, strict=True):
+        shares = shares_of(variant(track.first + position))
+        row[: len(shares)] = shares  # Only an irregular window's are fewer.
+    return table
 
 
 class Factors:
     """Windows' weights as two small factors: the product of the outer tracks' shares, and the innermost's shares."""
 
-    def __init__(self, frame: Frame, shares: Sequence[AxisWeights], dtype: str) -> None:
-        self._frame, self._dtype = frame, dtype
+    def __init__(self, frame: Frame, taper: Taper, dtype: str) -> None:
+        shares = frame.weights(taper)
+        self._axes, self._rank, self._dtype = frame.axes, len(frame.shape), dtype
+        self._latest: tuple[Page | None, list[np.ndarray]] = None, []  # One value, since threads may share this.
         self._tracks = [_TrackShares(track, own, dtype) for track, own in zip(frame.tracks, shares, strict=True)]
         self._innermost = frame.axes.index(max(frame.axes))
         # Repeated over a few channels that come last, the shares let the loop take those as one long row.
@@ -64,15 +68,18 @@ class Factors:
         return self._factors([shares.of(slot.number)[None, slot.source] for shares, slot in pairs])
 
     def of_page(self, page: Page) -> list[np.ndarray]:
-        pairs = zip(self._tracks, page.columns, strict=True)
-        return self._factors([shares.table(column.positions)[column.choice] for shares, column in pairs])
+        if (latest := self._latest)[0] is not page:
+            pairs = zip(self._tracks, page.columns, strict=True)
+            rows = [shares.table(column.positions)[column.choice] for shares, column in pairs]
+            latest = self._latest = page, self._factors(rows)
+        return latest[1]
 
     def _factors(self, rows: list[np.ndarray]) -> list[np.ndarray]:
         """From each track's shares, with one row for each window."""
-        rank = len(self._frame.shape)
+        rank = self._rank
         factors = [
             own.reshape(len(own), *[1] * axis, -1, *[1] * (rank - axis - 1))
-            for own, axis in zip(rows, self._frame.axes, strict=True)
+            for own, axis in zip(rows, self._axes, strict=True)
         ]
         inner = factors.pop(self._innermost)
         if math.prod(self._trailing) != 1:
@@ -88,24 +95,17 @@ def _whole_start(track: Track, position: int) -> int:
 class CompiledBlend(Blend):
     """Adds a stretch of windows in one call, and needs no weights of a window's size."""
 
-    def __init__(
-        self, shares: Sequence[AxisWeights], frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool
-    ) -> None:
-        super().__init__(shares, frame, workspace, may_skip, may_be_whole)
+    def __init__(self, taper: Taper, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+        super().__init__(taper, frame, workspace, may_skip, may_be_whole)
         self._team = Place().team(workspace.origin)
         # `finish` sees a ring's memory and could move it, so only a view of the whole output may be kept.
         self._whole_memory = None if self.whole is None else self._backend.host_view(self.whole)
-        self._factors = Factors(frame, shares, workspace.dtype)
-        self._swept = frame.axes[frame.sweep]
-        self.corners = Corners(
-            len(frame.shape),
-            frame.counts,
-            {axis: partial(_whole_start, track) for axis, track in zip(frame.axes, frame.tracks, strict=True)},
-            0 if self.whole is not None else frame.sweep + 1,
-            _PAGE_CELLS // self._factors.cells_per_window,
-        )
-        self._page: Page | None = None
-        self._page_factors: list[np.ndarray] = []
+        if (name := (workspace.dtype, self.whole is None)) not in frame.memo:
+            factors, fixed = Factors(frame, taper, workspace.dtype), frame.sweep + 1 if self.whole is None else 0
+            starts = {axis: partial(_whole_start, track) for axis, track in zip(frame.axes, frame.tracks, strict=True)}
+            page = _PAGE_CELLS // factors.cells_per_window
+            frame.memo[name] = factors, Corners(len(frame.shape), frame.counts, starts, fixed, page)
+        self._factors, self.corners = frame.memo[name]
 
     def _memories(self, values: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
         target = self._backend.host_view(self._cells.array) if self.whole is None else self._whole_memory
@@ -120,18 +120,16 @@ class CompiledBlend(Blend):
         for index, rows in self._cells.boxes(slots):
             self._blend(target[index], corner, [source[None], *self._factors.of_slots(slots)], rows)
         if self._tally is not None:
-            self._count(slots, self._weight(slots))
+            self._count(slots, self._weights.of(slots))
 
     def add_stretch(self, stretch: Stretch, values: Tensor, indices: range) -> bool:
-        """Add those of the windows `indices`, on the first axis of `values`, or return False if the loops may not."""
+        """Add a stretch out of `values`, which has the windows `indices`. False if the loops cannot read its memory."""
         if (memories := self._memories(values)) is None:
             return False
-        if stretch.page is not self._page:
-            self._page, self._page_factors = stretch.page, self._factors.of_page(stretch.page)
-        (target, source), (first, second), rows = memories, self._page_factors, stretch.rows
+        (target, source), (first, second), rows = memories, self._factors.of_page(stretch.page), stretch.rows
         own = slice(stretch.indices.start - indices.start, stretch.indices.stop - indices.start)
         corners = stretch.page.corners[rows]
-        operands = [source[(own, *self._frame.unsqueeze())], first[rows], second[rows]]
+        operands = [source[(own, *self._frame.unsqueeze)], first[rows], second[rows]]
         if self.whole is None:
             self._blend_in_ring(target, stretch.indices.start, corners, operands)
         else:
@@ -140,14 +138,14 @@ class CompiledBlend(Blend):
 
     def _blend_in_ring(self, ring: np.ndarray, index: int, corners: np.ndarray, operands: list[np.ndarray]) -> None:
         """The windows all have the rows that window `index` has."""
-        axis, corners = self._swept, corners.copy()
+        axis, corners = self._frame.swept_axis, corners.copy()
         corners[:, axis] = 0
         for box, rows in self._cells.boxes(self._frame.locate(index)):
             self._blend(ring[along(axis, box[axis])], corners, operands, rows)
 
     def _blend(self, target: np.ndarray, corners: np.ndarray, operands: list[np.ndarray], rows: slice | None) -> None:
         if rows is not None:
-            axis = self._swept + 1
+            axis = self._frame.swept_axis + 1
             operands = [x if x.shape[axis] == 1 else x[along(axis, rows)] for x in operands]
         values, first, second = operands
         compiled.blend(target, values, corners, first, second, self._team)

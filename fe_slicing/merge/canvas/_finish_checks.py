@@ -38,7 +38,7 @@ class Cells:
         return cells.reshape(-1, *cells.shape[len(self._axes) :])
 
     def at(self, region: Tensor, position: Sequence[int]) -> np.ndarray:
-        """A list of one cell."""
+        """The cell at `position`, as an array of one cell."""
         return self._taken(region, [slice(at, at + 1) for at in position])
 
     def lengths_of(self, region: Tensor) -> list[int]:
@@ -72,8 +72,8 @@ class Cells:
 class CellByCellCheck:
     """Refuses a `finish` under which a cell's result depends on the cells around it.
 
-    It keeps some real cells with what they became in their own regions, and tries them in other company: alone, in a
-    block of their like, and shuffled. A blank region shows nothing, so it goes on until the results have varied.
+    It keeps some real cells with their results, and runs `finish` on them again with other neighbours: alone, among
+    copies of themselves, and shuffled. A blank region proves nothing, so it goes on until the results have varied.
     """
 
     def __init__(self, cells: Cells) -> None:
@@ -150,7 +150,7 @@ class CellByCellCheck:
 
 
 def _spread(indices: np.ndarray) -> list[int]:
-    """A few of them, from the first to the last."""
+    """A few of the indices, evenly spaced from the first to the last."""
     return indices[np.linspace(0, len(indices) - 1, min(len(indices), _CELLS_KEPT // 3)).astype(int)].tolist()
 
 

@@ -1,17 +1,22 @@
-"""Applying `finish` to one region of an output after another."""
+"""Applying `finish` to one region of an output after another, and passing over cells that no piece reached."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import Workspace, as_tensor, shape_of
+from fe_slicing.backend._places import Workspace, along, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, hides_values
 from fe_slicing.errors import SlicingError, settled
+from fe_slicing.geometry._piece import Window
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.canvas._finish_checks import CellByCellCheck, Cells, hides_nan
+from fe_slicing.merge.canvas._frame import Frame, Slot
+
+_SMALLEST_GAP = 1 << 14  # In cells. Passing over fewer would cost more than it saves.
 
 
 class Finisher:
@@ -22,7 +27,7 @@ class Finisher:
         owner: Its slicer, which remembers the checks that have passed.
         workspace: Where the scores are.
         lengths: The length of the whole output on each of its cut axes.
-        context: That of the output's merger.
+        context: The context of the output's merger.
     """
 
     def __init__(
@@ -91,7 +96,7 @@ class Finisher:
         self._watches_nan = False
 
     def _refuse_averaged_labels(self, result: Tensor, before: Sequence[int]) -> None:
-        """Labels are integers; or whole numbers in a float dtype, to which `finish` has reduced the channels."""
+        """A result counts as labels if it has integers, or if it has whole floats and fewer channels than before."""
         context = self._context
         if dtypes.is_exact(backend_of(result).dtype(result)):
             self._may_give_labels = context._averaged_by is not None
@@ -111,3 +116,39 @@ class Finisher:
                 f"nonsense of labels. Put the slicer with finish outermost, as in NestedSlicer({inner}(..., "
                 f"finish=...), {outer}(...)), or give finish to the outer level."
             )
+
+
+class Reached:
+    """Divides rows along one other track, whose cells are here called columns."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        others = [number for number in range(len(frame.tracks)) if number != frame.sweep]
+        self._across = max(others, key=lambda number: frame.counts[number], default=None)
+        self._placed: list[tuple[slice, slice]] = []
+
+    def note(self, slots: Sequence[Slot]) -> None:
+        columns = slice(0, 1) if self._across is None else slots[self._across].target
+        self._placed.append((slots[self._frame.sweep].target, columns))
+
+    def divided(self, start: int, stop: int) -> Iterator[tuple[Window, bool]]:
+        """The next finished rows in parts: the index of each, and whether any piece reached it."""
+        frame = self._frame
+        spans = sorted(
+            (columns.start, columns.stop) for rows, columns in self._placed if rows.start < stop and rows.stop > start
+        )
+        self._placed = [pair for pair in self._placed if pair[0].stop > stop]
+        if self._across is None or not spans:
+            yield (), bool(spans)
+            return
+        axis, length = frame.axes[self._across], frame.lengths[self._across]
+        cells = math.prod(frame.shape) * (stop - start) // (frame.lengths[frame.sweep] * length)
+        edges = [0]  # Parts that were reached, and parts that were not, take turns.
+        reached = 0
+        for low, high in [*spans, (length, length)]:
+            if (low - reached) * cells >= _SMALLEST_GAP:
+                edges += [reached, low]
+            reached = max(reached, high)
+        for number, (low, high) in enumerate(itertools.pairwise([*edges, length])):
+            if low < high:
+                yield along(axis, slice(low, high)), number % 2 == 0

@@ -1,7 +1,7 @@
 """Frames: how the results of a plan's pieces fit into one output."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -9,12 +9,16 @@ import numpy as np
 
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import Boxes, BoxTrack
-from fe_slicing.geometry._grid import unravel
+from fe_slicing.geometry._grid import runs, unravel
 from fe_slicing.geometry._piece import Window
 from fe_slicing.geometry._plan import Shape
 from fe_slicing.geometry._tapers import AxisWeights, Taper, taper
 from fe_slicing.geometry._tracks import Track
+from fe_slicing.geometry._windows import WindowAxis, ceil_div
 
+# Above this many cells a window's arithmetic outweighs its overhead, and one at a time suits the cache.
+_SMALL_WINDOW = 1 << 16
+_SMALL_ROW = 1 << 21
 _IF_RESIZED = (
     "If the model resizes, give scale. If it has no padding, as a speech encoder has none, it also loses a few cells "
     "of each piece: use HaloSlicer with that scale, the model's total stride as align, and a halo as long as the "
@@ -24,13 +28,27 @@ _IF_RESIZED = (
 
 
 class Slot(NamedTuple):
-    """One piece on one track."""
+    """Where one piece lies on one track: `source` in its result, of length `size`, goes to `target` in the output."""
 
     number: int
     target: slice
     source: slice
     size: int
     is_cropped: bool
+
+
+class Run(NamedTuple):
+    """Small windows next to each other on the last track, merged with a few strided operations instead of one each."""
+
+    windows: int
+    size: int
+    step: int
+
+    @property
+    def phases(self) -> list[slice]:
+        """Sets of the windows such that no two within a set overlap, so that each can be one operation."""
+        apart = ceil_div(self.size, self.step)
+        return [slice(first, None, apart) for first in range(min(apart, self.windows))]
 
 
 def _slot(track: Track, number: int) -> Slot:
@@ -53,26 +71,24 @@ class Frame:
 
     is_grid = True
 
-    def __init__(
-        self, tracks: Sequence[Track], axes: Sequence[int], shape: Shape, inserted: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, tracks: Sequence[Track], axes: Sequence[int], shape: Shape, inserted: Sequence[int]) -> None:
         self.tracks, self.axes, self.inserted = tuple(tracks), tuple(axes), tuple(sorted(inserted))
         self.counts = [track.count for track in tracks]
-        lengths = list(with_axes(shape, inserted))
-        for axis, track in zip(axes, tracks, strict=True):
-            lengths[axis] = track.length
-        self.shape = tuple(lengths)
+        self.lengths = [track.length for track in tracks]
+        self.shape = self._replaced(with_axes(shape, inserted), self.lengths)
         # The first track along which pieces advance. What lies behind the current piece on it is finished.
         self.sweep = next((number for number, count in enumerate(self.counts) if count > 1), 0)
+        self.swept_axis, swept = axes[self.sweep], tracks[self.sweep]
+        self.rows = max(1, min(swept.size(0), swept.length))  # The most rows of it that are unfinished at any time.
         self._slots = [lru_cache(maxsize=4096)(partial(_slot, track)) for track in tracks]
-        self._whole = [slice(None)] * len(lengths)
-        self._unsqueeze = tuple(None if axis in self.inserted else slice(None) for axis in range(len(lengths)))
+        self.memo: dict[Any, Any] = {}  # The weights, and their forms for the compiled loops, once they are made.
+        self._whole = [slice(None)] * len(self.shape)
+        # The index that gives a piece's result the output's rank.
+        self.unsqueeze = tuple(None if axis in self.inserted else slice(None) for axis in range(len(self.shape)))
 
-    @property
-    def rows(self) -> int:
-        """The most rows of the swept axis that are unfinished at any time."""
-        swept = self.tracks[self.sweep]
-        return max(1, min(swept.size(0), swept.length))
+    @cached_property
+    def has_gaps(self) -> bool:
+        return any(track.has_gaps for track in self.tracks)
 
     def finished_before(self, index: int, slots: Sequence[Slot]) -> int:
         """The first row of the swept axis that this piece, or any later one, touches."""
@@ -87,14 +103,29 @@ class Frame:
         return tuple(slot.number % track.depth for slot, track in zip(slots, self.tracks, strict=True))
 
     def core(self, slots: Sequence[Slot]) -> np.ndarray | None:
-        """Which of a piece's cells it is to have whatever their distance, if its plan says so."""
+        """A mask of the cells that a piece owns however far they are from its centre, if its plan sets cores."""
         return None
 
     def weights(self, mode: Taper) -> list[Any]:
-        return [AxisWeights(track.windows, mode) for track in self.tracks]
+        """Each track's weights. A frame serves one mode only, so they are made once."""
+        if "weights" not in self.memo:
+            self.memo["weights"] = [AxisWeights(track.windows, mode) for track in self.tracks]
+        return self.memo["weights"]
 
     def locate(self, index: int) -> list[Slot]:
         return [slot(number) for slot, number in zip(self._slots, unravel(index, self.counts), strict=True)]
+
+    def find_runs(self, indices: range, cells: int) -> Iterator[tuple[int, Run | None]]:
+        """Split pieces into runs and single windows, each with its first index. `cells` is the size of one result."""
+        track = self.tracks[-1]
+        if cells > _SMALL_WINDOW or not isinstance(track, WindowAxis):
+            yield from ((index, None) for index in indices)
+            return
+        # Windows at a row's ends have weights of their own. They join in if a table of the row's weights is small.
+        whole = track.regular[: track.count - (track.last_start + track.window > track.length)]
+        regular = whole if track.count * cells <= _SMALL_ROW else track.interior
+        for index, many in runs(indices, self.counts, regular):
+            yield index, Run(many, track.window, track.step) if many > 1 else None
 
     def index(self, parts: Sequence[slice]) -> Window:
         """One slice for each track, as an index into the output."""
@@ -102,10 +133,6 @@ class Frame:
         for axis, part in zip(self.axes, parts, strict=True):
             index[axis] = part
         return tuple(index)
-
-    def unsqueeze(self) -> tuple[slice | None, ...]:
-        """The index that gives a piece's result the output's rank."""
-        return self._unsqueeze
 
     def cut_shape(self, lengths: Sequence[int]) -> Shape:
         """A shape with these lengths on the tracks, which broadcasts over the other axes."""
@@ -145,12 +172,9 @@ class BoxFrame(Frame):
         self._boxes = boxes
         firsts = [np.minimum.accumulate(track.starts[::-1])[::-1] for track in tracks]
         rows = [int((np.maximum.accumulate(t.stops) - first).max()) for t, first in zip(tracks, firsts, strict=True)]
-        self.sweep = min(range(len(tracks)), key=lambda number: rows[number] / max(1, tracks[number].length))
-        self._firsts, self._rows = firsts[self.sweep], rows[self.sweep]
-
-    @property
-    def rows(self) -> int:
-        return max(1, self._rows)
+        self.sweep = min(range(len(tracks)), key=lambda number: rows[number] / max(1, self.lengths[number]))
+        self.swept_axis = axes[self.sweep]
+        self._firsts, self.rows = firsts[self.sweep], max(1, rows[self.sweep])
 
     def finished_before(self, index: int, slots: Sequence[Slot]) -> int:
         return int(self._firsts[index])
@@ -183,7 +207,7 @@ class BoxFrame(Frame):
 
 
 class _BoxWeights(NamedTuple):
-    """Like AxisWeights, but not divided ahead of time."""
+    """Like AxisWeights, but not divided by the total weight of each cell, which is only known at the end."""
 
     track: Track
     mode: Taper
@@ -195,8 +219,8 @@ class _BoxWeights(NamedTuple):
         return taper(self.mode, self.track.size(index))
 
 
-def with_axes(shape: Shape, inserted: Sequence[int]) -> Shape:
+def with_axes(shape: Shape, inserted: Sequence[int]) -> list[int]:
     lengths = list(shape)
     for axis in sorted(inserted):
         lengths.insert(axis, 1)
-    return tuple(lengths)
+    return lengths

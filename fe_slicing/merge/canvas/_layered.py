@@ -19,10 +19,9 @@ class Vote(Rule):
     """The commonest label, and the smallest of those that tie. NaN counts as the largest label."""
 
     def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
-        super().__init__(frame, workspace, may_skip, may_be_whole=False)
+        super().__init__(frame, workspace, may_skip)
         highest = dtypes.extremes(workspace.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
         self._layers = {layer: self._buffer("set", highest, workspace.dtype) for layer in frame.layers}
-        self._start_tally()
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
         self._layers[self._frame.layer(slots)].put(slots, value)
@@ -61,14 +60,13 @@ class Nearest(Rule):
     """Cropping when windows may be skipped: a cell goes to the nearest centre among those that ran."""
 
     def __init__(self, frame: Frame, workspace: Workspace) -> None:
-        super().__init__(frame, workspace, may_skip=True, may_be_whole=False)
+        super().__init__(frame, workspace, may_skip=True)
         self._key_dtype = workspace.supported("float64")
-        cells = frame.cut_shape([track.length for track in frame.tracks])
+        cells = frame.cut_shape(frame.lengths)
         self._layers = {
             layer: (self._buffer("set", math.inf, self._key_dtype, cells), self._buffer("set", 0, workspace.dtype))
             for layer in frame.layers
         }
-        self._start_tally()
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
         keys, values = self._layers[self._frame.layer(slots)]

@@ -19,16 +19,14 @@ from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._tapers import BLENDS, taper
-from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge._output import Output
+from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger
+from fe_slicing.merge._joins import Output
 from fe_slicing.merge.canvas._compiled import CompiledBlend, is_compilable
-from fe_slicing.merge.canvas._finishing import Finisher
-from fe_slicing.merge.canvas._frame import Frame
+from fe_slicing.merge.canvas._finishing import Finisher, Reached
+from fe_slicing.merge.canvas._frame import Frame, Run
 from fe_slicing.merge.canvas._layered import Earliest, Nearest, Vote
-from fe_slicing.merge.canvas._options import BY_DTYPE, OWNERS, CanvasOptions, box_frame, grid_frame
-from fe_slicing.merge.canvas._reached import Reached
+from fe_slicing.merge.canvas._options import BY_DTYPE, OWNERS, CanvasOptions, Extent, box_frame, grid_frame
 from fe_slicing.merge.canvas._rules import Blend, BlendWithZeros, Combine, ExactMean, Rule
-from fe_slicing.merge.canvas._runs import Run, find_runs
 
 # Rows are finished in slabs of about this many cells, which bounds the temporaries of `finish`.
 _SLAB_CELLS_ON_HOST = 1 << 21
@@ -41,26 +39,6 @@ def _may_be_zero(weights: Any, frame: Frame) -> bool:
     return not frame.is_grid or not all(taper(weights, track.windows.window).all() for track in frame.tracks)
 
 
-def _rule_for(
-    mode: str, weights: Any, frame: Frame, workspace: Workspace, sample: Tensor, may_skip: bool, may_be_whole: bool
-) -> Rule:
-    if mode in ("nearest", "earliest"):
-        return (Nearest if mode == "nearest" else Earliest)(frame, workspace)
-    if _may_be_zero(weights, frame):
-        return BlendWithZeros(frame.weights(weights) if callable(weights) else weights, frame, workspace)
-    if isinstance(weights, np.ndarray):
-        return Blend(weights, frame, workspace, may_skip, may_be_whole)
-    if mode == "vote":
-        return Vote(frame, workspace, may_skip)
-    if mode == "avg" and dtypes.is_exact(workspace.dtype):
-        return ExactMean(frame, workspace, may_skip)
-    if mode in BLENDS:
-        blend = CompiledBlend if frame.is_grid and is_compilable(workspace, sample) else Blend
-        return blend(frame.weights(mode if weights is None else weights), frame, workspace, may_skip, may_be_whole)
-    op = {"sum": "add", "crop": "set", "first": "set", "grid": "set"}.get(mode, mode)
-    return Combine(op, frame, workspace, may_skip, may_be_whole)
-
-
 class CanvasMerger(Merger):
     """Merges windows or tiles into one array. In a block of `store`, it numbers the block's pieces from 0."""
 
@@ -69,13 +47,12 @@ class CanvasMerger(Merger):
     def __init__(self, options: CanvasOptions, plan: Plan, context: MergeContext) -> None:
         self._options, self._context = options, context
         self._tiling = whole = tiling_of(plan)
-        self._part: Any = whole.restricted(context._block)
-        self._fe_sweeps = self._is_grid = grid_of(plan) is not None
+        self._part: Any = whole.restricted(context._level_region) if context._region else whole
+        self._is_grid = grid_of(plan) is not None
         self._has_holes = context.may_skip or not self._is_grid
         self._mode = self._mode_for(is_exact=False)
-        self._fe_overlaps = self._mode != "grid" and not whole.has_halos
-        self._rule: Rule | None = None
-        self._output: Output | None = None
+        self._rule: Any = None  # A Rule, from the first result on.
+        self._output: Any = None  # An Output, from the first finished rows on.
         self._done = 0
         self._checked: Shape | None = None
 
@@ -90,29 +67,25 @@ class CanvasMerger(Merger):
             return "nearest" if mode == "crop" else "earliest"
         return mode
 
-    @property
-    def _has_weight_map(self) -> bool:
-        return isinstance(self._options.weights, np.ndarray)
-
-    def _fe_copies(self) -> int:
-        if self._rule is not None and self._rule.whole is not None:
-            return 0
-        copies = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode, 0)
-        is_counted = not self._is_grid or self._has_weight_map or isinstance(self._rule, BlendWithZeros)
-        return copies * self._tiling.depth if copies else 1 + is_counted
-
-    def _fe_fixed_bytes(self, width: int) -> int:
-        if self._mode not in BLENDS:
-            return 0
-        if self._has_weight_map:
-            return 2 * self._options.weights.nbytes
+    def _fe_needs(self, width: int) -> BlockNeeds:
+        weights, tiling, rule = self._options.weights, self._tiling, self._rule
+        is_map = isinstance(weights, np.ndarray)
+        is_counted = not self._is_grid or is_map or isinstance(rule, BlendWithZeros)
+        layers = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode)
+        copies = layers * tiling.depth if layers else 1 + is_counted
         # The taper and the totals at both ends in float64, and the shares of each window near an end.
-        cells = (axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in self._tiling.whole_axes)
-        return int(sum(cells) * max(self._options.scales.values()))
+        blended = tiling.whole_axes if self._mode in BLENDS else ()
+        tapers = sum(axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in blended)
+        return BlockNeeds(
+            overlaps=self._mode != "grid" and not tiling.has_halos,
+            sweeps=self._is_grid,
+            copies=copies if rule is None or rule.whole is None else 0,
+            fixed_bytes=2 * weights.nbytes if is_map else int(tapers * max(self._options.scales.values())),
+        )
 
-    def _start(self, index: int, value: Tensor) -> Rule:
+    def _start(self, index: int, value: Tensor) -> None:
         """Lay the output out, from the first result to arrive."""
-        options, context, shape = self._options, self._context, shape_of(value)
+        options, context = self._options, self._context
         self._workspace = workspace = Workspace(value, context.gradients)
         if dtypes.kind(workspace.dtype) == "O":
             raise SlicingError(f"windows of dtype {workspace.dtype} cannot be merged. Use StackUnslicer.")
@@ -122,37 +95,66 @@ class CanvasMerger(Merger):
                 f"unslice_mode='vote' gives labels, and the outer {context._averaged_by} would average them. Give that "
                 "level unslice_mode='vote' too."
             )
-        if self._is_grid:
-            frame, extents = grid_frame(options, self._mode, self._part, shape)
-        else:
-            frame, extents = box_frame(options, self._mode, self._part, shape, context._block)
-        frame.check(frame.locate(self._part.position_of(index)), shape)  # Before a wrong scale sizes the buffers.
+        frame, extents = self._framed(index, shape_of(value))
         context._placed(extents, frame.inserted)
-        self._frame, self._axis = frame, frame.axes[frame.sweep]
+        self._frame, self._axis = frame, frame.swept_axis
         self._whole_lengths = {axis: length for axis, _, _, length in extents}
         if options.finish is None:
             self._check_declared(frame.shape)
         may_be_whole = options.finish is None and workspace.resting_device(context._home) == workspace.device
-        self._rule = _rule_for(self._mode, options.weights, frame, workspace, value, self._has_holes, may_be_whole)
+        self._rule = self._rule_for(value, may_be_whole)
         finish, lengths = options.finish, self._whole_lengths
         self._finish = None if finish is None else Finisher(finish, options.owner, workspace, lengths, context)
         is_on_host = workspace.in_place and workspace.origin.is_on_host(value)
         self._slab_cells = _SLAB_CELLS_ON_HOST if is_on_host else _SLAB_CELLS_ON_DEVICE
         may_be_sparse = context.may_skip and is_on_host and not context.gradients and context._blended_by is None
         self._reached = Reached(frame) if may_be_sparse else None
-        return self._rule
+
+    def _rule_for(self, sample: Tensor, may_be_whole: bool) -> Rule:
+        mode, weights, frame, workspace = self._mode, self._options.weights, self._frame, self._workspace
+        if mode in ("nearest", "earliest"):
+            return (Nearest if mode == "nearest" else Earliest)(frame, workspace)
+        if _may_be_zero(weights, frame):
+            return BlendWithZeros(weights, frame, workspace, may_skip=True, may_be_whole=False)
+        if isinstance(weights, np.ndarray):
+            return Blend(weights, frame, workspace, self._has_holes, may_be_whole)
+        if mode == "vote":
+            return Vote(frame, workspace, self._has_holes)
+        if mode == "avg" and dtypes.is_exact(workspace.dtype):
+            return ExactMean(frame, workspace, self._has_holes)
+        if mode in BLENDS:
+            blend = CompiledBlend if frame.is_grid and is_compilable(workspace, sample) else Blend
+            return blend(mode if weights is None else weights, frame, workspace, self._has_holes, may_be_whole)
+        op = {"sum": "add", "crop": "set", "first": "set", "grid": "set"}.get(mode, mode)
+        return Combine(op, frame, workspace, self._has_holes, may_be_whole)
+
+    def _framed(self, index: int, shape: Shape) -> tuple[Frame, list[Extent]]:
+        """A frame depends only on the plan and the result's shape, so a later call of the same job can reuse it."""
+        options, context = self._options, self._context
+        memo = context._memo if context._memo is not None and options.weights is None else {}
+        if (found := memo.get(name := (context.key, context.path, self._mode))) is not None and found[0] == shape:
+            return found[1:]
+        if self._is_grid:
+            frame, extents = grid_frame(options, self._mode, self._part, shape)
+        else:
+            frame, extents = box_frame(options, self._mode, self._part, shape, context._level_region)
+        frame.check(frame.locate(self._part.position_of(index)), shape)  # Before a wrong scale sizes the buffers.
+        memo[name] = shape, frame, extents
+        return frame, extents
 
     def add(self, index: int, value: Tensor) -> None:
-        rule = self._rule or self._start(index, value := as_tensor(value))
+        if self._rule is None:
+            self._start(index, value := as_tensor(value))
         value = self._workspace.take(value)
         index = index if self._part is self._tiling else self._part.position_of(index)
-        if isinstance(rule, CompiledBlend) and not self._has_holes:
-            self._add_stretches(rule, range(index, index + 1), value[None])
+        if isinstance(self._rule, CompiledBlend) and not self._has_holes:
+            self._add_stretches(range(index, index + 1), value[None])
         else:
-            self._place(rule, index, value)
+            self._place(index, value)
 
     def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
-        rule = self._rule or self._start(indices[0], values[0] if rows is None else values[:rows])
+        if self._rule is None:
+            self._start(indices[0], values[0] if rows is None else values[:rows])
         values = self._workspace.take(values)
         if rows is not None:
             values = self._workspace.backend.reshape(values, (len(indices), rows, *shape_of(values)[1:]))
@@ -160,41 +162,39 @@ class CanvasMerger(Merger):
             first, last = map(self._part.position_of, (indices[0], indices[-1]))
             is_run = last - first == len(indices) - 1
             indices = range(first, last + 1) if is_run else list(map(self._part.position_of, indices))
-        if isinstance(indices, range) and isinstance(rule, CompiledBlend) and not self._has_holes:
-            self._add_stretches(rule, indices, values)
-        elif isinstance(indices, range) and rule.takes_runs:
-            self._add_runs(rule, indices, values)
+        if isinstance(indices, range) and isinstance(self._rule, CompiledBlend) and not self._has_holes:
+            self._add_stretches(indices, values)
+        elif isinstance(indices, range) and self._rule.takes_runs:
+            for index, run in self._frame.find_runs(indices, math.prod(values.shape[1:])):
+                first = index - indices.start
+                self._place(index, values[first] if run is None else values[first : first + run.windows], run)
         else:
             for position, index in enumerate(indices):
-                self._place(rule, index, values[position])
+                self._place(index, values[position])
 
-    def _add_stretches(self, rule: CompiledBlend, indices: range, values: Tensor) -> None:
-        frame, shape = self._frame, tuple(values.shape)[1:]
+    def _add_stretches(self, indices: range, values: Tensor) -> None:
+        """Blend each stretch of regular windows in one compiled call, and the other windows one by one."""
+        rule, frame, shape = self._rule, self._frame, tuple(values.shape)[1:]
         for own, stretch in rule.corners.split(indices):
             if stretch is not None:
                 if shape != self._checked:  # The windows of all stretches have one shape.
                     frame.check(frame.locate(own.start), shape)
                     self._checked = shape
                 if rule.whole is None:
-                    self._advance(rule, int(stretch.page.corners[stretch.rows.start, self._axis]))
+                    self._advance(int(stretch.page.corners[stretch.rows.start, self._axis]))
                 if rule.add_stretch(stretch, values, indices):
                     continue
             for index in own:
-                self._place(rule, index, values[index - indices.start])
+                self._place(index, values[index - indices.start])
 
-    def _add_runs(self, rule: Rule, indices: range, values: Tensor) -> None:
-        for index, run in find_runs(self._frame, indices, math.prod(values.shape[1:])):
-            first = index - indices.start
-            self._place(rule, index, values[first] if run is None else values[first : first + run.windows], run)
-
-    def _place(self, rule: Rule, index: int, value: Tensor, run: Run | None = None) -> None:
-        frame, leading = self._frame, () if run is None else (slice(None),)
+    def _place(self, index: int, value: Tensor, run: Run | None = None) -> None:
+        rule, frame, leading = self._rule, self._frame, () if run is None else (slice(None),)
         slots = frame.locate(index)
         frame.check(slots, self._workspace.backend.shape(value)[len(leading) :])
         if rule.whole is None:
-            self._advance(rule, frame.finished_before(index, slots))
+            self._advance(frame.finished_before(index, slots))
         if frame.inserted:
-            value = value[(*leading, *frame.unsqueeze())]
+            value = value[(*leading, *frame.unsqueeze)]
         if any(slot.is_cropped for slot in slots):
             if any(slot.target.start == slot.target.stop for slot in slots):
                 return
@@ -209,46 +209,43 @@ class CanvasMerger(Merger):
     def all_skipped(self, index: int, sample: Tensor) -> None:
         self._start(index, as_tensor(sample))
 
-    def _advance(self, rule: Rule, stop: int) -> None:
+    def _advance(self, stop: int) -> None:
         """Finish the rows before `stop`, which no later piece touches."""
         while self._done < stop:
             start, end = self._done, stop
             if self._workspace.in_place:
                 row = math.prod(self._frame.shape) // self._frame.shape[self._axis]
-                ring_end = start - start % rule.rows + rule.rows
+                ring_end = start - start % self._frame.rows + self._frame.rows
                 end = min(stop, ring_end, start + max(1, self._slab_cells // max(1, row)))
-            # The first rows show what the output is like.
+            # The first rows are always finished in full, since they show the output's shape and dtype.
             if self._reached is None or self._output is None or self._output.cells is None:
-                slab = self._finished(rule, start, end)
-                self._output.write(slice(start, end), slab)  # type: ignore[union-attr]
-                rule.release(start, end)
+                slab = self._finished(start, end)
+                self._output.write(slice(start, end), slab)
+                self._rule.release(start, end)
                 del slab
             else:
-                self._write_reached(rule, self._reached, self._output.cells, start, end)
+                self._write_reached(self._reached, start, end)
             self._done = end
 
-    def _write_reached(self, rule: Rule, reached: Reached, output: Tensor, start: int, stop: int) -> None:
-        rows = output[along(self._axis, slice(start, stop))]
+    def _write_reached(self, reached: Reached, start: int, stop: int) -> None:
+        rows = self._output.cells[along(self._axis, slice(start, stop))]
         for columns, is_reached in reached.divided(start, stop):
             if is_reached:
-                rule.keep_to(columns)
-                rows[columns] = self._finished(rule, start, stop, columns)
-                rule.release(start, stop)
+                self._rule.keep_to(columns)
+                rows[columns] = self._finished(start, stop, columns)
+                self._rule.release(start, stop)
             elif self._options.fill != 0:
                 rows[columns] = dtypes.representable(self._options.fill, self._out_workspace.dtype, "fill")
 
-    def _finished(self, rule: Rule, start: int, stop: int, columns: Window = ()) -> Tensor:
-        workspace = self._workspace
+    def _finished(self, start: int, stop: int, columns: Window = ()) -> Tensor:
+        """The final values of these rows: after `finish`, and with the fill in the cells that no piece covered."""
+        rule, workspace, backend = self._rule, self._workspace, self._workspace.backend
         received = rule.received(start, stop) if rule.has_holes else None
         slab = rule.values(start, stop, received)
         covered = None if received is None else received > 0
-        if (
-            covered is not None
-            and not workspace.backend.is_traced(covered)
-            and workspace.backend.to_numpy(covered).all()
-        ):
+        if covered is not None and not backend.is_traced(covered) and backend.to_numpy(covered).all():
             covered = None
-        if covered is not None and self._context._blended_by is not None:
+        if covered is not None and self._context._blended_by is not None and self._context._note is None:
             self._refuse_blended_gaps(covered)
         if self._finish is not None:
             scores = slab if covered is None else _filled(workspace, slab, covered, 0)
@@ -262,7 +259,7 @@ class CanvasMerger(Merger):
         return slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill)
 
     def _refuse_blended_gaps(self, covered: Tensor) -> None:
-        if not is_traced(covered) or any(track.has_gaps for track in self._frame.tracks):
+        if not is_traced(covered) or self._frame.has_gaps:
             raise SlicingError(
                 f"its windows leave cells uncovered, and the outer {self._context._blended_by} would mix their fill "
                 "with values that other pieces computed. Cover every cell, as the default pad_mode does, and give any "
@@ -272,7 +269,7 @@ class CanvasMerger(Merger):
     def _place_of(self, start: int, columns: Window, position: Sequence[int]) -> str:
         """Where a cell of the finished rows lies in the whole input, in words."""
         offsets = {**{axis: part.start or 0 for axis, part in enumerate(columns)}, self._axis: start}
-        cell = [part.start for part in self._context.block] if self._context._blocks else [0] * len(self._tiling.shape)
+        cell = [part.start for part in self._context.block] if self._context._region else [0] * len(self._tiling.shape)
         cut = list(self._tiling.axes) or list(self._options.scales)
         for at, axis, own in zip(cut, self._frame.axes, position, strict=True):
             step = self._tiling.axes[at].step if self._mode == "grid" else 1 / self._options.scales.get(at, Fraction(1))
@@ -317,14 +314,12 @@ class CanvasMerger(Merger):
             )
 
     def result(self) -> Tensor:
-        rule: Any = self._rule
-        if rule.whole is not None:
-            return self._workspace.give(rule.whole)
-        self._advance(rule, self._frame.shape[self._axis])
+        if self._rule.whole is not None:
+            return self._workspace.give(self._rule.whole)
+        self._advance(self._frame.shape[self._axis])
         if self._output is None:  # A block of `store` may have no rows.
-            self._finished(rule, 0, 0)
-        output: Any = self._output
-        return output.result()
+            self._finished(0, 0)
+        return self._output.result()
 
 
 def _filled(workspace: Workspace, slab: Tensor, covered: Tensor, fill: Any) -> Tensor:

@@ -10,7 +10,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import Boxes
 from fe_slicing.geometry._grid import GridPlan
 from fe_slicing.geometry._halos import HaloTrack
-from fe_slicing.geometry._parts import Block, TrackPart
+from fe_slicing.geometry._parts import LevelRegion, TrackPart
 from fe_slicing.geometry._tapers import TAPERS
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.geometry._windows import CropTrack, FirstTrack, WindowAxis, ceil_div
@@ -31,12 +31,12 @@ class CanvasOptions:
         mode: One of `MODES`, `BY_DTYPE` or `OWN_WEIGHTS`.
         fill: The value of cells that no piece covers.
         scales: Output cells for each input cell, by input axis.
-        output_axes: From the input's cut axes and a result's shape: where those lie in the output, and which of the
-            output's axes the result lacks.
+        output_axes: Takes the input's cut axes and a result's shape. Returns where those axes lie in the output, and
+            which of the output's axes the result lacks.
         margins: By input axis, the cells to leave out at the inner edges of a plugin's boxes.
         finish: Applied to each finished region.
         shape: The shape that the output must have.
-        weights: The user's own: a function of a window's length, or an array over the cut axes.
+        weights: The user's weights: a function of a window's length, or an array over the cut axes.
     """
 
     owner: object
@@ -51,7 +51,7 @@ class CanvasOptions:
 
 
 def grid_frame(options: CanvasOptions, mode: str, grid: GridPlan, shape: Shape) -> tuple[Frame, list[Extent]]:
-    """For results of `shape`. `grid` may be a block's."""
+    """The frame for results of `shape`, and the extents of the whole output. `grid` may be limited to one block."""
     tracks: list[Track]
     if mode == "grid":
         tracks = [WindowAxis.place(axis.count, 1, 1, "partial") for axis in grid.whole_axes]
@@ -69,7 +69,7 @@ def grid_frame(options: CanvasOptions, mode: str, grid: GridPlan, shape: Shape) 
 
 
 def box_frame(
-    options: CanvasOptions, mode: str, boxes: Boxes, shape: Shape, block: Block | None
+    options: CanvasOptions, mode: str, boxes: Boxes, shape: Shape, block: LevelRegion | None
 ) -> tuple[Frame, list[Extent]]:
     if mode == "grid":
         raise SlicingError(

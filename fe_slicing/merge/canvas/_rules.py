@@ -12,9 +12,8 @@ from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Workspace
 from fe_slicing.geometry._piece import Window
 from fe_slicing.merge.canvas._buffers import Buffer, RingBuffer
-from fe_slicing.merge.canvas._frame import Frame, Slot
+from fe_slicing.merge.canvas._frame import Frame, Run, Slot
 from fe_slicing.merge.canvas._functional import FunctionalBuffer, SplicedBuffer
-from fe_slicing.merge.canvas._runs import Run
 from fe_slicing.merge.canvas._weights import WeightMap, Weights, outer
 
 
@@ -22,30 +21,27 @@ class Rule(ABC):
     """Keeps the buffers of one output.
 
     Attributes:
-        rows: How many rows of the swept axis its buffers hold.
+        has_holes: Whether some cells may be reached by no piece.
         whole: The output itself, if pieces are written straight into it and nothing is left to do.
     """
 
-    def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+    def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool, tally_dtype: str = "float32") -> None:
         self._frame, self._workspace, self._backend = frame, workspace, workspace.backend
-        self._may_skip = may_skip
-        self.has_holes = may_skip or any(track.has_gaps for track in frame.tracks)
-        self._may_be_whole = may_be_whole and workspace.in_place and not self.has_holes and 0 not in frame.shape
-        self.rows = frame.rows
+        self.has_holes = may_skip or frame.has_gaps
         self.whole: Tensor = None
         self._buffers: list[Buffer] = []
         self._cells: Any = None
-        self._tally: Buffer | None = None
         self._counts: dict[int, np.ndarray] = {}
+        # With pieces missing, what a cell receives is no longer a product over axes, and must be counted.
+        self._tally = self._buffer("add", 0, tally_dtype, frame.cut_shape(frame.lengths)) if may_skip else None
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
-        weight = self._weight(slots)
-        self._cells.put(slots, value, weight)
-        self._count(slots, weight)
+        self._cells.put(slots, value)
+        self._count(slots)
 
     @property
     def takes_runs(self) -> bool:
-        """A run along the swept axis would not fit in a ring."""
+        """Whether `add_run` may be used. A run along the swept axis would not fit in a ring."""
         is_along_sweep = self._frame.sweep == len(self._frame.tracks) - 1
         return (
             isinstance(self._cells, RingBuffer)
@@ -55,9 +51,6 @@ class Rule(ABC):
 
     def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
         self._cells.put_run(slots, run, values)
-
-    def _weight(self, slots: Sequence[Slot]) -> Tensor:
-        return None
 
     @abstractmethod
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
@@ -76,7 +69,7 @@ class Rule(ABC):
         return outer(frame, self._workspace, [self._counts[n] for n in range(len(frame.tracks))], "float32")
 
     def keep_to(self, columns: Window) -> None:
-        """Have `values`, `received` and `release` pass over all other cells. It needs rings, and a tally."""
+        """Limit `values`, `received` and `release` to these cells. It works only with ring buffers and a tally."""
         for buffer in self._buffers:
             buffer.columns = columns
 
@@ -85,27 +78,20 @@ class Rule(ABC):
             buffer.release(start, stop)
 
     def _buffer(self, op: str, blank: Any, dtype: str, shape: Shape | None = None) -> Buffer:
-        arguments = (self._workspace, self._frame, shape or self._frame.shape, op, blank, dtype)
-        functional = FunctionalBuffer if self._frame.is_grid else SplicedBuffer
-        self._buffers.append(RingBuffer(*arguments, self.rows) if self._workspace.in_place else functional(*arguments))
+        frame, workspace = self._frame, self._workspace
+        arguments = (workspace, frame, shape or frame.shape, op, blank, dtype)
+        functional = FunctionalBuffer if frame.is_grid else SplicedBuffer
+        self._buffers.append(RingBuffer(*arguments, frame.rows) if workspace.in_place else functional(*arguments))
         return self._buffers[-1]
 
-    def _final_buffer(self, op: str, blank: Any, dtype: str) -> Buffer:
-        """A buffer whose cells need no further work."""
-        if not self._may_be_whole:
-            return self._buffer(op, blank, dtype)
+    def _final_buffer(self, op: str, blank: Any, dtype: str, may_be_whole: bool) -> Buffer:
+        """A buffer whose cells need no further work. Where possible, it is the output itself."""
         frame = self._frame
-        buffer = RingBuffer(
-            self._workspace, frame, frame.shape, op, blank, dtype, max(1, frame.tracks[frame.sweep].length)
-        )
+        if not may_be_whole or not self._workspace.in_place or self.has_holes or 0 in frame.shape:
+            return self._buffer(op, blank, dtype)
+        buffer = RingBuffer(self._workspace, frame, frame.shape, op, blank, dtype, frame.lengths[frame.sweep])
         self.whole = buffer.array
         return buffer
-
-    def _start_tally(self, dtype: str = "float32") -> None:
-        """With pieces missing, what a cell receives is no longer a product over axes, and must be counted."""
-        if self._may_skip:
-            shape = self._frame.cut_shape([track.length for track in self._frame.tracks])
-            self._tally = self._buffer("add", 0, dtype, shape)
 
     def _count(self, slots: Sequence[Slot], weight: Tensor = None) -> None:
         if self._tally is not None and weight is not None:
@@ -124,62 +110,58 @@ class Combine(Rule):
     """A sum ("add"), "max", "min", or "set" for spans that do not overlap."""
 
     def __init__(self, op: str, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
-        super().__init__(frame, workspace, may_skip, may_be_whole)
+        super().__init__(frame, workspace, may_skip)
         dtype = workspace.supported(dtypes.sum_dtype(workspace.dtype)) if op == "add" else workspace.dtype
         blank = dtypes.extremes(dtype)[op == "min"] if op in ("max", "min") else 0
-        self._cells = self._final_buffer(op, None if op == "set" and not self.has_holes else blank, dtype)
-        self._start_tally()
+        self._cells = self._final_buffer(op, None if op == "set" and not self.has_holes else blank, dtype, may_be_whole)
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         return self._cells.take(start, stop)
 
 
 class Blend(Rule):
-    """A weighted mean, in one multiply-add for each window. `shares` has each track's, or is one array for all."""
+    """A weighted mean, in one multiply-add for each window. `weights` is a taper, or an array over the cut axes."""
 
-    def __init__(self, shares: Any, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
-        is_map = isinstance(shares, np.ndarray)
-        super().__init__(frame, workspace, may_skip or is_map, may_be_whole)
+    def __init__(self, weights: Any, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
+        is_map = isinstance(weights, np.ndarray)
         self._dtype = workspace.supported(dtypes.mean_dtype(workspace.dtype))
         wide = dtypes.sum_dtype(self._dtype)
         real = "float64" if wide in ("float64", "complex128") else "float32"
+        super().__init__(frame, workspace, may_skip or is_map, tally_dtype=real)
         kind: Any = WeightMap if is_map else Weights
-        self._weights = kind(frame, workspace, shares, wide if not workspace.in_place else real)
-        self._cells = (self._final_buffer if wide == self._dtype else self._buffer)("add", 0, wide)
-        self._start_tally(real)
+        self._weights = kind(frame, workspace, weights, real if workspace.in_place else wide)
+        self._cells = self._final_buffer("add", 0, wide, may_be_whole and wide == self._dtype)
 
-    def _weight(self, slots: Sequence[Slot]) -> Tensor:
-        return self._weights.of(slots)
+    def add(self, slots: Sequence[Slot], value: Tensor) -> None:
+        weight = self._weights.of(slots)
+        self._cells.put(slots, value, weight)
+        self._count(slots, weight)
 
     def add_run(self, slots: Sequence[Slot], run: Run, values: Tensor) -> None:
         self._cells.put_run(slots, run, values, self._weights.of_run(slots, run.windows))
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         total = self._cells.take(start, stop)
-        return self._backend.cast(self._divided(total, received) if self._may_skip else total, self._dtype)
+        return self._backend.cast(total if self._tally is None else self._divided(total, received), self._dtype)
 
 
 class BlendWithZeros(Blend):
     """For a user's weights that may be 0. A value under such a weight adds nothing, even if it is NaN or infinite."""
 
-    def __init__(self, shares: Any, frame: Frame, workspace: Workspace) -> None:
-        super().__init__(shares, frame, workspace, may_skip=True, may_be_whole=False)
-
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
         zero = self._workspace.scalar(0, self._workspace.dtype)
-        super().add(slots, self._backend.where(self._weight(slots) != 0, value, zero))
+        super().add(slots, self._backend.where(self._weights.of(slots) != 0, value, zero))
 
 
 class ExactMean(Rule):
     """The plain mean of integers. Weights of 1/3 would round, so it adds first and divides once."""
 
     def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
-        super().__init__(frame, workspace, may_skip, may_be_whole=False)
+        super().__init__(frame, workspace, may_skip)
         self._float = workspace.supported("float64")
         if dtypes.bits(workspace.dtype) == 64 and workspace.backend is NUMPY:
-            self._float = np.dtype(np.longdouble).name  # Where the platform has one, it holds such sums.
+            self._float = np.dtype(np.longdouble).name  # On most platforms this holds 64-bit sums exactly.
         self._cells = self._buffer("add", 0, self._float)
-        self._start_tally()
 
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
         counts = self.received(start, stop) if received is None else received

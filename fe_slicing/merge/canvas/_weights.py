@@ -9,7 +9,7 @@ import numpy as np
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Workspace
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._tapers import AxisWeights
+from fe_slicing.geometry._tapers import Taper
 from fe_slicing.merge.canvas._frame import Frame, Slot
 
 _MOST_CACHED_CELLS = 1 << 24
@@ -44,8 +44,8 @@ class WeightMap:
 class Weights:
     """All windows away from the edges have the same weights, so only a few are ever made."""
 
-    def __init__(self, frame: Frame, workspace: Workspace, shares: Sequence[AxisWeights], dtype: str) -> None:
-        self._frame, self._workspace, self._shares, self._dtype = frame, workspace, shares, dtype
+    def __init__(self, frame: Frame, workspace: Workspace, taper: Taper, dtype: str) -> None:
+        self._frame, self._workspace, self._shares, self._dtype = frame, workspace, frame.weights(taper), dtype
         self._cache: dict[_Key, Tensor] = {}
         self._row: tuple[_Key, Tensor] | None = None
         self._cells = 0

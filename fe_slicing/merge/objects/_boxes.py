@@ -36,7 +36,6 @@ class BoxMerger(RecordMerger):
     def __init__(self, context: MergeContext, options: BoxOptions) -> None:
         super().__init__(context, options.format, "boxes", options.boxes, 2, options.check)
         self._options = options
-        self._wrapping: list[int] = []
 
     def check_plan(self) -> None:
         if self._options.threshold is None:
@@ -46,25 +45,28 @@ class BoxMerger(RecordMerger):
                 f"the pieces do not overlap on axis {axis}, so an object on a border would come back in parts. Give "
                 "the slicer an overlap or a halo; or pass threshold=None, which only shifts the boxes."
             )
-        self._wrapping = wrapping_axes(self.context, self.axes)
+        self.wrapping = wrapping_axes(self.context, self.axes)
 
     def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
-        options, whole = self._options, np.array([self.context.shape[at] for at in self.axes])
+        options, whole = self._options, self.whole
         low, high = self._corners_of(coordinates)
         if self.check:
             mistakes.refuse_normalised_boxes(found, low, high)
             mistakes.refuse_resized(found, low, high, self.format)
-        starts, stops = found.bounds("window")
-        low, high, pads_start, pads_stop = _placed(found, low, high, starts, stops)
+        if (flips := found.is_flipped).any():
+            low, high = np.where(flips, 1 - high, low), np.where(flips, 1 - low, high)
+        low, high = low + found.origins, high + found.origins
+        (starts, stops), padded = found.windows, found.padded
+        pads_start, pads_stop = padded[0] < starts, padded[1] > stops
         # A box is clipped to its window where the piece is padded. Elsewhere it may overhang, as far as the input goes.
         bounds = np.where(pads_start, starts, 0), np.where(pads_stop, stops, whole)
         is_in_padding = (pads_start & (low < starts)) | (pads_stop & (high > stops))
-        rows, uncut = np.flatnonzero(~_are_ghosts(low, high, *bounds, is_in_padding)), (low, high)
+        rows, uncut = np.flatnonzero(~_are_outside(low, high, *bounds, is_in_padding)), (low, high)
         low, high = (corner.clip(*bounds)[rows] for corner in uncut)
         taken = [options.boxes, options.scores, options.labels, *options.points]
         if options.threshold is not None and len(rows):
             kinds, scores = kinds_of(found, options.labels, taken), scores_of(found, options.scores, taken)
-            for axis in self._wrapping:
+            for axis in self.wrapping:
                 _refuse_crossing(uncut[0][rows], uncut[1][rows], kinds[rows], axis, self.axes.index(axis), whole)
             columns = (column[rows] for column in (starts, stops, found.part_numbers, found.samples, kinds, scores))
             chosen, low, high = objects_among(Sightings(low, high, *columns), whole, options.threshold)
@@ -87,18 +89,7 @@ class BoxMerger(RecordMerger):
         return np.hstack([first, high - low if self.format.endswith("wh") else high])
 
 
-def _placed(
-    found: Found, low: np.ndarray, high: np.ndarray, starts: np.ndarray, stops: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """The corners in the whole input; and whether any level pads the piece before its window, and after it."""
-    origins = firsts = found.origins
-    if (flips := origins > starts).any():
-        low, high = np.where(flips, 1 - high, low), np.where(flips, 1 - low, high)
-        firsts = np.where(flips, origins + 1 - found.lengths, origins)
-    return low + origins, high + origins, firsts < starts, firsts + found.lengths > stops
-
-
-def _are_ghosts(
+def _are_outside(
     low: np.ndarray, high: np.ndarray, start: np.ndarray, stop: np.ndarray, is_in_padding: np.ndarray
 ) -> np.ndarray:
     """Which boxes lie beyond these bounds; or lie mostly in the padding, with less than a cell inside."""

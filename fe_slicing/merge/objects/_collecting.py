@@ -11,7 +11,7 @@ from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.objects import _mistakes as mistakes
 from fe_slicing.merge.objects import _records as records
-from fe_slicing.merge.objects._found import Found, Part, needs_64_bits, widened
+from fe_slicing.merge.objects._found import FLOAT32_REACH, Found, Part, widened
 from fe_slicing.merge.objects._records import Columns, title
 from fe_slicing.merge.objects._seams import is_empty
 
@@ -22,7 +22,7 @@ class RecordMerger(Merger):
     """Keeps every piece's rows until the end, since any later piece may have seen an object better.
 
     Args:
-        context: That of the key.
+        context: The key's context.
         format: The order of the coordinates.
         argument: The name of the slicer's argument that gives `name`.
         name: The entry that has the coordinates.
@@ -31,13 +31,19 @@ class RecordMerger(Merger):
 
     Attributes:
         axes: The input's axes, in the order of the coordinates.
+        whole: The input's lengths on those axes.
+        wrapping: Those of the axes that wrap around. `check_plan` sets it.
+        sample_span: The field of a Piece, "window" or "core", that holds the samples whose records are kept.
     """
+
+    sample_span = "window"
+    wrapping: Sequence[int] = ()
 
     def __init__(self, context: MergeContext, format: str, argument: str, name: Any, corners: int, check: bool):
         self.context, self.format, self.check = context, format, check
         self._argument, self._name, self._corners = argument, name, corners
         self.axes: list[int] = []
-        self._model: Any = None  # A record whose form the result takes.
+        self._template: Any = None  # A record whose form the result takes.
         self._parts: list[Part] = []
         self._columns: list[Columns] = []
 
@@ -59,7 +65,7 @@ class RecordMerger(Merger):
                 part = Part(piece, shape, sample, count)
                 if self.check and len(columns) > 1:
                     mistakes.refuse_masks(columns, part, self.axes, self.context.shape)
-                self._model = self._model if self._parts else record
+                self._template = self._template if self._parts else record
                 self._parts.append(part)
                 self._columns.append(columns)
 
@@ -68,13 +74,13 @@ class RecordMerger(Merger):
 
     def _start(self, piece: Piece, shape: Sequence[int], value: Any) -> None:
         samples, axes, whole = records.per_sample(value), list(piece.axes), self.context.shape
-        self._first, self._model = value, samples[0] if samples else value
+        self._first, self._template = value, samples[0] if samples else value
         self._listed = None if samples is None else len(samples)
         is_xy = not self.format.startswith("ij")
         if 0 in axes and len(whole) > 1 + is_xy and shape[0] == (self._listed or int(is_xy)):
             axes.remove(0)
         while is_xy and len(axes) > 2 and shape[axes[-1]] == whole[axes[-1]] <= _MOST_CHANNELS:
-            axes.pop()  # A window that spells out the channels.
+            axes.pop()  # The window names the channel axis too.
         if is_xy and len(whole) > 1 and (len(whole) == 2 or axes == [len(whole) - 1]):
             axes = [len(whole) - 2, len(whole) - 1]
         if len(axes) < 1 + is_xy:
@@ -84,6 +90,7 @@ class RecordMerger(Merger):
                 f"even if it is the whole length{'; or use a format of i and j' * is_xy}."
             )
         self.axes = axes[:-3:-1] if is_xy else axes
+        self.whole = np.array([whole[at] for at in self.axes])
         self._cuts_samples = 0 in piece.axes and 0 not in self.axes and shape[0] == (self._listed or 1)
         if self.check:
             mistakes.refuse_missing_samples(shape, self.axes, self._listed)
@@ -102,22 +109,18 @@ class RecordMerger(Merger):
                     "Use a format of i and j; or, for samples on axis 0, return a list with a record for each."
                 )
         expected = shape[0] if self._cuts_samples and self._listed else self._listed
-        if (None if samples is None else len(samples)) != expected:
-            wanted, came = (
-                "one record" if n is None else f"a list of {n}" for n in (expected, samples and len(samples))
-            )
+        if (listed := None if samples is None else len(samples)) != expected:
+            wanted, came = ("one record" if n is None else f"a list of {n}" for n in (expected, listed))
             raise SlicingError(
                 f"expected {wanted}, going by the first piece, but got {came} for piece {piece.index}. Return a "
                 "record for every sample, even one without objects."
             )
         if not self._cuts_samples:
             return list(enumerate(samples or [value]))
-        real, first = piece.window[0], piece.origin[0]
-        numbers = range(first, first - shape[0], -1) if first > real.start else range(first, first + shape[0])
-        return [(n, record) for n, record in zip(numbers, samples or [value], strict=True) if self.keeps(piece, n)]
-
-    def keeps(self, piece: Piece, sample: int) -> bool:
-        return bool(piece.window[0].start <= sample < piece.window[0].stop)
+        first, kept = piece.origin[0], getattr(piece, self.sample_span)[0]
+        step = -1 if first > piece.window[0].start else 1
+        numbered = zip(range(first, first + step * shape[0], step), samples or [value], strict=True)
+        return [(number, record) for number, record in numbered if kept.start <= number < kept.stop]
 
     def name_in(self, columns: Columns) -> Any:
         if None not in columns and self._name not in columns:
@@ -154,7 +157,7 @@ class RecordMerger(Merger):
         if self._parts:
             samples, columns = self._merged_columns(Found(records.stacked(self._columns), self._parts, self.axes))
         else:
-            samples, columns = np.zeros(0, int), {n: c[:0] for n, c in records.columns_of(self._model).items()}
+            samples, columns = np.zeros(0, int), {n: c[:0] for n, c in records.columns_of(self._template).items()}
         count = self.context.shape[0] if self._cuts_samples else self._listed
         order = np.argsort(samples, kind="stable")
         made = [
@@ -165,7 +168,7 @@ class RecordMerger(Merger):
 
     def _merged_columns(self, found: Found) -> tuple[np.ndarray, Columns]:
         name, width = self.name_in(found.columns), self._corners * len(self.axes)
-        shape, whole = found.columns[name].shape, self.context.shape
+        shape = found.columns[name].shape
         table = found.columns[name].reshape(shape[0], -1)
         found.refuse_nan(title(name), coordinates := table[:, :width].astype(float))
         if self.check and not (is_real := ~mistakes.are_padding(found, coordinates)).all():
@@ -173,16 +176,16 @@ class RecordMerger(Merger):
             if not found.parts:
                 return np.zeros(0, int), found.columns
         if self.check and name is None and self.format.startswith("ij"):
-            mistakes.refuse_uncut_axes(table, self.axes, whole, self._corners)
+            mistakes.refuse_uncut_axes(table, self.axes, self.context.shape, self._corners)
         rows, coordinates, changed = self.merged(found, coordinates)
-        table = table[rows].astype(widened(table.dtype, coordinates, max(whole[at] for at in self.axes)))
+        table = table[rows].astype(widened(table.dtype, coordinates, self.whole.max()))
         table[:, :width] = coordinates
         changed[name] = table.reshape(-1, *shape[1:])
         return found.samples[rows], {n: changed[n] if n in changed else c[rows] for n, c in found.columns.items()}
 
     def _record(self, columns: Columns) -> Any:
-        record = records.like_record(self._model, columns)
-        if needs_64_bits(max(self.context.shape)):
+        record = records.like_record(self._template, columns)
+        if max(self.context.shape) > FLOAT32_REACH:
             for name, column in records.columns_of(record).items():
                 if column.dtype.kind in "if" and not np.allclose(column, columns[name], 0, 0.25, equal_nan=True):
                     raise SlicingError(

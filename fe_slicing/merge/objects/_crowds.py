@@ -144,7 +144,7 @@ class Crowd:
                     free.remove(partner)
 
     def _join(self, one: int, other: int) -> bool:
-        """Make one object of those of two boxes that match, if the rule allows it."""
+        """Join the objects of two boxes that match, if the rule allows it."""
         ours, theirs = self._objects[one], self._objects[other]
 
         def agree(x: int, y: int) -> bool:

@@ -49,7 +49,7 @@ def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
 
 
 def _usual_classes(found: Found, taken: Collection[Any]) -> list[np.ndarray]:
-    """For a record without "labels". Entries such as "class_id" and "class_name" say the same, so all of them count."""
+    """The class columns of a record without "labels". Several may do, such as "class_id" and "class_name"."""
     columns, names = found.columns, _matching(found, _CLASSES, taken)
     single = [name for name in names if _is_single(columns[name], "fiubVOSU")]
     if usual := [name for name in single if not _SCORES.search(name)]:
@@ -97,7 +97,7 @@ def _entry(found: Found, argument: str, name: Any) -> np.ndarray:
 def shifted_points(
     found: Found, named: Sequence[Any], taken: Collection[Any], rows: np.ndarray, longest: int
 ) -> Columns:
-    """Those `rows` of the `named` entries and of any keypoints, in the whole input's coordinates."""
+    """The chosen `rows` of the `named` entries and of any keypoints, in the whole input's coordinates."""
     usual = (
         name
         for name, column in found.columns.items()
@@ -109,7 +109,11 @@ def shifted_points(
 def _shifted(found: Found, name: Any, rows: np.ndarray, longest: int) -> np.ndarray:
     """A point may have one more column, such as its visibility."""
     given, rank = _entry(found, "points", name), len(found.axes)
-    found.refuse_flips(f"the points in {name!r}")
+    if found.is_flipped.any():
+        raise SlicingError(
+            f"the points in {name!r} cannot be flipped back: there is no telling whether they count cells or their "
+            "edges, nor which of them would change sides. Leave out the flips, or merge them in the model."
+        )
     width = given.shape[-1] if given.ndim > 1 else 1
     is_flat = given.ndim == 2 and width % rank == 0 and width % (rank + 1) != 0
     if given.dtype.kind in "OSU" or not (is_flat or width in (rank, rank + 1)):

@@ -11,7 +11,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge.objects._records import Columns
 
-_FLOAT32_REACH = 1 << 21  # Beyond this, float32 is coarser than a quarter of a cell.
+FLOAT32_REACH = 1 << 21  # Beyond this, float32 is coarser than a quarter of a cell.
 
 
 class Part(NamedTuple):
@@ -32,7 +32,7 @@ class Found:
     axes: Sequence[int]
 
     def each(self, values: Sequence[Any]) -> np.ndarray:
-        """A value for each part, as one for each object."""
+        """Repeat each part's value for each of its objects."""
         return np.repeat(np.array(values), [part.objects for part in self.parts], 0)
 
     def only(self, is_kept: np.ndarray) -> "Found":
@@ -44,7 +44,7 @@ class Found:
     def part_numbers(self) -> np.ndarray:
         return self.each(range(len(self.parts)))
 
-    @property
+    @cached_property
     def origins(self) -> np.ndarray:
         return self.each([[part.piece.origin[at] for at in self.axes] for part in self.parts])
 
@@ -62,6 +62,20 @@ class Found:
         starts, stops = ([[getattr(one, end) for one in own] for own in spans] for end in ("start", "stop"))
         return self.each(starts), self.each(stops)
 
+    @cached_property
+    def windows(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.bounds("window")
+
+    @property
+    def is_flipped(self) -> np.ndarray:
+        return self.origins > self.windows[0]
+
+    @property
+    def padded(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and stops of the pieces with their padding, whether or not they are flipped."""
+        starts = self.origins - self.is_flipped * (self.lengths - 1)
+        return starts, starts + self.lengths
+
     def refuse_nan(self, what: str, values: np.ndarray) -> None:
         if len(rows := np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(1))):
             index = self.parts[self.part_numbers[rows[0]]].piece.index
@@ -69,20 +83,9 @@ class Found:
                 f"{what} has NaN or infinity for piece {index}: {values[rows[0]]}. Drop such rows in the model."
             )
 
-    def refuse_flips(self, what: str) -> None:
-        if (self.origins > self.bounds("window")[0]).any():
-            raise SlicingError(
-                f"{what} cannot be flipped back: there is no telling whether they count cells or their edges, nor "
-                "which of them would change sides. Leave out the flips, or merge them in the model."
-            )
-
-
-def needs_64_bits(length: int) -> bool:
-    return length > _FLOAT32_REACH
-
 
 def widened(dtype: np.dtype[Any], coordinates: np.ndarray, longest: int) -> Any:
     """The model's dtype, or a wider one if that cannot hold coordinates on an axis of length `longest`."""
     if dtype.kind in "iu" and not (coordinates % 1).any():
         return dtype if np.iinfo(dtype).max >= 2 * longest and coordinates.min(initial=0) >= 0 else np.int64
-    return np.float64 if dtype.itemsize > 4 or needs_64_bits(longest) else np.float32
+    return np.float64 if dtype.itemsize > 4 or longest > FLOAT32_REACH else np.float32

@@ -1,4 +1,4 @@
-"""Finding which of very many boxes meet, and which things a list of matches makes one."""
+"""Finding the pairs that overlap among very many boxes, and the connected components of a list of matches."""
 
 from collections.abc import Callable
 
@@ -54,9 +54,8 @@ def _listed_in_cells(low: np.ndarray, high: np.ndarray, kinds: np.ndarray) -> tu
         size *= 2
     boxes, cells, opens = np.arange(len(low)), kinds.astype(np.int64), np.zeros(len(low), np.int64)
     for starts, stops in zip(first.T.astype(np.int64), last.T.astype(np.int64), strict=True):
-        counts = (stops - starts + 1)[boxes]
-        steps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        boxes, cells, opens = (np.repeat(column, counts) for column in (boxes, cells, opens))
+        rows, steps = counted_out((stops - starts + 1)[boxes])
+        boxes, cells, opens = boxes[rows], cells[rows], opens[rows]
         cells, opens = cells * (stops.max() + 1) + starts[boxes] + steps, opens * 2 + (steps == 0)
     order = np.argsort(cells, kind="stable")
     return boxes[order], cells[order], opens[order]

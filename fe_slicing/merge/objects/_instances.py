@@ -12,7 +12,7 @@ from fe_slicing.backend import to_number, to_tensor
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext, Merger
-from fe_slicing.merge.objects._ends import cells_at
+from fe_slicing.merge.objects._flips import agreed_ids, flipped_in
 from fe_slicing.merge.objects._graphs import meeting
 from fe_slicing.merge.objects._ids import (
     NOWHERE,
@@ -20,12 +20,13 @@ from fe_slicing.merge.objects._ids import (
     contacts,
     counted_pairs,
     final_ids,
+    ids_at_ends,
     pruned,
     renamed,
     run_starts,
     strips,
 )
-from fe_slicing.merge.objects._layout import layout_of
+from fe_slicing.merge.objects._layout import fits, layout_of
 from fe_slicing.merge.objects._masks import refuse_mask, sign_of
 from fe_slicing.merge.objects._seams import axis_without_overlap, is_empty, windows_of, wrapping_axes
 
@@ -63,45 +64,66 @@ class InstanceMerger(Merger):
     """Writes each core with ids of its own, and notes which of them match. A piece is kept until its last neighbour.
 
     Args:
-        context: That of the key.
+        context: The key's context.
         threshold: As in InstanceUnslicer; and likewise `batch_axes` and `check`.
+        resized: The same context in the output's cells, if the model is declared to scale or crop.
+        cropped: The axes on which the model crops. Results do not overlap there, so ids are matched where they touch.
+
+    Attributes:
+        context: Whichever of the two contexts the first ids fit.
     """
 
     fills_block = renumbers = True
 
-    def __init__(self, context: MergeContext, threshold: float, batch_axes: Sequence[int] | None, check: bool):
-        self._context, self._threshold, self._batch_axes, self._check = context, threshold, batch_axes, check
+    def __init__(
+        self,
+        context: MergeContext,
+        threshold: float,
+        batch_axes: Sequence[int] | None,
+        check: bool,
+        resized: MergeContext | None,
+        cropped: Sequence[int],
+    ) -> None:
+        self._resized, self._cropped = resized, cropped
+        self._views: list[tuple[Piece, np.ndarray]] = []  # One piece's ids, and those of its flips.
+        self.context, self._threshold, self._batch_axes, self._check = context, threshold, batch_axes, check
         self._columns = {name: [column] for name, column in _EMPTY.items()}
         self._held: dict[int, dict[int, _Seen]] = {}  # By index and sample.
         self._table: dict[str, np.ndarray] = {}
         self._rows, self._like = 0, None
 
     def _start(self, index: int, value: Any) -> None:
-        context, ids = self._context, to_number(value)
+        context, ids = self.context, to_number(value)
         if not isinstance(ids, np.ndarray) or not ids.ndim or ids.dtype.kind in "bcOSU":
             came = f"{ids.dtype} of shape {ids.shape}" if hasattr(ids, "dtype") else type(ids).__name__
             raise SlicingError(
                 f"expected an array of ids, but got {came}. Return just the ids, such as scipy.ndimage.label(mask)[0]; "
                 "for a dict, name their key in `unslice`."
             )
-        axes, lengths = context.piece(index).axes, context.piece_shape(index)
-        self._layout = layout = layout_of(ids.shape, lengths, axes, context.shape, self._batch_axes)
+        axes = context.piece(index).axes
+        if self._resized is not None and not fits(ids.shape, context.piece_shape(index), axes):
+            context = self.context = self._resized
+        else:
+            self._cropped = ()
+        self._layout = layout = layout_of(ids.shape, context.piece_shape(index), axes, context.shape, self._batch_axes)
         self.out_axes, self._like = layout.cut, value
         windows = windows_of(context)
         spatial = [axis for axis, at in layout.cut.items() if at not in layout.batch]
-        if (axis := axis_without_overlap(context, windows, spatial)) is not None:
+        if (axis := axis_without_overlap(context, windows, set(spatial) - set(self._cropped))) is not None:
             raise SlicingError(
                 f"the pieces do not overlap on axis {axis}, so their ids cannot be matched. Give the slicer an overlap "
                 "or a halo there; or, if that axis holds independent samples, name it in batch_axes."
             )
         self._wrapping = wrapping_axes(context, spatial)
-        self._find_neighbours(*windows[:, :, list(axes) or [0]])
+        windows[1][:, self._cropped] += 1  # Results that touch are neighbours too.
+        is_upright = [not flipped_in(context.piece(other)) for other in context.indices]
+        self._find_neighbours(np.array(context.indices)[is_upright], *windows[:, is_upright][:, :, list(axes) or [0]])
+        self._has_flips = not all(is_upright)
         self._block = self._box(context.block)
         dtype = ids.dtype if ids.dtype.kind in "iu" and ids.dtype.itemsize >= 4 else np.dtype(np.int32)
         self._ids = np.zeros([part.stop - part.start for part in self._block], dtype)
 
-    def _find_neighbours(self, starts: np.ndarray, stops: np.ndarray) -> None:
-        indices = np.array(self._context.indices)
+    def _find_neighbours(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self._earlier: dict[int, list[int]] = defaultdict(list)
         self._last_use: dict[int, int] = {}
         for one, other in indices[np.array(meeting(starts, stops, np.zeros(len(starts), int)))].T.tolist():
@@ -119,10 +141,36 @@ class InstanceMerger(Merger):
     def add(self, index: int, value: Any) -> None:
         if self._like is None:
             self._start(index, value)
-        piece, digest = self._context.piece(index), 0
+        piece, ids = self.context.piece(index), to_number(value)
+        if not self._has_flips:
+            return self._add_piece(piece, ids)
+        if not (flipped := flipped_in(piece)):
+            self._add_views()
+        elif not self._views or not self._is_flip_of(self._views[0][0], piece):
+            raise SlicingError(
+                "the flips are outside the windows, so each flip's ids come from other pieces. Swap the levels, as in "
+                "NestedSlicer(HaloSlicer(...), FlipSlicer(...))."
+            )
+        unflipped = np.flip(self._on_all_axes(piece, ids), tuple(self._layout.cut[axis] for axis in flipped))
+        return self._views.append((piece, unflipped))
+
+    def _is_flip_of(self, upright: Piece, piece: Piece) -> bool:
+        """Whether both hold the same cells, with the same padding. An outer flip moves the padding to the other end."""
+        lengths = self.context.piece_shape(piece.index)
+        is_aligned = all(piece.origin[at] == upright.origin[at] + lengths[at] - 1 for at in flipped_in(piece))
+        return is_aligned and piece.window == upright.window
+
+    def _add_views(self) -> None:
+        """Add the ids that the flips of the latest piece agree on."""
+        if self._views:
+            views, self._views = self._views, []
+            self._add_piece(views[0][0], agreed_ids([ids for _, ids in views], self._layout.batch))
+
+    def _add_piece(self, piece: Piece, values: np.ndarray) -> None:
+        index, digest = piece.index, 0
         held = self._held[index] = {}
-        for sample, ids, window, corner in () if is_empty(piece) else self._by_sample(piece, to_number(value)):
-            if seen := self._noted(index, sample, ids[_from(window, corner)], window, self._box(piece.core)):
+        for sample, ids, window, corner in () if is_empty(piece) else self._by_sample(piece, values):
+            if seen := self._record_ids(index, sample, ids[_from(window, corner)], window, self._box(piece.core)):
                 held[sample], digest = seen, zlib.crc32(self._columns["cells"][-1].astype("<i8").tobytes(), digest)
                 for earlier in self._earlier[index]:
                     if other := self._held.get(earlier, {}).get(sample):
@@ -144,15 +192,10 @@ class InstanceMerger(Merger):
             yield sample, ids, tuple(one.get(at, part) for at, part in enumerate(window)), corner
 
     def _on_all_axes(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
-        """The ids, with any axis that the piece lacked."""
-        if any(
-            piece.origin[at] > piece.window[at].start or piece.window[at].step not in (None, 1) for at in piece.axes
-        ):
-            raise SlicingError(
-                f"piece {piece.index} is flipped or strided, so its cells have no one owner. Merge the flips' scores "
-                "in an inner sliced(...), and find the instances in those."
-            )
-        expected = self._layout.piece_shape(self._context.piece_shape(piece.index))
+        """The ids, checked, and reshaped to the rank of the merged ids."""
+        if any(piece.window[at].step not in (None, 1) for at in piece.axes):
+            raise SlicingError(f"piece {piece.index} is strided, at {piece.window}. Ids need windows without gaps.")
+        expected = self._layout.piece_shape(self.context.piece_shape(piece.index))
         if [n for n in ids.shape if n != 1] != [n for n in expected if n != 1]:
             raise SlicingError(
                 f"expected ids of shape {expected} for piece {piece.index}, but got {ids.shape}. Return an id for each "
@@ -162,18 +205,15 @@ class InstanceMerger(Merger):
 
     def _note_exits(self, index: int, seen: _Seen, ids: np.ndarray, corner: Sequence[int]) -> None:
         """Note where the objects of `seen` go on into wrapped padding. `ids` are the model's, and begin at `corner`."""
-        wraps = {self._layout.cut[axis]: own for axis, own in self._context.wrapped(index, self._wrapping).items()}
-        held, shape = (
-            [wraps.get(at, range(part.start, part.stop)) for at, part in enumerate(seen.window)],
-            self._layout.shape,
-        )
+        wraps = {self._layout.cut[axis]: own for axis, own in self.context.wrapped(index, self._wrapping).items()}
+        held = [wraps.get(at, range(part.start, part.stop)) for at, part in enumerate(seen.window)]
         padded = ids[_from(tuple(slice(own.start, own.stop) for own in held), corner)]
-        values, cells = cells_at(padded, held, shape, ((at, place) for at in wraps for place in (-1, shape[at])))
+        values, cells = ids_at_ends(padded, held, self._layout.shape, wraps, beyond=1)
         if len(values):
             numbers = renamed(values, ids[_from(seen.window, corner)], seen.ids).astype(np.int64)
             self._columns["exits"].append(np.stack([numbers + seen.first_row - 1, cells], 1)[numbers > 0])
 
-    def _noted(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> _Seen | None:
+    def _record_ids(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> _Seen | None:
         """Give one sample's ids their rows in the table, and write the core. None if there is only background."""
         compact, firsts = compacted(ids)
         if not (count := len(firsts)):
@@ -195,7 +235,7 @@ class InstanceMerger(Merger):
         return seen
 
     def _is_ours(self, box: Box) -> bool:
-        """Several blocks may see a region. The one that has its first cell notes what it shows."""
+        """Several blocks may see this box. Only the block that has its first cell records its matches and contacts."""
         return all(own.start <= part.start < own.stop for part, own in zip(box, self._block, strict=True))
 
     def _in_whole(self, cells: np.ndarray, box: Box) -> np.ndarray:
@@ -204,6 +244,12 @@ class InstanceMerger(Merger):
         return np.ravel_multi_index([at + part.start for at, part in zip(inner, box, strict=True)], self._layout.shape)
 
     def _match(self, one: _Seen, other: _Seen) -> None:
+        # Cropped results only touch. So move the earlier one by a cell, to compare the cells on both sides of the seam.
+        for at in (self._layout.cut[axis] for axis in self._cropped):
+            if (part := one.window[at]).stop == other.window[at].start:
+                moved = slice(part.start + 1, part.stop + 1)
+                one = one._replace(window=(*one.window[:at], moved, *one.window[at + 1 :]))
+                break
         if (both := _common(one.window, other.window)) is None or not self._is_ours(both):
             return
         a, b, shared = counted_pairs(one.within(both), other.within(both))
@@ -229,6 +275,7 @@ class InstanceMerger(Merger):
         return lookups
 
     def result(self) -> Any:
+        self._add_views()
         self._held.clear()
         firsts = np.full(self._rows + 1, NOWHERE)
         for start, strip in strips(self._ids):
@@ -237,11 +284,8 @@ class InstanceMerger(Merger):
         is_shown = firsts != NOWHERE
         firsts[is_shown] = self._in_whole(firsts[is_shown], self._block)
         table = {name: np.concatenate(self._columns.pop(name)) for name in _EMPTY} | {"firsts": firsts[1:]}
-        shape = self._layout.shape
-        places = (
-            (at, place) for at in map(self._layout.cut.__getitem__, self._wrapping) for place in (0, shape[at] - 1)
-        )
-        ids, cells = cells_at(self._ids, [range(part.start, part.stop) for part in self._block], shape, places)
+        shape, held = self._layout.shape, [range(part.start, part.stop) for part in self._block]
+        ids, cells = ids_at_ends(self._ids, held, shape, [self._layout.cut[axis] for axis in self._wrapping], beyond=0)
         self._table, lookup = pruned(table | {"ends": np.stack([ids.astype(np.int64) - 1, cells], 1)})
         if self._ids.shape == shape:  # There is no other block.
             lookup = self.renumber([self._table])[0][lookup]

@@ -1,7 +1,7 @@
 """Telling a model that returns a mask from one that returns instance ids.
 
-A mask has one value in every piece, and that value covers separate regions. So has a lone object that is partly hidden,
-or that a piece cuts in two. One object in two regions therefore does not count as a mask.
+A mask has one value in every piece, and that value covers separate regions. The same is true of a lone object that is
+partly hidden, or that a piece cuts in two. One object in two regions therefore does not count as a mask.
 
 A block of `store` is too small a sample to judge by. So each row of its table gets one of the signs below, in the
 column "signs", and all tables are judged together.
@@ -18,7 +18,7 @@ _LONE, _IN_TWO, _MASK_LIKE, _ONE_OF_SEVERAL = range(4)
 
 
 def sign_of(ids: np.ndarray, count: int) -> int:
-    """What the model's `count` ids in one piece and sample show."""
+    """The sign for the `count` ids of one piece and sample."""
     if count > 1:
         return _ONE_OF_SEVERAL
     planes = (ids.any(tuple(other for other in range(ids.ndim) if other != axis)) for axis in range(ids.ndim))

@@ -110,7 +110,7 @@ def refuse_missing_samples(shape: Sequence[int], cut: Sequence[int], records: in
 
 
 def refuse_masks(columns: Columns, part: Part, cut: Sequence[int], whole: Sequence[int]) -> None:
-    """An entry with a value for each cell of the piece would come back with no word of where that piece lay."""
+    """An entry with a value for each cell of the piece is of no use without the position of that piece."""
     if all(part.shape[at] == whole[at] and not part.piece.origin[at] for at in cut):
         return
     lengths = [part.shape[at] for at in sorted(cut) if part.shape[at] > 1]

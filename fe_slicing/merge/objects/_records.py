@@ -19,7 +19,7 @@ def _is_row(value: Any) -> bool:
 
 
 def is_table(value: Any) -> bool:
-    """Whether it is Python's spelling of an array."""
+    """Whether the value is a list or tuple of numbers, or of rows of numbers."""
     return isinstance(value, list | tuple) and (_is_row(value) or all(map(_is_row, value)))
 
 
@@ -32,11 +32,11 @@ def per_sample(value: Any) -> list[Any] | None:
     return list(value) if is_list and not is_table(list(value)) else None
 
 
-def like_samples(model: Any, records: Sequence[Any]) -> Any:
-    """The records in the kind of list that `model` is; or in a plain list."""
-    if isinstance(model, np.ndarray) and model.dtype == object:
+def like_samples(template: Any, records: Sequence[Any]) -> Any:
+    """The records in the same kind of container as `template`, or else in a list."""
+    if isinstance(template, np.ndarray) and template.dtype == object:
         return np.fromiter(records, object, len(records))
-    return tuple(records) if type(model) is tuple and per_sample(model) else list(records)
+    return tuple(records) if type(template) is tuple and per_sample(template) else list(records)
 
 
 def _entries(record: Any) -> dict[Any, Any]:
@@ -53,7 +53,7 @@ def columns_of(record: Any) -> Columns:
         try:
             columns[name] = np.array(entry) if isinstance(entry, list | tuple) else to_number(entry)
         except ValueError:
-            columns[name] = np.fromiter(entry, object, len(entry))  # Outlines of several lengths, for one.
+            columns[name] = np.fromiter(entry, object, len(entry))  # Ragged rows, such as outlines.
         if not isinstance(columns[name], np.ndarray) or not columns[name].ndim:
             came = "a single value" if isinstance(columns[name], np.ndarray | np.generic) else type(entry).__name__
             raise SlicingError(
@@ -83,17 +83,19 @@ def stacked(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def like_record(model: Any, columns: Columns) -> Any:
-    """The columns in the form and the framework of the record `model`."""
+def like_record(template: Any, columns: Columns) -> Any:
+    """The columns in the form and the framework of the record `template`."""
 
     def like(entry: Any, column: np.ndarray) -> Any:
         if isinstance(entry, list | tuple):
             return column.tolist() if column.dtype.kind in "OSU" else column
         return to_tensor(column, entry)
 
-    entries = _entries(model)
+    entries = _entries(template)
     made = [like(entry, columns[name]) if name in columns else None for name, entry in entries.items()]
-    return made[0] if None in entries else nest.rebuilder(model)(dict(zip(nest.children(model), made, strict=True)))
+    return (
+        made[0] if None in entries else nest.rebuilder(template)(dict(zip(nest.children(template), made, strict=True)))
+    )
 
 
 def rows_of(record: Any) -> np.ndarray:

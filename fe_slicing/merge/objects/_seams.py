@@ -21,7 +21,7 @@ def windows_of(context: MergeContext) -> np.ndarray:
 
 
 def is_empty(piece: Piece) -> bool:
-    """Whether it holds no real cell. An inner piece may lie wholly in the padding of an outer one."""
+    """Whether the piece holds no real cell. An inner piece may lie wholly in the padding of an outer one."""
     return any(piece.window[axis].start == piece.window[axis].stop for axis in piece.axes)
 
 
@@ -53,7 +53,7 @@ def axis_with_bare_cores(context: MergeContext, axes: Iterable[int]) -> int | No
 
 
 def wrapping_axes(context: MergeContext, axes: Collection[int], needs_both_ends: bool = False) -> list[int]:
-    """Those of `axes` that wrap around. Their two ends meet at a border, which some piece must see across."""
+    """Which of `axes` wrap around. The two ends of such an axis meet at a border, which some piece must see across."""
     first, last = context.wrapped(0, axes), context.wrapped(-1, axes)
     for axis in first.keys() & last.keys():
         if not (all if needs_both_ends else any)([first[axis].start < 0, last[axis].stop > context.shape[axis]]):

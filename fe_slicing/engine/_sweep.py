@@ -1,0 +1,235 @@
+"""The one loop: read a group, call the model, merge the result, and hand on the blocks that are final."""
+
+import contextlib
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fe_slicing.backend._places import Place
+from fe_slicing.backend._registry import is_out_of_memory
+from fe_slicing.config._arguments import Key
+from fe_slicing.engine._auto import Halving
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._job import Job
+from fe_slicing.engine._mergers import Blenders, Mergers
+from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._pieces import Pieces
+from fe_slicing.engine._sinks import Block, InMemory, Sink
+from fe_slicing.engine._workers import Workers
+from fe_slicing.engine._wrapping import wrapped
+from fe_slicing.errors import SlicingError
+from fe_slicing.geometry._grid import consecutive
+from fe_slicing.kernels._pages import Reserve
+from fe_slicing.slicer._keys import KeyedSlicer
+
+
+@dataclass(frozen=True)
+class Model:
+    """How a sweep calls the user's function or a Network's ops, and who merges the results.
+
+    Attributes:
+        call: Takes a Group and returns its Outputs. With workers, it must be a `Call`.
+        owners: The slicer that merges each output. It need not be filled in until the first call returns.
+        slices_per_call: As in `sliced`.
+        home: Where results go, if not where the first cut input is.
+        period: No group reaches across a multiple of this many pieces, if it is above 0.
+        halving: Finds the size of groups for "auto", if that is to outlast this sweep.
+        check_join: If pieces are joined and no `join` was given, sees each group before its call until it returns True.
+        blenders: If this job is the model of another, names the slicers there that go on to mix each output.
+    """
+
+    call: Any
+    owners: Mapping[Key, KeyedSlicer]
+    slices_per_call: int | str = 1
+    home: Place | None = None
+    period: int = 0
+    halving: Halving | None = None
+    check_join: Callable[[Group], bool] | None = None
+    blenders: Blenders | None = None
+
+
+def sweep_into_memory(job: Job, model: Model, workers: Workers | None = None, progress: bool = False) -> dict[Key, Any]:
+    """A plain call: every piece into one block. Returns each output, with the input's metadata back on."""
+    sink, whole = InMemory(), Block(None, (), range(job.readers[0].count))
+    with contextlib.closing(pieces := Pieces(job)), progress_bar(job.count, "piece", progress) as show:
+        watch = (lambda group, _: show(bisect_left(pieces.indices, group.indices[-1]) + 1)) if progress else None
+        Sweep(pieces, model, [whole], sink, watch).run(workers)
+        show(job.count)
+    return {key: wrapped(job, model.owners[key], key, values) for key, values in sink.values.items()}
+
+
+class Sweep:
+    """Runs each piece once, and merges its result into every block that needs it.
+
+    A block is *open* from its first piece to its last. Then it goes to the sink, and the sweep lets go of it.
+
+    Args:
+        pieces: Those that the blocks need.
+        model: What is called on them.
+        blocks: In the order of their first pieces.
+        sink: Gets each block when it is final.
+        watch: Is shown each group with its outputs.
+    """
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        model: Model,
+        blocks: Iterable[Block],
+        sink: Sink,
+        watch: Callable[[Group, Outputs], Any] | None = None,
+    ) -> None:
+        job = pieces.job
+        if model.slices_per_call != 1 and job.join != "stack":
+            for cutter, plan in zip(job.cutters, job.plans, strict=True):
+                cutter.check_joinable(plan)
+        self._pieces, self._model, self._sink, self._watch = pieces, model, sink, watch
+        self._blocks = iter(blocks)
+        self._next_block = next(self._blocks, None)
+        self._open: deque[tuple[Block, Mergers]] = deque()
+        self._check_join = model.check_join if job.join is None and model.slices_per_call != 1 else None
+        self._halving = (model.halving or Halving({})) if isinstance(model.slices_per_call, str) else None
+        self._size: Any = model.slices_per_call if self._halving is None else self._halving.start(pieces)
+        self._ran = 0
+
+    def run(self, workers: Workers | None = None, last: float = math.inf) -> None:
+        """Go on to the end; or to the piece with the index `last`, from where it can be run further."""
+        memo = self._pieces.job.memo
+        with contextlib.closing(Reserve({} if memo is None else memo)) as reserve:
+            call = partial(reserve.watched, self._model.call)
+            while self.step(call, workers, last):
+                pass
+        if workers is not None:
+            workers.finish()
+        self._hand_on(last)
+
+    def step(self, call: Callable[[Group], Outputs], workers: Workers | None = None, last: float = math.inf) -> bool:
+        """Read the next group, and give it to `call` or to the workers. Returns False if there is none."""
+        period = self._model.period
+        group = self._pieces.peek(min(self._size, period - self._ran % period) if period else self._size, last)
+        if group is None:
+            return False
+        if self._check_join is not None and self._check_join(group):
+            self._check_join = None
+        if workers is not None:
+            self._submit(workers, group)
+        elif not self._call_and_merge(call, group):
+            return True  # The same pieces come again, in a smaller group.
+        self._pieces.advance(group)
+        self._ran += len(group.indices)
+        return True
+
+    def _call_and_merge(self, call: Callable[[Group], Outputs], group: Group) -> bool:
+        """Returns False if the call ran out of memory, and its pieces are to be run in smaller groups."""
+        halving = self._halving
+        try:
+            outputs = call(group) if halving is None else halving.attempt(call, group)
+        except (Exception, KeyboardInterrupt) as error:
+            _annotate(error, group, halving is not None and halving.has_trained_partly)
+            raise
+        if outputs is None:
+            self._size = min(self._size, len(group) // 2)
+            return False
+        self.merge(group, outputs)
+        del outputs  # Finishing a block takes memory too.
+        self._hand_on(group.indices[-1])
+        return True
+
+    def merge(self, group: Group, outputs: Outputs) -> None:
+        """Add a group's results to the blocks that need them."""
+        if self._watch is not None:
+            self._watch(group, outputs)
+        if self._next_block is not None:
+            self._open_blocks(group.indices[-1])
+        for block, mergers in self._open:
+            if not block.region:
+                mergers.add(group, outputs)
+                continue
+            for members in _members_among(group.indices, block.indices):
+                mergers.add(group, outputs, members)
+
+    def _open_blocks(self, index: float) -> None:
+        """Open the blocks whose first piece is this one, or an earlier one."""
+        job, model = self._pieces.job, self._model
+        while (block := self._next_block) is not None and (not block.indices or block.indices[0] <= index):
+            self._open.append((block, Mergers(job, model.owners, block.region, model.home, model.blenders)))
+            self._next_block = next(self._blocks, None)
+
+    def _hand_on(self, index: float) -> None:
+        """Give the sink the blocks that need no piece after this one."""
+        if self._next_block is not None:
+            self._open_blocks(index)
+        for _ in range(len(self._open)):
+            block, mergers = self._open.popleft()
+            if block.indices and block.indices[-1] > index:
+                self._open.append((block, mergers))
+            else:
+                self._sink.write(block, mergers.results(), mergers.by_key)
+
+    def _submit(self, workers: Workers, group: Group) -> None:
+        call, outputs_of = self._in_steps(group)
+        workers.submit(call, partial(self._follow_up, workers, group, outputs_of))
+        if self._pieces.must_merge_after(group.indices[-1]):
+            workers.finish()
+
+    def _follow_up(self, workers: Workers, group: Group, outputs_of: Any, output: Callable[[], Any]) -> None:
+        """Merge a worker's result. Later groups have been read by now, so one that ran out of memory is halved here."""
+        if not self._call_and_merge(lambda _: outputs_of(output), group):
+            for half in group.halves():
+                call, outputs_of_half = self._in_steps(half)
+                self._follow_up(workers, half, outputs_of_half, partial(workers.alone, call))
+
+    def _in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
+        try:
+            return self._model.call.in_steps(group)
+        except (Exception, KeyboardInterrupt) as error:
+            _annotate(error, group, False)
+            raise
+
+
+def _members_among(indices: Sequence[int], needed: Sequence[int]) -> list[slice]:
+    """The runs of a group's members whose `indices` are among the `needed` ones. Both ascend."""
+    start, stop = bisect_left(needed, indices[0]), bisect_left(needed, indices[-1] + 1)
+    if isinstance(indices, range) and isinstance(needed, range):
+        return [slice(needed[start] - indices.start, needed[stop - 1] + 1 - indices.start)] if start < stop else []
+    near = set(needed[start:stop])
+    members = [member for member, index in enumerate(indices) if index in near]
+    return [slice(members[run.start], members[run.stop - 1] + 1) for run in consecutive(members)]
+
+
+def _annotate(error: BaseException, group: Group, has_trained_partly: bool) -> None:
+    first, last, reader = group.indices[0], group.indices[-1], group.job.readers[0]
+    which = f"piece {first}" if first == last else f"pieces {first} to {last}"
+    where = ""
+    with contextlib.suppress(SlicingError, TypeError):  # Not every plan says where its pieces lie.
+        bounds = (
+            f"{part.start}:{part.stop}".replace("None", "") if isinstance(part, slice) else str(part)
+            for part in reader.plan.window(first)
+        )
+        where = f", {'at' if first == last else 'from'} [{', '.join(bounds)}]"
+    error.add_note(f"fe_slicing: raised on {which} of {len(reader.plan)} (from 0), cut by {reader.name}{where}.")
+    if has_trained_partly:
+        error.add_note(
+            "fe_slicing: Part of this call had already trained, so it cannot be made again with fewer pieces. Give "
+            "slices_per_call a number, or every UpdateOp merge_grad='batch'."
+        )
+    elif is_out_of_memory(error) and first == last:
+        error.add_note("fe_slicing: One piece does not fit in memory: use smaller pieces.")
+    elif is_out_of_memory(error):
+        error.add_note("fe_slicing: Lower slices_per_call, or set it to 'auto'.")
+
+
+@contextlib.contextmanager
+def progress_bar(total: int | None, unit: str, on: bool, **options: Any) -> Iterator[Callable[[int], Any]]:
+    """Yields a function that takes how many are done."""
+    if not on:
+        yield lambda done: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit=unit, **options) as bar:
+        yield lambda done: bar.update(done - bar.n)

@@ -1,0 +1,78 @@
+"""Keeping the pages that a model frees for its next call, and giving back those that it leaves behind.
+
+Both work around glibc's malloc. Neither changes a setting of it, and nothing is left of either after a sweep.
+"""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from typing import Any
+
+_LEAST_ROOM, _MOST_ROOM = 1 << 26, 1 << 28
+_SMALL_BLOCK = 120_000  # malloc takes a block of this size from its heap, and maps a larger one on its own.
+_MANY_FAULTS, _CALLS_WATCHED = 1024, 16
+
+_glibc: Any = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+if _glibc is not None:
+    import resource
+
+    _glibc.malloc.restype, _glibc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+
+
+def _far_block(room: int) -> int:
+    """The address of a new block with free room before it. Only a page of each small block is ever touched."""
+    *others, last = sorted(_glibc.malloc(_SMALL_BLOCK) or 0 for _ in range(room // _SMALL_BLOCK))
+    for block in others:
+        _glibc.free(block)
+    return last
+
+
+class Reserve:
+    """Room in the heap for a model's activations. Close it after the sweep.
+
+    glibc gives the free end of its heap back to the kernel, so each call of a model would take a page fault for every
+    page of its activations. While we hold one block that lies further on, the room before it is reused instead.
+
+    Args:
+        memo: Remembers, from one sweep to the next, how much room the model needs.
+    """
+
+    def __init__(self, memo: dict[Any, Any]) -> None:
+        self._memo, self._calls_left = memo, _CALLS_WATCHED if _glibc else 0
+        self._block = _far_block(memo["room"]) if "room" in memo else None
+        self._has_faulted = False
+
+    def watched(self, call: Callable[[Any], Any], group: Any) -> Any:
+        """Call the model, and double the room if two calls in a row take many faults. One may just fill new room."""
+        if not self._calls_left:
+            return call(group)
+        self._calls_left, before = self._calls_left - 1, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        outputs, room = call(group), max(_LEAST_ROOM, 2 * self._memo.get("room", 0))
+        has_faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before >= _MANY_FAULTS
+        if has_faulted and self._has_faulted and room <= _MOST_ROOM:
+            self.close()
+            self._block, self._memo["room"], has_faulted = _far_block(room), room, False
+        self._has_faulted = has_faulted
+        return outputs
+
+    def close(self) -> None:
+        block, self._block = self._block, None  # An interrupt must not lead to a second free.
+        if block is not None:
+            _glibc.free(block)
+
+
+class Trimmer:
+    """Gives the heap's free pages back to the kernel, once a model's results have lain in more than `most_bytes` of it.
+
+    glibc often cannot put an aligned block, as torch asks for, where the last one was freed. The results then wander
+    through the heap, and every page that they leave stays resident, which would break a memory budget.
+    """
+
+    def __init__(self, most_bytes: float) -> None:
+        self._most_bytes, self._sizes = most_bytes, dict[int, int]()
+
+    def saw(self, address: int, size: int) -> None:
+        self._sizes[address] = size
+        if sum(self._sizes.values()) > self._most_bytes and _glibc is not None:
+            self._sizes = {address: size}
+            _glibc.malloc_trim(0)

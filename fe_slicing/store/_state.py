@@ -1,0 +1,58 @@
+"""Refusing to run pieces out of order, or twice, for a model that carries state from one call to the next."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._agreement import disagree, snapshot
+from fe_slicing.backend._places import dtype_of, shape_of
+from fe_slicing.backend._random import keeping_random_state
+from fe_slicing.backend._reachable import reachable
+from fe_slicing.backend._registry import find
+from fe_slicing.errors import SlicingError
+from fe_slicing.store._checksums import checksum
+
+_MOST_CELLS = 1 << 16  # Larger arrays are weights or data, and are not worth summing.
+
+
+def _holds_floats(x: Any) -> bool:
+    """Integers are left out: counters and the seeds of random models change too."""
+    return isinstance(x, float) or (find(x) is not None and dtypes.kind(dtype_of(x)) in "fc")
+
+
+def _summed(x: Any) -> int:
+    try:
+        return checksum(snapshot(x)) if math.prod(shape_of(x)) <= _MOST_CELLS else 0
+    except (RuntimeError, TypeError, ValueError):  # A weight may have no value yet, or none that NumPy can hold.
+        return 0
+
+
+class ModelState:
+    """The floats that a model holds in its attributes, closure and globals, as they are now."""
+
+    def __init__(self, fn: Any) -> None:
+        self._fn, self._floats = fn, reachable(fn, _holds_floats)  # They are kept alive, so that no id is reused.
+        self._sums = [(id(x), _summed(x)) for x in self._floats]
+
+    @property
+    def has_changed(self) -> bool:
+        return ModelState(self._fn)._sums != self._sums
+
+
+def refuse_state(fn: Any, run: Callable[[float], list[Any]], cause: str, remedy: str) -> None:
+    """Refuse a model whose floats change in a call, and that then gives another result for the same piece.
+
+    `run` calls the model on the piece that lies a given share of the way through the job, and returns its arrays.
+    """
+    with keeping_random_state():
+        run(0)  # So the first piece is seen once after itself, and once after another.
+    with keeping_random_state():
+        before, state = run(0), ModelState(fn)
+        run(0.5)
+    with keeping_random_state():
+        if state.has_changed and any(map(disagree, before, run(0))):
+            raise SlicingError(
+                f"The model keeps state from one call to the next, so it must get each piece once and in order, but "
+                f"{cause}. {remedy} Reset the model's state first: this check has called it."
+            )

@@ -1,0 +1,40 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
+
+# It runs in a new process, since malloc adapts to the largest array that a process has freed.
+PROGRAM = """
+import resource, sys
+import numpy as np
+import fe_slicing as fs
+
+def model(x):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    activations = [np.ones(1 << 20, "uint8") for _ in range(40)]
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return x * activations[0][0]
+
+faults, x = [], np.ones(12)
+if sys.argv[1] == "sliced":
+    fs.sliced(model, fs.ConcatSlicer(1))(x)
+else:
+    slicer = fs.ConcatSlicer(1, slice="x", unslice="y")
+    fs.Network([fs.LambdaOp(model, "x", "y")], slicers=slicer).transform({"x": x}, "infer")
+during = sorted(faults)[len(faults) // 2]
+for _ in range(3):
+    model(x)
+print(during / faults[0], faults[-1] / faults[0])
+"""
+
+
+@pytest.mark.parametrize("way", ["sliced", "network"])
+def test_a_call_reuses_the_pages_of_the_one_before_and_malloc_is_then_as_it_was(way):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
+    during, after = map(float, subprocess.check_output([sys.executable, "-c", PROGRAM, way], env=clean).split())
+    assert during < 0.05
+    assert after > 0.9
