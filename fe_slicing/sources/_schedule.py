@@ -20,6 +20,7 @@ _Flat = tuple[int, ...]  # A box, as a start and a stop for each axis.
 _WORTH_A_READ = 1 << 20  # Bytes.
 _LARGEST_WITHOUT_CHUNKS = 1 << 24  # Bytes. A larger read of an array without chunks would save nothing more.
 _FEWEST_SLABS = 16  # So that a small array is not read whole either.
+_MOST_CROWDED = 4  # If full slabs of whole chunks add up to more arrays than this, slabs of just the boxes are faster.
 
 
 class Schedule(NamedTuple):
@@ -44,8 +45,8 @@ def schedule(
     if chunks is not None:
         is_one_chunk = all(len(own) == 2 for own in chunks)  # No second slab is then read ahead.
         most = most_bytes * (1 + is_one_chunk) // itemsize
-        found, largest = _divided(pages, chunks, enough, most)
-        if largest <= most:
+        found, crowded = _divided(pages, chunks, enough, most)
+        if crowded <= _MOST_CROWDED * math.prod(shape):
             return found
     most = most_bytes // itemsize
     if chunks is None:
@@ -80,8 +81,8 @@ def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.nd
     return turns[is_new], units[..., is_new].transpose(2, 0, 1)
 
 
-def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, int]:
-    """A schedule for these units, and the number of cells in its largest slab.
+def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, float]:
+    """A schedule for these units, and the total cells of its full slabs. That is infinite if a turn fits in no slab.
 
     A slab ends before it exceeds `most` cells. Once it has `enough`, it also ends at the next row of units.
     """
@@ -92,7 +93,7 @@ def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedu
     lows, highs = np.minimum.reduceat(boxes[..., 0], starts), np.maximum.reduceat(boxes[..., 1], starts)
     swept = np.flatnonzero((np.diff(lows, axis=0) >= 0).all(0) & (highs[-1] > highs[0]))[:1].tolist()
     sizes = [np.diff(own).tolist() for own in edges]
-    slab, firsts, largest, held = _Extent(sizes), [0], 0, [set[_Flat]()]
+    slab, firsts, crowded, held = _Extent(sizes), [0], 0.0, [set[_Flat]()]
     flat = list(zip(*boxes.reshape(len(boxes), -1).T.tolist(), strict=True))
     for start, stop in itertools.pairwise([*starts.tolist(), len(turns)]):
         if held[-1].issuperset(own := flat[start:stop]):
@@ -102,13 +103,14 @@ def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedu
         if slab.lengths != before and (cells := math.prod(before)):
             is_next_row = cells >= enough and any(slab.lengths[axis] > before[axis] for axis in swept)
             if slab.cells > most or is_next_row:
+                crowded += 0 if is_next_row else cells
                 firsts.append(start)
                 held.append(set())
                 (slab := _Extent(sizes)).add(own)
         held[-1].update(own)
-        largest = max(largest, slab.cells)
+        crowded = math.inf if slab.cells > most else crowded
     by_slab = [np.array(list(own)).reshape(len(own), -1, 2) for own in held]
-    return Schedule(edges, turns[firsts].tolist(), by_slab), largest
+    return Schedule(edges, turns[firsts].tolist(), by_slab), crowded
 
 
 def units_in(span: Sequence[int], count: int) -> list[int]:

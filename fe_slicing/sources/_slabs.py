@@ -75,7 +75,7 @@ class Slabs:
             if number not in self._held:
                 slab = self._ahead.pop(number).result() if number in self._ahead else self._read(number, self._latest)
                 self._held[number] = slab
-                self._latest = slab if self._schedule.edges is self._chunks else None
+                self._latest = slab if self._chunks is not None else None
         self._turns = range(firsts[low], firsts[low + 1] if low + 1 < len(firsts) else 1 << 62)
         if (following := max(self._held) + 1) < len(firsts) and not self._ahead and self.reads_ahead:
             self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="fe_slicing-reader")

@@ -305,6 +305,14 @@ def test_a_row_that_does_not_fit_is_read_in_parts(slab_bytes):
     assert peak_of(tiled, Ones((512, 16384), (128, 128))) < 4 << 20
 
 
+def test_a_halo_costs_two_decodings_where_only_one_row_of_chunks_fits(slab_bytes):
+    x = noise(64, 64, 64)
+    slab_bytes(10 * x[0].nbytes)
+    lazy = Chunked(x, (8, 8, 8))
+    same(fs.sliced(identity, fs.HaloSlicer((8, 8, 8), halo=1))(lazy), x)
+    assert max(lazy.decoded.values()) == 2
+
+
 def test_chunks_that_do_not_fit_are_warned_of(slab_bytes):
     slab_bytes(1 << 24)
     tiled, lazy = fs.sliced(np.mean, [fs.ConcatSlicer(512), fs.MeanUnslicer()]), Ones((4096, 4096), (4096, 4096))
