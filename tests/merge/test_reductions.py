@@ -120,3 +120,12 @@ def test_a_reduction_of_no_pieces(unslicer, expected):
     assert (
         fs.sliced(np.mean, [fs.SlidingSlicer((2,), skip=lambda p: True, fill=-1), unslicer()])(np.ones(6)) == expected
     )
+
+
+def test_a_means_weights_may_be_an_input_in_a_call_and_by_hand():
+    batch, cutter = {"x": np.array([1.0, 2.0, 6.0]), "n": np.array([3, 0, 1])}, fs.AxisSlicer(0, ("x", "n"), None)
+    assert fs.sliced(lambda x, n: x, [cutter, fs.MeanUnslicer(weight="n")])(**batch) == 2.25
+    slicers = [cutter, fs.MeanUnslicer("x", weight="n")]
+    assert fs.reverse_slicers(slicers, fs.forward_slicers(slicers, batch), batch)["x"] == 2.25
+    with pytest.raises(KeyError, match="neither an output nor an input"):
+        fs.sliced(lambda x, n: x, [cutter, fs.MeanUnslicer(weight="m")])(**batch)

@@ -245,3 +245,13 @@ def test_auto_joins_pieces():
     x, model = noise(64, 8), Counter(np.negative)
     close(fs.sliced(model, fs.ConcatSlicer(1), slices_per_call="auto", join="concat").lazy(x)[...], -x)
     assert model.calls == 2
+
+
+def test_columns_that_were_let_go_are_computed_again():
+    tiled = fs.sliced(model := Counter(uneven), fs.SlidingSlicer((-1, 16, 16), 8), memory="100kB")
+    expected, lazy = tiled(x := noise(1, 64, 3000)), tiled.lazy(x)
+    close(lazy[:, :16], expected[:, :16])
+    model.calls = 0
+    close(lazy[:, :16, :64], expected[:, :16, :64])
+    assert model.calls > 0
+    close(lazy[:, 16:], expected[:, 16:])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ import fe_slicing as fs
 from tests.merge.scenes import blobs, label
 from tests.store.test_bounded import in_smallest_blocks, least_memory
 from tests.store.test_lazy import SLICERS, WINDOWS, Counter, uneven
+from tests.store.test_results import smallest_budget
 from tests.store.test_resume import both_formats
 from tests.support import Lazy, Recorder, close, every_backend, in_numpy, noise, same
 
@@ -67,7 +69,7 @@ class Order(fs.Slicer):
         return np.stack(slices)
 
 
-@pytest.mark.parametrize(
+every_unslicer = pytest.mark.parametrize(
     "unslicer",
     [
         fs.MeanUnslicer("other"),
@@ -80,6 +82,36 @@ class Order(fs.Slicer):
         Order(unslice="other"),
     ],
 )
+
+
+@every_unslicer
+@pytest.mark.parametrize("options", [{}, {"slices_per_call": 3, "join": "concat", "workers": 2}])
+def test_an_unslicer_counts_each_piece_once_and_in_order_though_columns_repeat_some(unslicer, options):
+    model = Counter(lambda x: {"map": uneven(x), "other": x.sum((1, 2)), "weight": abs(x[:, 0, 0])})
+    slicers = [fs.SlidingSlicer((-1, 16, 16), 8, "constant", finish=abs), unslicer, fs.DropUnslicer("weight")]
+    expected = fs.sliced(model, slicers, **options)(x := noise(1, 40, 1500, dtype="float64"))
+    once, model.calls = model.calls, 0
+    result = fs.sliced(model, slicers, memory="150kB", **options)(x)
+    assert model.calls > once + 1
+    for key, value in expected.items():
+        close(result[key], value)
+
+
+def test_slicers_side_by_side_are_stored_in_the_same_blocks():
+    def tiled(coarse):
+        slicers = [fs.SlidingSlicer((8, 8), 4, "constant", slice=0), fs.SlidingSlicer(*coarse, "constant", slice=1)]
+        return fs.sliced(lambda a, b: (a + b.sum(), b * a.sum()), slicers)
+
+    x, y, halved = noise(40, 48, dtype="float64"), noise(20, 24, dtype="float64"), tiled([(4, 4), 2])
+    out = np.empty_like(x), np.empty_like(y)
+    halved.store(out, x, y, memory=smallest_budget(halved, out, x, y))
+    for stored, expected in zip(out, halved(x, y), strict=True):
+        close(stored, expected)
+    with pytest.raises(fs.SlicingError, match="overlap alike"):
+        tiled([(1, 1), 1]).store((out[0], np.empty((9, 11))), x, y[:9, :11])
+
+
+@every_unslicer
 @given(st.sampled_from([1, 3]), st.sampled_from([1, 2]), st.integers(1, 3))
 def test_memory_with_every_unslicer(unslicer, slices_per_call, workers, times):
     def model(x):
@@ -133,3 +165,14 @@ def test_nested_outputs(backend, tmp_path):
 def test_a_model_that_reuses_its_output_buffer(tmp_path):
     buffer, x = np.empty((3, 8, 6), "float32"), noise(3, 29, 25)
     close(fs.sliced(lambda piece: np.negative(piece, buffer), WINDOWS).store(tmp_path / "out.zarr", x)[...], -x)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, Lazy, lambda table: zarr.array(table, chunks=(16, 16))])
+def test_a_resume_compares_every_cell_of_an_uncut_array(tmp_path, kind):
+    tiled, table = fs.sliced(lambda x, table: -x, fs.ConcatSlicer(2)), noise(100, 100)
+    options = {"memory": "64kB", "resume": True}
+    for equal in (table, table.copy()):
+        same(tiled.store(tmp_path / "y.npy", np.arange(6), kwargs={"table": kind(equal)}, **options), -np.arange(6))
+    table[77, 31] += 1
+    with pytest.raises(fs.SlicingError, match="the input 'table' was"):
+        tiled.store(tmp_path / "y.npy", np.arange(6), kwargs={"table": kind(table)}, **options)
