@@ -1,6 +1,7 @@
 """Finding the models that a function may call: in its closure, its globals, its arguments and its attributes."""
 
 import functools
+import gc
 import os
 import sysconfig
 import types
@@ -52,7 +53,7 @@ def _referents(item: Any) -> Iterable[Any]:
     try:
         return [*vars(item).values(), type(item)]
     except TypeError:  # It has no __dict__.
-        return [type(item)]
+        return gc.get_referents(item) if hasattr(type(item), "__slots__") else [type(item)]
 
 
 def _named_globals(fn: types.FunctionType) -> Iterator[Any]:

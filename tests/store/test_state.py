@@ -31,6 +31,14 @@ class Total:
         return y
 
 
+class Slotted:
+    __slots__ = ("total",)
+    __call__ = Total.__call__
+
+    def __init__(self):
+        self.total = 0.0
+
+
 class InPlace(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,7 +55,7 @@ def in_one_piece(make):
     return fs.sliced(make(), fs.ConcatSlicer(len(X)))(X)
 
 
-every_model = pytest.mark.parametrize("make", [fading, Total, InPlace])
+every_model = pytest.mark.parametrize("make", [fading, Total, Slotted, InPlace])
 
 
 @every_model
