@@ -62,11 +62,6 @@ def settled(owner: object) -> set[Hashable]:
     return vars(owner).setdefault("_fe_settled", set())
 
 
-def share_settled(owner: object, copy: object) -> None:
-    """Have a copy of an object go by the same record."""
-    vars(copy)["_fe_settled"] = settled(owner)
-
-
 def warn(owner: object, doubt: Hashable, message: str) -> None:
     """Issue a SlicingWarning at the caller's own line, once for each owner and doubt. An owner of None always warns."""
     known = set() if owner is None else settled(owner)
@@ -99,6 +94,15 @@ def blame(error: Exception, where: str) -> None:
     if not getattr(error, "_blamed", False) and error.args:
         error.args = (f"{where}: {error.args[0]}", *error.args[1:])
         error._blamed = True  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (SlicingError, TypeError) as error:
+        blame(error, where)
+        raise
 
 
 def require(module: str, extra: str) -> ModuleType:

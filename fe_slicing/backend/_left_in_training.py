@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
@@ -33,11 +32,8 @@ class TrainingMode:
         return self._part.watching(self._refused, self._refuse) if self._refused else contextlib.nullcontext()
 
     def guarded(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return partial(self._watched, call) if self._refused else call
-
-    def _watched(self, call: Callable[[Any], Any], arguments: Any) -> Any:
-        with self.watching():
-            return call(arguments)
+        """`call`, made inside `watching` each time."""
+        return self._part.watching(self._refused, self._refuse)(call) if self._refused else call
 
     def _refuse(self, layer: Any) -> None:
         if layer.keeps_statistics:

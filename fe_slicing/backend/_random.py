@@ -1,4 +1,4 @@
-"""The frameworks' global random state. Of those supported, only torch has one that can be read."""
+"""The global random state of Python, NumPy and torch. The other frameworks have none that can be read."""
 
 import contextlib
 import random
@@ -25,16 +25,24 @@ def set_random_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -
             module.restore(states[name], datasets)
 
 
+def global_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "frameworks": random_states(datasets)}
+
+
+def set_global_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    set_random_states(states["frameworks"], datasets)
+
+
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Put the global generators back afterwards, so that a seeded run draws the same with a check as without."""
-    pythons, numpys, others = random.getstate(), np.random.get_state(), random_states()
+    before = global_states()
     try:
         yield
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        set_random_states(others)
+        set_global_states(before)
 
 
 def process_rank() -> int | None:

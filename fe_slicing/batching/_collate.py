@@ -11,7 +11,7 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._places import Place, as_tensor, in_memory, shape_of
 from fe_slicing.backend._rows import join
 from fe_slicing.batching._spec import leaf_spec
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 
 Row = list[Any]
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), *np.sctypeDict.values()} - {np.void})
@@ -98,11 +98,8 @@ class Collator:
 
     def _joined(self, position: int, column: Sequence[Any], stack: bool) -> Any:
         self._check_column(position, column, leading=0 if stack else 1)
-        try:
+        with blaming(f"Cannot batch {self._paths[position]}"):
             return join(column, 0, stack)
-        except (SlicingError, TypeError) as error:
-            blame(error, f"Cannot batch {self._paths[position]}")
-            raise
 
     def _check_sort(self, position: int, sort: str) -> None:
         expected = self._sorts[position] = self._sorts[position] or sort
@@ -134,11 +131,8 @@ class Collator:
                 raise SlicingError(f"Cannot batch {path}: a sparse tensor can only be padded with pad_value=0.")
             return column
         largest = tuple(map(max, zip(*shapes, strict=True)))
-        try:
+        with blaming(f"Cannot batch {path}"):
             return [_pad(leaf, largest, value) for leaf in column]
-        except SlicingError as error:
-            blame(error, f"Cannot batch {path}")
-            raise
 
 
 def _whole_numbers(column: Sequence[int]) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from fe_slicing.config._codec import decode, encode
 from fe_slicing.config._migrations import changes_since_version_1
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 
 CONFIG_VERSION = 2
 _classes: dict[str, type] = {}
@@ -97,11 +97,8 @@ def _signing(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         before = set(vars(self))
-        try:
+        with blaming(type(self).__name__):
             init(self, *args, **kwargs)
-        except (SlicingError, TypeError) as error:
-            blame(error, type(self).__name__)
-            raise
         vars(self)["_fe_configured"] = {*vars(self).get("_fe_configured", ()), *(vars(self).keys() - before)}
 
     return __init__

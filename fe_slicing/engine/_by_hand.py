@@ -18,10 +18,10 @@ from fe_slicing.geometry._derived import SubsetPlan
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.merge._base import MergeContext, in_run
-from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
-from fe_slicing.slicer._hooks import has_hook
+from fe_slicing.slicer._hooks import PLAIN, STREAMING, has_hook
 from fe_slicing.slicer._keys import KeyedSlicer, check_side_by_side, skipped_fill, with_keys
+from fe_slicing.slicer._plain import Record, collecting, make_merger, memory_of, replayed
 
 
 def _keyed(slicers: Any) -> list[KeyedSlicer]:
@@ -74,8 +74,12 @@ def forward_slicers(slicers: Sequence[Slicer], data: Mapping[str, Any]) -> list[
     if not any(keyed.cuts for keyed in found):
         return [whole]
     pieces = _unskipped(job := resolve(found, whole, options), keeps_data=True)
+    kept = [piece.number for piece in pieces]
     for keyed, plan in zip(job.cutters, job.plans, strict=True):
-        plain.remember(keyed, plan, [piece.number for piece in pieces], pieces[0].is_skipped, options)
+        memory, count = memory_of(keyed.slicer), len(plan)  # `reverse_slicers` may need to know how this was cut.
+        record = Record(keyed, plan, count, range(count)) if keyed.cut_style == STREAMING else vars(plan)["record"]
+        memory.record = record and replace(record.only(kept, count), all_skipped=pieces[0].is_skipped)
+        memory.seed = options.seed
     return [whole | {key: private_copy(value) for key, value in piece.data.items()} for piece in pieces]
 
 
@@ -116,7 +120,8 @@ def reverse_slicers(
                 context = replace(context, weight=_column(keyed, data, keyed.declared.weight_key).__getitem__)
             if job and (number := job.numbers.get(keyed)) is not None:
                 cutter, plan = job.cutters[number], job.plans[number]
-                merged = plain.merge_as_cut(cutter, plan, indices, kept[0].is_skipped, values, context)
+                record = Record(cutter, plan, len(plan), indices, None, kept[0].is_skipped)
+                merged = replayed(record, partial(make_merger, cutter, plan), values, context)
                 result[key] = wrapped(job, keyed, key, merged)
             else:
                 result[key] = _merged_without_plan(keyed, values, context, found, job, indices)
@@ -134,8 +139,8 @@ def _merged_without_plan(
     """Merge for an unslicer, or for a slicer that has no plan in `job`. The first cutter's plan places the pieces."""
     first = next((other for other in slicers if other.cuts), None)
     plan: Plan | None = job.plans[0] if job and first in job.numbers else None
-    if first and plan is None:
-        plan, indices = plain.remembered_cut(first)
+    if first and plan is None and first.cut_style == STREAMING and (last := memory_of(first.slicer).record):
+        plan, indices = last.plan, last.indices
     cuts = [(first, plan)] if first and plan is not None else []
     cuts = list(zip(job.cutters, job.plans, strict=True)) if job else cuts
     if (check := check_reduction(keyed, context.key, cuts, slicers)) is not None:
@@ -146,7 +151,17 @@ def _merged_without_plan(
         # An unslicer knows the pieces by their places in the list. Pieces that were skipped come after them.
         given = SubsetPlan(plan, [*indices, *sorted(set(range(len(plan))) - set(indices))])
     resizing = partial(cuts[0][0].resizing, cuts[0][1]) if cuts else None
-    return plain.merge_as_remembered(keyed, values, in_run(context, given, resizing=resizing))
+    return _merged_as_last_cut(keyed, values, in_run(context, given, resizing=resizing))
+
+
+def _merged_as_last_cut(keyed: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
+    record, is_plain = memory_of(keyed.slicer).record if keyed.cuts else None, keyed.merge_style == PLAIN
+    as_given = Record(keyed, None, len(values), range(len(values)))
+    if record is None or (is_plain and not has_hook(keyed.slicer, "_plan")):
+        return replayed(as_given, partial(make_merger, keyed, None), values, context)
+    if is_plain:
+        return replayed(as_given, partial(collecting, keyed, record), values, context)
+    return replayed(record, record.merger, values, context)
 
 
 def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> Job | None:
@@ -158,7 +173,7 @@ def _planned_again(slicers: Sequence[KeyedSlicer], original: Data) -> Job | None
     def no_seed() -> tuple[int, ...]:
         raise SlicingError("its plan is random, and this thread has cut nothing with it. Call forward_slicers first.")
 
-    return resolve(planners, original, ReadOptions(seed=plain.remembered_seed(planners[0]) or no_seed))
+    return resolve(planners, original, ReadOptions(seed=memory_of(planners[0].slicer).seed or no_seed))
 
 
 def _column(keyed: KeyedSlicer, pieces: Sequence[Mapping[Any, Any]], key: Key) -> list[Any]:

@@ -11,10 +11,10 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend._agreement import unequal
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._function import Call, Function, apply
-from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._outputs import joined, split, split_records
 from fe_slicing.engine._pieces import Pieces
@@ -47,7 +47,7 @@ def run_whole(function: Function, job: Job, call: Call, in_pieces: Mapping[Key, 
         whole = call.keys.of(apply(function.fn, data))
         for key, owner in call.owners.items():
             if stacks and owner.takes_records:
-                whole[key] = split_records(whole[key], copies, None, f"{owner.name}: the output {key!r}")[0]
+                whole[key] = split_records(whole[key], copies, None, None, f"{owner.name}: the output {key!r}")[0]
             elif stacks:
                 whole[key] = split(whole[key], copies, True)[0]
             structure = nest.Structure(whole[key])

@@ -9,20 +9,20 @@ from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._gradients import differentiable, recomputed
 from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.engine._gradients import differentiable, recomputed
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._job import Job, resolve
 from fe_slicing.engine._joining import JoinCheck
 from fe_slicing.engine._keys import OutputKeys, owners_of, with_arguments
 from fe_slicing.engine._lists import refuse_lists_of_samples
 from fe_slicing.engine._mergers import Blenders, outer_blenders
-from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined, refuse_listed_samples, split_records
+from fe_slicing.engine._outputs import Outputs, check_rows, first_pieces, joined, split_records
 from fe_slicing.engine._sweep import Model
 from fe_slicing.engine._workers import Workers
-from fe_slicing.errors import SlicingError, collecting_warnings, share_settled
+from fe_slicing.errors import SlicingError, collecting_warnings, settled
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._keys import KeyedSlicer, mask_keys
@@ -220,8 +220,7 @@ class Call:
         rows, apart = group.rows(group.job.first_key), {}
         for key in self._records:
             name = f"{self.owners[key].name}: the output {key!r}"
-            refuse_listed_samples(group.job.data[group.job.first_key], name)
-            apart[key] = split_records(found.pop(key), len(group), rows, name)
+            apart[key] = split_records(found.pop(key), len(group), group.job.data[group.job.first_key], rows, name)
         for key, value in found.items():
             check_rows(value, len(group), rows, self._row_scales[key], f"{self.owners[key].name}: the output {key!r}")
         return Outputs(apart, found, {})
@@ -293,7 +292,7 @@ def _prepared(function: Function, job: Job) -> Callable[..., Any]:
         _refuse_votes_on_ids(job, inner)
         fn = copy.copy(fn)
         vars(fn)["_function"] = told = replace(inner, blenders=partial(outer_blenders, job, function.blenders))
-        share_settled(inner, told)
+        vars(told)["_fe_settled"] = settled(inner)
     for backend in registry.loaded():
         fn = backend.user_code(fn)
     return fn

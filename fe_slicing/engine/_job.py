@@ -121,7 +121,7 @@ def resolve(
 ) -> Job:
     """Take the metadata off, plan, apply the masks, and refuse what cannot work. At least one slicer must cut."""
     cutting = [slicer for slicer in slicers if slicer.cuts_any(given)]
-    cutters, data = unwrapped([slicer.among(given) if slicer.levels else slicer for slicer in cutting], given)
+    cutters, data = unwrapped([slicer.among(given) for slicer in cutting], given)
     lazy_keys = [key for key in cut_keys(cutters, data) if any(map(is_lazy, nest.leaves(data[key])))]
     if lazy_keys:
         data = {**data, **{key: nest.map_leaves(pinned, data[key]) for key in lazy_keys}}

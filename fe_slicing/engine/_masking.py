@@ -8,7 +8,7 @@ import numpy as np
 
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_traced
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._flips import FlipPlan
 from fe_slicing.geometry._masks import counted, kept_by, mask_axes
 from fe_slicing.geometry._plan import Plan, Shape, input_shape
@@ -26,11 +26,8 @@ def kept_pieces(slicers: Sequence[KeyedSlicer], plans: Sequence[Plan], data: Dat
     kept = np.ones(len(plans[0]), bool)
     for slicer, plan in zip(slicers, plans, strict=True):
         for masked in (level for level in slicer.flattened if level.masks):
-            try:
+            with blaming(masked.name):
                 kept &= _kept_by(masked, slicer, plan, data)
-            except (SlicingError, TypeError) as error:
-                blame(error, masked.name)
-                raise
     return kept
 
 

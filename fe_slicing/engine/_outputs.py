@@ -84,18 +84,14 @@ def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str)
             )
 
 
-def refuse_listed_samples(given: Any, name: str) -> None:
-    """Refuse a list as the input of a joined call that gives records: its entries would be joined one by one."""
+def split_records(value: Any, pieces: int, given: Any, rows: int | None, name: str) -> list[Any]:
+    """The records of a call on the input `given`, by piece. A piece had `rows` samples, or for None was stacked."""
     if isinstance(given, list) and nest.is_nest(given):
         raise SlicingError(
             f"{name} cannot be split by piece: the input is a list, and if that has an image for each sample, joining "
             "pieces runs them together. Stack the images into one array and make the list in the model, or use "
             "slices_per_call=1. Pass separate inputs as a tuple."
         )
-
-
-def split_records(value: Any, pieces: int, rows: int | None, name: str) -> list[Any]:
-    """The records of one call, by piece. Each piece had `rows` samples; None means that pieces were stacked."""
     samples, expected = per_sample(value), pieces * (rows or 1)
     if pieces == 1 and (samples is None or rows is not None):
         return [value]

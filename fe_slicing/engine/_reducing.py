@@ -30,11 +30,11 @@ def check_reduction(
     # A mean's weights must be summed over the very pieces that the mean takes, padding and all.
     if owner.declared.reduction is None or any(other.declared.weight_key == key for other in slicers):
         return None
-    for level, surplus in _surpluses(cuts):
+    for level, surplus in surpluses_of(cuts):
         start = f"{owner.name}, key {key!r}: {level.name} {surplus.cause}, and"
         if owner.declared.reduction == "concat":
             effect = "the result would have rows for those" if surplus.is_padding else "their rows would come twice"
-            plan = None if any(0 in own.axes for _, own in _surpluses(cuts)) else cuts[0][1]
+            plan = None if any(0 in own.axes for _, own in surpluses_of(cuts)) else cuts[0][1]
             return partial(_refuse_rows_of_cells, owner.declared.axis, plan, f"{start} {effect}. {surplus.remedy}")
         if surplus.is_padding:
             raise SlicingError(f"{start} those would enter the {owner.declared.reduction}. {surplus.remedy}")
@@ -43,7 +43,7 @@ def check_reduction(
     return None
 
 
-def _surpluses(cuts: Sequence[Cut]) -> Iterator[tuple[KeyedSlicer, Surplus]]:
+def surpluses_of(cuts: Sequence[Cut]) -> Iterator[tuple[KeyedSlicer, Surplus]]:
     for slicer, plan in cuts:
         for (level, _), plans in zip(slicer.with_plans(plan), plans_by_level(plan), strict=True):
             yield from ((level, surplus) for own in plans for surplus in level.declared.surpluses(own))

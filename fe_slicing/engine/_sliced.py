@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._gradients import differentiable, wants_gradients
 from fe_slicing.config._arguments import Key, keys, listed, parse_memory
 from fe_slicing.engine._auto import AUTO, parse_slices_per_call
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Call, Function, as_data
-from fe_slicing.engine._gradients import differentiable, wants_gradients
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._joining import parse_join, parse_origin
 from fe_slicing.engine._keys import for_plain_calls

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from fe_slicing import nest
 from fe_slicing.backend._agreement import snapshot, unequal
+from fe_slicing.backend._gradients import wants_gradients
 from fe_slicing.backend._places import address_of
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.backend._threads import handed_over, thread_modes
 from fe_slicing.config._arguments import integer
-from fe_slicing.engine._gradients import wants_gradients
 from fe_slicing.errors import SlicingError, settled
 
 _MOST_WORKERS = 1024
@@ -57,8 +57,7 @@ class Workers:
     def __init__(self, count: int, owner: object) -> None:
         self._most, self._known, self._modes = _CALLS_FOR_EACH * count, settled(owner), thread_modes()
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="fe_slicing-worker")
-        self._steps: deque[Callable[[], Any]] = deque()
-        self._calls: deque[Future[Any]] = deque()
+        self._calls: deque[tuple[Future[Any], Any]] = deque()  # Each with what handles its result.
         self._turns, self._failed = itertools.count(), math.inf
         self._first: dict[str, Any] = {}
 
@@ -71,33 +70,30 @@ class Workers:
                 self.finish()
         finally:
             self._pool.shutdown(cancel_futures=True)
-            for held in (self._steps, self._calls, self._first):
-                held.clear()
+            self._calls.clear()
+            self._first.clear()
 
     def submit(self, call: Callable[[], Any], then: Callable[[Callable[[], Any]], Any]) -> None:
         """Start a call. Later `then` gets a function, which it must call, that returns the result or raises."""
-        self._calls.append(self._started(call, next(self._turns)))
-        self._steps.append(partial(then, self._next_output))
+        self._calls.append((self._started(call, next(self._turns)), then))
         if "called" not in self._known:
             self.finish()
             self._known.add("called")
-        while self._calls and (len(self._calls) >= self._most or self._calls[0].done()):
-            self._step()
+        while self._calls and (len(self._calls) >= self._most or self._calls[0][0].done()):
+            self._handle_first()
 
     def alone(self, call: Callable[[], Any]) -> Any:
         """Make a call out of turn, when the threads have nothing else to do."""
-        wait(self._calls)
+        wait([future for future, _ in self._calls])
         return self._started(call, -1).result()
 
     def finish(self) -> None:
-        while self._steps:
-            self._step()
+        while self._calls:
+            self._handle_first()
 
-    def _step(self) -> None:
-        self._steps.popleft()()
-
-    def _next_output(self) -> Any:
-        return self._calls.popleft().result()
+    def _handle_first(self) -> None:
+        """The call leaves the queue when its result is fetched, so that the handler alone holds the result."""
+        self._calls[0][1](lambda: self._calls.popleft()[0].result())
 
     def _started(self, call: Callable[[], Any], turn: int) -> Future[Any]:
         return self._pool.submit(contextvars.copy_context().run, self._in_thread, call, turn)

@@ -11,7 +11,7 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.engine._job import Job
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import blaming
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unwrapping import first_part
@@ -33,7 +33,7 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any) -> Any:
         if dims_of(own) == dims_of(like) and len(shape) == len(input_shape(reader.plan)):
             like, first = in_order_of(own, like), key
     wrapper = wrapper_of(like)
-    if wrapper is None or not applies(wrapper, cutter.was_named):
+    if wrapper is None or not applies(wrapper, any(level.declared.layout for level in cutter.cutters)):
         return result
     levels = [(owner, reader.plan)] if number is None else cutter.with_plans(reader.plan)
     levels = [(level, plan) for level, plan in levels if number is None or first in level.cuts]
@@ -47,11 +47,8 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any) -> Any:
         return leaf if axes is None else rewrapped(wrapper, leaf, like, inputs, axes)
 
     structure = nest.Structure(result)
-    try:
+    with blaming(f"{owner.name}, key {key!r}"):
         return structure.build(map(one, structure.steps(), structure.leaves(result)))
-    except SlicingError as error:
-        blame(error, f"{owner.name}, key {key!r}")
-        raise
 
 
 def result_axes(

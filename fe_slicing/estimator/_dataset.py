@@ -14,7 +14,7 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import integer, is_many
 from fe_slicing.config._traceable import record_call, traceable
-from fe_slicing.errors import MissingKeyError, SlicingError, blame
+from fe_slicing.errors import MissingKeyError, SlicingError, blaming
 from fe_slicing.slicer._options import fraction
 
 
@@ -68,11 +68,8 @@ class NumpyDataset:
             >>> len(train), len(held_out), len(test)
             (5, 3, 2)
         """
-        try:
+        with blaming(f"{type(self).__name__}.split"):
             parts = self._drawn(fractions, seed, stratify)
-        except (SlicingError, TypeError) as error:
-            blame(error, f"{type(self).__name__}.split")
-            raise
         made = [copy.copy(self)._keep(rows) for rows in parts]
         self._keep(np.setdiff1d(np.arange(len(self)), np.concatenate(parts)))
         return made if len(made) > 1 else made[0]

@@ -16,7 +16,7 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend._agreement import snapshot
-from fe_slicing.backend._random import random_states, seed_frameworks, set_random_states
+from fe_slicing.backend._random import keeping_random_state, random_states, seed_frameworks, set_random_states
 from fe_slicing.backend._registry import find, of_model
 from fe_slicing.sources._locations import is_users
 
@@ -81,16 +81,6 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
                         yield name, part.__get__(item)
 
 
-def global_states(datasets: Sequence[Any] = ()) -> dict[str, Any]:
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "frameworks": random_states(datasets)}
-
-
-def set_global_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    set_random_states(states["frameworks"], datasets)
-
-
 def reseeder(generators: Sequence[Any], all_alike: bool = False) -> Callable[[int], None]:
     """A function that seeds them, and the global ones, for one task.
 
@@ -120,12 +110,9 @@ def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: 
     reseed, seeds = reseeder(generators), np.random.default_rng(seed)
 
     def seeded(task: Any) -> Any:
-        before = global_states()
-        try:
+        with keeping_random_state():
             reseed(int(seeds.integers(2**32)))
             return work(task)
-        finally:
-            set_global_states(before)
 
     return seeded
 

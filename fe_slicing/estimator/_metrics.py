@@ -11,7 +11,7 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.estimator._limits import finite
 from fe_slicing.estimator._trace import Data, Trace
 from fe_slicing.network._losses import (
@@ -75,15 +75,12 @@ class _Metric(Trace):
         if self.system._is_idle:
             return
         fuller = truth if len(shape_of(truth)) > len(shape_of(prediction)) else prediction
-        try:
+        with blaming(f"{type(self).__name__} of {self.inputs}"):
             axis = channel_axis_of(self._channel_axis, fuller, has_channels_first(self.system.network, self.inputs[1]))
             truth, prediction = to_number(truth), to_number(prediction)
             has_diverged = np.isnan(prediction).any()
             for name, (total, weight) in self._measure(truth, prediction, axis).items():
                 self._means.add(name, self.system.ds_id, np.nan if has_diverged else total, weight)
-        except SlicingError as error:
-            blame(error, f"{type(self).__name__} of {self.inputs}")
-            raise
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from typing import Any
 from fe_slicing._files import local_path
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._random import global_states, set_global_states
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.config._filters import ever_scheduled
@@ -21,7 +22,7 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.estimator import _checkpoint as checkpoint
 from fe_slicing.estimator import _held as held
 from fe_slicing.estimator._attributes import AsMade, own_attributes, plain_attributes, put_back
-from fe_slicing.estimator._generators import generators_in, global_states, set_global_states
+from fe_slicing.estimator._generators import generators_in
 from fe_slicing.estimator._job import Job
 from fe_slicing.estimator._ledger import Ledger, read_copy
 from fe_slicing.network._build import optimizers_of

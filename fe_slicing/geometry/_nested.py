@@ -12,21 +12,12 @@ import numpy as np
 from fe_slicing import nest
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._parts import Region
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import (
-    MOST_PIECES,
-    BuiltInPlan,
-    Plan,
-    Shape,
-    check_count,
-    geometry_of,
-    input_shape,
-    levels_of,
-)
+from fe_slicing.geometry._plan import BuiltInPlan, Plan, Shape, check_count, geometry_of, input_shape, levels_of
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 
 # Opens one level's reader on a batch, with a plan that was made earlier or else a new one.
@@ -155,7 +146,8 @@ class NestedReader(Reader):
                 plan, is_shared = (shared[shapes], True) if shapes in shared else self._planned(len(plans), piece)
                 many = indices.stop - len(plans) if is_shared else 1
                 total += many * len(plan)
-                self._check_count(total, total * self._outer.count // (len(plans) + many))
+                with blaming(self.name):
+                    check_count(total, total * self._outer.count // (len(plans) + many))
                 plans += [shared.setdefault(shapes, plan)] * many if is_shared else [plan]
         return NestedPlan(self._outer.plan, plans, next(iter(self._outer.data)) in self._inner.data)
 
@@ -169,19 +161,11 @@ class NestedReader(Reader):
 
         def on_read() -> None:
             looked.append("data")
-            if options.on_read is not None:
-                options.on_read()
+            options.on_read()
 
         watched = replace(options, bound_for=None, seed=seed, on_read=on_read)
         self._inner = self._open_inner({**self._batch, **piece}, watched, None)
         return self._inner.plan, self._is_planned and not looked
-
-    def _check_count(self, total: int, estimate: int) -> None:
-        try:
-            check_count(estimate if estimate > 2 * MOST_PIECES else total)
-        except SlicingError as error:
-            blame(error, self.name)
-            raise
 
     def pieces(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Data, bool]]:
         if not (indices := range(self.count) if indices is None else indices):

@@ -17,14 +17,16 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._piece import UNKNOWN, Piece, Window, as_range, as_slice, border, placed
 
 Shape = tuple[int, ...]
-MOST_PIECES = 100_000_000
+_MOST_PIECES = 100_000_000
 _MOST_PADDING = 500_000_000
 
 
-def check_count(count: int) -> None:
-    if count > MOST_PIECES:
+def check_count(count: int, estimate: int = 0) -> None:
+    """While pieces are still being counted, an `estimate` of them all is enough to refuse if it is far too high."""
+    count = estimate if estimate > 2 * _MOST_PIECES else count
+    if count > _MOST_PIECES:
         raise SlicingError(
-            f"this would make {count:,} pieces, and the limit is {MOST_PIECES:,}. Use larger pieces or strides."
+            f"this would make {count:,} pieces, and the limit is {_MOST_PIECES:,}. Use larger pieces or strides."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, refuse_mask, shape_of
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import MissingKeyError, SlicingError, blame
+from fe_slicing.errors import MissingKeyError, SlicingError, blaming
 from fe_slicing.geometry._grid import key_being_cut
 from fe_slicing.geometry._padding import unboxed
 from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, geometry_of, has_own_cut
@@ -45,7 +46,7 @@ class ReadOptions:
     bound_for: Place | None = None
     framework: Backend | None = None
     seed: Callable[[], tuple[int, ...]] = field(default_factory=partial(cache, draw_seed))
-    on_read: Callable[[], Any] | None = None
+    on_read: Callable[[], Any] = NoneType  # It does nothing, and unlike a lambda it can be pickled.
     slab_bytes: int = 1 << 28
     reads_ahead: bool = True
 
@@ -72,8 +73,7 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
         if key not in batch:
             raise MissingKeyError(f"its plan reads the key {key!r}, but the keys present are {list(batch)}. Add it.")
         refuse_under_tracing("a plan that reads the batch", batch[key])
-        if options.on_read is not None:
-            options.on_read()
+        options.on_read()
         return nest.map_leaves(_read_only, to_number(nest.map_leaves(unboxed, batch[key])))
 
     def seed() -> tuple[int, ...]:
@@ -82,10 +82,9 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
 
     def on_draw() -> None:
         refuse_under_tracing("a random plan", dict(data))
-        if options.on_read is not None:
-            options.on_read()
+        options.on_read()
 
-    try:
+    with blaming(name):
         shapes = {label: _cuttable_shape(label, leaf) for _, label, leaf in labelled_leaves(data)}
         if not shapes:
             raise SlicingError(f"the keys {list(data)} hold no array to cut. Slice a key that does.")
@@ -98,9 +97,6 @@ def make_plan(hook: Callable[[PlanContext], Plan], name: str, data: Data, batch:
                 "return one window even then, which `skip` can leave out."
             )
         check_count(len(plan))
-    except (SlicingError, TypeError) as error:
-        blame(error, name)
-        raise
     return for_shape(plan, context.shape)
 
 
@@ -157,11 +153,8 @@ class Reader:
         """A function from an index to that piece of one key."""
         structure, cutters = nest.Structure(value), list[Any]()
         for label, leaf in zip(structure.paths(repr(key)), nest.leaves(value), strict=True):
-            try:
+            with blaming(f"{self.name}, key {label}"):
                 cutters.append(leaf is not None and self._array_cutter(key, leaf))
-            except (SlicingError, TypeError) as error:
-                blame(error, f"{self.name}, key {label}")
-                raise
         if structure.is_leaf and cutters[0]:
             return cutters[0]
         return lambda index: structure.build([cut(index) if cut else None for cut in cutters])

@@ -1,13 +1,8 @@
-"""Where a piece's result lies, for a model that scales or crops."""
+"""How an output's cells relate to the input's, for a model that scales or crops."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
-
-from fe_slicing.geometry._piece import Piece, flipped_axes
-from fe_slicing.geometry._plan import Shape
 
 
 class Resizing(NamedTuple):
@@ -24,14 +19,3 @@ class Resizing(NamedTuple):
     def size(self, length: int) -> int:
         """The length of the result for a piece of this length."""
         return math.ceil((length - 2 * self.cropped) * self.scale)
-
-
-def resized_piece(piece: Piece, lengths: Shape, whole: Shape, resizing: Mapping[int, Resizing]) -> Piece:
-    """The piece in the cells of an output of shape `whole`. `lengths` are the piece's, with its padding."""
-    window, origin, core = list(piece.window), list(piece.origin), list(piece.core)
-    for at, own in resizing.items():
-        is_flipped, size = at in flipped_axes(piece), own.size(lengths[at])
-        start = own.cell(origin[at] - (lengths[at] - 1) * is_flipped + own.cropped)
-        origin[at], window[at] = start + (size - 1) * is_flipped, slice(max(0, start), min(start + size, whole[at]))
-        core[at] = slice(own.cell(core[at].start), own.cell(core[at].stop))
-    return replace(piece, window=tuple(window), origin=tuple(origin), core=tuple(core))

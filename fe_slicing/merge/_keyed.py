@@ -16,14 +16,19 @@ from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger
 Finish = Callable[[KeyPath, Tensor, Place], Tensor]  # Takes a path, its result, and where the model's values were.
 
 
-class _NoneMerger(Merger):
-    """For a leaf that is None in every piece."""
+class Discard(Merger):
+    borrows = True
 
-    def add(self, index: int, value: None) -> None:
-        pass
+    def add(self, index: int, value: Tensor) -> None:
+        """Nothing is kept."""
+
+    all_skipped = add  # type: ignore[assignment]
 
     def result(self) -> None:
         return None
+
+
+_OF_NONE = Discard()  # The merger of a leaf that is None in every piece.
 
 
 class _OneLeaf(nest.Structure):
@@ -77,7 +82,7 @@ class KeyMerger(Merger):
         self._steps, leaves = self._structure.steps(), self._structure.leaves(value)
         if not self._context.path:  # With a path, a plain hook is passing on one tensor of a key that was checked.
             self._check_paths([(self._context.key, *steps) for steps in self._steps])
-        self._mergers = [_NoneMerger() if leaf is None else self._make(self._steps[n]) for n, leaf in enumerate(leaves)]
+        self._mergers = [_OF_NONE if leaf is None else self._make(self._steps[n]) for n, leaf in enumerate(leaves)]
         self._places = list(map(Place.of, leaves)) if self._finish else []
         if find(value) is not None and self._mergers[0].borrows:
             self._bare_type = type(value)
@@ -110,7 +115,7 @@ class KeyMerger(Merger):
                 self._start(value)
             for position, leaf in enumerate(self._structure.leaves(value)):
                 merger = self._mergers[position]
-                if (leaf is None) != isinstance(merger, _NoneMerger):
+                if (leaf is None) != (merger is _OF_NONE):
                     expected, came = ("a value", "None") if leaf is None else ("None", "a value")
                     raise SlicingError(
                         f"expected {expected}, like the first piece, but got {came}. Return one or the other; for no "

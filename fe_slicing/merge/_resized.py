@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._piece import Piece, Window
+from fe_slicing.geometry._piece import Piece, Window, flipped_axes
 from fe_slicing.geometry._plan import Shape
-from fe_slicing.geometry._resizing import Resizing, resized_piece
+from fe_slicing.geometry._resizing import Resizing
 from fe_slicing.merge._base import MergeContext
 
 
@@ -29,7 +29,14 @@ class ResizedContext(MergeContext):
         return tuple(block)
 
     def piece(self, index: int) -> Piece:
-        return resized_piece(super().piece(index), super().piece_shape(index), self.shape, self.resizing)
+        piece, lengths, whole = super().piece(index), super().piece_shape(index), self.shape
+        window, origin, core = list(piece.window), list(piece.origin), list(piece.core)
+        for at, own in self.resizing.items():
+            is_flipped, size = at in flipped_axes(piece), own.size(lengths[at])
+            start = own.cell(origin[at] - (lengths[at] - 1) * is_flipped + own.cropped)
+            origin[at], window[at] = start + (size - 1) * is_flipped, slice(max(0, start), min(start + size, whole[at]))
+            core[at] = slice(own.cell(core[at].start), own.cell(core[at].stop))
+        return replace(piece, window=tuple(window), origin=tuple(origin), core=tuple(core))
 
     def piece_shape(self, index: int) -> Shape:
         lengths = enumerate(super().piece_shape(index))

@@ -15,7 +15,7 @@ from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, common_backend, never_rewritten
 from fe_slicing.config._arguments import integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.network._ops import Names, NumpyOp, State, TensorOp
 
 
@@ -132,7 +132,7 @@ class Loss(TensorOp, NumpyOp):
 
     @never_rewritten
     def forward(self, data: Any, state: State) -> Tensor:
-        try:
+        with blaming(f"{type(self).__name__} of {self.inputs}"):
             prediction, truth = (as_tensor(value) for value in data)
             backend = common_backend([prediction, truth])
             if any(dtypes.kind(backend.dtype(x)) == "c" for x in (prediction, truth)):
@@ -145,9 +145,6 @@ class Loss(TensorOp, NumpyOp):
             axis = channel_axis_of(self.channel_axis, prediction, state.get("channels_first")) if needs_axis else 0
             is_trained = state.get("is_trained", True) and backend.is_live(prediction, True)
             loss, denominator = self._compute(backend, prediction, truth, axis, counted, is_trained)
-        except (SlicingError, TypeError) as error:
-            blame(error, f"{type(self).__name__} of {self.inputs}")
-            raise
         state["denominator"] = denominator
         return loss
 

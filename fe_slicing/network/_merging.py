@@ -6,14 +6,11 @@ from typing import Any
 
 from fe_slicing.backend._registry import trainer_of
 from fe_slicing.backend._training import Ranks
-from fe_slicing.config._traceable import arguments_of
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._reducing import surpluses_of
 from fe_slicing.errors import settled
-from fe_slicing.geometry._grid import grid_of
-from fe_slicing.geometry._plan import plans_by_level
-from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.network._loss_check import LossCheck, loss_check_for
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
@@ -125,28 +122,17 @@ class MergeGuard:
         self._passed.update(name for name, check in (self._checks or {}).items() if check.has_seen_a_pair)
 
 
-def _overlaps_unasked(axis: WindowAxis) -> bool:
-    return axis.is_moved and axis.step >= axis.window > axis.last_start - axis.start(axis.count - 2)
-
-
 def _refuse_unasked_cells(job: Job, must_be_exact: bool, ranks: Ranks) -> None:
     """A SlidingSlicer's default pads a short axis, and moves the last window back over cells that another one has."""
-    for cutter, reader in zip(job.cutters, job.readers, strict=True):
-        for (level, _), plans in zip(cutter.with_plans(reader.plan), plans_by_level(reader.plan), strict=True):
-            given = arguments_of(level.slicer) if isinstance(level.slicer, SlidingSlicer) else {}
-            if given.get("pad_mode", "") is not None:
-                continue
-            axes = [axis for grid in map(grid_of, plans) if grid for axis in grid.axes.values()]
-            for axis in (axis for axis in axes if isinstance(axis, WindowAxis)):
-                if axis.window > axis.length and not given.get("pad_val"):
-                    ranks.refuse(
-                        f"UpdateOp: {level.name} pads a length of {axis.length} to its window of {axis.window}, and "
-                        "the padding would be trained on. Give it pad_mode='partial' for the exact gradient. If the "
-                        "model needs whole windows, give pad_mode='cover', with a pad_val that the loss ignores."
-                    )
-                if must_be_exact and _overlaps_unasked(axis):
-                    ranks.refuse(
-                        f"UpdateOp: {level.name} moves its last window of {axis.window} back to fit a length of "
-                        f"{axis.length}, so some targets would count twice. Give it pad_mode='partial' for the exact "
-                        "gradient, or pad_mode='cover' to accept that."
-                    )
+    for level, surplus in surpluses_of(list(zip(job.cutters, job.plans, strict=True))):
+        if isinstance(level.slicer, SlidingSlicer) and surplus.is_padding:
+            ranks.refuse(
+                f"UpdateOp: {level.name} {surplus.cause}, and the padding would be trained on. Give it "
+                "pad_mode='partial' for the exact gradient. If the model needs whole windows, give pad_mode='cover', "
+                "with a pad_val that the loss ignores."
+            )
+        if isinstance(level.slicer, SlidingSlicer) and must_be_exact:
+            ranks.refuse(
+                f"UpdateOp: {level.name} {surplus.cause}, and their targets would count twice. Give it "
+                "pad_mode='partial' for the exact gradient, or pad_mode='cover' to accept that."
+            )

@@ -9,7 +9,7 @@ from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.engine._auto import Halving, logger
 from fe_slicing.network._update_op import BATCH, Periods
-from fe_slicing.slicer._concat import ConcatSlicer, longest_chunk, with_size
+from fe_slicing.slicer._concat import ConcatSlicer, with_size
 from fe_slicing.slicer._keys import KeyedSlicer
 
 
@@ -60,7 +60,8 @@ def redoing(attempt: Callable[[Halving], Any], periods: Periods, fitted: dict[in
 
 def _piece_size(keyed: KeyedSlicer, batch: Mapping[Any, Any], sizes: Mapping[int, int]) -> int:
     leaf = next(leaf for key in keyed.cuts if key in batch for leaf in nest.leaves(batch[key]) if leaf is not None)
-    return longest_chunk(_resized(keyed, sizes).slicer, shape_of(leaf) or (1,))
+    chunks: Any = _resized(keyed, sizes).declared
+    return min(chunks.size, (shape_of(leaf) or (1,))[chunks.axis])
 
 
 def _resized(keyed: KeyedSlicer, sizes: Mapping[int, int]) -> KeyedSlicer:

@@ -58,7 +58,7 @@ class ModelOp(TensorOp):
             return lambda inputs: model(*inputs)
         if trainer is None:
             return lambda inputs: nest.map_leaves(_without_gradient, model(*inputs))
-        place = Place(registry.of_model(model), *trainer.placement(model))
+        place = Place.for_model(model)
         training = mode == "train" and self.trainable
         call = trainer.caller(model, training=training, frozen=not self.trainable, gradients=self.gradients)
         if graphs is not None:

@@ -9,6 +9,7 @@ from fe_slicing.config._arguments import is_many, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import MissingKeyError, SlicingError
+from fe_slicing.network._predict import as_numpy
 
 Names = str | Iterable[str] | None
 State = MutableMapping[str, Any]
@@ -148,8 +149,8 @@ class Delete(TensorOp, NumpyOp):
         super().__init__(keys, None, mode, ds_id)
 
 
-def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State, prepare: Callable[[Any], Any]) -> None:
-    """Apply the ops to `data`. `prepare` gives an op its own copy of a value."""
+def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State) -> None:
+    """Apply the ops to `data`. Each op gets NumPy copies of its inputs."""
     for op in ops:
         if isinstance(op, Delete):
             for key in op.inputs:
@@ -158,4 +159,4 @@ def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State, prepare
         for key in op.inputs:
             if key not in data:
                 raise op._missing(key, data)
-        data.update(op._written(op.forward(op._data([prepare(data[key]) for key in op.inputs]), state)))
+        data.update(op._written(op.forward(op._data([as_numpy(data[key]) for key in op.inputs]), state)))

@@ -4,14 +4,13 @@ import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _keras_layers as keras_layers
-from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, detached, in_memory, shape_of
 from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.backend._training import Ranks
@@ -85,6 +84,7 @@ class Stage:
         self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._periods = periods_of(ops, any(keyed.cuts for keyed in slicers))
+        self._layouts_of_pops = layouts_of([*ops, *pops])[len(ops) :] if pops else []
         self._flows: dict[tuple[str, ...], Flow] = {}
 
     def flow(self, present: Collection[str]) -> Flow:
@@ -125,11 +125,7 @@ class Stage:
         for op, layout in zip(self.pops, self._layouts_of_pops, strict=True):
             state["channels_first"] = layout
             state["keras_mask"] = keras_layers.mask_of(results.get(op.inputs[0])) if op.inputs else None
-            run_numpy_ops([op], results, state, _as_own_numpy)
-
-    @cached_property
-    def _layouts_of_pops(self) -> list[bool | None]:
-        return layouts_of([*self.ops, *self.pops])[len(self.ops) :] if self.pops else []
+            run_numpy_ops([op], results, state)
 
     def _lockstep(self, batch: Mapping[str, Any]) -> Lockstep | None:
         if not self.updates or not self._learned.ranks.is_shared:
@@ -276,7 +272,3 @@ class Stage:
 
 def _detached_copy(leaf: Any) -> Any:
     return leaf if isinstance(leaf, np.generic) else Place().put(detached(leaf), private=True)
-
-
-def _as_own_numpy(value: Any) -> Any:
-    return nest.map_leaves(lambda leaf: Place(NUMPY).put(in_memory(leaf), private=True), value)

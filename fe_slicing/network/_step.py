@@ -13,7 +13,7 @@ from fe_slicing.backend._functions import reduce_mean
 from fe_slicing.backend._places import Place, as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of, trainer_for, trainer_of
 from fe_slicing.backend._training import Trainer
-from fe_slicing.engine._outputs import Outputs, check_rows, refuse_listed_samples, rows_each, split_records
+from fe_slicing.engine._outputs import Outputs, check_rows, rows_each, split_records
 from fe_slicing.errors import SlicingError
 from fe_slicing.network._flow import upstream
 from fe_slicing.network._layout import layouts_of
@@ -166,8 +166,8 @@ class Step:
         rows = rows_each(joins[0], grouping.pieces, grouping.stacks) if joins else 1
         outputs, apart = self._forward(op, arguments, state), {}
         for key in [key for key, value in outputs.items() if self._holds_records(key, value)] if self._records else ():
-            refuse_listed_samples(next(iter(joins), None), f"ModelOp: the output {key!r}")
-            apart[key] = split_records(outputs.pop(key), grouping.pieces, rows, f"ModelOp: the output {key!r}")
+            name = f"ModelOp: the output {key!r}"
+            apart[key] = split_records(outputs.pop(key), grouping.pieces, next(iter(joins), None), rows, name)
         for key, value in outputs.items():
             scale = self._row_scales.get(key, 1) if joins else 1
             check_rows(value, grouping.pieces, rows, scale, f"ModelOp: the output {key!r}")

@@ -1,6 +1,5 @@
 """A model that is called on made-up inputs like an example, and answers in NumPy."""
 
-import contextlib
 import itertools
 import math
 import re
@@ -15,6 +14,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._agreement import snapshot, unequal
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._left_in_training import LeftInTraining
 from fe_slicing.backend._places import Place, dtype_of, is_array, read, shape_of
 from fe_slicing.config._arguments import Key, KeyPath
@@ -149,10 +149,7 @@ class Probe:
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Outputs:
         """Call the model with `arrays` in place of the cut inputs, and return its outputs by their paths."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(np.errstate(all="ignore"))
-            for backend in registry.loaded():
-                stack.enter_context(backend.no_gradients())
+        with differentiable(False), np.errstate(all="ignore"):
             given = (own.place.put(array, private=True) for own, array in zip(self.inputs, arrays, strict=True))
             copied = partial(self._place.put, private=True)
             data = {

@@ -138,7 +138,7 @@ class Slicer:
 def _cut_all(slicer: Slicer, data: Data, is_plain: bool) -> Sequence[Data]:
     """Cut through `_slice_batch` if `is_plain`, or else through `_plan`, and leave a record for `_unslice_batch`."""
     memory = memory_of(slicer)
-    keyed = _with_only((memory.keyed or with_keys([slicer])[0]).cutting(data), data)
+    keyed = (memory.keyed or with_keys([slicer])[0]).cutting(data).among(data)
     keyed, batch = replace(keyed, cuts=tuple(data)), {**(memory.batch or {}), **data}
     options = ReadOptions(skips=False, seed=(memory.options or ReadOptions()).seed)
     if is_plain:
@@ -151,12 +151,6 @@ def _cut_all(slicer: Slicer, data: Data, is_plain: bool) -> Sequence[Data]:
     if memory.keyed is not None:
         memory.made = [piece[list(data)[-1]] for piece in pieces]
     return pieces
-
-
-def _with_only(keyed: KeyedSlicer, data: Data) -> KeyedSlicer:
-    """The slicer, cutting only the keys that are in `data`. A level that has none of them is left out."""
-    levels = tuple(_with_only(level, data) for level in keyed.levels if level.cuts_any(data))
-    return replace(keyed, cuts=tuple(key for key in keyed.cuts if key in data), levels=levels)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,7 +1,6 @@
 """ConcatSlicer and AxisSlicer, which cut one axis into chunks."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fe_slicing.config._arguments import KeyPath, integer
@@ -85,10 +84,6 @@ class ConcatSlicer(ChunkingSlicer):
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
         self._fe_declared = Chunks(axis=integer(axis, "axis"), size=integer(size, "size", 1))
-
-
-def longest_chunk(slicer: ConcatSlicer, shape: Sequence[int]) -> int:
-    return min(slicer._fe_declared.size, shape[slicer._fe_declared.axis])
 
 
 def with_size(slicer: ConcatSlicer, size: int) -> ConcatSlicer:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from fe_slicing.config._arguments import KeyPath, choice, integer
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import GridPlan, grid_of
 from fe_slicing.geometry._halos import HaloAxis
@@ -129,13 +129,10 @@ class HaloSlicer(Slicer):
         """
         from fe_slicing.slicer._fitting import MEASURED, fitted  # Most programs never need it, and it is not small.
 
-        try:
+        with blaming(f"{cls.__name__}.for_model"):
             if taken := [name for name in MEASURED if name in options]:
                 raise TypeError(f"it measures {taken[0]}. Leave that out, or call HaloSlicer itself.")
             found = fitted(HaloSlicer(tile_size, 0, **options), model, example)
-        except (SlicingError, TypeError) as error:
-            blame(error, f"{cls.__name__}.for_model")
-            raise
         return cls(tile_size, **{**options, **found})
 
     @property

@@ -82,9 +82,10 @@ class KeyedSlicer:
         return any(key in present for key in self.cuts)
 
     def among(self, present: Collection[Key]) -> "KeyedSlicer":
-        """A copy without the levels whose keys are all absent."""
+        """The slicer without the keys that are absent, and without any level that is then left with none."""
         levels = tuple(level.among(present) for level in self.levels if level.cuts_any(present))
-        return replace(self, levels=levels) if self.levels else self
+        cuts = tuple(key for key in self.cuts if key in present)
+        return replace(self, cuts=cuts, levels=levels) if self.levels or cuts != self.cuts else self
 
     def with_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
         """Each level that cuts, with its plan for the first piece. A level with its own plain hook stays whole."""
@@ -124,10 +125,6 @@ class KeyedSlicer:
         if self.mask_key not in data:
             raise MissingKeyError(f"mask={self.mask_key!r}, but the keys present are {list(data)}. Add that key.")
         return checked_mask(data[self.mask_key])
-
-    @property
-    def was_named(self) -> bool:
-        return any(level.declared.layout for level in self.cutters)
 
     def blenders(self, plan: Plan, key: Key, with_plugins: bool) -> tuple[str | None, str | None]:
         """The names of the first level that blends results, and of the first that averages them even if integers."""

@@ -76,9 +76,9 @@ def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) ->
     """The slicer's merger for one key, through whichever hooks it has. `plan` is its reader's plan, if it cut."""
     context = replace(context, plan=plan, count=context.count if plan is None else len(plan))
     if plan is not None and keyed.cut_style != STREAMING:
-        return _collecting(keyed, plan.record, context)  # type: ignore[attr-defined]
+        return collecting(keyed, plan.record, context)  # type: ignore[attr-defined]
     if keyed.merge_style == PLAIN:
-        return _collecting(keyed, Record(keyed, plan, context.count, range(context.count)), context)
+        return collecting(keyed, Record(keyed, plan, context.count, range(context.count)), context)
     return _streaming_merger(keyed, context)
 
 
@@ -104,7 +104,7 @@ def merger_of_levels(keyed: KeyedSlicer, context: MergeContext) -> Merger:
     return NestedMerger(plan, outer, inner, context, *blenders, keyed.axes_to_unflip)
 
 
-def _collecting(keyed: KeyedSlicer, record: "Record | None", context: MergeContext) -> Merger:
+def collecting(keyed: KeyedSlicer, record: "Record | None", context: MergeContext) -> Merger:
     return subclass_merger(keyed, partial(_Collector, keyed, record), context)
 
 
@@ -192,7 +192,7 @@ class PlainReader(Reader):
         with memory.holding(record=None, keyed=keyed, key=None, batch=batch, options=options, made=None):
             self._columns = _by_batches(keyed, data) if style == BATCHES else _by_leaves(keyed, data)
             record, made = memory.record, memory.made  # Left by the built-in hook, if the override called it.
-        record, pieces = record or _record_from_shapes(keyed, batch, options), next(iter(self._columns.values()))
+        record, pieces = record or _record_from_shapes(keyed, data, batch, options), next(iter(self._columns.values()))
         shape = next((shape_of(leaf) for _, _, leaf in labelled_leaves(data)), ())
         plan = _PlainPlan(keyed, shape, pieces, record, _is_reordered(made or [], list(self._columns.values())[-1]))
         super().__init__(keyed.name, plan, data, options, keyed.is_skipped if keyed.skips else None)
@@ -253,11 +253,10 @@ def _listed(keyed: KeyedSlicer, hook: str, label: str, pieces: Any) -> list[Any]
     return found
 
 
-def _record_from_shapes(keyed: KeyedSlicer, batch: Data, options: ReadOptions) -> Record | None:
+def _record_from_shapes(keyed: KeyedSlicer, data: Data, batch: Data, options: ReadOptions) -> Record | None:
     """For a plain hook that never called `super()`: how the inherited `_plan` would have cut."""
     if not has_hook(keyed.slicer, "_plan") or keyed.levels:
         return None
-    data = {key: batch[key] for key in keyed.cuts if key in batch}
     try:
         plan = make_plan(keyed.slicer._plan, keyed.name, data, batch, options)
     except SlicingError:  # The override takes inputs that the class under it would not.
@@ -314,13 +313,10 @@ class _Collector(Merger):
             return slicer._unslice_batch(list(self._values.values()), self._context.key)
 
 
-# Merging by hand, for `Slicer._unslice_batch`, `forward_slicers`, `reverse_slicers` and `check_slicer`.
-
-
 def replayed(
     record: Record, make: Callable[[MergeContext], Merger], values: Sequence[Any], context: MergeContext
 ) -> Tensor:
-    """Feed `values`, one for each of the record's indices, to the merger that `make` returns."""
+    """Merge by hand: feed `values`, one for each of the record's indices, to the merger that `make` returns."""
     start = f"{record.keyed.name}, key {context.key!r}:"
     if len(values) == 0:
         raise SlicingError(f"{start} there are no pieces to merge. Pass at least one.")
@@ -333,42 +329,3 @@ def replayed(
     for index, value in zip(record.indices, values, strict=True):
         (merger.all_skipped if record.all_skipped else merger.add)(index, value)
     return merger.result()
-
-
-def remember(keyed: KeyedSlicer, plan: Any, kept: Sequence[int], all_skipped: bool, options: ReadOptions) -> None:
-    """Note how a batch was cut, for a merge by hand in this thread."""
-    memory, count = memory_of(keyed.slicer), len(plan)
-    record = Record(keyed, plan, count, range(count)) if keyed.cut_style == STREAMING else plan.record
-    memory.record, memory.seed = record and replace(record.only(kept, count), all_skipped=all_skipped), options.seed
-
-
-def remembered_seed(keyed: KeyedSlicer) -> Callable[[], tuple[int, ...]] | None:
-    return memory_of(keyed.slicer).seed
-
-
-def remembered_cut(keyed: KeyedSlicer) -> tuple[Plan | None, list[int]]:
-    """The plan of the last cut by the streaming hooks, and the indices of the pieces that were not skipped."""
-    record = memory_of(keyed.slicer).record
-    return (record.plan, list(record.indices)) if record and keyed.cut_style == STREAMING else (None, [])
-
-
-def merge_as_cut(
-    keyed: KeyedSlicer, plan: Plan, kept: Sequence[int], all_skipped: bool, values: Sequence[Any], context: MergeContext
-) -> Any:
-    record = Record(keyed, plan, len(plan), kept, None, all_skipped)
-    return replayed(record, partial(make_merger, keyed, plan), values, context)
-
-
-def merge_as_remembered(keyed: KeyedSlicer, values: Sequence[Any], context: MergeContext) -> Any:
-    record, is_plain = memory_of(keyed.slicer).record if keyed.cuts else None, keyed.merge_style == PLAIN
-    as_given = Record(keyed, None, len(values), range(len(values)))
-    if record is None or (is_plain and not has_hook(keyed.slicer, "_plan")):
-        return replayed(as_given, partial(make_merger, keyed, None), values, context)
-    if is_plain:
-        return replayed(as_given, partial(_collecting, keyed, record), values, context)
-    return replayed(record, record.merger, values, context)
-
-
-def cutting_from(slicer: Any, batch: Data, options: ReadOptions) -> contextlib.AbstractContextManager[None]:
-    """Have the plans of cuts by hand read this batch, and draw from the seed of these options."""
-    return memory_of(slicer).holding(batch=batch, options=options)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from fe_slicing.backend._base import Tensor
 from fe_slicing.config._arguments import Key, integer, key
 from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._joins import JoinMerger
+from fe_slicing.merge._keyed import Discard
 from fe_slicing.merge._reductions import MeanMerger, ReduceMerger
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._concat import Join
@@ -112,19 +112,7 @@ class DropUnslicer(_Unslicer):
             raise SlicingError(f"unslice={unslice!r} names no key. Name the outputs to discard.")
 
     def _merger(self, context: MergeContext) -> Merger:
-        return _Discard()
-
-
-class _Discard(Merger):
-    borrows = True
-
-    def add(self, index: int, value: Tensor) -> None:
-        """Nothing is kept."""
-
-    all_skipped = add  # type: ignore[assignment]
-
-    def result(self) -> None:
-        return None
+        return Discard()
 
 
 class _JoinUnslicer(_Unslicer):

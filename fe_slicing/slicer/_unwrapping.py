@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError, blame
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer import _matching as matching
 from fe_slicing.slicer._keys import KeyedSlicer
@@ -24,7 +24,7 @@ def unwrapped(slicers: Sequence[KeyedSlicer], data: Data) -> tuple[list[KeyedSli
         parts = (part for value in values.values() for part in parts_of(value))
         if values and (slicer.axis_names or any(wrapper_of(part) or is_series(part) for part in parts)):
             by_name = bool(slicer.axis_names)
-            try:
+            with blaming(slicer.name):
                 slicer, values = _by_name(slicer, values) if by_name else (slicer, _by_position(values))
                 if arrays := matching.labelled_in(slicer, values):
                     matching.refuse_other_cells(arrays)
@@ -33,9 +33,6 @@ def unwrapped(slicers: Sequence[KeyedSlicer], data: Data) -> tuple[list[KeyedSli
                     earlier.append(arrays)
                     slicer = matching.with_matched_masks(slicer, {**data, **values}, arrays[0], by_name)
                 data = {**data, **{key: map_parts(partial(bare, by_name), value) for key, value in values.items()}}
-            except (SlicingError, TypeError) as error:
-                blame(error, slicer.name)
-                raise
         found.append(slicer)
     return found, data
 

@@ -16,13 +16,13 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import InPlaceBackend
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, address_of, dtype_of, is_array, is_lazy, private_copy, shape_of
 from fe_slicing.backend._registry import backend_of, find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import Function
-from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import Group, Read
 from fe_slicing.engine._keys import with_arguments
 from fe_slicing.engine._mergers import Mergers

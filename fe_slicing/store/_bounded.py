@@ -7,12 +7,12 @@ import numpy as np
 
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._functions import to_number
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._memory import check_fits_memory
 from fe_slicing.backend._places import Place, dtype_of, is_lazy
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._function import Function
-from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._outputs import Outputs

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import is_lazy, shape_of
+from fe_slicing.backend._places import shape_of
 from fe_slicing.config._traceable import describe
 from fe_slicing.sources._chunks import Box, chunk_edges, read_box
 from fe_slicing.sources._slabs import Slabs
@@ -67,13 +67,10 @@ def array_checksum(array: Any, memory: int, owner: object) -> int:
     shape = tuple(map(int, shape_of(array)))
     strips = list(_strips(shape, max(1, memory // 4 // _WIDEST_CELL)))
     running = 0
-    if not is_lazy(array) or chunk_edges(array) is None or not shape:
-        for strip in strips:
-            running = checksum(np.asarray(to_number(read_box(array, strip))), running)
-        return running
     with contextlib.closing(slabs := Slabs(array)):
-        bounds = np.array([[(cells.start, cells.stop) for cells in strip] for strip in strips])
-        slabs.follow([(np.arange(len(strips)), bounds)].__iter__, memory // 3, owner)
+        if shape and chunk_edges(array) is not None:
+            bounds = np.array([[(cells.start, cells.stop) for cells in strip] for strip in strips])
+            slabs.follow([(np.arange(len(strips)), bounds)].__iter__, memory // 3, owner)
         for turn, strip in enumerate(strips):
             slabs.hold(turn, turn)
             running = checksum(np.asarray(to_number(read_box(slabs, strip))), running)

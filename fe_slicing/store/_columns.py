@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._threads import thread_modes
 from fe_slicing.config._arguments import Key
-from fe_slicing.engine._gradients import differentiable
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._sinks import Block
 from fe_slicing.engine._workers import Workers

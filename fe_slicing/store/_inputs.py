@@ -53,14 +53,7 @@ class PieceChecksums:
     def __init__(self, job: Job) -> None:
         self.keys = [key for key, reader in job.cut_by.items() if not has_foreign_cut(reader.plan)]
         self._names = [name for name, _, leaf in named_leaves(job.data, self.keys) if leaf is not None]
-        self._count, self._kept = len(job.plans[0]), job.kept
-        self._sums = np.zeros((len(self._names), self._count), "<u4")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_sums"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _sums=np.zeros((len(state["_names"]), state["_count"]), "<u4"))
+        self._kept, self._sums = job.kept, np.zeros((len(self._names), len(job.plans[0])), "<u4")
 
     def arrays_in(self, piece: Data) -> Iterator[np.ndarray]:
         return (np.asarray(to_number(x)) for key in self.keys for x in nest.leaves(piece[key]) if x is not None)

@@ -45,10 +45,6 @@ class _Called(NamedTuple):
     merger: Merger
 
 
-def _unchanged(piece: np.ndarray) -> np.ndarray:
-    return piece
-
-
 def _marked(piece: np.ndarray) -> np.ndarray:
     """A model whose results disagree where pieces overlap, so that blending shows. Equal pieces get equal results."""
     if piece.dtype.kind not in "iufc":
@@ -72,7 +68,7 @@ def _check_sizes(
     slicers: Sequence[KeyedSlicer], batch: Data, key: Key, plain_call: Callable[[Model], _Called] | None = None
 ) -> None:
     """Blocks of several sizes must give the result of `plain_call`; or, without it, the result of a single block."""
-    for model in (_unchanged, _marked):
+    for model in (np.asarray, _marked):
         try:
             blocks = Blocks(Function(_for_key(model, batch, key), slicers), batch, "store")
             blocks.learn(1 << 30)
@@ -164,7 +160,7 @@ def _plain_call(trial: Trial, cutter: Slicer, model: Model) -> _Called:
     return _Called(np.array(sink.values[trial.key]), leaf_merger(sink.mergers[trial.key]))
 
 
-def _attempt(trial: Trial, cutter: Slicer, model: Model = _unchanged) -> _Called | None:
+def _attempt(trial: Trial, cutter: Slicer, model: Model = np.asarray) -> _Called | None:
     with contextlib.suppress(Exception):
         return _plain_call(trial, cutter, model)
     return None

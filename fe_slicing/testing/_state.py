@@ -8,8 +8,8 @@ import numpy as np
 from fe_slicing.backend._agreement import unequal
 from fe_slicing.backend._functions import to_number
 from fe_slicing.slicer import _hooks as hooks
-from fe_slicing.slicer import _plain as plain
 from fe_slicing.slicer._base import Slicer
+from fe_slicing.slicer._plain import memory_of
 from fe_slicing.testing._rules import Broken, as_array, case, compare, compare_all
 from fe_slicing.testing._trial import READING, Cut, Trial
 
@@ -24,7 +24,7 @@ def check_unchanged(trial: Trial) -> None:
         raise Broken("it changed the batch in place")
     if hooks.merge_style(cut.slicer) == hooks.PLAIN:  # The engine gave it copies, but a caller by hand would not.
         slicer, values = copy.deepcopy(cut.slicer), trial.results(cut)
-        with plain.cutting_from(slicer, trial.batch_of(cut.batch), READING):
+        with memory_of(slicer).holding(batch=trial.batch_of(cut.batch), options=READING):
             if trial.cuts:
                 slicer.slice_batches((cut.batch,))
             slicer._unslice_batch(list(values), trial.key)
@@ -104,7 +104,7 @@ def check_hooks(trial: Trial, expected: list[np.ndarray]) -> None:
     if not trial.cuts and type(slicer)._unslice_batch is Slicer._unslice_batch:
         return  # It has one hook only, which may need to know where pieces lie.
     cut = trial.cut()
-    with plain.cutting_from(slicer, trial.batch_of(cut.batch), READING):
+    with memory_of(slicer).holding(batch=trial.batch_of(cut.batch), options=READING):
         found = list(map(to_number, slicer._slice_batch(cut.batch))) if trial.cuts else cut.pieces
         compare_all(found, cut.pieces)
         if trial.merges:
