@@ -27,6 +27,7 @@ from fe_slicing.estimator._sources import is_batched, is_indexed
 from fe_slicing.estimator._workers import prefetched
 from fe_slicing.network._network import checked_items, pass_over
 from fe_slicing.network._ops import NumpyOp, Op, run_numpy_ops
+from fe_slicing.network._predict import as_numpy
 from fe_slicing.network._ranks import rows_in
 
 _ONE_SHAPE = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
@@ -256,7 +257,7 @@ def _as_dict(value: Any) -> dict[str, Any]:
 
 def _prepared(ops: Sequence[Op], state: Mapping[str, Any], sample: Any) -> dict[str, Any]:
     sample = _as_dict(sample)
-    run_numpy_ops(ops, sample, dict(state))
+    run_numpy_ops(ops, sample, dict(state), as_numpy)
     return sample
 
 

@@ -9,7 +9,6 @@ from fe_slicing.config._arguments import is_many, keys
 from fe_slicing.config._filters import Filter, parse_ds_ids, parse_modes
 from fe_slicing.config._traceable import traceable
 from fe_slicing.errors import MissingKeyError, SlicingError
-from fe_slicing.network._predict import as_numpy
 
 Names = str | Iterable[str] | None
 State = MutableMapping[str, Any]
@@ -149,8 +148,8 @@ class Delete(TensorOp, NumpyOp):
         super().__init__(keys, None, mode, ds_id)
 
 
-def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State) -> None:
-    """Apply the ops to `data`. Each op gets NumPy copies of its inputs."""
+def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State, prepare: Callable[[Any], Any]) -> None:
+    """Apply the ops to `data`. `prepare` gives an op its own copy of a value."""
     for op in ops:
         if isinstance(op, Delete):
             for key in op.inputs:
@@ -159,4 +158,4 @@ def run_numpy_ops(ops: Iterable[Op], data: dict[str, Any], state: State) -> None
         for key in op.inputs:
             if key not in data:
                 raise op._missing(key, data)
-        data.update(op._written(op.forward(op._data([as_numpy(data[key]) for key in op.inputs]), state)))
+        data.update(op._written(op.forward(op._data([prepare(data[key]) for key in op.inputs]), state)))

@@ -6,7 +6,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, as_tensor, in_memory, is_tensor_like
+from fe_slicing.backend._places import Place, as_tensor, is_tensor_like
 from fe_slicing.errors import SlicingError
 
 
@@ -41,4 +41,4 @@ def _array(value: Any) -> Any:
 
 
 def as_numpy(value: Any) -> Any:
-    return nest.map_leaves(lambda leaf: Place(NUMPY).put(in_memory(leaf), private=True), value)
+    return nest.map_leaves(lambda leaf: Place(NUMPY).put(leaf, private=True), value)

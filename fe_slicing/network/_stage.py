@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from fe_slicing.network._merging import MergeGuard, periods_of
 from fe_slicing.network._micro_batches import redoing, shrinking
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op, run_numpy_ops
+from fe_slicing.network._predict import as_numpy
 from fe_slicing.network._ranks import Lockstep, rows_in
 from fe_slicing.network._step import Step
 from fe_slicing.network._update_op import BATCH, UpdateOp
@@ -84,7 +85,6 @@ class Stage:
         self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
         self._periods = periods_of(ops, any(keyed.cuts for keyed in slicers))
-        self._layouts_of_pops = layouts_of([*ops, *pops])[len(ops) :] if pops else []
         self._flows: dict[tuple[str, ...], Flow] = {}
 
     def flow(self, present: Collection[str]) -> Flow:
@@ -125,7 +125,11 @@ class Stage:
         for op, layout in zip(self.pops, self._layouts_of_pops, strict=True):
             state["channels_first"] = layout
             state["keras_mask"] = keras_layers.mask_of(results.get(op.inputs[0])) if op.inputs else None
-            run_numpy_ops([op], results, state)
+            run_numpy_ops([op], results, state, lambda value: as_numpy(nest.map_leaves(in_memory, value)))
+
+    @cached_property
+    def _layouts_of_pops(self) -> list[bool | None]:
+        return layouts_of([*self.ops, *self.pops])[len(self.ops) :] if self.pops else []
 
     def _lockstep(self, batch: Mapping[str, Any]) -> Lockstep | None:
         if not self.updates or not self._learned.ranks.is_shared:

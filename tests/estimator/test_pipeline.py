@@ -6,6 +6,7 @@ import tensorflow as tf
 import torch
 
 import fe_slicing as fs
+from tests.support import Lazy
 
 X = np.arange(10)
 SAMPLES = [{"x": x} for x in X]
@@ -110,3 +111,11 @@ def test_transform_runs_under_the_id_of_the_only_dataset():
     ops = [fs.LambdaOp(lambda x: x + 1, "x", "x", ds_id="ct"), fs.LambdaOp(lambda x: x * 0, "x", "x", ds_id="!ct")]
     batches = fs.Network(ops).transform(fs.Pipeline({"ct": SAMPLES}, batch_size=10), "train")
     assert values(batches) == [(X + 1).tolist()]
+
+
+def test_an_op_gets_a_lazy_array_unread():
+    sample = {"x": Lazy(np.arange(100.0))}
+    crop = fs.LambdaOp(lambda x: (isinstance(x, Lazy), x[:3]), "x", ("was_lazy", "x"))
+    batch = fs.Pipeline([sample], batch_size=1, ops=[crop]).get_results()
+    assert np.asarray(batch["was_lazy"]).tolist() == [True]
+    assert np.asarray(batch["x"]).tolist() == [[0, 1, 2]]
