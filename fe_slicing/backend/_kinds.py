@@ -134,8 +134,3 @@ class Datasets(ABC):
     def iterate(self, x: Any) -> Any:
         """Its elements, with leaves in the forms that the rest of the library knows."""
         return iter(x)
-
-
-def object_array(items: Sequence[Any]) -> np.ndarray:
-    """A 1-D object array of the items. `np.array` would look inside any that has a length."""
-    return np.fromiter(items, object, len(items))

@@ -32,7 +32,7 @@ class TrainingMode:
         return self._part.watching(self._refused, self._refuse) if self._refused else contextlib.nullcontext()
 
     def guarded(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """`call`, made inside `watching` each time."""
+        """Wrap `call` so that a refused layer raises just before it would run."""
         return self._part.watching(self._refused, self._refuse)(call) if self._refused else call
 
     def _refuse(self, layer: Any) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._functions import resolve_axis
-from fe_slicing.backend._kinds import Reader, object_array, ragged_origin
+from fe_slicing.backend._kinds import Reader, ragged_origin
 from fe_slicing.backend._places import along, as_tensor, dtype_of, read, shape_of
 from fe_slicing.errors import SlicingError
 
@@ -39,7 +41,7 @@ def join(values: Sequence[Any], axis: int, stack: bool, may_be_ragged: bool = Fa
             raise SlicingError(
                 f"expected a {type(first).__name__}, like the first, but got another type. Do not mix them."
             )
-        return object_array(values)
+        return np.fromiter(values, object)
     if (kind := registry.kind_of(first)) is not None:
         if joining_axis(axis, shape_of(first), stack) or any(registry.kind_of(value) is not kind for value in values):
             raise SlicingError(f"{kind.name} tensors are joined only with their own kind, and on axis 0.")

@@ -8,7 +8,6 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._kinds import object_array
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._rows import reader
 from fe_slicing.batching import _checks as checks
@@ -35,7 +34,7 @@ def _with_arrays_of_datasets(value: Any) -> Any:
         return value
     entries = {name: _with_arrays_of_datasets(child) for name, child in nest.children(value).items()}
     if isinstance(value, list) and all(map(registry.datasets_of, value)):
-        return object_array(value)
+        return np.fromiter(value, object)
     is_deeper = isinstance(value, list) and all(isinstance(item, list) for item in value)
     if is_deeper and all(isinstance(item, np.ndarray) and item.dtype == object for item in entries.values()):
         return np.stack(list(entries.values()))

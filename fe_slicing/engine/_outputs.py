@@ -85,7 +85,7 @@ def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str)
 
 
 def split_records(value: Any, pieces: int, given: Any, rows: int | None, name: str) -> list[Any]:
-    """The records of a call on the input `given`, by piece. A piece had `rows` samples, or for None was stacked."""
+    """Divide one call's records among its pieces. `given` is its input. `rows` is None if pieces were stacked."""
     if isinstance(given, list) and nest.is_nest(given):
         raise SlicingError(
             f"{name} cannot be split by piece: the input is a list, and if that has an image for each sample, joining "

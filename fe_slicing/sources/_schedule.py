@@ -20,7 +20,7 @@ _Flat = tuple[int, ...]  # A box, as a start and a stop for each axis.
 _WORTH_A_READ = 1 << 20  # Bytes.
 _LARGEST_WITHOUT_CHUNKS = 1 << 24  # Bytes. A larger read of an array without chunks would save nothing more.
 _FEWEST_SLABS = 16  # So that a small array is not read whole either.
-_MOST_CROWDED = 4  # If full slabs of whole chunks add up to more arrays than this, slabs of just the boxes are faster.
+_MOST_CROWDED = 4  # In sizes of the whole array. See `_divided`; above it, slabs of just the boxes are faster.
 
 
 class Schedule(NamedTuple):
@@ -82,9 +82,10 @@ def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.nd
 
 
 def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, float]:
-    """A schedule for these units, and the total cells of its full slabs. That is infinite if a turn fits in no slab.
+    """A schedule for these units, and the total cells of its *crowded* slabs: those that end in the middle of a row.
 
-    A slab ends before it exceeds `most` cells. Once it has `enough`, it also ends at the next row of units.
+    A slab ends before it exceeds `most` cells. Once it has `enough`, it also ends at the next row of units. The total
+    is infinite if one turn alone exceeds `most`.
     """
     if not (tables := [_in_units(turns, boxes, edges) for turns, boxes in pages() if len(turns)]):
         return Schedule(edges, [], []), 0

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._kinds import Datasets, Kind, Ragged, Reader, Sparse, mark_ragged_row, object_array
+from fe_slicing.backend._kinds import Datasets, Kind, Ragged, Reader, Sparse, mark_ragged_row
 from fe_slicing.backend._tensorflow._arrays import BACKEND
 
 
@@ -98,7 +98,7 @@ def _known_form(spec: Any, leaf: Any) -> Any:
     if not isinstance(spec, tf.data.DatasetSpec) or isinstance(leaf, tf.data.Dataset):
         return leaf
     inner = list(DATASETS.iterate(tf.data.Dataset.from_tensors(leaf).unbatch()))  # A batch of datasets is opaque.
-    return np.stack(inner) if isinstance(inner[0], np.ndarray) else object_array(inner)
+    return np.stack(inner) if isinstance(inner[0], np.ndarray) else np.fromiter(inner, object)
 
 
 _SPARSE = _TensorFlowSparse()

@@ -27,7 +27,7 @@ def sign_of(ids: np.ndarray, count: int) -> int:
 
 
 def refuse_mask(tables: Sequence[Table], lookups: Sequence[np.ndarray]) -> None:
-    """`lookups` lead from each table's ids to the final ones. A draft may lack the column of signs."""
+    """`lookups` lead from each table's ids to the final ones. Drafts that version 0.1 wrote have no signs."""
     if not tables or any("signs" not in table or (table["signs"] == _ONE_OF_SEVERAL).any() for table in tables):
         return
     signs, samples = (np.concatenate([table[name] for table in tables]) for name in ("signs", "samples"))
