@@ -175,11 +175,22 @@ def test_an_array_that_cannot_hold_the_ids_is_refused():
         fs.sliced(label, [TILES, EXACT]).store(np.zeros((40, 40), "uint8"), np.indices((40, 40)).sum(0) % 2)
 
 
+def regrow_interned_strings():
+    """pathlib interns names. Python rebuilds its table of those now and then, which would count as our memory."""
+    tracemalloc.start()
+    for number in range(3_000_000):
+        sys.intern(f"name {number}")
+        if tracemalloc.get_traced_memory()[1] > 100_000:
+            break
+    tracemalloc.stop()
+
+
 @pytest.mark.parametrize("slicer", [fs.HaloSlicer((128, 128), 8), fs.SlidingSlicer((128, 128), overlap=0.5)])
 def test_memory_stays_within_the_budget_and_a_table(tmp_path, slicer):
     mask = np.kron(blobs((128, 128), share=0.2), np.ones((16, 16), bool))
     tiled = fs.sliced(label, [slicer, EXACT])
     tiled.store(tmp_path / "imports.npy", mask[:300, :300])
+    regrow_interned_strings()
     tracemalloc.start()
     try:
         ids = tiled.store(tmp_path / "out.npy", Lazy(mask), memory="3MB")
