@@ -4,8 +4,10 @@ Both work around glibc's malloc. Neither changes a setting of it, and nothing is
 """
 
 import ctypes
+import math
 import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _LEAST_ROOM, _MOST_ROOM = 1 << 26, 1 << 28
@@ -61,18 +63,30 @@ class Reserve:
             _glibc.free(block)
 
 
-class Trimmer:
-    """Gives the heap's free pages back to the kernel, once a model's results have lain in more than `most_bytes` of it.
+def resident_bytes() -> int:
+    """The memory that this process holds. Without glibc it is 0, as there is then no heap for us to trim."""
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize() if _glibc else 0
 
-    glibc often cannot put an aligned block, as torch asks for, where the last one was freed. The results then wander
+
+class Trimmer:
+    """Gives the heap's free pages back to the kernel whenever the process has grown by more than `room` bytes.
+
+    glibc often cannot put an aligned block, as torch asks for, where the last one was freed. Arrays then wander
     through the heap, and every page that they leave stays resident, which would break a memory budget.
+
+    Args:
+        room: It counts from when the trimmer is made, or is unpickled in another process.
+        period: It looks once in this many checks.
     """
 
-    def __init__(self, most_bytes: float) -> None:
-        self._most_bytes, self._sizes = most_bytes, dict[int, int]()
+    def __init__(self, room: float = math.inf, period: int = 1) -> None:
+        self.room, self.period = room, period
+        self._start, self._checks = resident_bytes(), 0
 
-    def saw(self, address: int, size: int) -> None:
-        self._sizes[address] = size
-        if sum(self._sizes.values()) > self._most_bytes and _glibc is not None:
-            self._sizes = {address: size}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trimmer, (self.room, self.period)
+
+    def check(self) -> None:
+        self._checks += 1
+        if _glibc and not self._checks % self.period and resident_bytes() - self._start > self.room:
             _glibc.malloc_trim(0)

@@ -18,8 +18,8 @@ from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, address_of, dtype_of, is_array, is_lazy, private_copy, shape_of
-from fe_slicing.backend._registry import backend_of, find, refuse_under_tracing
+from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, private_copy, shape_of
+from fe_slicing.backend._registry import find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._function import Function
@@ -71,7 +71,7 @@ class Blocks:
         on_read: If it is set, it is shown the index and the data of each piece that is read.
         slab_bytes: How much of the lazy inputs a sweep reads at once.
         most_per_call: The most pieces in a call that the budget allows "auto".
-        trimmer: Keeps the heap within the budget, if results are large.
+        trimmer: Keeps the heap within the budget.
         first: The first group and a copy of its outputs. A sweep can use these in place of a call.
         levels: The levels of the first slicer that cuts; and `splits`, the axes along which blocks are divided.
         targets: The output arrays that come in blocks.
@@ -91,7 +91,7 @@ class Blocks:
         self.on_read: Callable[[int, Data], Any] | None = None
         self.slab_bytes, self.most_per_call = 0, 1
         self.first: Any = None
-        self.trimmer: Trimmer | None = None
+        self.trimmer = Trimmer()
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -288,10 +288,7 @@ class Blocks:
     def _watch(self, watch: Watch | None, group: Group, outputs: Outputs) -> None:
         if watch is not None:
             watch(group, outputs)
-        if self.trimmer is not None:
-            for leaf in outputs.leaves:
-                if (address := address_of(leaf)) and backend_of(leaf).is_on_host(leaf):
-                    self.trimmer.saw(address, leaf.nbytes)
+        self.trimmer.check()
 
     def compute(self, owned: Owned, is_afresh: bool = False) -> Results:
         """One block on its own. Threads may call it at once on a worker. `is_afresh` makes no use of the first call."""

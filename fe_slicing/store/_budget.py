@@ -12,7 +12,6 @@ from fe_slicing.engine._auto import AUTO, auto_size, logger
 from fe_slicing.engine._workers import results_held
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import owned_cells
-from fe_slicing.kernels._pages import Trimmer
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._inputs import cell_in
 from fe_slicing.store._splits import BOUNDED, Split
@@ -22,7 +21,7 @@ _MOST_BLOCKS = 1_000_000
 _NEGLIGIBLE = 1 << 18  # In bytes, like the sizes below. Python's own objects take about this much.
 _OPEN_BLOCK = 1 << 14  # The objects of one open block's mergers.
 _BAND_BYTES = 1 << 22  # A thicker band is written no faster.
-_WORTH_A_TRIM = 1 << 20  # Smaller results waste too little of the heap to need a Trimmer.
+_WORTH_A_TRIM = 1 << 22  # Fewer bytes than this are not worth the time that trimming the heap takes.
 _ENCODING = 80 << 20  # The most that Zarr holds while it encodes ten of our chunks side by side.
 _FINISHED_CELLS = 3 << 20  # A region of the canvas as it is finished, and what `finish` makes of it.
 _HELD_BYTES = 2  # For each cell of a piece whose ids wait for its neighbours.
@@ -228,8 +227,10 @@ class Budget:
         if division.sizes[division.depth :] != self._whole[division.depth :]:
             self._blocks.check_any_order("this budget needs several columns of blocks", "Give it more memory.")
         self._blocks.slab_bytes = int(max(0, self._aim - need) / 3 + self._least_slabs / 2)
-        if self._call_bytes >= _WORTH_A_TRIM:
-            self._blocks.trimmer = Trimmer(self._calls_held * self._call_bytes + self._memory / 8)
+        # Leave room for the next call's results. Look again once the results amount to an eighth of the budget.
+        trimmer, kept = self._blocks.trimmer, self._output_bytes * (self._blocks.caller == BOUNDED)
+        trimmer.room = self._memory + kept - self._call_bytes
+        trimmer.period = math.ceil(max(self._memory / 8, _WORTH_A_TRIM) / max(1, self._call_bytes))
         extra, pieces = 100 * (self._repeated(division) - 1), len(self._blocks.job.plans[0])
         logger.info("Sweeps of up to %s. Their borders add %.0f%% to %d pieces.", in_words(need), extra, pieces)
 

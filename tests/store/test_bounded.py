@@ -106,7 +106,7 @@ print(extra_megabytes(lambda: tiled(x)))
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 def test_large_torch_results_do_not_fill_the_heap():
-    """Left alone, glibc keeps about 300 MB here. Trimmed, it keeps up to three freed results of 25 MB."""
+    """Left alone, glibc keeps about 300 MB here. Trimmed, it keeps what one call frees: mostly a result of 25 MB."""
     assert float(subprocess.check_output([sys.executable, "-c", TORCH_JOB])) < 120 + 4 * 25
 
 
@@ -185,3 +185,15 @@ def test_store_takes_the_budget_unless_it_is_given_its_own():
 def test_what_it_cannot_bound_is_refused(attempt, message):
     with pytest.raises(fs.SlicingError, match=message):
         attempt(noise(2, 20, 20))
+
+
+def test_looking_for_nan_copies_no_strided_torch_scores():
+    """Such copies would stray through the heap, outside the budget."""
+    torch = pytest.importorskip("torch")
+    slicer = fs.SlidingSlicer((-1, -1, 16, 16), overlap=0.5, finish=lambda scores: scores.argmax(1, True))
+    with torch.profiler.profile() as profile:
+        fs.sliced(lambda piece: piece, slicer, memory="200kB")(torch.rand(1, 4, 40, 400))
+    copiers = {
+        event.cpu_parent.name for event in profile.events() if event.name == "aten::contiguous" and event.cpu_parent
+    }
+    assert not copiers & {"aten::max", "aten::min", "aten::amax", "aten::amin"}

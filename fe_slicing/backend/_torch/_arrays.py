@@ -174,6 +174,12 @@ class TorchBackend(InPlaceBackend):
         counted = ((shape[axis] - size) // step + 1, *shape[:axis], size, *shape[axis + 1 :])
         return x.as_strided(counted, (strides[axis] * step, *strides))
 
+    def largest(self, x: Tensor) -> float:
+        return float(x.detach().amax())  # `max` would first copy a strided tensor, outside any memory budget.
+
+    def smallest(self, x: Tensor) -> float:
+        return float(x.detach().amin())
+
     def channels_innermost(self, cut_axes: Sequence[int]) -> Callable[[Tensor], Tensor]:
         """On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy."""
         scratch = np.empty(0, np.uint8)  # A new one for each region would leave holes all over the heap.
