@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from fe_slicing.estimator._tensorboard import TensorBoard
     from fe_slicing.estimator._trace import Trace
     from fe_slicing.estimator._traceability import Traceability
+    from fe_slicing.layers._layerwise import layerwise
     from fe_slicing.network._build import build
     from fe_slicing.network._cross_entropy import CrossEntropy
     from fe_slicing.network._losses import DiceLoss, MeanSquaredError
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
 _ON_FIRST_USE = {
     "batching._queue": ("BatchQueue",),
+    "layers._layerwise": ("layerwise",),
     "batching._shuffle": ("shuffle_batch",),
     "batching._spec": ("Spec", "spec_of"),
     "batching._streams": ("batch", "unbatch"),
@@ -188,6 +190,7 @@ __all__ = [
     "forward_slicers",
     "from_config",
     "get_shape",
+    "layerwise",
     "load_model",
     "mean",
     "plot_plan",

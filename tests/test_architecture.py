@@ -16,7 +16,7 @@ FLOORS = [  # Within a floor, a room may import those before it.
     ["merge", "batching", "plot", "probing"],
     ["slicer"],
     ["engine"],
-    ["network", "store", "testing"],
+    ["store", "layers", "network", "testing"],
     ["estimator"],
 ]
 ROOMS = [room for floor in FLOORS for room in floor]
@@ -58,7 +58,9 @@ def test_every_room_has_a_floor():
 
 def test_imports_run_down_the_floors():
     pairs = {(module, other) for module, tree in TREES.items() for other in imports(tree) if room_of(module)}
-    assert {room_of(module) for module, other in pairs if other.split(".")[0] in FRAMEWORKS} == {"backend"}
+    importers = {module for module, other in pairs if other.split(".")[0] in FRAMEWORKS}
+    readers = ("fe_slicing.layers._torch.", "fe_slicing.layers._keras.")
+    assert {room_of(module) for module in importers if not module.startswith(readers)} == {"backend"}
     height = {room: number for number, room in enumerate([*ROOMS, ""])}
     assert {(a, b) for a, b in pairs if b in TREES and height[room_of(b)] > height[room_of(a)]} == UPWARD
 

@@ -90,6 +90,9 @@ class Trainer(ABC):
         """Undoes what calls without gradients do to the model, as to its running statistics."""
         return contextlib.nullcontext()
 
+    def start_inference(self, model: Any) -> None:  # noqa: B027 - a Keras model is told its mode at each call.
+        """Put the model in inference mode, if it has modes."""
+
     def keeping_mode(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         """Puts every part of the model back in the mode that it is in now."""
         return contextlib.nullcontext()

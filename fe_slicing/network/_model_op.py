@@ -1,14 +1,18 @@
 """ModelOp."""
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend import _registry as registry
+from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import never_rewritten, trainer_of
 from fe_slicing.config._filters import Filter
+from fe_slicing.layers._layerwise import Layerwise
 from fe_slicing.network._ops import Names, State, TensorOp
 
 
@@ -54,6 +58,8 @@ class ModelOp(TensorOp):
     def _caller(self, mode: str, graphs: dict[Any, Any] | None) -> Callable[[list[Any]], Any]:
         """With `graphs`, the call is compiled on its own, and kept there."""
         model, trainer = self.model, trainer_of(self.model)
+        if isinstance(model, Layerwise):
+            return partial(self._evaluate, model)
         if trainer is None and self.gradients:
             return lambda inputs: model(*inputs)
         if trainer is None:
@@ -66,6 +72,16 @@ class ModelOp(TensorOp):
             call = graphs[name] = graphs.get(name) or trainer.compile_call(model, call)
         put = keras_layers.keeping_attached(place.put) if keras_layers.owns(model) else place.put
         return lambda inputs: call([nest.map_leaves(put, value) for value in inputs])
+
+    def _evaluate(self, model: Layerwise, inputs: list[Any]) -> Any:
+        """Another op may train the network inside, and leave it in training mode."""
+        with contextlib.ExitStack() as stack:
+            if (trainer := trainer_of(model.model)) is not None:
+                stack.enter_context(trainer.keeping_mode(model.model))
+                trainer.start_inference(model.model)
+            if not self.gradients:
+                stack.enter_context(differentiable(False))
+            return model(*inputs)
 
 
 def _without_gradient(x: Any) -> Any:

@@ -14,8 +14,7 @@ from fe_slicing.backend._registry import find
 from fe_slicing.errors import SlicingError
 from fe_slicing.sources._chunks import in_whole_chunks, largest_chunk, written_chunks
 from fe_slicing.sources._locations import is_from, is_zarr
-from fe_slicing.store._blocks import Blocks
-from fe_slicing.store._targets import Name
+from fe_slicing.store._targets import Name, Target
 
 _MOST_ROUNDING = 0.05  # As a share of the result's range.
 _MOST_ENCODED_BYTES = 1 << 22
@@ -35,9 +34,8 @@ class Rounding(NamedTuple):
 class ArrayWriter:
     """Writes the blocks of one output to the caller's array. An array that does not suit the output is refused."""
 
-    def __init__(self, blocks: Blocks, name: Name, array: Any, labels: Any) -> None:
-        self._name, self._array = name, array
-        self._target = target = blocks.targets[name]
+    def __init__(self, name: Name, target: Target, array: Any, labels: Any = None, workers: int = 1) -> None:
+        self._name, self._target, self._array = name, target, array
         self.is_mapped = isinstance(array, np.memmap)
         self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
         dims = getattr(array, "dims", None)
@@ -58,7 +56,7 @@ class ArrayWriter:
         self._chunks = written_chunks(array) if is_zarr(array) else [1] * len(target.shape)
         self._chunk_bytes = largest_chunk(self._chunks) * array.dtype.itemsize if is_zarr(array) else 0
         # How many bytes Zarr is given at a time. It encodes their chunks in parallel.
-        self._encoded_bytes = max(_MOST_ENCODED_BYTES, blocks.function.workers * self._chunk_bytes)
+        self._encoded_bytes = max(_MOST_ENCODED_BYTES, workers * self._chunk_bytes)
 
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> Rounding | None:
         values, rounding = _converted(self._name, values, self._dtype)

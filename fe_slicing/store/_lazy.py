@@ -2,6 +2,8 @@
 
 import math
 import uuid
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from fe_slicing.sources._locations import Computed
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._budget import Budget
 from fe_slicing.store._columns import Columns
-from fe_slicing.store._targets import Name
+from fe_slicing.store._targets import Target
 
 _CHUNK_BYTES = 1 << 18  # Readers plan their reads chunk by chunk, so a chunk is not much smaller than this.
 
@@ -30,30 +32,38 @@ def lazy(function: Function, data: Data, memory: int) -> Any:
     budget = Budget(blocks, memory)
     budget.adopt(division := budget.choose())
     columns = Columns(blocks, memory, division.sizes)
-    return blocks.keys.rebuilt(blocks.rebuilt({name: LazyResult(columns, name) for name in blocks.targets}))
+    results = {
+        name: LazyResult(target, _chunks(target), blocks.job.data, partial(columns.read, name))
+        for name, target in blocks.targets.items()
+    }
+    return blocks.keys.rebuilt(blocks.rebuilt(results))
+
+
+def _chunks(target: Target) -> tuple[int, ...]:
+    chunks = [max(1, length) for length in target.shape]
+    for axis, _, step, _ in target.tracks:
+        chunks[axis] = min(step, chunks[axis])
+    for axis, *_ in reversed(target.tracks):
+        times = max(1, _CHUNK_BYTES // (math.prod(chunks) * np.dtype(target.dtype).itemsize))
+        chunks[axis] = min(chunks[axis] * times, max(1, target.shape[axis]))
+    return tuple(chunks)
 
 
 class LazyResult(Computed):
-    """One output of `Sliced.lazy`. Index it as you would a NumPy array."""
+    """One output of `lazy`. Index it as you would a NumPy array. `read` computes some cells into an array."""
 
-    def __init__(self, columns: Columns, name: Name) -> None:
-        self._columns, self._name, self._token = columns, name, uuid.uuid4().hex
-        target = columns.blocks.targets[name]
+    def __init__(
+        self, target: Target, chunks: tuple[int, ...], inputs: Data, read: Callable[[list[range], np.ndarray], None]
+    ) -> None:
         self.shape, self.dtype, self.ndim = target.shape, np.dtype(target.dtype), len(target.shape)
-        self.size, self.nbytes, self.inputs = math.prod(target.shape), target.nbytes, columns.blocks.job.data
-        chunks = [max(1, length) for length in self.shape]
-        for axis, _, step, _ in target.tracks:
-            chunks[axis] = min(step, chunks[axis])
-        for axis, *_ in reversed(target.tracks):
-            times = max(1, _CHUNK_BYTES // (math.prod(chunks) * self.dtype.itemsize))
-            chunks[axis] = min(chunks[axis] * times, max(1, self.shape[axis]))
-        self.chunks = tuple(chunks)
+        self.size, self.nbytes, self.chunks = math.prod(target.shape), target.nbytes, chunks
+        self.inputs, self._read, self._token = inputs, read, uuid.uuid4().hex
 
     def __getitem__(self, index: Any) -> Any:
         cells, rest = _bounded(index, self.shape)
         values = np.empty(list(map(len, cells)), self.dtype)
         if values.size:
-            self._columns.read(self._name, cells, values)
+            self._read(cells, values)
         return values[rest]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:

@@ -100,6 +100,9 @@ class TorchTrainer(Trainer):
             device = device or tensor.device
         return device, None
 
+    def start_inference(self, model: Any) -> None:
+        modes.start_inference(model)
+
     def is_left_in_training(self, model: Any) -> bool:
         return any(part.training for part in modules.of_kind(model, "Dropout", "BatchNorm"))
 

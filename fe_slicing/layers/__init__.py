@@ -1,0 +1,1 @@
+"""`layerwise`: reading a model's graph, and moving bands of rows through its layers."""

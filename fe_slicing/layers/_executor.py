@@ -1,0 +1,137 @@
+"""Running a plan's steps."""
+
+import contextlib
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._memory import in_gigabytes
+from fe_slicing.errors import SlicingError
+from fe_slicing.kernels._pages import Reserve, Trimmer
+from fe_slicing.layers._bands import Band, Boxes
+from fe_slicing.layers._graph import Box, Layer, Reader, with_cells
+from fe_slicing.layers._layout import columns
+from fe_slicing.layers._plan import Plan, Step
+from fe_slicing.layers._statistics import Statistics
+from fe_slicing.layers._tracks import Tracks
+from fe_slicing.layers._waiting import AsItIs, InFile, InMemory
+
+
+class Executor:
+    """Runs a plan once. Call `prepare`, and then `bands` for any of the last steps. Close it to free what it keeps.
+
+    Args:
+        inputs: For each input in memory, something that reads a box of it.
+        trimmer: Keeps the heap within the budget.
+        show: Is told of each part of a step's `work` that is done, for a progress bar.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        tracks: Tracks,
+        reader: Reader,
+        inputs: Mapping[Layer, Any],
+        trimmer: Trimmer,
+        show: Callable[[float], Any],
+    ) -> None:
+        if plan.disk and plan.disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+            raise SlicingError(
+                f"the rows that wait between layers need {in_gigabytes(plan.disk)} of temporary files, and "
+                f"{tempfile.gettempdir()} has {in_gigabytes(free)} free. Set TMPDIR to a folder with more room, or give "
+                "more memory."
+            )
+        self.plan, self._tracks, self._reader, self._inputs = plan, tracks, reader, inputs
+        self._trimmer, self._show = trimmer, show
+        self._kept: dict[Layer, Any] = {}
+        self._room: dict[Any, Any] = {}
+        self.close = weakref.finalize(self, _close_all, self._kept)
+
+    def prepare(self) -> None:
+        """Run every step that comes before those of the outputs."""
+        for step in self.plan.steps:
+            self._run(step)
+            for layer in (layer for layer, last in self.plan.last_read.items() if last is step):
+                self._kept.pop(layer).close()
+
+    def _run(self, step: Step) -> None:
+        [target], reader = step.makes, self._reader
+        if step.keeps is not None and (step.sweep or target in self.plan.in_files):
+            self._kept[target] = self._place_for(target)
+        statistics = {own: Statistics(own.reduction, target.shape, reader) for own in step.reductions if own.reduction}
+        for _, box, values in self.bands(step):
+            for own in statistics.values():
+                own.add(box, values)
+            if step.keeps is not None:
+                self._keep(target, box, values)
+            del values
+        for layer, own in statistics.items():
+            if layer in self.plan.in_files:
+                self._kept[layer] = self._place_for(layer)
+            self._keep(layer, layer.box, reader.tensor(own.result(), layer.dtype))
+
+    def _place_for(self, layer: Layer) -> InMemory | InFile:
+        """A band is one run in a file if the batch and the swept axis come first. Channels are fastest innermost."""
+        tracks = sorted(self._tracks.in_order(layer), key=lambda track: track.is_spatial)
+        order = [track.axes[layer] for track in tracks]
+        order += [axis for axis in range(len(layer.shape)) if axis not in order]
+        return (InFile if layer in self.plan.in_files else InMemory)(layer, order, self._reader)
+
+    def _keep(self, layer: Layer, box: Box, values: Any) -> None:
+        if layer in self._kept:
+            self._kept[layer].write(box, values)
+        else:
+            self._kept[layer] = AsItIs(layer, values)
+
+    def bands(self, step: Step, within: Boxes | None = None) -> Iterator[Band]:
+        """Run one step, column by column. With `within`, a pass computes only those boxes of its targets."""
+        if step.sweep is None or step.layout is None:
+            [layer] = step.makes
+            self._trimmer.check()
+            values = [self._read(own.layer, own.box_for(layer.box)) for own in layer.operands]
+            with _naming(layer):
+                result = layer.run(values, layer.box)  # type: ignore[misc]
+            del values
+            self._show(step.work)
+            yield layer, layer.box, result
+            return
+        total = sum(layer.nbytes for layer in step.makes)
+        with contextlib.closing(Reserve(self._room)) as reserve:
+            for boxes in columns(step.sweep, step.layout.widths, within):
+                bands = step.sweep.bands(boxes, step.layout.rows, self._read, self._reader.backend)
+                while band := reserve.watched(partial(next, bands), None):
+                    self._trimmer.check()
+                    self._show(step.work * band[0].bytes_in(band[1]) / total)
+                    yield band
+                    del band
+
+    def _read(self, layer: Layer, box: Box) -> Tensor:
+        """A box of a complete layer. A box that runs past an end goes on at the other, for circular padding."""
+        for axis, (cells, length) in enumerate(zip(box, layer.shape, strict=True)):
+            if cells.start < 0 or cells.stop > length:
+                firsts = range(cells.start // length * length, cells.stop, length)
+                parts = (range(max(0, cells.start - first), min(length, cells.stop - first)) for first in firsts)
+                return self._reader.backend.concat(
+                    [self._read(layer, with_cells(box, axis, own)) for own in parts], axis
+                )
+        if layer.value is not None:
+            return AsItIs(layer, layer.value).read(box)
+        return (self._kept.get(layer) or self._inputs[layer]).read(box)
+
+
+def _close_all(kept: dict[Layer, Any]) -> None:
+    while kept:
+        kept.popitem()[1].close()
+
+
+@contextlib.contextmanager
+def _naming(layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"fe_slicing: raised in {layer.name}, which layerwise ran whole.")
+        raise

@@ -1,0 +1,1 @@
+"""Reading a Keras model's layers."""

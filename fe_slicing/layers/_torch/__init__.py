@@ -1,0 +1,1 @@
+"""Reading a torch model's layers."""

@@ -1,0 +1,52 @@
+"""Convolving a band as fast as torch can."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fe_slicing.backend._base import Tensor
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
+    return torch.constant_pad_nd(x, [width for pair in reversed(widths) for width in pair], value)
+
+
+def uses_onednn(like: Tensor, weight: Tensor) -> bool:
+    """`like` stands for a convolution's output."""
+    is_plain = like.device.type == "cpu" and like.dtype == weight.dtype == torch.float32 and like.ndim == weight.ndim
+    return is_plain and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+
+
+def scratch(like: Tensor, weight: Tensor, inputs_per_output: float) -> float:
+    """A convolution's working memory over its output's. Without oneDNN, the CPU copies the input for every tap."""
+    is_unfolded = like.device.type == "cpu" and not uses_onednn(like, weight)
+    return inputs_per_output + (math.prod(weight.shape[1:]) / weight.shape[0] if is_unfolded else 1)
+
+
+def convolve(
+    x: Tensor,
+    widths: Sequence[tuple[int, int]],
+    weight: Tensor,
+    bias: Tensor | None,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    with_onednn: bool,
+) -> Tensor:
+    """`widths` has the zeros to put around each axis of `x`. As much of that as can be is left to the convolution."""
+    rank, pairs = len(strides), widths[-len(strides) :]
+    # Zeros at the end that no stride reaches do no harm.
+    own = [low if 0 <= low - high < n else min(low, high) for (low, high), n in zip(pairs, strides, strict=True)]
+    own = [0 if 0 in x.shape else width for width in own]
+    rest = [(low - width, max(0, high - width)) for (low, high), width in zip(pairs, own, strict=True)]
+    if any(map(any, rest)):
+        x = pad(x, rest)
+    if not with_onednn:
+        return getattr(torch, f"conv{rank}d")(x, weight, bias, strides, own, dilations, groups)
+    # torch itself takes a path that is ten times slower for a thin input, as a band is.
+    x = x.contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
+    return torch.mkldnn_convolution(x, weight, bias, own, strides, dilations, groups)

@@ -1,0 +1,361 @@
+"""The kind of each of torch's operations. One that is not listed here, nor tagged as pointwise by torch, runs whole."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.layers import _kinds as kinds
+from fe_slicing.layers._graph import Layer
+from fe_slicing.layers._reach import Aligned, Resampled, Window
+from fe_slicing.layers._torch import _convolving as convolving
+from fe_slicing.layers._torch._operation import Operation
+
+Rule = Callable[[Operation], Layer | None]  # None means that this use of the operation is not of a known kind.
+RULES: dict[str, Rule] = {}
+_MOST_SHRINKING = 32
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    """`names` are aten's. One with "#" stands for three, with 1, 2 and 3."""
+    expanded = {name.replace("#", str(rank)) for name in names.split() for rank in (1, 2, 3)}
+    return lambda rule: RULES.update(dict.fromkeys(expanded, rule)) or rule
+
+
+# Cell by cell.
+
+
+@_rule(
+    "celu elu fill gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid masked_fill mish relu6 rsub selu "
+    "softplus softshrink threshold where clip absolute negative multiply divide subtract floor_divide square "
+    "greater greater_equal less less_equal not_equal __and__ __or__ __xor__ zeros_like ones_like full_like"
+)
+def cellwise(op: Operation, across: Collection[int] = ()) -> Layer | None:
+    in_place = op.in_place_form() if not across and op.layers[0] is op.x else None
+    return kinds.cellwise(op.spec, op.layers, op.fn, across, in_place, is_fresh=op.is_fresh)
+
+
+@_rule("alias clone contiguous detach lift_fresh_copy to _to_copy type_as")
+def _conversion(op: Operation) -> Layer | None:
+    if op.x is None or op.value.device != op.device_of_x:
+        return None
+    return op.x if op.x.dtype == op.spec.dtype else kinds.cellwise(op.spec, [op.x], lambda x: x.to(op.value.dtype))
+
+
+@_rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def _dropout(op: Operation) -> Layer | None:
+    return None if op["train"] and op["p"] else op.x
+
+
+@_rule("expand expand_as broadcast_to")
+def _expand(op: Operation) -> Layer | None:
+    return op.x and kinds.broadcast(op.spec, op.x, torch.Tensor.expand)
+
+
+@_rule("copy")
+def _copy(op: Operation) -> Layer | None:
+    return kinds.broadcast(op.spec, op.layer("src"), lambda x, shape: x.to(op.value.dtype).expand(shape))
+
+
+# Along some axes, and cell by cell on the others.
+
+
+def _across(op: Operation, axes: Collection[int], cost: float = 0) -> Layer | None:
+    """The operation's other tensors, such as weights, are read whole."""
+    if op.x is None or len(op.x.shape) != len(op.spec.shape) or op.layers.count(op.x) > 1:
+        return None
+    layer = kinds.cellwise(op.spec, [op.x], op.fn, axes, cost=cost, is_fresh=op.is_fresh)
+    layer.operands = [layer.operands[0] if own is op.x else kinds.read_whole(own) for own in op.layers]
+    return layer
+
+
+@_rule("softmax log_softmax _softmax _log_softmax glu cumsum cumprod index_select")
+def _along_dim(op: Operation) -> Layer | None:
+    return _across(op, [op["dim"]])
+
+
+@_rule("flip roll")
+def _along_dims(op: Operation) -> Layer | None:
+    return _across(op, op["dims"]) if op["dims"] else None
+
+
+@_rule("channel_shuffle")
+def _along_channels(op: Operation) -> Layer | None:
+    return _across(op, [1])
+
+
+@_rule("prelu")
+def _prelu(op: Operation) -> Layer | None:
+    layer = _across(op, [1])
+    if layer is not None and isinstance(weight := op["weight"], torch.Tensor) and weight.numel() == 1:
+        slope = float(weight)
+        layer.in_place = lambda values, _: torch.nn.functional.leaky_relu_(values[0], slope)
+    return layer
+
+
+@_rule("layer_norm rms_norm")
+def _layer_norm(op: Operation) -> Layer | None:
+    return _across(op, range(-len(op["normalized_shape"]), 0))
+
+
+@_rule("linear matmul")
+def _linear(op: Operation) -> Layer | None:
+    is_matrix = len(op.layer("weight" if op.name == "linear" else "other").shape) == 2
+    return _across(op, [-1], cost=op.x.shape[-1]) if is_matrix and op.x else None
+
+
+@_rule("repeat")
+def _repeat(op: Operation) -> Layer | None:
+    return _across(op, [axis for axis, times in enumerate(op["repeats"]) if times > 1])
+
+
+@_rule("repeat_interleave")
+def _repeat_cells(op: Operation) -> Layer | None:
+    if op.x is None or not isinstance(times := op.get("repeats"), int) or op["dim"] is None:
+        return None
+    axis = op["dim"] % len(op.x.shape)
+    repeat = partial(torch.repeat_interleave, repeats=times, dim=axis)
+    return kinds.aligned(op.spec, [op.x], {axis: Aligned(op.x.shape[axis], up=times)}, repeat, None, slides=False)
+
+
+@_rule("cat concat concatenate")
+def _join(op: Operation) -> Layer | None:
+    return cellwise(op, [op["dim"]]) if all(len(own.shape) == len(op.spec.shape) for own in op.layers) else None
+
+
+@_rule("stack")
+def _stack(op: Operation) -> Layer | None:
+    shape = list(op.spec.shape)
+    shape[op["dim"]] = 1
+    parts = [kinds.reshaped(own.spec._replace(shape=tuple(shape)), own, op.reader) for own in op.layers]
+    return kinds.cellwise(op.spec, parts, lambda *values: torch.cat(values, op["dim"]), [op["dim"]], is_fresh=True)
+
+
+# Moving cells.
+
+
+@_rule("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as")
+def _reshape(op: Operation) -> Layer | None:
+    return kinds.reshaped(op.spec, op.x, op.reader) if op.x and op.x.dtype == op.spec.dtype else None
+
+
+@_rule("permute transpose swapaxes swapdims movedim moveaxis t mT numpy_T")
+def _permute(op: Operation) -> Layer | None:
+    if op.x is None:
+        return None
+    order = op.fn(torch.empty(list(range(2, 2 + len(op.x.shape))), device="meta")).shape
+    return kinds.moved(op.spec, op.x, {length - 2: out for out, length in enumerate(order)}, op.fn)
+
+
+@_rule("slice narrow select")
+def _slice(op: Operation) -> Layer | None:
+    if op.x is None or len(op.layers) > 1:
+        return None
+    cells = range(op.x.shape[op["dim"]])
+    if op.name == "select":
+        return part(op, op["dim"], cells[op["index"] :][:1])
+    if op.name == "narrow":
+        return part(op, op["dim"], cells[op["start"] :][: op["length"]])
+    return part(op, op["dim"], cells[op["start"] : op["end"] : op["step"]])
+
+
+def part(op: Operation, axis: int, cells: range) -> Layer:
+    """Some cells of one axis of the operation's input. The axis is dropped if the output lacks it."""
+    x: Any = op.x
+    axis %= len(x.shape)
+    layer = kinds.sliced(op.spec._replace(shape=(*x.shape[:axis], len(cells), *x.shape[axis + 1 :])), x, {axis: cells})
+    if layer.shape == op.spec.shape:
+        return x if layer.shape == x.shape else layer
+    return kinds.reshaped(op.spec, layer, op.reader)
+
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+@_rule("pad constant_pad_nd reflection_pad#d replication_pad#d")
+def _pad(op: Operation) -> Layer | None:
+    flat = op.get("pad") or op.get("padding") or []
+    mode = _PAD_MODES[op.get("mode") or {"ref": "reflect", "rep": "replicate"}.get(op.name[:3], "constant")]
+    if op.x is None or (mode != "constant" and min(flat, default=0) < 0):
+        return None
+    widths = [(0, 0)] * (len(op.x.shape) - len(flat) // 2) + list(zip(flat[::2], flat[1::2], strict=True))[::-1]
+    return kinds.padded(op.spec.name, op.x, widths, op.reader, mode, op.get("value") or 0)
+
+
+@_rule("pixel_shuffle pixel_unshuffle")
+def _pixel_shuffle(op: Operation) -> Layer | None:
+    factors = {"down": op.get("downscale_factor") or 1, "up": op.get("upscale_factor") or 1}
+    reaches = {axis: Aligned(length, **factors) for axis, length in op.space(2).items()}
+    return kinds.aligned(op.spec, op.layers, reaches, op.fn, min(reaches) - 1)
+
+
+# Sliding windows.
+
+
+def _extents(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+
+
+@_rule("conv#d conv_transpose#d convolution")
+def _convolution(op: Operation) -> Layer | None:
+    weight, x = op.like("weight"), op.layer("input")
+    space = op.space(rank := weight.ndim - 2)
+    strides, dilations = op.each("stride", rank), op.each("dilation", rank)
+    sizes, channels = _extents(weight.shape[2:], dilations), min(space) - 1
+    if isinstance(op["padding"], str):
+        befores = [(size - 1) // 2 * (op["padding"] == "same") for size in sizes]
+    else:
+        befores = op.each("padding", rank)
+    if "transpose" in op.name or op.get("transposed"):
+        rows = zip(space.items(), sizes, strides, befores, op.each("output_padding", rank), strict=True)
+        reaches = {
+            axis: kinds.transposing(length, size, n, p, 2 * p - more) for (axis, length), size, n, p, more in rows
+        }
+        taps = math.prod(weight.shape[2:]) / math.prod(strides)
+        more = {"cost": taps * weight.shape[0] / op["groups"], "scratch": 2 + taps, "is_fresh": True}
+        return kinds.aligned(op.spec, op.layers, reaches, op.fn, channels, **more)
+    windows = dict(zip(space, map(Window, space.values(), sizes, strides, befores), strict=True))
+    options = strides, dilations, op["groups"], convolving.uses_onednn(op.value, weight)
+
+    def convolve(values: Any, widths: Any, kernel: Any, bias: Any = None) -> Any:
+        return convolving.convolve(values, widths, kernel, bias, *options)
+
+    cost = math.prod(weight.shape[1:])
+    scratch = convolving.scratch(op.value, weight, x.nbytes / (op.value.numel() * op.value.itemsize))
+    return kinds.convolution(op.spec, op.layers, windows, channels, convolve, cost=cost, scratch=scratch)
+
+
+@_rule("max_pool#d avg_pool#d max_pool#d_with_indices")
+def _pooling(op: Operation) -> Layer | None:
+    space = op.space(rank := int(op.name.partition("pool")[2][0]))
+    kernel = op.each("kernel_size", rank)
+    sizes = _extents(kernel, op.each("dilation", rank) if op.get("dilation") else [1] * rank)
+    rows = space.values(), sizes, op.each("stride", rank) if op["stride"] else kernel, op.each("padding", rank)
+    if op.item:  # Indices count the cells of the whole input.
+        return None
+    reaches = dict(zip(space, map(kinds.pooling, *rows), strict=True))
+    return kinds.aligned(op.spec, op.layers, reaches, op.fn, min(space) - 1, cost=math.prod(kernel), scratch=3)
+
+
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+
+
+@_rule(
+    "upsample_nearest#d _upsample_nearest_exact#d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+def _resize(op: Operation) -> Layer | None:
+    x, radius = op.layer("input"), next(radius for word, radius in _RADII.items() if word in op.name)
+    if "scale_factors" not in op.names or (radius and dtypes.kind(x.dtype) != "f"):
+        return None
+    space = op.space(len(x.shape) - 2)
+    if set(space.values()) == {1}:
+        return kinds.broadcast(op.spec, x, torch.Tensor.expand)
+    ratios = [op.spec.shape[axis] / length for axis, length in space.items()]
+    factors = op["scale_factors"] or ratios
+
+    def is_whole(ratio: float, factor: float) -> bool:
+        """Nearest multiplies by 1 / ratio in float32, and slips by a cell here and there if that is rounded down."""
+        return ratio == factor and ratio.is_integer() and (radius > 0 or float(np.float32(1 / ratio)) >= 1 / ratio)
+
+    if all(map(is_whole, ratios, factors)) and not op.get("align_corners"):
+        reaches = {
+            at: Aligned(n, 1, int(up), radius, radius) for (at, n), up in zip(space.items(), ratios, strict=True)
+        }
+        resize = op.fn_with(output_size=None, scale_factors=ratios)
+        return kinds.aligned(op.spec, [x], reaches, resize, None, cost=8 * radius, scratch=1, is_fresh=True)
+
+    def alone(axis: int, combs: Any) -> Any:
+        sizes = [op.spec.shape[at] if at == axis else 2 for at in space]
+        own = op["scale_factors"] and [factor if at == axis else 1.0 for at, factor in zip(space, factors, strict=True)]
+        return op.fn_with(output_size=None if own else sizes, scale_factors=own)(combs)
+
+    return _measured(op, space, alone, lambda step: radius * (max(1, step) if op.name.endswith("aa") else 1))
+
+
+def _measured(op: Operation, space: dict[int, int], alone: Any, radius_for: Callable[[float], float]) -> Layer | None:
+    """Resizing, by the weights that `alone(axis, x)` shows when it resizes one axis and leaves the others at 2."""
+    x: Any = op.x
+    dtype = torch.float64 if x.dtype == "float64" else torch.float32
+
+    def resize(axis: int, combs: np.ndarray) -> np.ndarray:
+        rank = len(space)
+        values = torch.from_numpy(combs).to(dtype).reshape(1, *combs.shape, *[1] * (rank - 1))
+        place = 2 + list(space).index(axis)
+        values = values.expand(-1, -1, -1, *[2] * (rank - 1)).movedim(2, place).contiguous()
+        return alone(axis, values).movedim(place, 2)[(0, slice(None), slice(None), *[0] * (rank - 1))].numpy()
+
+    reaches = {}
+    for axis, length in space.items():
+        if (step := length / op.spec.shape[axis]) > _MOST_SHRINKING:
+            return None
+        reaches[axis] = Resampled(length, op.spec.shape[axis], radius_for(step), partial(resize, axis))
+    return kinds.resampled(op.spec, x, reaches, op.reader)
+
+
+@_rule("adaptive_avg_pool#d _adaptive_avg_pool#d adaptive_max_pool#d")
+def _adaptive_pooling(op: Operation) -> Layer | None:
+    space, is_mean = op.space(int(op.name[-2])), "avg" in op.name
+    if op.x is None or op.item:
+        return None
+    if all(op.spec.shape[axis] in (1, length) for axis, length in space.items()):
+        axes = [axis for axis, length in space.items() if op.spec.shape[axis] != length]
+        reduce = partial(torch.mean if is_mean else torch.amax, dim=axes, keepdim=True)
+        return kinds.reduced(op.spec, op.x, axes, reduce, "mean" if is_mean else "max") if axes else op.x
+
+    def alone(axis: int, combs: Any) -> Any:
+        return op.fn_with(output_size=[op.spec.shape[at] if at == axis else 2 for at in space])(combs)
+
+    return _measured(op, space, alone, lambda step: step / 2 + 1) if is_mean else None
+
+
+# Reductions and norms.
+
+
+@_rule("mean sum amax amin max min var std var_mean std_mean linalg_vector_norm argmax argmin prod logsumexp any all")
+def _reduce(op: Operation) -> Layer | None:
+    if len(op.layers) > 1:  # max(a, b)
+        return cellwise(op)
+    x, given = op.layers[0], op.get("dim")
+    axes = [given] if isinstance(given, int) else given or range(len(x.shape))
+    count = math.prod(x.shape[axis] for axis in axes)
+    kind, finish = {"amax": "max", "amin": "min"}.get(op.name, op.name), None
+    if kind == "sum":
+        kind, finish = "mean", lambda mean: mean * count
+    elif kind == "linalg_vector_norm" and op["ord"] == 2:
+        kind, finish = "moments", lambda mean, variance: np.sqrt(count * (variance + mean**2))
+    elif kind in ("var_mean", "std_mean") and op.item:
+        kind = "mean"
+    elif kind[:3] in ("var", "std"):
+        correction = next((own for own in (op.get("correction"), op.get("unbiased")) if own is not None), 1)
+        gain, power = np.float64(count) / max(1e-300, count - correction), 1 if kind[:3] == "var" else 0.5
+        kind, finish = "moments", lambda mean, variance: (gain * variance) ** power
+    elif kind not in ("mean", "max", "min") or op.item:
+        kind = ""
+    return kinds.reduced(op.spec, x, axes, op.fn, kind, finish)
+
+
+@_rule("batch_norm instance_norm group_norm _native_batch_norm_legit_no_training")
+def _norm(op: Operation) -> Layer | None:
+    tensors = [op.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
+    if op.x is None or op.item or any(isinstance(own, Layer) for own in tensors):
+        return None
+    if op.name == "group_norm" or op.get("training") or op.get("use_input_stats"):
+        groups = None if op.get("training") else op.get("num_groups") or op.x.shape[1]
+        return kinds.normalised(op.spec, op.x, 1, groups, tensors[:2], op["eps"], op.reader)
+    shape = [1, -1] + [1] * (len(op.x.shape) - 2)
+    weight, bias, mean, variance = (own if own is None else op.reader.array(own).reshape(shape) for own in tensors)
+    terms = kinds.gain_and_shift(mean.astype("float64"), variance.astype("float64"), weight, bias, op["eps"])
+    return kinds.scaled(op.spec, op.x, kinds.constant(op.reader.tensor(terms, dtypes.sum_dtype(op.x.dtype))), op.reader)
+
+
+@_rule("scaled_dot_product_attention")
+def _attention(op: Operation) -> Layer | None:
+    """It runs whole. Only for plain inputs of rank 4 does torch avoid holding a score for every pair of cells."""
+    query, key, value = (op.layer(name).shape for name in ("query", "key", "value"))
+    is_fused = len(query) == 4 and op["attn_mask"] is None and query[-1] == value[-1] and query[:2] == key[:2]
+    return op.unknown(scratch=3 if is_fused else 3 + 2 * key[-2] / value[-1])
