@@ -37,8 +37,10 @@ class Pass:
         self._inner = {layer: [own for own in layer.operands if own.layer in self.axis] for layer in layers}
         self.sources = {own.layer for layer in layers for own in layer.operands if own.layer not in self.axis}
         self._users: dict[Layer, list[tuple[Layer, Operand]]] = {layer: [] for layer in layers}
-        for layer, operand in ((layer, own) for layer in layers for own in self._inner[layer]):
-            self._users[operand.layer].append((layer, operand))
+        for layer in layers:
+            for operand in self._inner[layer]:
+                self._users[operand.layer].append((layer, operand))
+        self.reads_lazily = any(layer in self.axis for layer in readers)
         self._direct = set[Layer]()
         for layer in layers:
             is_cheap = not layer.cost and layer not in readers and len(self._users[layer]) == 1

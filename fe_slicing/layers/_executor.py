@@ -1,19 +1,15 @@
 """Running a plan's steps."""
 
 import contextlib
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._memory import in_gigabytes
-from fe_slicing.errors import SlicingError
 from fe_slicing.kernels._pages import Reserve, Trimmer
 from fe_slicing.layers._bands import Band, Boxes
-from fe_slicing.layers._graph import Box, Layer, Reader, with_cells
+from fe_slicing.layers._graph import Box, Layer, Reader, host_bytes, with_cells
 from fe_slicing.layers._layout import columns
 from fe_slicing.layers._plan import Plan, Step
 from fe_slicing.layers._statistics import Statistics
@@ -39,29 +35,36 @@ class Executor:
         trimmer: Trimmer,
         show: Callable[[float], Any],
     ) -> None:
-        if plan.disk and plan.disk > (free := shutil.disk_usage(tempfile.gettempdir()).free):
-            raise SlicingError(
-                f"the rows that wait between layers need {in_gigabytes(plan.disk)} of temporary files, and "
-                f"{tempfile.gettempdir()} has {in_gigabytes(free)} free. Set TMPDIR to a folder with more room, or give "
-                "more memory."
-            )
         self.plan, self._tracks, self._reader, self._inputs = plan, tracks, reader, inputs
         self._trimmer, self._show = trimmer, show
         self._kept: dict[Layer, Any] = {}
+        self._unread: list[Layer] = []
         self._room: dict[Any, Any] = {}
         self.close = weakref.finalize(self, _close_all, self._kept)
 
     def prepare(self) -> None:
         """Run every step that comes before those of the outputs."""
         for step in self.plan.steps:
+            self._make_room(step)
             self._run(step)
-            for layer in (layer for layer, last in self.plan.last_read.items() if last is step):
-                self._kept.pop(layer).close()
+            self._unread += (layer for layer, last in self.plan.last_read.items() if last is step)
+        self._make_room(None)
+
+    def _make_room(self, step: Step | None) -> None:
+        """Let go of what no step will read again. The layer that this step keeps takes over one's memory or file."""
+        layer, space = step.keeps if step and (step.sweep or step.keeps in self.plan.in_files) else None, None
+        kind = InFile if layer in self.plan.in_files else InMemory
+        while self._unread:
+            old = self._kept.pop(own := self._unread.pop())
+            if space is None and layer and isinstance(old, kind) and host_bytes(own) == host_bytes(layer):
+                space = old.space
+            else:
+                old.close()
+        if layer is not None:
+            self._kept[layer] = kind(layer, self._order_of(layer), self._reader, space)
 
     def _run(self, step: Step) -> None:
         [target], reader = step.makes, self._reader
-        if step.keeps is not None and (step.sweep or target in self.plan.in_files):
-            self._kept[target] = self._place_for(target)
         statistics = {own: Statistics(own.reduction, target.shape, reader) for own in step.reductions if own.reduction}
         for _, box, values in self.bands(step):
             for own in statistics.values():
@@ -71,15 +74,14 @@ class Executor:
             del values
         for layer, own in statistics.items():
             if layer in self.plan.in_files:
-                self._kept[layer] = self._place_for(layer)
+                self._kept[layer] = InFile(layer, self._order_of(layer), reader)
             self._keep(layer, layer.box, reader.tensor(own.result(), layer.dtype))
 
-    def _place_for(self, layer: Layer) -> InMemory | InFile:
+    def _order_of(self, layer: Layer) -> list[int]:
         """A band is one run in a file if the batch and the swept axis come first. Channels are fastest innermost."""
         tracks = sorted(self._tracks.in_order(layer), key=lambda track: track.is_spatial)
         order = [track.axes[layer] for track in tracks]
-        order += [axis for axis in range(len(layer.shape)) if axis not in order]
-        return (InFile if layer in self.plan.in_files else InMemory)(layer, order, self._reader)
+        return order + [axis for axis in range(len(layer.shape)) if axis not in order]
 
     def _keep(self, layer: Layer, box: Box, values: Any) -> None:
         if layer in self._kept:

@@ -182,6 +182,12 @@ class Reader(ABC):
     def extreme(self, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         """The "max" or "min", with the axes kept."""
 
+    def total(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """The sum, with the axes kept. One axis at a time is faster where channels are innermost, and rounds less."""
+        for axis in sorted(axes):
+            x = self.backend.sum(x, [axis], keepdims=True)
+        return x
+
     def multiply_add(self, x: Tensor, gain: Tensor, shift: Tensor, in_place: bool = False) -> Tensor:
         return x * gain + shift
 
@@ -199,3 +205,7 @@ class Reader(ABC):
 
 def host_dtype(dtype: str) -> str:
     return "float32" if dtype == "bfloat16" else dtype
+
+
+def host_bytes(layer: Layer) -> int:
+    return layer.nbytes * (1 if host_dtype(layer.dtype) == layer.dtype else 2)

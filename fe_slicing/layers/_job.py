@@ -24,6 +24,7 @@ from fe_slicing.layers._outputs import Output, steps_of, without_padding
 from fe_slicing.layers._plan import Plan, Planner, TooLarge, whole_call_bytes
 from fe_slicing.layers._readers import reader_for
 from fe_slicing.layers._tracks import Tracks
+from fe_slicing.layers._waiting import check_disk
 from fe_slicing.slicer._options import ByKey
 from fe_slicing.sources._locations import Computed
 from fe_slicing.store._budget import in_words
@@ -73,7 +74,7 @@ class Job:
             self.plan = self._planned(_PLANNED - sink_share)
 
     def _read(self) -> tuple[list[Layer], nest.Structure, list[Any]]:
-        """Read the model. If it fails at the inputs' own lengths, pad them as little as will do."""
+        """Read the model. If it fails at the inputs' own lengths, pad them to multiples of its strides."""
         first = self._inputs[0].layer
         axes, tried, errors = self._usual[first], dict[tuple[int, ...], Any](), list[WrongShape]()
 
@@ -84,7 +85,8 @@ class Job:
                 try:
                     tried[lengths] = inputs, *self.reader.read(inputs)
                 except WrongShape as error:
-                    tried[lengths] = errors.append(error)
+                    tried[lengths] = None
+                    errors.append(error)
             return tried[lengths]
 
         products = itertools.accumulate(self.reader.strides(), operator.mul)
@@ -95,13 +97,13 @@ class Job:
                 f"they are padded: {errors[0]} Check that the model takes such inputs. If it does, cut them with a "
                 "slicer instead, as in sliced(model, SlidingSlicer(...)), which runs any function."
             ) from errors[0].__cause__
-        multiples = [enough] * len(axes)
-        for at in range(len(axes)):  # Strides may differ between the axes.
-            for smaller in (n for n in reversed(options) if n < enough and enough % n == 0):
-                if not attempt(fewer := [*multiples[:at], smaller, *multiples[at + 1 :]]):
-                    break
-                multiples = fewer
-        return attempt(multiples)
+        found = attempt([enough] * len(axes))
+        if enough == 1:
+            return found
+        # Strides may differ between the axes, and a length may have worked by chance.
+        tracks = Tracks(needed_by(leaf for leaf in found[2] if isinstance(leaf, Layer)), self._usual, True)
+        strides = [tracks.stride(found[0][0], axis) for axis in axes]
+        return (max(strides) <= _MOST_MULTIPLE and attempt(strides)) or found
 
     def _padded_like(self, layer: Layer, lengths: dict[int, int]) -> Layer:
         """An input, padded in step with the first input if it has the same rank."""
@@ -116,9 +118,9 @@ class Job:
         made = {path: leaf for path, leaf in zip(paths, self._leaves, strict=True) if isinstance(leaf, Layer)}
         if not made:
             raise SlicingError("the model gives no tensor. Have it return its result, alone or in a tuple or dict.")
-        for named in self.options.finish.named:
-            if not any(path[: len(named)] == named for path in made):
-                raise SlicingError(f"finish names {named[0]!r}, but the outputs are {[own[0] for own in made]}.")
+        self.options.finish.check_keys(path[0] for path in made)
+        for key in {path[0] for path in made}:
+            self.options.finish.check_paths([path for path in made if path[0] == key])
         source, padded = self._inputs[0].layer, self._padded[0]
         tracks = Tracks(needed_by(made.values()), self._usual, in_order)
         self._steps = {path: steps_of(own, padded, tracks, self._usual[source]) for path, own in made.items()}
@@ -149,6 +151,7 @@ class Job:
             plan = planner.plan(share * self.memory)
         except TooLarge as error:
             raise _refusal(error, self.memory, share) from None
+        check_disk(plan.disk)
         passes = [step.layout for step in (*plan.steps, *plan.last_steps) if step.layout]
         repeated = max((100 * (own.repeat - 1) for own in passes), default=0)
         message = "layerwise: %d passes, with up to %s in temporary files. Columns add up to %.0f%% to a pass."
@@ -193,10 +196,7 @@ class Job:
 
     def executor(self, beside: int = 0, show: Any = lambda work: None) -> Executor:
         inputs = {own.layer: own for own in self._inputs}
-        with blaming("layerwise"):
-            return Executor(
-                self.plan, self._tracks, self.reader, inputs, Trimmer(_PLANNED * self.memory + beside), show
-            )
+        return Executor(self.plan, self._tracks, self.reader, inputs, Trimmer(_PLANNED * self.memory + beside), show)
 
     @property
     def home(self) -> Place:
@@ -235,7 +235,7 @@ def _refusal(error: TooLarge, memory: int, share: float) -> SlicingError:
             f"least memory={needed!r}."
         )
     return SlicingError(
-        f"{step.makes[0].name} is not known to work on a part of its input, so it must run whole, and that does not fit "
-        f"in memory={in_words(memory)!r}. Give at least memory={needed!r}; or blend windows instead, with "
+        f"{step.makes[0].name} is not known to work on a part of its input, so it must run whole, and that does not "
+        f"fit in memory={in_words(memory)!r}. Give at least memory={needed!r}; or blend windows instead, with "
         "sliced(model, SlidingSlicer(..., overlap=0.5))."
     )

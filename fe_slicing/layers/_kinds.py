@@ -6,6 +6,7 @@ Each function takes the `Spec` of the layer to make, the layers that are its inp
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ Widths = list[tuple[int, int]]
 
 
 def constant(value: Tensor) -> Layer:
-    return Layer("a constant", shape_of(value), dtype_of(value), value=value)  # type: ignore[arg-type]
+    return Layer("a constant", shape_of(value), dtype_of(value), value=value)
 
 
 def read_whole(x: Layer) -> Operand:
@@ -239,7 +240,7 @@ def scaled(spec: Spec, x: Layer, terms: Layer, reader: Reader) -> Layer:
         values = reader.backend.cast(values, terms.dtype)
         return reader.backend.cast(reader.multiply_add(values, both[0], both[1], in_place), spec.dtype)
 
-    return cellwise(spec, [x, terms], fn, in_place=lambda *values: fn(*values, in_place=True), is_fresh=True)
+    return cellwise(spec, [x, terms], fn, in_place=partial(fn, in_place=True), is_fresh=True)
 
 
 def gain_and_shift(mean: np.ndarray, variance: np.ndarray, weight: Any, bias: Any, epsilon: float) -> np.ndarray:

@@ -13,6 +13,11 @@ from fe_slicing.layers import _lazy, _sinks
 from fe_slicing.layers._job import Options
 from fe_slicing.slicer._options import ByKey, function
 
+NO_GRADIENTS = (
+    "layerwise gives no gradients. Train the model itself, on patches, and use layerwise to evaluate it. In a Network, "
+    "give its ModelOp mode='!train', or gradients=False."
+)
+
 
 @registry.never_rewritten
 class Layerwise:
@@ -66,10 +71,7 @@ class Layerwise:
 
     def _run(self, sink: Callable[..., Any], *arguments: Any) -> Any:
         if wants_gradients.get():
-            raise SlicingError(
-                "layerwise gives no gradients. Train the model itself, on patches, and use layerwise to evaluate it: "
-                "give its ModelOp mode='!train', or gradients=False."
-            )
+            raise SlicingError(NO_GRADIENTS)
         with differentiable(False):
             return sink(self._options, *arguments)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fe_slicing.layers._bands import Boxes, Pass
@@ -13,7 +13,6 @@ _HOST_BAND, _DEVICE_BAND = 1 << 23, 1 << 28
 _LEAST_GOOD_ROWS = 4
 _FRESH_PAGES = 1 << 25  # glibc maps a larger block anew each time, and every page of it then takes a fault.
 _CALL_IN_BYTES = 1 << 18  # Calling a layer takes about as long as writing this many bytes.
-_NO_REPEAT = 1.02
 
 
 class Layout(NamedTuple):
@@ -40,7 +39,7 @@ def columns(sweep: Pass, widths: tuple[int, ...], within: Boxes | None = None) -
     counts = (-(-length // width) for length, width in zip(_lengths(sweep), widths, strict=True))
     for numbers in itertools.product(*map(range, counts)):
         column = _column(sweep, widths, numbers)
-        boxes = {layer: overlap(column[layer], box) for layer, box in within.items()}
+        boxes = {layer: overlap(column[layer], box) for layer, box in within.items() if layer in column}
         if boxes := {layer: box for layer, box in boxes.items() if all(box)}:
             yield boxes
 
@@ -61,28 +60,31 @@ def _column(sweep: Pass, widths: tuple[int, ...], numbers: tuple[int, ...]) -> d
             own = layer.shape[axis := track.axes[layer]]
             start, stop = (-(-min(length, at * width) * own // length) for at in (number, number + 1))
             boxes[layer] = with_cells(box, axis, range(start, stop))
-    return boxes
+    return {layer: box for layer, box in boxes.items() if all(box)}
 
 
 def choose(sweep: Pass, room: float, is_on_host: bool, most_repeat: float) -> Layout:
     """The fastest layout that fits in `room` bytes; or if none does, the smallest that was tried.
 
-    No cell is computed twice unless the room is too small for one row of the whole cross-section. The search for
-    narrower columns ends once they would do more than `most_repeat` times the work.
+    The search for narrower columns ends once they would do more than `most_repeat` times the work.
     """
     tried: list[Layout] = []
     for widths in _narrowing(sweep):
         trial = _Trial(sweep, widths, is_on_host)
-        fitting = [layout for layout in tried if layout.need <= room]
-        if fitting and trial.repeat > (_NO_REPEAT if fitting[0].repeat == 1 else min(own.time for own in fitting)):
-            break
-        if tried and trial.repeat > most_repeat:
+        if tried and trial.repeat > _most_worth_repeating(sweep, tried, room, most_repeat):
             break
         tried.append(trial.highest(room))
         if tried[-1].need <= room and trial.is_ideal(tried[-1].rows):
             break
     fitting = [layout for layout in tried if layout.need <= room]
     return min(fitting, key=lambda own: own.time) if fitting else min(tried, key=lambda own: own.need)
+
+
+def _most_worth_repeating(sweep: Pass, tried: Sequence[Layout], room: float, limit: float) -> float:
+    """If a row of the whole cross-section fits, no cell is computed twice, and no lazy chunk is read twice."""
+    if tried[0].need > room:
+        return min([limit, *(layout.time for layout in tried if layout.need <= room)])
+    return 0 if sweep.reads_lazily else 1
 
 
 def _narrowing(sweep: Pass) -> Iterator[tuple[int, ...]]:
@@ -104,12 +106,12 @@ class _Trial:
     def __init__(self, sweep: Pass, widths: tuple[int, ...], is_on_host: bool) -> None:
         self._sweep, self._widths, self._is_on_host = sweep, widths, is_on_host
         lengths = _lengths(sweep)
-        middle = tuple((length - 1) // width // 2 for length, width in zip(lengths, widths, strict=True))
-        self._boxes = {layer: box for layer, box in _column(sweep, widths, middle).items() if all(box)}
+        counts = [-(-length // width) for length, width in zip(lengths, widths, strict=True)]
+        self._boxes, other = (_column(sweep, widths, tuple((n - back) // 2 for n in counts)) for back in (1, 0))
         regions = sweep.regions(self._boxes)
-        share = math.prod(width / length for length, width in zip(lengths, widths, strict=True))
-        whole = sweep.regions({layer: layer.box for layer in sweep.targets})
-        self.repeat = max(1, _work(regions) / share / work) if (work := _work(whole)) else 1
+        whole = _work(sweep, {layer: layer.box for layer in sweep.targets})
+        # Of two columns, the first may need no overlap where the second does.
+        self.repeat = max(1, *(round(_work(sweep, own) / whole, 6) for own in (self._boxes, other))) if whole else 1
         sizes = [layer.bytes_in(box) / sweep.length for layer, box in regions.items()]
         self._row_bytes, self._mean_row_bytes = max(sizes), sum(sizes) / len(sizes)
         rows = max(_LEAST_GOOD_ROWS, int((_HOST_BAND if is_on_host else _DEVICE_BAND) / self._row_bytes))
@@ -141,5 +143,7 @@ class _Trial:
         return sweep.peak(boxes, rows)
 
 
-def _work(regions: Mapping[Layer, Box]) -> float:
-    return sum(layer.cost * math.prod(map(len, box)) for layer, box in regions.items())
+def _work(sweep: Pass, boxes: Boxes) -> float:
+    """The multiplications that these boxes take, for each of their cells in the first target."""
+    total = sum(layer.cost * math.prod(map(len, box)) for layer, box in sweep.regions(boxes).items())
+    return total / math.prod(map(len, boxes[sweep.targets[0]]))

@@ -24,7 +24,7 @@ def steps_of(layer: Layer, source: Layer, tracks: Tracks, usual: Sequence[int]) 
     found: Steps = {}
     for track, axis in tracks.of(layer).items():
         if track.is_spatial and (at := track.axes.get(source)) is not None:
-            found[axis] = at, tracks.step(layer, track, source) or Fraction(source.shape[at], layer.shape[axis])
+            found[axis] = at, track.steps_from(source).get(layer) or Fraction(source.shape[at], layer.shape[axis])
     if found or len(layer.shape) != len(source.shape):
         return found
     return {at: (at, Fraction(source.shape[at], layer.shape[at])) for at in usual if layer.shape[at] > 1}
@@ -65,10 +65,10 @@ class Output:
             blank = reader.backend.full(tuple(shape), 0, layer.dtype, reader.place.device)
             workspace, lengths = Workspace(blank, False), {axis: layer.shape[axis] for axis in self.axes}
             # With `gradients`, finish gets a copy, and so cannot overwrite rows that other layers still need.
-            context = MergeContext(path[0], 1, gradients=True, path=path[1:])
+            context = MergeContext(key=path[0], count=1, gradients=True, path=path[1:])
             self._workspace, self._finisher = workspace, Finisher(finish, owner, workspace, lengths, context)
             sample = self._finished(whole_box(shape), blank)
-            self.shape = tuple(lengths.get(axis) or int(own) for axis, own in enumerate(shape_of(sample)))  # type: ignore[arg-type]
+            self.shape = tuple(lengths.get(axis) or int(own) for axis, own in enumerate(shape_of(sample)))
             self.dtype = dtype_of(sample)
 
     def _finished(self, box: Box, values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fe_slicing.layers._bands import Pass
-from fe_slicing.layers._graph import Layer
+from fe_slicing.layers._graph import Layer, host_bytes
 from fe_slicing.layers._layout import Layout, choose
 from fe_slicing.layers._reach import Wrapped
 from fe_slicing.layers._tracks import Track, Tracks
@@ -145,7 +145,8 @@ class Planner:
 
     def _splittable(self, sweep: Pass) -> list[Layer]:
         """The layers after which a pass can be split, with real work on both sides."""
-        return [layer for layer in sweep.layers if layer.cost and layer not in self._must_keep][:-1]
+        costly = [layer for layer in sweep.layers if layer.cost]
+        return [layer for layer in costly[:-1] if layer not in self._must_keep]
 
     def _is_worth_repeating(self, layer: Layer) -> bool:
         """Whether to compute a layer again in each pass that reads it, and keep its operands in its place."""
@@ -220,11 +221,11 @@ def _place(plan: Plan, room: float) -> None:
     for layer in sorted(lives, key=lambda own: (own.is_array and own.nbytes > room / 200, -own.nbytes)):
         # A whole layer's need already counts its inputs and its output.
         beside = [n for n in lives[layer] if steps[n].sweep or not (layer in steps[n].reads or layer is steps[n].keeps)]
-        if not layer.is_array or all(used[n] + layer.nbytes <= room for n in beside):
+        if not layer.is_array or all(used[n] + host_bytes(layer) <= room for n in beside):
             for n in beside:
-                used[n] += layer.nbytes
+                used[n] += host_bytes(layer)
         else:
             plan.in_files.add(layer)
             for n in lives[layer]:
-                disk[n] += layer.nbytes
+                disk[n] += host_bytes(layer)
     plan.disk = max(disk)

@@ -96,7 +96,11 @@ Write = Callable[[tuple[slice, ...], np.ndarray], Any]
 
 
 def _noting(writer: ArrayWriter, roundings: list[Rounding]) -> Write:
-    return lambda index, values: (found := writer.write(index, values)) and roundings.append(found)
+    def write(index: tuple[slice, ...], values: np.ndarray) -> None:
+        if (rounding := writer.write(index, values)) is not None:
+            roundings.append(rounding)
+
+    return write
 
 
 def _writer(journal: Journal, output: Output, block: list[int]) -> Write:

@@ -28,26 +28,21 @@ class Statistics:
         index = tuple(slice(None) if axis in axes else part for axis, part in enumerate(index_of(box)))
         values, counts, squares = self._values[index], self._counts[index], self._squares[index]
         if kind in ("max", "min"):
-            (np.maximum if kind == "max" else np.minimum)(values, reader.array(reader.extreme(kind, x, axes)), values)
+            pick = np.maximum if kind == "max" else np.minimum
+            pick(values, reader.array(reader.extreme(kind, x, axes)), out=values)
             return
         count = math.prod(len(box[axis]) for axis in axes)
         x = reader.backend.cast(x, dtypes.sum_dtype(reader.backend.dtype(x)))
-        mean = self._total(x) / count
+        mean = reader.total(x, axes) / count
         band_mean = reader.array(mean).astype("float64")
         with np.errstate(all="ignore"):  # NaN and infinity spread, as in the whole call.
             if kind == "moments":
                 x = x - mean
                 x *= x
                 gap = band_mean - values / np.maximum(counts, 1)
-                squares += reader.array(self._total(x)) + gap**2 * counts * count / (counts + count)
+                squares += reader.array(reader.total(x, axes)) + gap**2 * counts * count / (counts + count)
             values += band_mean * count
         counts += count
-
-    def _total(self, x: Tensor) -> Tensor:
-        """One axis at a time, from the outermost. That is faster where channels are innermost, and rounds less."""
-        for axis in sorted(self._reduction.axes):
-            x = self._reader.backend.sum(x, [axis], keepdims=True)
-        return x
 
     def result(self) -> np.ndarray:
         _, kind, finish = self._reduction

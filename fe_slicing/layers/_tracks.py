@@ -4,6 +4,7 @@ Axes that follow one another from layer to layer form a *track*, such as the hei
 sorts are tracks: the axes along which some convolution, pooling or resizing slides, and the batch.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -27,6 +28,15 @@ class Track:
     @cached_property
     def length(self) -> int:
         return max(layer.shape[axis] for layer, axis in self.axes.items())
+
+    def steps_from(self, source: Layer) -> dict[Layer, Fraction]:
+        """For each layer that follows `source` along this track, the cells of `source` for each of its own."""
+        steps = {source: Fraction(1)}
+        for layer in sorted(self.axes, key=lambda layer: layer.number):
+            for x, links in layer.operands:
+                if x in steps and (link := links.get(self.axes[x])):
+                    steps.setdefault(layer, steps[x] * link[1].step)
+        return steps
 
 
 class Tracks:
@@ -123,11 +133,7 @@ class Tracks:
     def has_space(self, layer: Layer) -> bool:
         return any(track.is_spatial for track in self._of[layer])
 
-    def step(self, layer: Layer, track: Track, source: Layer) -> Fraction | None:
-        """The cells of `source` from one cell of `layer` to the next, or None if no chain of local layers shows it."""
-        steps = {source: Fraction(1)}
-        for own in sorted(track.axes, key=lambda own: own.number):
-            for x, links in own.operands:
-                if x in steps and x in track.axes and (link := links.get(track.axes[x])):
-                    steps.setdefault(own, steps[x] * link[1].step)
-        return steps.get(layer)
+    def stride(self, source: Layer, axis: int) -> int:
+        """The fewest cells of an input that make a whole number of cells in every layer."""
+        track = self._found.get((source, axis))
+        return math.lcm(*(step.numerator for step in track.steps_from(source).values())) if track else 1

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
-from fe_slicing.layers._graph import Box, Layer, Reader, cropped, host_dtype, index_of
+from fe_slicing.backend._memory import in_gigabytes
+from fe_slicing.errors import SlicingError
+from fe_slicing.layers._graph import Box, Layer, Reader, cropped, host_bytes, host_dtype, index_of
+
+
+def check_disk(size: int) -> None:
+    if size and size > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
+        raise SlicingError(
+            f"the rows that wait between layers need {in_gigabytes(size)} of temporary files, and {folder} has "
+            f"{in_gigabytes(free)} free. Set TMPDIR to a folder with more room, or give more memory."
+        )
 
 
 class AsItIs:
@@ -26,12 +37,18 @@ class AsItIs:
 
 
 class InMemory:
-    """An array on the host. `order` lists the layer's axes from the outermost in memory to the innermost."""
+    """An array on the host.
 
-    def __init__(self, layer: Layer, order: Sequence[int], reader: Reader) -> None:
+    Args:
+        order: The layer's axes, from the outermost in memory to the innermost.
+        space: The `space` of an array of the same size that is no longer needed. New pages would each take a fault.
+    """
+
+    def __init__(self, layer: Layer, order: Sequence[int], reader: Reader, space: Any = None) -> None:
         self._dtype, self._reader = layer.dtype, reader
-        array = np.empty([layer.shape[axis] for axis in order], host_dtype(layer.dtype))
-        self._array = array.transpose(np.argsort(order))
+        self.space = np.empty(host_bytes(layer), np.uint8) if space is None else space
+        array = self.space.view(host_dtype(layer.dtype)).reshape([layer.shape[axis] for axis in order])
+        self._array: Any = array.transpose(np.argsort(order))
 
     def write(self, box: Box, values: Tensor) -> None:
         self._reader.assign(self._array[(*index_of(box), ...)], values)
@@ -40,7 +57,7 @@ class InMemory:
         return self._reader.tensor(self._array[(*index_of(box), ...)], self._dtype)
 
     def close(self) -> None:
-        del self._array
+        del self._array, self.space
 
 
 class InFile:
@@ -49,10 +66,10 @@ class InFile:
     The file is not mapped, since mapped pages count as the process's memory, and a full disk would then kill it.
     """
 
-    def __init__(self, layer: Layer, order: Sequence[int], reader: Reader) -> None:
+    def __init__(self, layer: Layer, order: Sequence[int], reader: Reader, space: Any = None) -> None:
         self._layer, self._order, self._reader = layer, order, reader
         self._shape, self._dtype = [layer.shape[axis] for axis in order], np.dtype(host_dtype(layer.dtype))
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object.
+        self.space = tempfile.TemporaryFile() if space is None else space  # noqa: SIM115 - `close` closes it.
 
     def _runs(self, box: Box, values: np.ndarray) -> Iterator[Any]:
         """Go to each unbroken run of the box in the file, and give the bytes of `values` that belong there."""
@@ -62,14 +79,14 @@ class InFile:
         runs = values.reshape(math.prod(map(len, cells[:outer])), -1).view(np.uint8)
         for corner, run in zip(itertools.product(*cells[:outer]), runs, strict=True):
             starts = (*corner, *(own.start for own in cells[outer:]))
-            self._file.seek(sum(start * stride for start, stride in zip(starts, strides, strict=True)))
+            self.space.seek(sum(start * stride for start, stride in zip(starts, strides, strict=True)))
             yield run
 
     def write(self, box: Box, values: Tensor) -> None:
         try:
             for run in self._runs(box, np.ascontiguousarray(self._reader.array(values).transpose(self._order))):
-                self._file.write(run)
-            self._file.flush()
+                self.space.write(run)
+            self.space.flush()
         except OSError as error:
             error.add_note(
                 f"fe_slicing: raised while rows were put aside in {tempfile.gettempdir()}. Give layerwise more memory, "
@@ -80,8 +97,8 @@ class InFile:
     def read(self, box: Box) -> Tensor:
         values = np.empty([len(box[axis]) for axis in self._order], self._dtype)
         for run in self._runs(box, values):
-            self._file.readinto(run)
+            self.space.readinto(run)
         return self._reader.tensor(values.transpose(np.argsort(self._order)), self._layer.dtype)
 
     def close(self) -> None:
-        self._file.close()
+        self.space.close()

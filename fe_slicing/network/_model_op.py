@@ -12,7 +12,8 @@ from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import never_rewritten, trainer_of
 from fe_slicing.config._filters import Filter
-from fe_slicing.layers._layerwise import Layerwise
+from fe_slicing.errors import SlicingError
+from fe_slicing.layers._layerwise import NO_GRADIENTS, Layerwise
 from fe_slicing.network._ops import Names, State, TensorOp
 
 
@@ -20,7 +21,7 @@ class ModelOp(TensorOp):
     """Calls a model. A torch module or Keras model is in training mode only when the Network's mode is "train".
 
     Args:
-        model: What `build` returned, or any callable.
+        model: What `build` returned, or any callable. In evaluation it may be `layerwise(model)`.
         inputs: The keys to pass. Floats are cast to the model's float dtype.
         outputs: A key for each output. The entries of a dict output are matched by name.
         mode: The modes in which it is on.
@@ -59,7 +60,9 @@ class ModelOp(TensorOp):
         """With `graphs`, the call is compiled on its own, and kept there."""
         model, trainer = self.model, trainer_of(self.model)
         if isinstance(model, Layerwise):
-            return partial(self._evaluate, model)
+            if mode == "train" and self.gradients:
+                raise SlicingError(NO_GRADIENTS)
+            return partial(_evaluate, model)
         if trainer is None and self.gradients:
             return lambda inputs: model(*inputs)
         if trainer is None:
@@ -73,15 +76,14 @@ class ModelOp(TensorOp):
         put = keras_layers.keeping_attached(place.put) if keras_layers.owns(model) else place.put
         return lambda inputs: call([nest.map_leaves(put, value) for value in inputs])
 
-    def _evaluate(self, model: Layerwise, inputs: list[Any]) -> Any:
-        """Another op may train the network inside, and leave it in training mode."""
-        with contextlib.ExitStack() as stack:
-            if (trainer := trainer_of(model.model)) is not None:
-                stack.enter_context(trainer.keeping_mode(model.model))
-                trainer.start_inference(model.model)
-            if not self.gradients:
-                stack.enter_context(differentiable(False))
-            return model(*inputs)
+
+def _evaluate(model: Layerwise, inputs: list[Any]) -> Any:
+    """Another op may train the network inside, and leave it in training mode."""
+    with differentiable(False), contextlib.ExitStack() as stack:
+        if (trainer := trainer_of(model.model)) is not None:
+            stack.enter_context(trainer.keeping_mode(model.model))
+            trainer.start_inference(model.model)
+        return model(*inputs)
 
 
 def _without_gradient(x: Any) -> Any:

@@ -237,8 +237,9 @@ def _refuse_unless_sharp(line: _Line, changes: Sequence[_Change], axis: int) -> 
     raise SlicingError(
         f"the model cannot be tiled exactly: on axis {axis}, a cell changes outputs more than {int(line.limit)} "
         "cells away. Instance, group or layer norm over space, batch norm in training mode, attention, global "
-        "pooling and recurrent layers all do that. Blend windows of the size that it was trained on, with "
-        "SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian'); or use batch norm in eval mode in their place."
+        "pooling and recurrent layers all do that. For a torch or Keras network with norms or global pooling, "
+        "layerwise(model) gives the whole call's result. Otherwise blend windows of the size that it was trained on, "
+        "with SlidingSlicer(..., overlap=0.5, unslice_mode='gaussian')."
     )
 
 

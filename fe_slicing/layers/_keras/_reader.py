@@ -56,14 +56,16 @@ class KerasReader(Reader):
     def read(self, inputs: Sequence[Layer]) -> tuple[nest.Structure, list[Any]]:
         given = []
         for x, spec in zip(self._given(inputs), self._graph.inputs, strict=True):
-            if len(x.shape) != len(spec.shape):
+            fixed = set(range(1, len(spec.shape))) - set(self.usual_space(len(spec.shape)))
+            if len(x.shape) != len(spec.shape) or any(spec.shape[at] not in (None, x.shape[at]) for at in fixed):
                 raise SlicingError(f"the model's input {spec.name!r} has shape {spec.shape}, but it got {x.shape}.")
             given.append(x if x.dtype == spec.dtype else self._layers(keras.ops.cast, (x, spec.dtype), {}))
-        output = self._through(self._graph, given)
-        return nest.Structure(output), nest.leaves(output)
+        # A Layer is a dataclass, and so would count as a nest itself.
+        getters = keras.tree.map_structure(lambda layer: lambda: layer, self._through(self._graph, given))
+        return nest.Structure(getters), [get() for get in nest.leaves(getters)]
 
     def _through(self, graph: Any, inputs: Sequence[Layer]) -> Any:
-        """Follow a graph's nodes. Calling its layers on symbolic tensors instead would add nodes to the user's model."""
+        """Follow a graph's nodes. Calling its layers on symbolic tensors instead would add nodes to the model."""
         known = {id(tensor): layer for tensor, layer in zip(graph.inputs, inputs, strict=True)}
         for depth in sorted(graph._nodes_by_depth, reverse=True):
             for node in (node for node in graph._nodes_by_depth[depth] if not node.is_input):

@@ -12,7 +12,7 @@ import numpy as np
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.layers import _kinds as kinds
-from fe_slicing.layers._graph import Layer, Reader, Spec
+from fe_slicing.layers._graph import Layer, Reader, Spec, WrongShape
 from fe_slicing.layers._reach import Aligned, Resampled, Window
 
 
@@ -100,8 +100,8 @@ def _scratch(call: Call) -> float:
 _CELLWISE = (
     "abs absolute celu clip cos divide elu equal exp exponential gelu greater greater_equal hard_shrink hard_sigmoid "
     "hard_silu hard_tanh leaky_relu less less_equal linear log log1p log_sigmoid mish negative not_equal power "
-    "reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin soft_shrink softplus softsign sparse_plus sqrt square "
-    "squareplus tanh tanh_shrink true_divide where"
+    "reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin soft_shrink softplus softsign sparse_plus sqrt "
+    "square squareplus tanh tanh_shrink true_divide where"
 )
 _OVER_CHANNELS = ("softmax", "log_softmax", "sparsemax")
 
@@ -186,6 +186,9 @@ def _dense(call: Call) -> Layer | None:
 
 @_rule("Concatenate")
 def _join(call: Call) -> Layer | None:
+    axis = call.op.axis % len(call.spec.shape)
+    if len({(*own.shape[:axis], *own.shape[axis + 1 :]) for own in call.layers}) > 1:  # Keras checks this only once.
+        raise WrongShape(f"{call.name} would join the shapes {[own.shape for own in call.layers]}.")
     is_all_layers = all(isinstance(own, Layer) for own in keras.tree.flatten(call.args))
     return kinds.cellwise(call.spec, call.layers, call.fn, [call.op.axis]) if is_all_layers else None
 
@@ -224,7 +227,7 @@ def _transposed_convolution(call: Call) -> Layer | None:
         after = -(-max(lost, length * stride - call.spec.shape[axis]) // stride)
         reaches[axis] = Aligned(length, up=stride, before=(size - 1) // stride, after=after, least=after + 1)
     taps = math.prod(op.kernel_size) / math.prod(op.strides)
-    more = {"cost": taps * call.x.shape[call.channels], "scratch": 2 + taps}
+    more: dict[str, Any] = {"cost": taps * call.x.shape[call.channels], "scratch": 2 + taps}
     return _activated(
         call, kinds.aligned(call.spec, [call.x], reaches, call.fn_with(activation=None), call.channels, **more)
     )
@@ -341,5 +344,5 @@ def _reduce(call: Call) -> Layer | None:
 @_rule("GroupNormalization")
 def _group_norm(call: Call) -> Layer | None:
     op = call.op
-    affine = [own if own is None else keras.ops.convert_to_tensor(own) for own in (op.gamma, op.beta)]
+    affine = [own if own is None else keras.ops.copy(own) for own in (op.gamma, op.beta)]
     return kinds.normalised(call.spec, call.x, op.axis % len(call.x.shape), op.groups, affine, op.epsilon, call.reader)

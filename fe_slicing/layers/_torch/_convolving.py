@@ -8,7 +8,11 @@ import torch
 
 from fe_slicing.backend._base import Tensor
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+def _channels_last(x: Tensor) -> Tensor:
+    """oneDNN's fastest layout. Unlike `memory_format`, this marks an input with one channel too, and so its result."""
+    x = x.movedim(1, -1).contiguous()
+    return x.view(-1).view(x.shape).movedim(-1, 1)
 
 
 def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
@@ -48,5 +52,13 @@ def convolve(
     if not with_onednn:
         return getattr(torch, f"conv{rank}d")(x, weight, bias, strides, own, dilations, groups)
     # torch itself takes a path that is ten times slower for a thin input, as a band is.
-    x = x.contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
-    return torch.mkldnn_convolution(x, weight, bias, own, strides, dilations, groups)
+    return torch.mkldnn_convolution(
+        _channels_last(x) if rank > 1 else x.contiguous(), weight, bias, own, strides, dilations, groups
+    )
+
+
+def transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Sequence[int]) -> Tensor:
+    """A transposed convolution by oneDNN. `options` are its padding, output padding, strides and dilations."""
+    return torch.ops.mkldnn._convolution_transpose_pointwise(
+        _channels_last(x), weight, bias, *options, 1, "none", [], ""
+    )

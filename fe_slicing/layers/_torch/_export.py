@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import types
 import warnings
@@ -89,7 +90,7 @@ def export(fn: Any, call: Callable[[Sequence[Any]], Any], inputs: Sequence[Layer
         try:
             program = torch.export.export(_Flat(fn, call, outputs.append), fakes, strict=False)
             if _writes_through_a_view(program):
-                program = program.run_decompositions({})
+                program = _without_writes(program)
         except SlicingError:
             raise
         except GuardOnDataDependentSymNode as error:
@@ -113,12 +114,13 @@ def export(fn: Any, call: Callable[[Sequence[Any]], Any], inputs: Sequence[Layer
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Export logs every error before it raises it, and shapes that fail are expected here."""
+    """Export logs each error, though failing shapes are expected here. It also warns about its own code."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.addFilter(silent := lambda record: False)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+            warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated")
             yield
     finally:
         logger.removeFilter(silent)
@@ -128,9 +130,8 @@ def is_in_place(node: Any) -> bool:
     return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
 
 
-def _memory_of(node: Any) -> int | None:
-    value = node.meta.get("val")
-    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
+def _is_idle_dropout(node: Any) -> bool:
+    return "dropout" in str(node.target) and len(node.args) == 3 and not (node.args[1] and node.args[2])
 
 
 def _writes_through_a_view(program: Any) -> bool:
@@ -139,16 +140,31 @@ def _writes_through_a_view(program: Any) -> bool:
     Other operations in place, such as ReLU(inplace=True), can simply be taken for their plain forms.
     """
     places = {node: at for at, node in enumerate(program.graph.nodes)}
-    last_read: dict[int | None, int] = {}
+    shared: dict[int, int | None] = {}
+    last_read: dict[int | None, float] = {}
+
+    def memory_of(node: Any) -> int | None:
+        if not isinstance(value := node.meta.get("val"), torch.Tensor):
+            return None
+        return shared.get(own := value.untyped_storage()._cdata, own)
+
     for node, at in places.items():
+        if _is_idle_dropout(node):  # It gives back its own input, where export supposes a copy.
+            shared[node.meta["val"].untyped_storage()._cdata] = memory_of(node.args[0])
         if is_in_place(node):
             written = node.kwargs.get("out", node.args[0])
-            if not isinstance(written, torch.fx.Node) or last_read.get(memory := _memory_of(written), 0) > at:
+            if not isinstance(written, torch.fx.Node) or last_read.get(memory_of(written), 0) > at:
                 return True
-            if any(own.op == "placeholder" and _memory_of(own) == memory for own in places):
-                return True
-        last_read[_memory_of(node)] = max([last_read.get(_memory_of(node), 0), *map(places.__getitem__, node.users)])
+        reads = [math.inf] if node.op == "placeholder" else map(places.__getitem__, node.users)
+        last_read[memory_of(node)] = max([last_read.get(memory_of(node), 0), *reads])
     return False
+
+
+def _without_writes(program: Any) -> Any:
+    for node in filter(_is_idle_dropout, program.graph.nodes):
+        node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
+    return program.run_decompositions({})
 
 
 def _refuse_what_cannot_be_planned(nodes: Sequence[Any], known: dict[Any, Any], signature: Any) -> None:

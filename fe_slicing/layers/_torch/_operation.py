@@ -70,6 +70,12 @@ class Operation:
         """The first tensor's last axes, with their lengths."""
         return dict(list(enumerate(self.layers[0].shape))[-rank:])
 
+    def reshaped_from(self) -> Layer | None:
+        """If the first argument is only another shape of some layer, that layer."""
+        node = self._node.args[0]
+        is_reshaped = str(node.target).startswith(("aten.view.default", "aten.reshape.", "aten.flatten."))
+        return source if is_reshaped and isinstance(source := self._known[node.args[0]], Layer) else None
+
     @property
     def device_of_x(self) -> Any:
         return self._node.args[0].meta["val"].device

@@ -48,7 +48,7 @@ class TorchReader(Reader):
         with TrainingMode(self._model, gradients=False, workers=1).watching():
             nodes, known, structure, leaves = export(self._model, self.call, inputs, self.place.device)
         for node in nodes:
-            if node not in known and node.meta.get("val") is not None:  # Assertions have no value.
+            if node.users and node not in known:
                 self._add(node, known)
         return structure, [as_layer(known[leaf]) if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]
 
@@ -62,7 +62,7 @@ class TorchReader(Reader):
                 known[node] = _evaluated(node, known)
                 return
         if plain_form(node) is not None:
-            items = [None] if isinstance(value, torch.Tensor) else list(node.users)
+            items = [None] if isinstance(value, torch.Tensor) else [own for own in node.users if own.users]
             made = {item or node: self._of_known_kind(node, known, item) for item in items}
             if all(made.values()):
                 known.update(made)
@@ -96,6 +96,11 @@ class TorchReader(Reader):
 
     def extreme(self, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         return (torch.amax if kind == "max" else torch.amin)(x, axes, keepdim=True)
+
+    def total(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """torch is ten times slower at a sum whose result lies in another order in memory than its input."""
+        order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+        return super().total(x.permute(order), list(map(order.index, axes))).permute(np.argsort(order).tolist())
 
     def multiply_add(self, x: Tensor, gain: Tensor, shift: Tensor, in_place: bool = False) -> Tensor:
         return torch.addcmul(shift, x, gain, out=x if in_place else torch.empty_like(x))

@@ -1,6 +1,7 @@
 """The kind of each of torch's operations. One that is not listed here, nor tagged as pointwise by torch, runs whole."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -30,13 +31,13 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 @_rule(
-    "celu elu fill gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid masked_fill mish relu6 rsub selu "
-    "softplus softshrink threshold where clip absolute negative multiply divide subtract floor_divide square "
+    "celu elu fill gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid masked_fill mish relu6 "
+    "rsub selu softplus softshrink threshold where clip absolute negative multiply divide subtract floor_divide square "
     "greater greater_equal less less_equal not_equal __and__ __or__ __xor__ zeros_like ones_like full_like"
 )
-def cellwise(op: Operation, across: Collection[int] = ()) -> Layer | None:
-    in_place = op.in_place_form() if not across and op.layers[0] is op.x else None
-    return kinds.cellwise(op.spec, op.layers, op.fn, across, in_place, is_fresh=op.is_fresh)
+def cellwise(op: Operation) -> Layer | None:
+    in_place = op.in_place_form() if op.layers[0] is op.x else None
+    return kinds.cellwise(op.spec, op.layers, op.fn, in_place=in_place, is_fresh=op.is_fresh)
 
 
 @_rule("alias clone contiguous detach lift_fresh_copy to _to_copy type_as")
@@ -108,6 +109,13 @@ def _linear(op: Operation) -> Layer | None:
     return _across(op, [-1], cost=op.x.shape[-1]) if is_matrix and op.x else None
 
 
+@_rule("index")
+def _pick(op: Operation) -> Layer | None:
+    """As in x[:, [2, 1, 0]]."""
+    axes = [axis for axis, own in enumerate(op["indices"]) if own is not None]
+    return _across(op, axes) if len(axes) == 1 and len(op.layers[1].shape) == 1 else None
+
+
 @_rule("repeat")
 def _repeat(op: Operation) -> Layer | None:
     return _across(op, [axis for axis, times in enumerate(op["repeats"]) if times > 1])
@@ -124,7 +132,8 @@ def _repeat_cells(op: Operation) -> Layer | None:
 
 @_rule("cat concat concatenate")
 def _join(op: Operation) -> Layer | None:
-    return cellwise(op, [op["dim"]]) if all(len(own.shape) == len(op.spec.shape) for own in op.layers) else None
+    is_plain = all(len(own.shape) == len(op.spec.shape) for own in op.layers)
+    return kinds.cellwise(op.spec, op.layers, op.fn, [op["dim"]], is_fresh=True) if is_plain else None
 
 
 @_rule("stack")
@@ -211,13 +220,7 @@ def _convolution(op: Operation) -> Layer | None:
     else:
         befores = op.each("padding", rank)
     if "transpose" in op.name or op.get("transposed"):
-        rows = zip(space.items(), sizes, strides, befores, op.each("output_padding", rank), strict=True)
-        reaches = {
-            axis: kinds.transposing(length, size, n, p, 2 * p - more) for (axis, length), size, n, p, more in rows
-        }
-        taps = math.prod(weight.shape[2:]) / math.prod(strides)
-        more = {"cost": taps * weight.shape[0] / op["groups"], "scratch": 2 + taps, "is_fresh": True}
-        return kinds.aligned(op.spec, op.layers, reaches, op.fn, channels, **more)
+        return _transposed(op, sizes, strides, befores, dilations)
     windows = dict(zip(space, map(Window, space.values(), sizes, strides, befores), strict=True))
     options = strides, dilations, op["groups"], convolving.uses_onednn(op.value, weight)
 
@@ -227,6 +230,21 @@ def _convolution(op: Operation) -> Layer | None:
     cost = math.prod(weight.shape[1:])
     scratch = convolving.scratch(op.value, weight, x.nbytes / (op.value.numel() * op.value.itemsize))
     return kinds.convolution(op.spec, op.layers, windows, channels, convolve, cost=cost, scratch=scratch)
+
+
+def _transposed(op: Operation, sizes: list[int], strides: list[int], lost: list[int], dilations: list[int]) -> Layer:
+    weight, space, added = op.like("weight"), op.space(len(sizes)), op.each("output_padding", len(sizes))
+    rows = zip(space.items(), sizes, strides, lost, added, strict=True)
+    reaches = {axis: kinds.transposing(length, size, n, p, 2 * p - more) for (axis, length), size, n, p, more in rows}
+    taps = math.prod(weight.shape[2:]) / math.prod(strides)
+    is_plain = len(sizes) > 1 and op["groups"] == 1 and all(map(operator.le, added, lost))
+    with_onednn = is_plain and convolving.uses_onednn(op.value, weight)
+
+    def fast(x: Any, kernel: Any, bias: Any = None) -> Any:
+        return convolving.transposed(x, kernel, bias, lost, added, strides, dilations)
+
+    more = {"cost": taps * weight.shape[0] / op["groups"], "scratch": 2 + taps * (not with_onednn), "is_fresh": True}
+    return kinds.aligned(op.spec, op.layers, reaches, fast if with_onednn else op.fn, min(space) - 1, **more)
 
 
 @_rule("max_pool#d avg_pool#d max_pool#d_with_indices")
@@ -321,22 +339,41 @@ def _reduce(op: Operation) -> Layer | None:
     if len(op.layers) > 1:  # max(a, b)
         return cellwise(op)
     x, given = op.layers[0], op.get("dim")
+    if not x.shape:
+        return None
     axes = [given] if isinstance(given, int) else given or range(len(x.shape))
-    count = math.prod(x.shape[axis] for axis in axes)
-    kind, finish = {"amax": "max", "amin": "min"}.get(op.name, op.name), None
-    if kind == "sum":
-        kind, finish = "mean", lambda mean: mean * count
-    elif kind == "linalg_vector_norm" and op["ord"] == 2:
-        kind, finish = "moments", lambda mean, variance: np.sqrt(count * (variance + mean**2))
-    elif kind in ("var_mean", "std_mean") and op.item:
-        kind = "mean"
-    elif kind[:3] in ("var", "std"):
-        correction = next((own for own in (op.get("correction"), op.get("unbiased")) if own is not None), 1)
-        gain, power = np.float64(count) / max(1e-300, count - correction), 1 if kind[:3] == "var" else 0.5
-        kind, finish = "moments", lambda mean, variance: (gain * variance) ** power
-    elif kind not in ("mean", "max", "min") or op.item:
-        kind = ""
+    kind, finish = _gathering(op, math.prod(x.shape[axis] for axis in axes))
+    last, source = len(x.shape) - 1, op.reshaped_from()
+    is_over_last = [axis % len(x.shape) for axis in axes] == [last]
+    if kind and is_over_last and source and len(source.shape) > last and source.shape[:last] == x.shape[:last]:
+        return _reduced_before_flattening(op, source, last, kind, finish)
     return kinds.reduced(op.spec, x, axes, op.fn, kind, finish)
+
+
+def _gathering(op: Operation, count: int) -> tuple[str, Callable[..., np.ndarray] | None]:
+    """The `kind` and `finish` of a reduction over `count` cells. The kind is empty if it cannot be gathered."""
+    if op.name == "sum":
+        return "mean", lambda mean: mean * count
+    if op.name == "linalg_vector_norm" and op["ord"] == 2:
+        return "moments", lambda mean, variance: np.sqrt(count * (variance + mean**2))
+    if op.name.startswith(("var", "std")):
+        correction = next((own for own in (op.get("correction"), op.get("unbiased")) if own is not None), 1)
+        power = 1 if op.name.startswith("var") else 0.5
+        spread = "moments", lambda mean, variance: (variance * count / max(0, count - correction)) ** power
+        return ("mean", None) if op.item else spread
+    is_gathered = op.name in ("mean", "max", "min", "amax", "amin") and not op.item
+    return op.name.removeprefix("a") if is_gathered else "", None
+
+
+def _reduced_before_flattening(op: Operation, source: Layer, first: int, kind: str, finish: Any) -> Layer:
+    """As in x.flatten(2).mean(-1). The flat view could only be made whole, so the axes that it joins are reduced."""
+    axes = range(first, len(source.shape))
+
+    def fn(x: Any) -> Any:
+        return op.fn(x.flatten(first)).reshape(*x.shape[:first], *[1] * len(axes))
+
+    spec = op.spec._replace(shape=(*source.shape[:first], *[1] * len(axes)))
+    return kinds.reshaped(op.spec, kinds.reduced(spec, source, axes, fn, kind, finish), op.reader)
 
 
 @_rule("batch_norm instance_norm group_norm _native_batch_norm_legit_no_training")
@@ -348,7 +385,8 @@ def _norm(op: Operation) -> Layer | None:
         groups = None if op.get("training") else op.get("num_groups") or op.x.shape[1]
         return kinds.normalised(op.spec, op.x, 1, groups, tensors[:2], op["eps"], op.reader)
     shape = [1, -1] + [1] * (len(op.x.shape) - 2)
-    weight, bias, mean, variance = (own if own is None else op.reader.array(own).reshape(shape) for own in tensors)
+    arrays: list[Any] = [own if own is None else op.reader.array(own).reshape(shape) for own in tensors]
+    weight, bias, mean, variance = arrays
     terms = kinds.gain_and_shift(mean.astype("float64"), variance.astype("float64"), weight, bias, op["eps"])
     return kinds.scaled(op.spec, op.x, kinds.constant(op.reader.tensor(terms, dtypes.sum_dtype(op.x.dtype))), op.reader)
 
