@@ -2,6 +2,9 @@ import subprocess
 import sys
 
 SUITES = (
+    "layers",
+    "decoding",
+    "patches",
     "windows",
     "tiles",
     "masks",

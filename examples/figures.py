@@ -1,11 +1,13 @@
-"""Draw the figures in the README and the manual."""
+"""Draw the figures in the README and the manual: `python -m examples.figures`. One downloads a model."""
 
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
 from scipy import ndimage
 from skimage import data, feature
 
 import fe_slicing as fs
+from benchmarks.decoding import decoders
 
 
 def plan():
@@ -46,6 +48,24 @@ def coins(tile=64):
     figure.savefig("docs/coins.png", dpi=80)
 
 
+def seams():
+    with torch.no_grad():
+        latent, ways = decoders()
+        whole, blended, ours = (127.5 * (way(latent)[0].permute(1, 2, 0).numpy() + 1) for way in ways.values())
+    figure, panels = plt.subplots(1, 3, figsize=(12, 4.05), layout="constrained")
+    panels[0].imshow(whole.clip(0, 255).astype("uint8"))
+    panels[0].set_title("One whole call")
+    for panel, name, picture in zip(panels[1:], ("Blended tiles", "layerwise"), (blended, ours), strict=True):
+        error = abs(picture - whole).max(2)
+        shown = panel.imshow(error, cmap="magma", vmin=0, vmax=20)
+        panel.set_title(f"{name}: up to {error.max():.{0 if error.max() > 1 else 4}f} grey levels off")
+    figure.colorbar(shown, ax=panels, extend="max", pad=0.01, label="error in grey levels")
+    for panel in panels:
+        panel.set(xticks=[], yticks=[])
+    figure.savefig("docs/seams.jpg", dpi=80, pil_kwargs={"quality": 88})
+
+
 if __name__ == "__main__":
+    seams()
     plan()
     coins()

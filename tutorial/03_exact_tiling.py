@@ -88,3 +88,14 @@ try:
     fs.HaloSlicer.for_model(nn.Sequential(model, nn.InstanceNorm2d(1)), image, (-1, -1, 112, 112))
 except fs.SlicingError as error:
     print(error)
+
+# %% [markdown]
+# For a torch or Keras network, `layerwise` needs no halo. It moves bands of rows through the layers, and gathers the
+# norm's statistics over the whole picture.
+
+# %%
+normed = nn.Sequential(model, nn.InstanceNorm2d(1))
+with torch.no_grad():
+    difference = float((fs.layerwise(normed, memory="5MB")(image) - normed(image)).abs().max())
+print(f"layer by layer, the largest difference is {difference:.1e}")
+assert difference < 1e-4

@@ -198,3 +198,13 @@ def test_a_run_goes_on_from_its_checkpoint(backend, tmp_path):
     fit(resumed := dense(backend, "adam"), 4, [StopOnce(), fs.RestoreWizard(tmp_path)])
     assert begun == [1, 2, 3, 3, 4]
     close(weights(resumed), weights(unbroken), 1e-6)
+
+
+def test_layerwise_reads_torch_and_keras_networks():
+    convolutions = nn.Conv2d(1, 8, 3, 2, 1), nn.ConvTranspose2d(8, 8, 2, 2)
+    norms = nn.InstanceNorm2d(8), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)
+    model, x = nn.Sequential(*convolutions, *norms, nn.ReLU(True), nn.Upsample(None, 2)).eval(), noise(1, 1, 60, 50)
+    close(fs.layerwise(model, memory="60kB")(x), model(torch.from_numpy(x)), 1e-4)
+    layers = keras.layers.Conv2D(8, 3, 2, "same"), keras.layers.GroupNormalization(2), keras.layers.UpSampling2D()
+    model, x = keras.Sequential([keras.Input((None, None, 1)), *layers]), noise(1, 60, 50, 1)
+    close(fs.layerwise(model, memory="30kB")(x), model(x), 1e-4)
