@@ -25,7 +25,8 @@ def compare(title, ways, x, small, peer, unit=1):
     whole = next(iter(results.values()))
     errors = {name: unit * float((result - whole).abs().max()) for name, result in results.items()}
     print(f"\n{title}: the whole result runs from {unit * whole.min():.3g} to {unit * whole.max():.3g}.\n")
-    del results, whole
+    results.clear()
+    del whole
     times = seconds({name: partial(way, x) for name, way in ways.items()}, rounds=3, warm_up=False)
     header("way", "s", "MB", "largest error", f"speed-up over {peer}", "of the whole call's time")
     for name in ways:

@@ -15,11 +15,15 @@ class LeftInTraining(SlicingError):
 class TrainingMode:
     """The layers reachable from a function that are in training mode, and behave differently in that mode.
 
+    Args:
+        can_train: Whether the caller has a `gradients` argument for the error to point to.
+
     Attributes:
         is_on: Whether there are any, so that an extra call of the function could change the model.
     """
 
-    def __init__(self, fn: Callable[..., Any], gradients: bool, workers: int) -> None:
+    def __init__(self, fn: Callable[..., Any], gradients: bool, workers: int, can_train: bool = True) -> None:
+        self._can_train = can_train
         parts = (part for backend in registry.loaded() if (part := registry.part_of(backend, "_training_mode")))
         self._part: Any = next(parts, None)
         layers = [] if self._part is None else self._part.layers_in_training(fn)
@@ -42,7 +46,7 @@ class TrainingMode:
             effect = "its results would not be those of inference"
             sampling = " To sample with dropout, call eval() and then switch only the dropout on."
         remedy = "use workers=1" if self._gradients else "pass gradients=True"
+        other = f"; or, to train it, {remedy}" if self._can_train else ""
         raise LeftInTraining(
-            f"{layer.name} is in training mode, so {effect}. Call model.eval() first; or, to train it, {remedy}."
-            + sampling
+            f"{layer.name} is in training mode, so {effect}. Call model.eval() first{other}.{sampling}"
         )

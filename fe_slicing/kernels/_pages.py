@@ -77,16 +77,20 @@ class Trimmer:
     Args:
         room: It counts from when the trimmer is made, or is unpickled in another process.
         period: It looks once in this many checks.
+        slack: It trims again only once the process has grown by this much since the last time.
     """
 
-    def __init__(self, room: float = math.inf, period: int = 1) -> None:
-        self.room, self.period = room, period
-        self._start, self._checks = resident_bytes(), 0
+    def __init__(self, room: float = math.inf, period: int = 1, slack: float = 0) -> None:
+        self.room, self.period, self._slack = room, period, slack
+        self._start, self._after_trim, self._checks = resident_bytes(), 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Trimmer, (self.room, self.period)
+        return Trimmer, (self.room, self.period, self._slack)
 
     def check(self) -> None:
         self._checks += 1
-        if _glibc and not self._checks % self.period and resident_bytes() - self._start > self.room:
+        if self._checks % self.period or not _glibc:
+            return
+        if resident_bytes() > max(self._start + self.room, self._after_trim + self._slack):
             _glibc.malloc_trim(0)
+            self._after_trim = resident_bytes() if self._slack else 0

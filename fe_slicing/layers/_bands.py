@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.layers._graph import Box, Layer, Operand, cropped, with_cells
@@ -89,6 +90,10 @@ class Pass:
     def moves(self, regions: Boxes, rows: int) -> Iterator[tuple[Layer, Box, dict[Layer, float]]]:
         """What to compute, in order: a layer, a box of it, and the first row that each operand must hold afterwards.
 
+        The targets advance by a band at a time, and that gives every earlier layer a *goal*. Say that bands have
+        4 rows, and the first needs 20 rows of the first layer. That layer then gets there in 5 *turns* of 4 rows, and
+        the later layers follow as far as they are due. So no layer computes much more than a band at once.
+
         Args:
             regions: From `regions`.
             rows: The height of a band in the longest layer.
@@ -102,11 +107,9 @@ class Pass:
                 return
             fronts = {own: min(spans[own].stop, spans[own].start + round(band * steps[own])) for own in targets}
             goals = {own: new for own, new in self._closed(fronts, done).items() if own not in self._direct}
-            # The first band needs a whole receptive field of the early layers, and a deep row needs many shallow ones.
-            # Those layers get there in several turns, so that none computes much more than a band at once.
             turns = max((round((len(new) - 1) / steps[own]) for own, new in goals.items()), default=0)
-            for left in reversed(range(max(1, turns))):
-                wishes = {own: new.stop - math.ceil(left * steps[own]) for own, new in goals.items()}
+            for turns_left in reversed(range(max(1, turns))):
+                wishes = {own: new.stop - math.ceil(turns_left * steps[own]) for own, new in goals.items()}
                 for layer, new in reversed(self._closed(wishes, done).items()):
                     done[layer] = new.stop
                     firsts = {own.layer: self._first_needed(own.layer, done, spans) for own in self._inner[layer]}
@@ -146,10 +149,17 @@ class Pass:
         is_in_step = len(self._users.get(x, ())) == 1 and all(reach is SAME for _, reach in operand.links.values())
         return x in self._direct or is_in_step
 
-    def bands(self, boxes: Boxes, rows: int, read: Callable[[Layer, Box], Tensor], backend: Backend) -> Iterator[Band]:
-        """Compute these boxes of the targets, and give each band as it is finished. `read` reads from a source."""
+    def bands(
+        self, boxes: Boxes, rows: int, read: Callable[[Layer, Box], Tensor], backend: Backend, tidy: Callable[[], Any]
+    ) -> Iterator[Band]:
+        """Compute these boxes of the targets, and give each band as it is finished.
+
+        `read` reads from a source, and `tidy` is called before each layer that does real work.
+        """
         held = {layer: _Rows(axis, backend) for layer, axis in self.axis.items()}
         for layer, box, firsts in self.moves(self.regions(boxes), rows):
+            if layer.cost:
+                tidy()
             values = [
                 held[x].read(own.box_for(box)) if (x := own.layer) in held else read(x, own.box_for(box))
                 for own in layer.operands

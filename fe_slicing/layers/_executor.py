@@ -38,6 +38,8 @@ class Executor:
         self.plan, self._tracks, self._reader, self._inputs = plan, tracks, reader, inputs
         self._trimmer, self._show = trimmer, show
         self._kept: dict[Layer, Any] = {}
+        # What a whole layer gives may be a view of what it read, so that memory must never be written again.
+        self._viewed = {layer for step in plan.steps if step.sweep is None for layer in step.reads}
         self._unread: list[Layer] = []
         self._room: dict[Any, Any] = {}
         self.close = weakref.finalize(self, _close_all, self._kept)
@@ -52,15 +54,17 @@ class Executor:
 
     def _make_room(self, step: Step | None) -> None:
         """Let go of what no step will read again. The layer that this step keeps takes over one's memory or file."""
-        layer, space = step.keeps if step and (step.sweep or step.keeps in self.plan.in_files) else None, None
+        layer, space = step and step.keeps, None
         kind = InFile if layer in self.plan.in_files else InMemory
+        needs_space = step is not None and layer is not None and (step.sweep is not None or kind is InFile)
         while self._unread:
-            old = self._kept.pop(own := self._unread.pop())
-            if space is None and layer and isinstance(old, kind) and host_bytes(own) == host_bytes(layer):
+            old = self._kept.pop(unread := self._unread.pop())
+            is_free = isinstance(old, kind) and (kind is InFile or unread not in self._viewed)
+            if needs_space and layer and space is None and is_free and host_bytes(unread) == host_bytes(layer):
                 space = old.space
             else:
                 old.close()
-        if layer is not None:
+        if needs_space and layer:
             self._kept[layer] = kind(layer, self._order_of(layer), self._reader, space)
 
     def _run(self, step: Step) -> None:
@@ -104,7 +108,7 @@ class Executor:
         total = sum(layer.nbytes for layer in step.makes)
         with contextlib.closing(Reserve(self._room)) as reserve:
             for boxes in columns(step.sweep, step.layout.widths, within):
-                bands = step.sweep.bands(boxes, step.layout.rows, self._read, self._reader.backend)
+                bands = step.sweep.bands(boxes, step.layout.rows, self._read, self._reader.backend, self._trimmer.check)
                 while band := reserve.watched(partial(next, bands), None):
                     self._trimmer.check()
                     self._show(step.work * band[0].bytes_in(band[1]) / total)

@@ -27,7 +27,7 @@ class Arguments:
 
     Attributes:
         arrays: Without their metadata. They are the graph's inputs, and all else is fixed when the model is read.
-        first: The first array as it was given.
+        given: The same arrays, with their metadata.
     """
 
     def __init__(self, given: Data) -> None:
@@ -36,8 +36,10 @@ class Arguments:
         self._places = [at for at, leaf in enumerate(self._leaves) if is_array(leaf) and not np.isscalar(leaf)]
         self.arrays = [pinned(self._leaves[at]) for at in self._places]
         if not self.arrays:
-            raise TypeError(f"it needs a dense array, but got {[type(leaf).__name__ for leaf in self._leaves]}.")
-        self.first = parts_of(given)[self._places[0]]
+            kinds = [type(leaf).__name__ for leaf in self._leaves]
+            hint = " store takes its output first, and then the input as an array." if "str" in kinds else ""
+            raise TypeError(f"it needs a dense array, but got {kinds}.{hint}")
+        self.given = [parts_of(given)[at] for at in self._places]
         for array in self.arrays:
             refuse_mask(array)
             if 0 in shape_of(array):

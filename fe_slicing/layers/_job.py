@@ -1,7 +1,6 @@
 """Resolving one call of `layerwise`: reading the model at the inputs' shapes, and planning within the budget."""
 
 import contextlib
-import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -13,14 +12,16 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import refuse_under_tracing
 from fe_slicing.engine._auto import logger
 from fe_slicing.engine._sweep import progress_bar
-from fe_slicing.errors import SlicingError, blaming
+from fe_slicing.errors import SlicingError, blaming, warn
 from fe_slicing.geometry._reader import Data
 from fe_slicing.kernels._pages import Trimmer
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._executor import Executor
-from fe_slicing.layers._graph import Layer, Spec, WrongShape, needed_by
+from fe_slicing.layers._graph import Layer, Spec, needed_by
 from fe_slicing.layers._inputs import Arguments, Input
-from fe_slicing.layers._outputs import Output, steps_of, without_padding
+from fe_slicing.layers._layout import calls_in
+from fe_slicing.layers._odd_sizes import Fitted
+from fe_slicing.layers._outputs import Output
 from fe_slicing.layers._plan import Plan, Planner, TooLarge, whole_call_bytes
 from fe_slicing.layers._readers import reader_for
 from fe_slicing.layers._tracks import Tracks
@@ -33,8 +34,7 @@ from fe_slicing.wrappers._registry import wrapper_of
 
 # Shares of the budget. The rest of it is a margin, for the gaps in the heap and the frameworks' own buffers.
 _PLANNED, _SLABS = 0.85, 1 / 16
-_MOST_MULTIPLE = 1 << 16
-_POWERS_OF_TWO = [1 << n for n in range(1, 9)]
+_MANY_CALLS, _MOSTLY_CALLS = 200_000, 10
 
 
 @dataclass(eq=False)
@@ -63,100 +63,63 @@ class Job:
 
     def __init__(self, options: Options, given: Data, memory: int, sink_share: float = 0, in_order: bool = False):
         refuse_under_tracing("layerwise", dict(given))
-        self.options, self.memory = options, memory
+        self.options, self.memory, self._trimmer = options, memory, Trimmer(slack=memory / 8)
         with blaming("layerwise"):
             self.arguments = arguments = Arguments(given)
             self.reader = reader = reader_for(options.model, options.device, arguments)
             self._inputs = [Input(array, reader, f"input {n}") for n, array in enumerate(arguments.arrays)]
-            self._usual = {own.layer: reader.usual_space(len(own.layer.shape)) for own in self._inputs}
-            self._padded, self._structure, self._leaves = self._read()
+            self._fitted = Fitted(reader, [own.layer for own in self._inputs])
             self._find_outputs(in_order or any(isinstance(array, Computed) for array in arguments.arrays))
             self.plan = self._planned(_PLANNED - sink_share)
 
-    def _read(self) -> tuple[list[Layer], nest.Structure, list[Any]]:
-        """Read the model. If it fails at the inputs' own lengths, pad them to multiples of its strides."""
-        first = self._inputs[0].layer
-        axes, tried, errors = self._usual[first], dict[tuple[int, ...], Any](), list[WrongShape]()
-
-        def attempt(multiples: Sequence[int]) -> Any:
-            lengths = tuple(-(-first.shape[axis] // n) * n for axis, n in zip(axes, multiples, strict=True))
-            if lengths not in tried:
-                inputs = [self._padded_like(own.layer, dict(zip(axes, lengths, strict=True))) for own in self._inputs]
-                try:
-                    tried[lengths] = inputs, *self.reader.read(inputs)
-                except WrongShape as error:
-                    tried[lengths] = None
-                    errors.append(error)
-            return tried[lengths]
-
-        products = itertools.accumulate(self.reader.strides(), operator.mul)
-        options = sorted({1, *_POWERS_OF_TWO, *(n for n in products if n <= _MOST_MULTIPLE)})
-        if (enough := next((n for n in options if attempt([n] * len(axes))), None)) is None:
-            raise SlicingError(
-                f"the model cannot be read for inputs of shape {[own.layer.shape for own in self._inputs]}, even if "
-                f"they are padded: {errors[0]} Check that the model takes such inputs. If it does, cut them with a "
-                "slicer instead, as in sliced(model, SlidingSlicer(...)), which runs any function."
-            ) from errors[0].__cause__
-        found = attempt([enough] * len(axes))
-        if enough == 1:
-            return found
-        # Strides may differ between the axes, and a length may have worked by chance.
-        tracks = Tracks(needed_by(leaf for leaf in found[2] if isinstance(leaf, Layer)), self._usual, True)
-        strides = [tracks.stride(found[0][0], axis) for axis in axes]
-        return (max(strides) <= _MOST_MULTIPLE and attempt(strides)) or found
-
-    def _padded_like(self, layer: Layer, lengths: dict[int, int]) -> Layer:
-        """An input, padded in step with the first input if it has the same rank."""
-        first, widths = self._inputs[0].layer, [(0, 0)] * len(layer.shape)
-        for axis, length in lengths.items() if len(layer.shape) == len(first.shape) else ():
-            if layer.shape[axis] > 1 or layer is first:
-                widths[axis] = 0, -(-layer.shape[axis] * length // first.shape[axis]) - layer.shape[axis]
-        return kinds.padded(layer.name, layer, widths, self.reader)
-
     def _find_outputs(self, in_order: bool) -> None:
-        paths = [steps or (0,) for steps in self._structure.steps()]
-        made = {path: leaf for path, leaf in zip(paths, self._leaves, strict=True) if isinstance(leaf, Layer)}
-        if not made:
+        fitted, finish = self._fitted, self.options.finish
+        pairs = zip(fitted.reading.structure.steps(), fitted.reading.leaves, strict=True)
+        if not (paths := [path or (0,) for path, leaf in pairs if isinstance(leaf, Layer)]):
             raise SlicingError("the model gives no tensor. Have it return its result, alone or in a tuple or dict.")
-        self.options.finish.check_keys(path[0] for path in made)
-        for key in {path[0] for path in made}:
-            self.options.finish.check_paths([path for path in made if path[0] == key])
-        source, padded = self._inputs[0].layer, self._padded[0]
-        tracks = Tracks(needed_by(made.values()), self._usual, in_order)
-        self._steps = {path: steps_of(own, padded, tracks, self._usual[source]) for path, own in made.items()}
-        padding = list(map(operator.sub, padded.shape, source.shape))
-        self._cells = {path: without_padding(own, self._steps[path], padding) for path, own in made.items()}
-        self._made, ends = made, {path: _cropped(own, self._cells[path]) for path, own in made.items()}
-        self._layers = needed_by(ends.values())
-        self._tracks = Tracks(self._layers, self._usual, in_order)
+        finish.check_keys(path[0] for path in paths)
+        for key in {path[0] for path in paths}:
+            finish.check_paths([path for path in paths if path[0] == key])
+        ends = list(map(_cropped, fitted.reading.outputs, fitted.ends))
+        self._layers = needed_by(ends)
+        self._tracks = Tracks(self._layers, fitted.usual, in_order)
         self.outputs: dict[Layer, Output] = {}
-        for path, layer in ends.items():
-            axes = {*self._tracks.of(layer).values(), *self._steps[path]}
-            self.outputs[layer] = Output(path, layer, list(axes), self.options.finish[path], self.options, self.reader)
+        for path, layer, steps in zip(paths, ends, fitted.steps, strict=True):
+            axes = list(self._tracks.of(layer).values())
+            self.outputs[layer] = Output(path, layer, steps, axes, finish[path], self.options, self.reader)
 
     def _planned(self, share: float) -> Plan:
         lazy = [own for own in self._inputs if own.is_lazy and own.layer in self._layers]
-        if whole_call_bytes(self._layers) <= share * self.memory and self.reader.can_call(self._padded):
+        if whole_call_bytes(self._layers) <= share * self.memory and self.reader.can_call(self._fitted.reading.inputs):
             logger.info("layerwise: the whole call fits in %s.", in_words(self.memory))
             return self._whole_plan()
         share -= 2 * _SLABS * bool(lazy)
         for own in lazy:
             own.slab_bytes = _SLABS * self.memory / len(lazy)
             own.axis = next((track.axes[own.layer] for track in self._tracks.in_order(own.layer)), 0)
-        is_on_host = self.reader.backend.is_on_host(
-            self.reader.backend.full((), 0, "float32", self.reader.place.device)
-        )
+        backend = self.reader.backend
+        is_on_host = backend.is_on_host(backend.full((), 0, "float32", self.reader.place.device))
         planner = Planner(self._layers, self._tracks, list(self.outputs), [own.layer for own in lazy], is_on_host)
         try:
             plan = planner.plan(share * self.memory)
         except TooLarge as error:
             raise _refusal(error, self.memory, share) from None
         check_disk(plan.disk)
-        passes = [step.layout for step in (*plan.steps, *plan.last_steps) if step.layout]
-        repeated = max((100 * (own.repeat - 1) for own in passes), default=0)
+        self._report(plan)
+        return plan
+
+    def _report(self, plan: Plan) -> None:
+        passes = [(step.sweep, step.layout) for step in (*plan.steps, *plan.last_steps) if step.sweep and step.layout]
+        repeated = max((100 * (layout.repeat - 1) for _, layout in passes), default=0)
         message = "layerwise: %d passes, with up to %s in temporary files. Columns add up to %.0f%% to a pass."
         logger.info(message, len(passes), in_words(plan.disk), repeated)
-        return plan
+        if (calls := sum(calls_in(*pair) for pair in passes if pair[1].time > _MOSTLY_CALLS)) > _MANY_CALLS:
+            warn(
+                self.options,
+                "small bands",
+                f"layerwise: memory={in_words(self.memory)!r} leaves room only for tiny bands, and those take about "
+                f"{calls:,} calls of layers. More memory would be many times as fast.",
+            )
 
     def _whole_plan(self) -> Plan:
         """The model's own call as one layer, from which the outputs are taken."""
@@ -164,12 +127,13 @@ class Job:
         def call(*tensors: Any) -> list[Any]:
             return nest.leaves(self.reader.call([self.reader.backend.copy(own) for own in tensors]))
 
-        whole = kinds.unknown(Spec("the model", (), "uint8"), self._padded, call)
+        reading = self._fitted.reading
+        whole = kinds.unknown(Spec("the model", (), "uint8"), reading.inputs, call)
         whole.is_array = False
-        places = [at for at, leaf in enumerate(self._leaves) if isinstance(leaf, Layer)]
+        places = [at for at, leaf in enumerate(reading.leaves) if isinstance(leaf, Layer)]
         outputs = {}
-        for at, (path, made), output in zip(places, self._made.items(), self.outputs.values(), strict=True):
-            output.layer = _cropped(kinds.unknown(made.spec, [whole], operator.itemgetter(at)), self._cells[path])
+        for at, cells, output in zip(places, self._fitted.ends, self.outputs.values(), strict=True):
+            output.layer = _cropped(kinds.unknown(reading.leaves[at].spec, [whole], operator.itemgetter(at)), cells)
             outputs[output.layer] = output
         self.outputs, layers = outputs, needed_by(outputs)
         self._tracks = Tracks(layers, {}, True)
@@ -196,35 +160,33 @@ class Job:
 
     def executor(self, beside: int = 0, show: Any = lambda work: None) -> Executor:
         inputs = {own.layer: own for own in self._inputs}
-        return Executor(self.plan, self._tracks, self.reader, inputs, Trimmer(_PLANNED * self.memory + beside), show)
+        self._trimmer.room = _PLANNED * self.memory + beside
+        return Executor(self.plan, self._tracks, self.reader, inputs, self._trimmer, show)
 
     @property
     def home(self) -> Place:
         """Where a result in memory belongs."""
-        return Place.of(self.arguments.arrays[0])
+        return Place.of(self.arguments.arrays[self._fitted.main])
 
     def with_metadata(self, output: Output, result: Any) -> Any:
-        like = self.arguments.first
+        like, shape = self.arguments.given[self._fitted.main], self._inputs[self._fitted.main].layer.shape
         if (wrapper := wrapper_of(like)) is None or not applies(wrapper, False):
             return result
-        path = output.name if isinstance(output.name, tuple) else (output.name,)
         with blaming(f"layerwise, output {output.name!r}"):
-            return rewrapped(
-                wrapper, result, like, [like], output.placed(self._steps[path], self._inputs[0].layer.shape)
-            )
+            return rewrapped(wrapper, result, like, [like], output.placed(shape))
 
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         """The model's own structure, with one of these for each output."""
-        rest = iter(arrays)
-        return self._structure.build(next(rest) if isinstance(leaf, Layer) else leaf for leaf in self._leaves)
+        rest, reading = iter(arrays), self._fitted.reading
+        return reading.structure.build(next(rest) if isinstance(leaf, Layer) else leaf for leaf in reading.leaves)
 
 
 def _cropped(layer: Layer, cells: dict[int, range]) -> Layer:
     """Always a new layer, so that no other layer reads an output."""
     shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(layer.shape))
-    return (
-        kinds.identity(layer) if shape == layer.shape else kinds.sliced(layer.spec._replace(shape=shape), layer, cells)
-    )
+    if shape == layer.shape:
+        return kinds.identity(layer)
+    return kinds.sliced(layer.spec._replace(shape=shape), layer, cells)
 
 
 def _refusal(error: TooLarge, memory: int, share: float) -> SlicingError:
@@ -232,7 +194,7 @@ def _refusal(error: TooLarge, memory: int, share: float) -> SlicingError:
     if step.sweep is not None:
         return SlicingError(
             f"memory={in_words(memory)!r} is too small for even the smallest band of {step.makes[0].name}. Give at "
-            f"least memory={needed!r}."
+            f"least memory={needed!r}, and far more for speed."
         )
     return SlicingError(
         f"{step.makes[0].name} is not known to work on a part of its input, so it must run whole, and that does not "

@@ -145,10 +145,12 @@ def pooling(length: int, size: int, stride: int, before: int) -> Aligned:
     return Aligned(length, down=stride, before=before, after=max(0, size - stride), least=size)
 
 
-def transposing(length: int, size: int, stride: int, lost: int, lost_in_all: int) -> Aligned:
-    """The reach of a transposed convolution, which drops `lost` cells at the start of its full result."""
-    after = max(0, -(-lost // stride), -(-(stride + lost_in_all - size) // stride))
-    return Aligned(length, up=stride, before=max(0, (size - 1 - lost) // stride), after=after, least=after + 1)
+def transposing(length: int, size: int, stride: int, padding: int, output_padding: int) -> Aligned:
+    """The reach of a transposed convolution, in which input cell j adds to `size` cells from `j * stride - padding`."""
+    before = max(0, (size - 1 - padding) // stride)
+    # Later cells add to the wanted ones; and the part's result, which loses `padding` at its end too, must reach them.
+    adding, lost = -(-padding // stride), -(-(stride + 2 * padding - output_padding - size) // stride)
+    return Aligned(length, up=stride, before=before, after=max(adding, lost), least=max(adding, lost) + 1)
 
 
 def reshaped(spec: Spec, x: Layer, reader: Reader) -> Layer:

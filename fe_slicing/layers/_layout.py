@@ -44,6 +44,12 @@ def columns(sweep: Pass, widths: tuple[int, ...], within: Boxes | None = None) -
             yield boxes
 
 
+def calls_in(sweep: Pass, layout: Layout) -> int:
+    """About how often a pass calls a layer."""
+    count = math.prod(-(-length // width) for length, width in zip(_lengths(sweep), layout.widths, strict=True))
+    return count * len(sweep.layers) * sweep.length // layout.rows
+
+
 def overlap(one: Box, other: Box) -> Box:
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
 

@@ -2,37 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._places import Workspace, dtype_of, shape_of
+from fe_slicing.backend._registry import backend_of
 from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import blaming
 from fe_slicing.layers._graph import Box, Layer, Reader, whole_box
-from fe_slicing.layers._tracks import Tracks
+from fe_slicing.layers._odd_sizes import Steps
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.slicer._options import as_written
 from fe_slicing.wrappers._base import ResultAxis
-
-Steps = dict[int, tuple[int, Fraction]]  # For some axes of a layer: the input's axis, and its cells for each own cell.
-
-
-def steps_of(layer: Layer, source: Layer, tracks: Tracks, usual: Sequence[int]) -> Steps:
-    """How a layer's spatial axes follow those of an input. Where no track shows it, they go by position."""
-    found: Steps = {}
-    for track, axis in tracks.of(layer).items():
-        if track.is_spatial and (at := track.axes.get(source)) is not None:
-            found[axis] = at, track.steps_from(source).get(layer) or Fraction(source.shape[at], layer.shape[axis])
-    if found or len(layer.shape) != len(source.shape):
-        return found
-    return {at: (at, Fraction(source.shape[at], layer.shape[at])) for at in usual if layer.shape[at] > 1}
-
-
-def without_padding(layer: Layer, steps: Steps, padding: Sequence[int]) -> dict[int, range]:
-    """The cells of an output that do not come from the padding at the input's end."""
-    return {axis: range(max(1, layer.shape[axis] - padding[at] // step)) for axis, (at, step) in steps.items()}
 
 
 class Output:
@@ -41,6 +23,7 @@ class Output:
     Args:
         path: Its key, and any further steps into a nest.
         layer: Makes its values.
+        steps: How its axes follow those of the main input.
         axes: Those along which it may come in parts.
         finish: The user's function, and `owner`, who remembers that it has been checked.
 
@@ -52,20 +35,20 @@ class Output:
         self,
         path: KeyPath,
         layer: Layer,
+        steps: Steps,
         axes: Sequence[int],
         finish: Callable[[Tensor], Tensor] | None,
         owner: object,
         reader: Reader,
     ) -> None:
         self.name, self.layer, self.axes = as_written(path), layer, sorted(axes)
-        self.shape, self.dtype = layer.shape, layer.dtype
+        self.shape, self.dtype, self._steps = layer.shape, layer.dtype, steps
         self._finisher: Finisher | None = None
         if finish is not None:
             shape = [min(2, length) if axis in axes else length for axis, length in enumerate(layer.shape)]
             blank = reader.backend.full(tuple(shape), 0, layer.dtype, reader.place.device)
             workspace, lengths = Workspace(blank, False), {axis: layer.shape[axis] for axis in self.axes}
-            # With `gradients`, finish gets a copy, and so cannot overwrite rows that other layers still need.
-            context = MergeContext(key=path[0], count=1, gradients=True, path=path[1:])
+            context = MergeContext(key=path[0], count=1, gradients=False, path=path[1:])
             self._workspace, self._finisher = workspace, Finisher(finish, owner, workspace, lengths, context)
             sample = self._finished(whole_box(shape), blank)
             self.shape = tuple(lengths.get(axis) or int(own) for axis, own in enumerate(shape_of(sample)))
@@ -78,7 +61,10 @@ class Output:
             )
 
         with blaming(f"layerwise, output {self.name!r}"):
-            return self._finisher(self._workspace.take(values), place_of) if self._finisher else values
+            if self._finisher is None:
+                return values
+            # `finish` may overwrite what it is given, and other layers may still need these rows.
+            return self._finisher(self._workspace.take(backend_of(values).copy(values)), place_of)
 
     def finished(self, box: Box, values: Tensor) -> tuple[Box, Tensor]:
         """A box of the layer as a box of the result, with its values."""
@@ -88,8 +74,9 @@ class Output:
         """The same cells in an array that may have other channels: the layer's, or the result."""
         return tuple(box[axis] if axis in self.axes else range(length) for axis, length in enumerate(shape))
 
-    def placed(self, steps: Steps, source: Sequence[int]) -> list[ResultAxis]:
+    def placed(self, source: Sequence[int]) -> list[ResultAxis]:
         """Where each axis lies in an input of the shape `source`, for its metadata."""
+        steps = self._steps
         axes: list[Any] = [ResultAxis(length) for length in self.shape]
         if len(self.shape) == len(source):
             taken = {at for at, _ in steps.values()}

@@ -155,31 +155,38 @@ class Planner:
         is_cheap = not layer.cost or self._cost_from_input[layer] <= _CHEAP_TO_REPEAT
         return layer not in self._readers and is_no_smaller and is_cheap
 
-    def _steps(self, room: float) -> list[Step]:
-        """Go back from the outputs, and give each local layer to the passes of the layers that read it."""
-        tracks, steps = self._tracks, list[Step]()
-        passes: dict[Layer, set[Layer]] = {}  # A pass goes by one of its targets.
-        groups: dict[frozenset[Track], Layer] = {}
-        kept = set[Layer]()
+    def _passes(self) -> tuple[dict[Layer, list[Layer]], set[Layer]]:
+        """The layers of each pass, by the pass's last layer; and which of those last layers must be kept.
+
+        It goes back from the outputs, and gives each local layer to the passes of the layers that read it. A layer that
+        would so be computed more than once ends a pass of its own instead, unless it is worth repeating.
+        """
+        tracks, kept = self._tracks, set[Layer]()
+        passes: dict[Layer, set[Layer]] = {}
+        last_outputs: dict[frozenset[Track], Layer] = {}  # Outputs that have the same tracks share a pass.
         for layer in (layer for layer in reversed(self._layers) if layer in tracks.local):
-            users = self._users[layer]
-            later = set().union(*(passes[user] for user in users if user in passes))
-            is_gathered = any(user in tracks.gathered for user in users)
+            later = set().union(*(passes[user] for user in self._users[layer] if user in passes))
+            is_gathered = any(user in tracks.gathered for user in self._users[layer])
+            needed_in = later | {layer} if is_gathered else later
             # A gathered layer is computed in full anyway. Repeating it helps only if nothing else must then be kept.
             may_repeat = self._is_worth_repeating(layer) and (
                 not is_gathered or self._cost_from_input[layer] <= _CHEAP_TO_REPEAT
             )
             if layer in self._outputs:
-                passes[layer] = {groups.setdefault(frozenset(tracks.of(layer)), layer)}
-            elif layer in self._must_keep or (later and len(later) + is_gathered > 1 and not may_repeat):
+                passes[layer] = {last_outputs.setdefault(frozenset(tracks.of(layer)), layer)}
+            elif layer in self._must_keep or (len(needed_in) > 1 and not may_repeat):
                 passes[layer] = {layer}
                 kept.add(layer)
             else:
-                passes[layer] = later | {layer} if is_gathered else later
+                passes[layer] = needed_in
         members: dict[Layer, list[Layer]] = {}
-        for layer, targets in reversed(passes.items()):
-            for target in targets:
-                members.setdefault(target, []).append(layer)
+        for layer, lasts in reversed(passes.items()):
+            for last in lasts:
+                members.setdefault(last, []).append(layer)
+        return members, kept
+
+    def _steps(self, room: float) -> list[Step]:
+        (members, kept), tracks, steps = self._passes(), self._tracks, list[Step]()
         for layer in self._layers:
             reductions = [user for user in self._users[layer] if user in tracks.gathered]
             if layer in members:

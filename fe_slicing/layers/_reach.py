@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
+LONGEST_RESAMPLED = 1 << 17  # The tables of `Resampled` grow with an axis's length, and lie outside the budget.
+
 
 class Reach:
     """Each cell reads the same cell of the input. A subclass must read no fewer cells when it is asked for more."""
@@ -130,10 +132,12 @@ class Resampled(Reach):
         self._step = Fraction(length, new_length)
         half = int(radius + self._step) + 3  # Conventions differ on where a centre lies, by less than a step.
         count = 2 * half + 1
-        combs = np.arange(count)[:, None]
+        combs = np.arange(count, dtype="int32")[:, None]
         weights = resize(np.arange(length) % count == combs)
-        lowest = ((np.arange(new_length) + 0.5) * float(self._step)).astype(int) - half
+        # Each output cell reads within `count` cells from `lowest`, and each comb has exactly one of its ones there.
+        lowest = ((np.arange(new_length) + 0.5) * float(self._step)).astype("int32") - half
         indices = lowest + (combs - lowest) % count
+        # Keep the taps that have weight. A cell with fewer than the others repeats its first, with a weight of 0.
         order = np.argsort(weights == 0, axis=0, kind="stable")[: np.count_nonzero(weights, axis=0).max()]
         self.weights, indices = np.take_along_axis(weights, order, 0), np.take_along_axis(indices, order, 0)
         self.indices = np.where(self.weights == 0, indices[:1], indices)

@@ -19,10 +19,10 @@ def reader_for(model: Any, device: Any, arguments: Arguments) -> Reader:
         from fe_slicing.layers._keras._reader import KerasReader
 
         return KerasReader(model, device, arguments)
-    modules = reachable(model, lambda item: is_from(item, "torch.nn", "Module"))
-    if any(map(keras_layers.owns, modules)) or not (
-        modules or getattr(find(arguments.arrays[0]), "name", "") == "torch"
-    ):
+    modules = reachable(model, lambda item: is_from(item, "torch.nn", "Module") or keras_layers.owns(item))
+    if any(map(keras_layers.owns, modules)):
+        raise SlicingError("it cannot read a function that calls a Keras model. Pass the Keras model itself.")
+    if not modules and getattr(find(arguments.arrays[0]), "name", "") != "torch":
         raise _unreadable(f"got a {type(model).__name__} that is neither")
     from fe_slicing.layers._torch._reader import TorchReader
 

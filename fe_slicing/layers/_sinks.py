@@ -113,7 +113,10 @@ def _writer(journal: Journal, output: Output, block: list[int]) -> Write:
     def compare(index: tuple[slice, ...], values: np.ndarray) -> None:
         earlier = journal.format.open(journal.path)
         if (earlier.shape, earlier.dtype) != (output.shape, values.dtype) or disagree(earlier[index], values):
-            raise _another_job(journal.path, "it holds other values than this model and input give")
+            raise _another_job(
+                journal.path,
+                "it holds other values than this job gives. Even another `memory` can move a label, by rounding",
+            )
 
     return compare
 

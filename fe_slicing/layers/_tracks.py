@@ -61,12 +61,7 @@ class Tracks:
                     self._join(self._found[operand.layer, axis], self._found[layer, out])
         self._sort(layers, inputs)
         self._of = {layer: self._tracks_in(layer) for layer in layers}
-        # A layer that mixes the samples, as a join along the batch does, is no reason to give up cutting space.
-        for layer in layers:
-            if not any(track.is_spatial for track in self._blocked(layer)) and self.has_space(layer):
-                for track in self._blocked(layer):
-                    track.sorts.clear()
-        self._of = {layer: self._tracks_in(layer) for layer in layers}
+        self._give_up_mixed_batches(layers)
         self.local = {layer for layer in layers if layer.run and self.has_space(layer) and not self._blocked(layer)}
         self.gathered = {
             layer
@@ -92,6 +87,14 @@ class Tracks:
             if layer in layers and not any(track.is_spatial for track in self._tracks_in(layer)):
                 for axis in usual:
                     self._found[layer, axis].sorts.add("space")
+
+    def _give_up_mixed_batches(self, layers: Sequence[Layer]) -> None:
+        """If a layer mixes samples, as a join along the batch does, leave the batch uncut. Space can still be cut."""
+        for layer in filter(self.has_space, layers):
+            if not any(track.is_spatial for track in self._blocked(layer)):
+                for track in self._blocked(layer):
+                    for member in track.axes:
+                        del self._of[member][track]
 
     def _tracks_in(self, layer: Layer) -> dict[Track, int]:
         found = ((self._found[layer, axis], axis) for axis in range(len(layer.shape)))
@@ -137,3 +140,7 @@ class Tracks:
         """The fewest cells of an input that make a whole number of cells in every layer."""
         track = self._found.get((source, axis))
         return math.lcm(*(step.numerator for step in track.steps_from(source).values())) if track else 1
+
+    def joins(self, layer: Layer, axis: int, other: Layer) -> bool:
+        """Whether this axis of a layer follows some axis of the other, or the other way round."""
+        return layer is other or ((layer, axis) in self._found and other in self._found[layer, axis].axes)

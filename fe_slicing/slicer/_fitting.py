@@ -58,7 +58,7 @@ def fitted(given: Any, model: Callable[..., Any], example: Any) -> dict[str, Any
     _refuse_long_strides(tiles.align)
     try:
         keeping_state = trainer.keeping_state(model) if trainer else contextlib.nullcontext()
-        with keeping_state, TrainingMode(model, gradients=False, workers=1).watching():
+        with keeping_state, TrainingMode(model, gradients=False, workers=1, can_train=False).watching():
             return _as_given(_measured(given, probe), given)
     except SlicingError as error:
         *others, last = (probe.inputs[0].shape[at] for at in probe.axes)

@@ -1,6 +1,7 @@
 """What goes into a call of layerwise and what comes out, and its place in the rest of the library."""
 
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import dask.array
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import skimage.data
 import torch
 import torch.nn.functional as F
 import zarr
@@ -85,6 +87,40 @@ def test_other_layouts(shape, before):
     equal(fs.layerwise(model, memory="40kB")(x), model(x))
 
 
+def with_stride_8(fn):
+    def forward(x, *rest):
+        *inputs, down, up = rest
+        return fn(x + up(down(x)), *inputs)
+
+    return ready(Module(forward, nn.Conv2d(4, 4, 8, 8), nn.ConvTranspose2d(4, 4, 8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "index"),
+    [
+        (lambda y: y.cumsum(3), (..., slice(41), slice(43))),
+        (lambda y: y.cumsum(2).cumsum(3).permute(0, 3, 2, 1).repeat(1, 1, 1, 100), (slice(None), slice(43), slice(41))),
+        (lambda y: y.sort(2).values.sort(3).values.mean(2), (..., slice(43))),
+    ],
+)
+def test_padding_is_cropped_behind_a_layer_that_runs_whole(fn, index):
+    model, x = with_stride_8(fn), randn(1, 4, 41, 43)
+    equal(fs.layerwise(model)(x), model(F.pad(x, (0, 5, 0, 7)))[index])
+
+
+def test_padding_that_cannot_be_cropped_is_refused():
+    with pytest.raises(fs.SlicingError, match=r"padded to \(1, 4, 40, 48\).*Pad the input yourself"):
+        fs.layerwise(with_stride_8(lambda y: y.flatten(2)))(randn(1, 4, 40, 43))
+
+
+@either_way
+def test_only_the_inputs_that_belong_together_are_padded(memory):
+    net = with_stride_8(lambda y, mask, style: y * mask * style.mean((2, 3), keepdim=True))
+    gain, x, mask, style = randn(1), randn(1, 4, 41, 43), randn(1, 1, 41, 43), randn(1, 4, 16, 16) + 3
+    result = fs.layerwise(lambda gain, *inputs: gain * net(*inputs), memory=memory)(gain, x, mask, style)
+    equal(result, gain * net(F.pad(x, (0, 5, 0, 7)), F.pad(mask, (0, 5, 0, 7)), style)[..., :41, :43])
+
+
 def test_a_large_batch_of_small_pictures_is_cut_too():
     model, x = small_net(nn.InstanceNorm2d), randn(200, 1, 8, 8)
     assert all(step.layout.repeat == 1 for step in passes_in(plan_of(model, x, memory="300kB")))
@@ -117,6 +153,32 @@ def test_nothing_of_the_callers_is_changed(memory):
     assert torch.equal(x, before) and torch.equal(state, torch.get_rng_state()) and not hasattr(model[0], "seen")
     equal(model.state_dict(), weights, 0)
     equal(result, -model(x))
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ramps, self.gain = {}, None
+
+    def forward(self, x):
+        if x.shape not in self.ramps:
+            self.ramps[x.shape] = torch.linspace(0, 1, x.shape[-1], dtype=x.dtype)
+        self.gain = torch.full((), 2) if self.gain is None else self.gain
+        return x * self.gain + self.ramps[x.shape]
+
+
+@either_way
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x)])
+def test_a_models_cache_gets_no_tensor_without_values(wrap, memory):
+    model, x = Caching(), randn(1, 4, 100, 50)
+    run = fs.layerwise(wrap(model), memory=memory)
+    equal([run(x), run(x), model(x)], [2 * x + torch.linspace(0, 1, 50, dtype=x.dtype)] * 3)
+
+
+def test_a_cache_outside_the_model_is_refused():
+    ramp = functools.cache(lambda length: torch.arange(length))
+    with pytest.raises(fs.SlicingError, match="keeps a tensor between calls"):
+        fs.layerwise(lambda x: x + ramp(x.shape[-1]))(randn(1, 1, 8, 8))
 
 
 @either_way
@@ -183,6 +245,19 @@ def test_finish_is_checked(memory):
     x[0, 0, 40, 7] = torch.nan
     with pytest.raises(fs.SlicingError, match="the scores are NaN at cell"):
         fs.layerwise(model, memory=memory, finish=labels)(x)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 5])
+@pytest.mark.parametrize("finish", [lambda x: x > 0.5 * x.max(), lambda x: x > x.mean()])
+def test_a_threshold_that_follows_the_band_is_refused(finish, seed):
+    """The first rows are sky, whose scores all lie far from the threshold."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 1, 3, padding=1))
+    x = torch.tensor(skimage.data.camera())[None, None] / 255
+    with pytest.raises(fs.SlicingError, match="must work cell by cell"):
+        fs.layerwise(model, memory="2MB", finish=finish)(x)
+    with pytest.raises(fs.SlicingError, match="must work cell by cell"):
+        fs.sliced(model, fs.HaloSlicer((..., 8, 512), 2, finish=finish))(x)
 
 
 def test_a_finish_that_needs_other_cells_is_refused():
@@ -259,7 +334,7 @@ class Counting(nn.Module):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: small_net().train(), r"BatchNorm2d\) is in training mode.*model.eval\(\)"),
+        (lambda: small_net().train(), r"BatchNorm2d\) is in training mode.*model.eval\(\) first\.$"),
         (lambda: Module(lambda x: x if x.sum() > 0 else -x), "branches on its input's values.*SlidingSlicer"),
         (lambda: Module(lambda x: x[x > 0]), "makes a number or a shape from the input's values.*SlidingSlicer"),
         (lambda: Module(lambda x: torch.from_numpy(np.tanh(x.numpy()))), "cannot be read.*SlidingSlicer"),
@@ -268,6 +343,9 @@ class Counting(nn.Module):
         (lambda: nn.LazyConv2d(2, 1), "lazy layers"),
         (lambda: Counting().eval(), "changes calls as it runs"),
         (lambda: nn.Conv2d(3, 2, 1), r"cannot be read for inputs of shape \[\(1, 1, 60, 50\)\]"),
+        (lambda: Module(lambda x: setattr(y := x + 1, "data", x) or y), "assigns to a tensor's `data`"),
+        (lambda: Module(lambda x: (x, torch.distributions.Normal(x, 1, False))), "returns a Normal"),
+        (lambda: nn.Conv3d(2, 2, 1), "lack an axis for the batch"),
         (lambda: Module(lambda x: None), "gives no tensor"),
     ],
 )
@@ -282,12 +360,19 @@ def test_a_function_of_another_framework_is_sent_to_the_slicers(model, x):
         fs.layerwise(model)(x)
 
 
+def test_tiny_bands_are_warned_of():
+    with pytest.warns(fs.SlicingWarning, match="tiny bands"):
+        fs.layerwise(small_net(), memory="8kB").lazy(randn(1, 1, 600, 500))
+
+
 def test_bad_arguments():
     model, x = small_net(), randn(1, 1, 20, 16)
     with pytest.raises(TypeError, match="cannot be called"):
         fs.layerwise("model.pt")
     with pytest.raises(TypeError, match="needs a dense array"):
         fs.layerwise(model)([1, 2])
+    with pytest.raises(fs.SlicingError, match="has dtype int16: convert it"):
+        fs.layerwise(model)(x.short())
     with pytest.raises(fs.SlicingError, match="no cells"):
         fs.layerwise(model)(x[:0])
     with pytest.raises(TypeError, match="masked array"):

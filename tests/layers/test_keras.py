@@ -94,6 +94,10 @@ KNOWN = {
         ops.pad(x, [(0, 0), (4, 5), (2, 0), (0, 0)], "symmetric"), [(0, 0), (3, 3), (0, 6), (0, 0)], "reflect"
     ),
     "slices": lambda x: x[:, 3::2, :-4][..., 1:],
+    "picking": lambda x: x[..., -1, None] * ops.stack([x[..., 0], x[..., 1]], -1),
+    "splitting": lambda x: L.Multiply()(ops.split(ops.log1p(ops.abs(ops.erf(x))), 2, -1)),
+    "pixel shuffle": lambda x: ops.space_to_depth(ops.depth_to_space(x, 2), 2),
+    "a layer as an activation": lambda x: L.Conv2D(2, 1, activation=L.LeakyReLU(0.2))(L.RandomFlip()(x)),
     "merging": lambda x: L.Average()([x, L.Maximum()([x, L.Subtract()([L.ReLU(1.0)(x), L.ELU()(x)])])]),
     "operators": lambda x: ops.tanh(2 * x - 1) / (ops.square(x) + np.arange(1, 5, dtype="float32")),
     "over channels": lambda x: L.Softmax()(L.Dense(5)(L.LayerNormalization()(L.BatchNormalization()(x)))),
@@ -118,7 +122,7 @@ def after_a_convolution(fn):
 def test_a_known_layer_equals_the_whole_call_without_running_whole(name):
     model, x = after_a_convolution(KNOWN[name]), noise(2, 61, 47, 2)
     for memory in ("80kB", "30kB"):
-        close(fs.layerwise(model, memory=memory)(x), model(x), 1e-4)
+        close(fs.layerwise(model, memory=memory)(x), model(x, training=False), 1e-4)
 
 
 def test_causal_convolutions():
@@ -134,6 +138,7 @@ class Shifted(L.Conv2D):
 
 UNKNOWN = {
     "Shifted": lambda x: Shifted(4, 3, name="odd")(x),
+    "RandomCrop": lambda x: L.RandomCrop(50, 40, name="odd")(x),
     "Lambda": lambda x: L.Lambda(lambda x: x[:, ::-1], name="odd")(x),
     "Conv2D": lambda x: L.Conv2D(4, 1, activation=lambda x: x - ops.mean(x), name="odd")(x),
     "LayerNormalization": lambda x: L.LayerNormalization((1, 2), name="odd")(x),
@@ -146,7 +151,7 @@ def test_any_other_layer_runs_whole_or_is_refused_by_name(name):
     with pytest.raises(fs.SlicingError, match=rf"odd \({name}\) is not known"):
         fs.layerwise(model, memory="60kB")(x)
     assert passes_in(plan_of(model, x, memory="400kB"))
-    close(fs.layerwise(model, memory="400kB")(x), model(x), 1e-4)
+    close(fs.layerwise(model, memory="400kB")(x), model(x, training=False), 1e-4)
 
 
 @pytest.mark.parametrize("memory", ["2GB", "40kB"])
@@ -156,7 +161,7 @@ def test_inputs_and_outputs_by_name(memory):
     outputs = {"map": L.Conv2D(1, 3)(features), "level": L.GlobalAveragePooling2D()(features)}
     model = keras.Model({"prior": prior, "picture": picture}, outputs)
     data, nodes = {"picture": noise(1, 60, 50, 2), "prior": noise(1, 60, 50, 1)}, model.get_config()
-    result, expected = fs.layerwise(model, memory=memory)(data), model(data)
+    result, expected = fs.layerwise(model, memory=memory)(data, training=False), model(data)
     assert result.keys() == expected.keys()
     for key in expected:
         close(result[key], expected[key])
@@ -177,6 +182,8 @@ def test_what_has_no_graph_is_refused():
         def call(self, x):
             return x
 
+    with pytest.raises(fs.SlicingError, match="Pass the Keras model itself"):
+        fs.layerwise(unet().predict)(noise(1, 8, 8, 1))
     with pytest.raises(fs.SlicingError, match="Own is not a functional model.*SlidingSlicer"):
         fs.layerwise(Own())(noise(1, 8, 8, 1))
     with pytest.raises(fs.SlicingError, match=r"has shape \(None, None, None, 1\), but it got \(8, 8\)"):

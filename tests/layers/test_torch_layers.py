@@ -34,7 +34,26 @@ def with_a_slice_overwritten(x):
     y = x + 1
     y[:, :2].mul_(3)
     y[:, 3] = 0
+    y[:, 2] = y[:, 2].sigmoid()
+    y[y < 0] = 0.5
     return y * 2
+
+
+def through_data(x, layer):
+    y = F.conv2d(x, layer.weight.data) + x.data
+    y.data.mul_(2)
+    return y
+
+
+def through_out(x):
+    y = x.clone()
+    torch.clamp(y, 0, 1, out=y)
+    return x + y
+
+
+def without_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return F.avg_pool2d(x, 3).exp()
 
 
 LOCAL = {
@@ -86,6 +105,11 @@ LOCAL = {
     "dropout": nn.Dropout2d(),
     "weight norm": nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3)),
     "a weight for each cell": lambda x: x * torch.arange(61.0)[:, None] + torch.arange(47.0),
+    "parts overwritten": with_a_slice_overwritten,
+    "through data": Module(through_data, nn.Conv2d(4, 4, 1)),
+    "a block without autocast": without_autocast,
+    "constants like the input": lambda x: torch.ones(4, 1, 1).type_as(x).expand_as(x) * x + x.new_ones(1, 1, 61, 47),
+    "einsum": lambda x: torch.einsum("bchw,kc->bhwk", x, torch.arange(12.0).double().view(3, 4)),
     "in place": lambda x: x.clone().mul_(2).add_(x).relu_(),
 }
 OVER_SPACE = {
@@ -171,8 +195,9 @@ def test_any_other_layer_runs_whole_or_is_refused_by_name(name):
     "fn",
     [
         lambda x: x[..., :47, :] + x[..., :47, :].mT,
-        with_a_slice_overwritten,
+        lambda x: (x.flatten(2) + F.avg_pool2d(x, 3, 1, 1).flatten(2)).view(x.shape),
         lambda x: F.dropout(x, training=False).relu_() + x,
+        through_out,
         lambda x: F.conv2d(x, x[:1, :, :3, :3]),
         lambda x: F.scaled_dot_product_attention(x, x, x),
         lambda x: x + torch.zeros(x.shape, dtype=x.dtype),
@@ -183,6 +208,31 @@ def test_graphs_that_could_be_mistaken_for_local_ones(fn):
     x = randn(1, 2, 61, 47)
     assert passes_in(plan_of(model, x, memory="1500kB"))
     equal(fs.layerwise(model, memory="1500kB")(x), model(x))
+
+
+def test_views_of_a_kept_layer_outlive_it():
+    model = ready(Module(lambda x, *own: [layer(x).flatten(2) for layer in own], *(nn.Conv2d(4, 4, 3) for _ in "ab")))
+    x = randn(1, 4, 96, 80)
+    assert passes_in(plan_of(model, x, memory="2MB"))
+    equal(fs.layerwise(model, memory="2MB")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((200, 46), {"scale_factor": (2, 1.01)}), ((110, 146), {"size": (92, 143)})]
+)
+def test_nearest_picks_the_cells_that_torch_picks(shape, options):
+    x = randn(1, 8, *shape)
+    equal(fs.layerwise(resize(**options), memory=x.nbytes)(x), resize(**options)(x))
+
+
+def test_a_large_blank_constant_is_never_made_whole():
+    x = randn(1, 1, 600, 500)
+    equal(
+        fs.layerwise(lambda x: torch.cat([x, x.new_full(x.shape, 3), torch.ones(x.shape)], 1), memory="1MB")(x)[
+            :, 1:
+        ].mean(),
+        torch.tensor(2.0).double(),
+    )
 
 
 def test_a_mean_far_above_the_spread_costs_no_precision():

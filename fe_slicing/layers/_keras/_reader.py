@@ -25,7 +25,9 @@ class KerasReader(Reader):
             )
         if device is not None:
             raise SlicingError("Keras places its own layers. Leave device out, and call it under keras.device(...).")
-        if named := [key for key in arguments.data if isinstance(key, str)]:
+        if named := [
+            key for key, own in arguments.data.items() if isinstance(key, str) and not _is_inference(key, own)
+        ]:
             raise TypeError(f"it calls a Keras model on its inputs alone, in inference mode. Leave {named[0]!r} out.")
         self.place = Place.for_model(model)
         self.backend = self.place.backend  # type: ignore[assignment]
@@ -34,7 +36,7 @@ class KerasReader(Reader):
 
     def _given(self, values: Sequence[Any]) -> list[Any]:
         """The values in the order of the model's inputs. Those in a dict go by name."""
-        given = list(self._arguments.with_arrays(values).values())
+        given = [value for key, value in self._arguments.with_arrays(values).items() if key != "training"]
         found = given[0] if len(given) == 1 else given
         if isinstance(found, dict) and not isinstance(self._graph.input, dict):
             found = [found.get(own.name) for own in self._graph.inputs]
@@ -76,8 +78,7 @@ class KerasReader(Reader):
 
     def _layers(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs = {name: own for name, own in kwargs.items() if any(x is not None for x in keras.tree.flatten(own))}
-        if kwargs.get("training") is False:
-            del kwargs["training"]
+        kwargs = {name: own for name, own in kwargs.items() if not _is_inference(name, own)}
         if (inner := _graph_of(operation)) is not None and not kwargs:
             return self._through(inner, keras.tree.flatten(args[0]))
         try:
@@ -102,9 +103,13 @@ class KerasReader(Reader):
         return getattr(keras.ops, kind)(x, axis=list(axes), keepdims=True)
 
 
+def _is_inference(name: Any, value: Any) -> bool:
+    return name == "training" and value is False
+
+
 def _graph_of(model: Any) -> Any:
     """The functional model that a call of `model` runs, or None. A subclass with a `call` of its own may do more."""
-    if not type(model).call.__module__.startswith("keras.") if hasattr(model, "call") else True:
+    if not isinstance(model, keras.Model) or not type(model).call.__module__.startswith("keras."):
         return None
     graph = model._functional if isinstance(model, keras.Sequential) else model
     return graph if isinstance(graph, keras.Model) and isinstance(graph, keras.Function) else None

@@ -1,6 +1,6 @@
 """The kind of each of Keras's own layers and operations. Any other runs whole, and so does a subclass of one."""
 
-import copy
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -11,9 +11,10 @@ import keras
 import numpy as np
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import cells_of
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._graph import Layer, Reader, Spec, WrongShape
-from fe_slicing.layers._reach import Aligned, Resampled, Window
+from fe_slicing.layers._reach import LONGEST_RESAMPLED, Aligned, Resampled, Window
 
 
 class Call:
@@ -50,7 +51,7 @@ class Call:
     def fn_with(self, **changed: Any) -> Callable[..., Any]:
         """The function of a layer that has this one's weights, and some other settings."""
         twin = object.__new__(type(self.op))
-        vars(twin).update(copy.copy(vars(self.op)), **changed)
+        vars(twin).update(vars(self.op), **changed)
         return self.fn_of(twin)
 
     @property
@@ -63,7 +64,7 @@ class Call:
         return {axis: length for axis, length in enumerate(self.x.shape) if axis not in (0, self.channels)}
 
 
-Rule = Callable[[Call], Layer | None]  # None means that this use of the layer is not of a known kind.
+Rule = Callable[[Call], Any]  # It gives a layer, or a list of them; or None if this use is not of a known kind.
 _RULES: dict[str, Rule] = {}
 
 
@@ -80,10 +81,12 @@ def layers_of(call: Call) -> Any:
     has_extras = "mask" in call.kwargs or "training" in call.kwargs
     if is_keras and not has_extras and (rule := _RULES.get(name)) and (layer := rule(call)):
         return layer
+    # Some layers, such as RandomCrop, take themselves to be training unless they are told otherwise.
+    fn = call.fn_of(partial(call.op, training=False)) if isinstance(call.op, keras.Layer) else call.fn
     if isinstance(call.outputs, keras.KerasTensor):
-        return kinds.unknown(call.spec, call.layers, call.fn, _scratch(call))
+        return kinds.unknown(call.spec, call.layers, fn, _scratch(call))
     size = sum(Layer(*spec).nbytes for spec in call.specs)
-    flat = kinds.unknown(Spec(call.name, (size,), "uint8"), call.layers, lambda *x: keras.tree.flatten(call.fn(*x)))
+    flat = kinds.unknown(Spec(call.name, (size,), "uint8"), call.layers, lambda *x: keras.tree.flatten(fn(*x)))
     flat.is_array = False
     items = [kinds.unknown(spec, [flat], itemgetter(at), 0) for at, spec in enumerate(call.specs)]
     return keras.tree.pack_sequence_as(call.outputs, items)
@@ -98,12 +101,16 @@ def _scratch(call: Call) -> float:
 
 
 _CELLWISE = (
-    "abs absolute celu clip cos divide elu equal exp exponential gelu greater greater_equal hard_shrink hard_sigmoid "
-    "hard_silu hard_tanh leaky_relu less less_equal linear log log1p log_sigmoid mish negative not_equal power "
-    "reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin soft_shrink softplus softsign sparse_plus sqrt "
-    "square squareplus tanh tanh_shrink true_divide where"
+    "abs absolute celu clip cos divide elu equal erf exp exponential gelu greater greater_equal hard_shrink "
+    "hard_sigmoid hard_silu hard_tanh leaky_relu less less_equal linear log log1p log_sigmoid mish negative "
+    "not_equal power reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin soft_shrink softplus "
+    "softsign sparse_plus sqrt square squareplus tanh tanh_shrink true_divide where"
 )
 _OVER_CHANNELS = ("softmax", "log_softmax", "sparsemax")
+
+
+def _class_name(function: str) -> str:
+    return "".join(map(str.capitalize, function.split("_")))
 
 
 def _across(call: Call, axes: Collection[int], fn: Any = None, cost: float = 0) -> Layer | None:
@@ -115,10 +122,11 @@ def _across(call: Call, axes: Collection[int], fn: Any = None, cost: float = 0) 
 def _activated(call: Call, layer: Layer | None) -> Layer | None:
     """A layer followed by its activation. One that is not Keras's own may look at any cells."""
     activation = call.op.activation
+    is_own_layer = type(activation) in (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.ELU)
     name = getattr(activation, "__name__", "") if getattr(activation, "__module__", "").startswith("keras.") else ""
     if layer is None or activation is None or name == "linear":
         return layer
-    if name in (*_CELLWISE.split(), *_OVER_CHANNELS):
+    if is_own_layer or name in (*_CELLWISE.split(), *_OVER_CHANNELS):
         return kinds.cellwise(call.spec, [layer], activation, [-1] * (name in _OVER_CHANNELS), scratch=1)
     return kinds.unknown(call.spec._replace(name=f"the activation of {call.name}"), [layer], activation)
 
@@ -133,12 +141,17 @@ def _cast(call: Call) -> Layer | None:
     return kinds.cellwise(call.spec, [call.x], partial(keras.ops.cast, dtype=call.spec.dtype))
 
 
-@_rule("Identity Dropout SpatialDropout#D GaussianNoise GaussianDropout AlphaDropout ActivityRegularization")
+@_rule(
+    "Identity Dropout SpatialDropout#D GaussianNoise GaussianDropout AlphaDropout ActivityRegularization RandomFlip "
+    "RandomRotation RandomZoom RandomTranslation RandomContrast RandomBrightness"
+)
 def _unchanged(call: Call) -> Layer | None:
     return call.x if call.x.dtype == call.spec.dtype else _cast(call)
 
 
-@_rule("ReLU LeakyReLU ELU Add Subtract Multiply Average Maximum Minimum " + _CELLWISE.title().replace("_", ""))
+@_rule(
+    "ReLU LeakyReLU ELU Add Subtract Multiply Average Maximum Minimum " + " ".join(map(_class_name, _CELLWISE.split()))
+)
 def _cellwise(call: Call) -> Layer | None:
     """A merging layer gives an input of lower rank new axes after the batch. An operation broadcasts as NumPy does."""
     layers, rank, is_layer = [], len(call.spec.shape), isinstance(call.op, keras.Layer)
@@ -271,7 +284,8 @@ def _resizing(call: Call) -> Layer | None:
 
     reaches = {}
     for axis, length in call.space.items():
-        new = call.spec.shape[axis]
+        if max(length, new := call.spec.shape[axis]) > LONGEST_RESAMPLED:
+            return None
         reaches[axis] = Resampled(length, new, radius * max(1, length / new), partial(resize, new))
     return kinds.resampled(call.spec, call.x, reaches, call.reader)
 
@@ -312,13 +326,40 @@ def _permute(call: Call) -> Layer | None:
 
 @_rule("GetItem")
 def _index(call: Call) -> Layer | None:
+    """Integers and new axes change only the shape of what the slices give."""
     key, shape = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],), call.x.shape
+    key = tuple(slice(own, own + 1 or None) if type(own) is int else own for own in key if own is not None)
     if len(call.layers) > 1 or not all(own is ... or (isinstance(own, slice) and (own.step or 1) > 0) for own in key):
         return None
-    at = key.index(...) if ... in key else len(key)
-    axes = [*range(at), *range(len(shape) - len(key[at + 1 :]), len(shape))]
-    cells = {axis: range(shape[axis])[own] for axis, own in zip(axes, key[:at] + key[at + 1 :], strict=True)}
-    return kinds.sliced(call.spec, call.x, cells)
+    return kinds.reshaped(call.spec, _part(call, dict(enumerate(cells_of(key, shape)))), call.reader)
+
+
+def _part(call: Call, cells: dict[int, Any]) -> Layer:
+    shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(call.x.shape))
+    return kinds.sliced(Spec(call.name, shape, call.x.dtype), call.x, cells)
+
+
+@_rule("Split")
+def _split(call: Call) -> list[Layer]:
+    axis = call.op.axis % len(call.x.shape)
+    edges = itertools.accumulate((spec.shape[axis] for spec in call.specs), initial=0)
+    return [_part(call, {axis: range(*pair)}) for pair in itertools.pairwise(edges)]
+
+
+@_rule("Stack")
+def _stack(call: Call) -> Layer | None:
+    if len(keras.tree.flatten(call.args)) != len(call.layers):
+        return None
+    shape = tuple(1 if at == call.op.axis % len(call.spec.shape) else n for at, n in enumerate(call.spec.shape))
+    parts = [kinds.reshaped(x.spec._replace(shape=shape), x, call.reader) for x in call.layers]
+    return kinds.cellwise(call.spec, parts, lambda *values: keras.ops.concatenate(values, call.op.axis), [call.op.axis])
+
+
+@_rule("DepthToSpace SpaceToDepth")
+def _pixel_shuffle(call: Call) -> Layer | None:
+    factor = {"up" if type(call.op).__name__ == "DepthToSpace" else "down": call.op.block_size}
+    reaches = {axis: Aligned(length, **factor) for axis, length in call.space.items()}
+    return kinds.aligned(call.spec, [call.x], reaches, call.fn, call.channels, scratch=1)
 
 
 @_rule("GlobalAveragePooling#D GlobalMaxPooling#D")

@@ -1,24 +1,30 @@
-"""Getting a torch model's graph from `torch.export`, without changing the model or making any large tensor."""
+"""Getting a torch model's graph from `torch.export`, without making any large tensor."""
 
 import contextlib
 import logging
-import math
 import threading
-import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 
 from fe_slicing import nest
+from fe_slicing.backend._reachable import reachable
 from fe_slicing.errors import SlicingError
 from fe_slicing.layers._graph import Layer, WrongShape
+from fe_slicing.layers._torch._rewriting import simplified
+from fe_slicing.layers._torch._stand_in import TO_SLICERS
 
-_exporting = threading.Lock()  # torch.export patches torch while it runs.
-_TO_SLICERS = "Cut the input with a slicer instead, as in sliced(model, SlidingSlicer(...)), which runs any function."
+exporting = threading.Lock()  # torch.export patches torch while it runs.
+_EXPORTS_WARNINGS = (
+    "The tensor attributes? .* assigned during export",
+    "Unable to find the path of the module",
+    "`isinstance.treespec, LeafSpec.` is deprecated",
+)
 
 
 class Exported(NamedTuple):
@@ -30,43 +36,15 @@ class Exported(NamedTuple):
     leaves: list[Any]
 
 
-def stand_in(fn: Any, device: Any) -> Any:
-    """A module, or a method of one, with new module objects around the same weights.
+class _DataIsDetach(TorchFunctionMode):
+    """Export takes `x.data` for a constant that has no values. `x.detach()` is the same, and it can follow that."""
 
-    Export puts fake weights in a module while it runs, and `forward` may set attributes. Neither must reach the user's
-    model, which another thread may be calling. Weights that are not on `device` are copied there.
-    """
-    if isinstance(fn, types.MethodType) and isinstance(fn.__self__, torch.nn.Module):
-        return types.MethodType(fn.__func__, _copied(fn.__self__, device, {}))
-    return _copied(fn, device, {}) if isinstance(fn, torch.nn.Module) else fn
-
-
-def _copied(module: Any, device: Any, copies: dict[Any, Any]) -> Any:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise SlicingError(
-            f"TorchScript cannot be exported. Pass the module from before it was scripted. {_TO_SLICERS}"
-        )
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _copied(module.module, device, copies)
-    if "_orig_mod" in module._modules:  # torch.compile's wrapper.
-        return _copied(module._orig_mod, device, copies)
-    if module not in copies:
-        new = copies[module] = object.__new__(type(module))
-        vars(new).update(vars(module), _compiled_call_impl=None)
-        vars(new)["_modules"] = {
-            name: own if own is None else _copied(own, device, copies) for name, own in module._modules.items()
-        }
-        for kind in ("_parameters", "_buffers"):
-            vars(new)[kind] = {name: _on(own, device) for name, own in vars(module)[kind].items()}
-    return copies[module]
-
-
-def _on(weight: Any, device: Any) -> Any:
-    if torch.nn.parameter.is_lazy(weight):
-        raise SlicingError("the model has lazy layers with no weights yet. Call it once on a small input first.")
-    if weight is None or device is None or (moved := weight.to(device)) is weight:
-        return weight
-    return torch.nn.Parameter(moved, requires_grad=False) if isinstance(weight, torch.nn.Parameter) else moved
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is not torch.Tensor.data:
+            return func(*args, **(kwargs or {}))
+        if func.__name__ != "__get__":
+            raise SlicingError(f"the model assigns to a tensor's `data`, which export cannot follow. {TO_SLICERS}")
+        return args[0].detach()
 
 
 class _Flat(torch.nn.Module):
@@ -77,30 +55,30 @@ class _Flat(torch.nn.Module):
         self.model, self._call, self._note = getattr(fn, "__self__", fn), call, note
 
     def forward(self, *tensors: Any) -> list[Any]:
-        self._note(output := self._call(tensors))
+        with _DataIsDetach():
+            self._note(output := self._call(tensors))
         return [leaf for leaf in nest.leaves(output) if isinstance(leaf, torch.Tensor)]
 
 
 def export(fn: Any, call: Callable[[Sequence[Any]], Any], inputs: Sequence[Layer], device: Any) -> Exported:
-    """`call` runs `fn` on a tensor for each of the inputs."""
+    """`call` runs `fn` on a tensor for each of the inputs. Hold the lock `exporting` meanwhile."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes = tuple(torch.empty(own.shape, dtype=getattr(torch, own.dtype), device=device) for own in inputs)
     outputs: list[Any] = []
-    with _exporting, _quietly():
+    with _quietly():
         try:
             program = torch.export.export(_Flat(fn, call, outputs.append), fakes, strict=False)
-            if _writes_through_a_view(program):
-                program = _without_writes(program)
+            refuse_fakes(program.constants)
+            program = simplified(program)
         except SlicingError:
             raise
         except GuardOnDataDependentSymNode as error:
             raise SlicingError(
-                f"the model branches on its input's values, so it has no one graph. {_TO_SLICERS}"
+                f"the model branches on its input's values, so it has no one graph. {TO_SLICERS}"
             ) from error
         except Exception as error:
-            raise WrongShape(
-                f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}."
-            ) from error
+            first_line = str(error).strip().partition("\n")[0].rstrip(".")
+            raise WrongShape(f"{type(error).__name__}: {first_line}.") from error
     nodes, signature = list(program.graph.nodes), program.graph_signature
     weights, layers = {**program.state_dict, **program.constants}, iter(inputs)
     values = (next(layers) if own.target is None else weights[own.target] for own in signature.input_specs)
@@ -109,7 +87,21 @@ def export(fn: Any, call: Callable[[Sequence[Any]], Any], inputs: Sequence[Layer
     _refuse_what_cannot_be_planned(nodes, known, signature)
     made = (node for node, own in zip(nodes[-1].args[0], signature.output_specs, strict=True) if own.target is None)
     leaves = [next(made) if isinstance(leaf, torch.Tensor) else leaf for leaf in nest.leaves(outputs[-1])]
+    for leaf in (leaf for leaf in leaves if not isinstance(leaf, torch.fx.Node)):
+        if reachable(leaf, lambda item: isinstance(item, torch.Tensor)):
+            raise SlicingError(
+                f"the model returns a {type(leaf).__name__}, which has tensors inside it. Pass a function that returns "
+                "the tensors themselves, such as lambda x: vae.encode(x).latent_dist.mean."
+            )
     return Exported([node for node in nodes if node.op == "call_function"], known, nest.Structure(outputs[-1]), leaves)
+
+
+def refuse_fakes(values: Any) -> None:
+    if any(isinstance(leaf, FakeTensor) for leaf in nest.leaves(values)):
+        raise SlicingError(
+            "the model keeps a tensor between calls, outside its modules' attributes, and the one from export has no "
+            f"values. Clear that cache, and keep it in the module or not at all. {TO_SLICERS}"
+        )
 
 
 @contextlib.contextmanager
@@ -119,67 +111,26 @@ def _quietly() -> Iterator[None]:
     logger.addFilter(silent := lambda record: False)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
-            warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.` is deprecated")
+            for start in _EXPORTS_WARNINGS:
+                warnings.filterwarnings("ignore", start)
             yield
     finally:
         logger.removeFilter(silent)
-
-
-def is_in_place(node: Any) -> bool:
-    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-
-
-def _is_idle_dropout(node: Any) -> bool:
-    return "dropout" in str(node.target) and len(node.args) == 3 and not (node.args[1] and node.args[2])
-
-
-def _writes_through_a_view(program: Any) -> bool:
-    """Whether an operation in place changes what an earlier node holds, and that node is read afterwards.
-
-    Other operations in place, such as ReLU(inplace=True), can simply be taken for their plain forms.
-    """
-    places = {node: at for at, node in enumerate(program.graph.nodes)}
-    shared: dict[int, int | None] = {}
-    last_read: dict[int | None, float] = {}
-
-    def memory_of(node: Any) -> int | None:
-        if not isinstance(value := node.meta.get("val"), torch.Tensor):
-            return None
-        return shared.get(own := value.untyped_storage()._cdata, own)
-
-    for node, at in places.items():
-        if _is_idle_dropout(node):  # It gives back its own input, where export supposes a copy.
-            shared[node.meta["val"].untyped_storage()._cdata] = memory_of(node.args[0])
-        if is_in_place(node):
-            written = node.kwargs.get("out", node.args[0])
-            if not isinstance(written, torch.fx.Node) or last_read.get(memory_of(written), 0) > at:
-                return True
-        reads = [math.inf] if node.op == "placeholder" else map(places.__getitem__, node.users)
-        last_read[memory_of(node)] = max([last_read.get(memory_of(node), 0), *reads])
-    return False
-
-
-def _without_writes(program: Any) -> Any:
-    for node in filter(_is_idle_dropout, program.graph.nodes):
-        node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
-    program.graph_module.recompile()
-    return program.run_decompositions({})
 
 
 def _refuse_what_cannot_be_planned(nodes: Sequence[Any], known: dict[Any, Any], signature: Any) -> None:
     for name in {**signature.buffers_to_mutate, **getattr(signature, "parameters_to_mutate", {})}.values():
         raise SlicingError(
             f"the model changes {name.removeprefix('model.')} as it runs, which inference must not. Call model.eval() "
-            f"first. {_TO_SLICERS}"
+            f"first. {TO_SLICERS}"
         )
     for node in nodes:
         values = [value for value in nest.leaves(node.meta.get("val")) if value is not None]
         lengths = (length for value in values for length in getattr(value, "shape", [value]))
         if any(isinstance(length, torch.SymInt | torch.SymFloat | torch.SymBool) for length in lengths):
-            raise SlicingError(f"{name_of(node)} makes a number or a shape from the input's values. {_TO_SLICERS}")
+            raise SlicingError(f"{name_of(node)} makes a number or a shape from the input's values. {TO_SLICERS}")
         if "as_strided" in str(node.target):
-            raise SlicingError(f"{name_of(node)} depends on how its input lies in memory. {_TO_SLICERS}")
+            raise SlicingError(f"{name_of(node)} depends on how its input lies in memory. {TO_SLICERS}")
 
 
 def name_of(node: Any) -> str:

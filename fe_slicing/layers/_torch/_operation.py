@@ -8,7 +8,8 @@ import torch
 from fe_slicing.backend._base import Tensor
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._graph import Layer, Reader, Spec
-from fe_slicing.layers._torch._export import is_in_place, name_of
+from fe_slicing.layers._torch._export import name_of
+from fe_slicing.layers._torch._rewriting import is_in_place
 
 _MAY_RETURN_ITS_INPUT = ("conj", "positive", "real", "resolve")
 

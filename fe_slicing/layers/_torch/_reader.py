@@ -1,7 +1,8 @@
 """Turning a torch model into layers."""
 
 import operator
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fe_slicing import nest
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place
+from fe_slicing.backend._reachable import reachable
 from fe_slicing.backend._torch._arrays import BACKEND
 from fe_slicing.engine._function import apply
 from fe_slicing.layers import _kinds as kinds
@@ -18,10 +20,13 @@ from fe_slicing.layers._graph import Layer, Reader, Spec
 from fe_slicing.layers._inputs import Arguments
 from fe_slicing.layers._torch import _convolving as convolving
 from fe_slicing.layers._torch import _table as table
-from fe_slicing.layers._torch._export import export, is_in_place, name_of, stand_in
+from fe_slicing.layers._torch._export import export, exporting, name_of, refuse_fakes
 from fe_slicing.layers._torch._operation import Operation, as_layer, plain_form
+from fe_slicing.layers._torch._rewriting import written_by
+from fe_slicing.layers._torch._stand_in import keeping_attributes, stand_in
 
 _SMALL_CONSTANT = 1 << 20  # In bytes. A larger one, such as a grid of positions, counts against the budget.
+_FILLS = ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full")
 _SPLITS = ("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
 
 
@@ -36,40 +41,47 @@ class TorchReader(Reader):
             found = Place(device=first.device)
         self.place = Place(BACKEND, BACKEND.resolved_device(found.device or "cpu"), found.floats)
         self._model, self._arguments = stand_in(model, device and self.place.device), arguments
+        self._modules = reachable(self._model, lambda item: isinstance(item, torch.nn.Module))
         self._parts = [part for module in modules for part in module.modules()]
 
     def call(self, tensors: Sequence[Tensor]) -> Any:
+        refuse_fakes(output := self._call(tensors))
+        return output
+
+    def _call(self, tensors: Sequence[Tensor]) -> Any:
         return apply(self._model, self._arguments.with_arrays(tensors))
 
     def can_call(self, inputs: Sequence[Layer]) -> bool:
-        return True
+        """torch's own attention layer may hold a score for every pair of cells, which its graph does not show."""
+        return not any(isinstance(part, torch.nn.MultiheadAttention) for part in self._parts)
 
     def read(self, inputs: Sequence[Layer]) -> tuple[nest.Structure, list[Any]]:
-        with TrainingMode(self._model, gradients=False, workers=1).watching():
-            nodes, known, structure, leaves = export(self._model, self.call, inputs, self.place.device)
+        training = TrainingMode(self._model, gradients=False, workers=1, can_train=False)
+        with exporting, training.watching(), keeping_attributes(self._modules):
+            nodes, known, structure, leaves = export(self._model, self._call, inputs, self.place.device)
         for node in nodes:
             if node.users and node not in known:
-                self._add(node, known)
+                known.update(self._made_by(node, ChainMap(_mere_examples(node, known), known)))
         return structure, [as_layer(known[leaf]) if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]
 
-    def _add(self, node: Any, known: dict[Any, Any]) -> None:
-        """Find what a node stands for: a constant, or a layer."""
+    def _made_by(self, node: Any, known: Mapping[Any, Any]) -> dict[Any, Any]:
+        """What a node stands for, a constant or a layer; or what the nodes that pick its outputs stand for."""
         value, given = node.meta["val"], [known[own] for own in node.all_input_nodes]
-        size = sum(leaf.numel() * leaf.itemsize for leaf in nest.leaves(value) if isinstance(leaf, torch.Tensor))
+        size = _bytes_in(value)
         if not any(isinstance(own, Layer) for own in given):
-            weights = (leaf.nbytes for leaf in nest.leaves(given) if isinstance(leaf, torch.Tensor))
-            if size <= max(_SMALL_CONSTANT, sum(weights)):
-                known[node] = _evaluated(node, known)
-                return
+            if _name(node) in _FILLS and size > _SMALL_CONSTANT:
+                cell = _evaluated(node, known, size=[1])
+                return {node: kinds.broadcast(_spec(node), kinds.constant(cell), torch.Tensor.expand)}
+            if size <= max(_SMALL_CONSTANT, _bytes_in(given)) or _name(node).startswith("expand"):
+                return {node: _evaluated(node, known)}
         if plain_form(node) is not None:
             items = [None] if isinstance(value, torch.Tensor) else [own for own in node.users if own.users]
             made = {item or node: self._of_known_kind(node, known, item) for item in items}
             if all(made.values()):
-                known.update(made)
-                return
-        known[node] = _whole(node, known, size)
+                return made
+        return {node: _whole(node, known)}
 
-    def _of_known_kind(self, node: Any, known: dict[Any, Any], item: Any) -> Layer | None:
+    def _of_known_kind(self, node: Any, known: Mapping[Any, Any], item: Any) -> Layer | None:
         if item is not None and item.target is not operator.getitem:
             return None
         op = Operation(node, known, self, item)
@@ -109,14 +121,40 @@ class TorchReader(Reader):
         torch.from_numpy(target).copy_(x)
 
 
-def _evaluated(node: Any, values: dict[Any, Any]) -> Any:
-    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    if is_in_place(node):
-        args = (args[0].clone(), *args[1:])
+def _name(node: Any) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _spec(node: Any) -> Spec:
+    return Spec(name_of(node), tuple(node.meta["val"].shape), BACKEND.dtype(node.meta["val"]))
+
+
+def _bytes_in(value: Any) -> int:
+    return sum(leaf.numel() * leaf.itemsize for leaf in nest.leaves(value) if isinstance(leaf, torch.Tensor))
+
+
+def _mere_examples(node: Any, known: Mapping[Any, Any]) -> dict[Any, Tensor]:
+    """A constant in the place of a layer that only lends its shape or dtype, as x does in `weights.type_as(x)`."""
+    if _name(node).startswith("new_"):
+        example = node.args[0]
+    elif _name(node).endswith("_as") and not isinstance(known[node.args[0]], Layer):
+        example = node.args[1]
+    else:
+        return {}
+    like = example.meta["val"]
+    return {example: torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)}
+
+
+def _evaluated(node: Any, values: Mapping[Any, Any], **changed: Any) -> Any:
+    """The node's result. An operation in place works on a copy."""
+    copies = {own: values[own].clone() for own in written_by(node)}
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda own: copies.get(own, values[own]))
+    if changed:
+        args = [changed.get(own.name, arg) for own, arg in zip(node.target._schema.arguments, args, strict=False)]
     return node.target(*args, **kwargs)
 
 
-def _whole(node: Any, known: dict[Any, Any], size: int) -> Layer:
+def _whole(node: Any, known: Mapping[Any, Any]) -> Layer:
     """Any operation at all, as a layer that runs whole."""
     nodes = [own for own in node.all_input_nodes if isinstance(known[own], Layer)]
     constants = {own: known[own] for own in node.all_input_nodes if own not in nodes}
@@ -125,10 +163,11 @@ def _whole(node: Any, known: dict[Any, Any], size: int) -> Layer:
         plain = (own.contiguous() if isinstance(own, torch.Tensor) else own for own in values)
         return _evaluated(node, {**constants, **dict(zip(nodes, plain, strict=True))})
 
-    if is_array := isinstance(value := node.meta["val"], torch.Tensor):
-        spec = Spec(name_of(node), tuple(value.shape), BACKEND.dtype(value))
-    else:
-        spec = Spec(name_of(node), (size,), "uint8")
-    layer = kinds.unknown(spec, [known[own] for own in nodes], fn)
+    size, is_array = _bytes_in(node.meta["val"]), isinstance(node.meta["val"], torch.Tensor)
+    spec = _spec(node) if is_array else Spec(name_of(node), (size,), "uint8")
+    # A block, such as one under autocast, holds a few of its own arrays at a time.
+    blocks = (own.graph for own in constants.values() if isinstance(own, torch.fx.GraphModule))
+    inside = max((_bytes_in(own.meta.get("val")) for graph in blocks for own in graph.nodes), default=0)
+    layer = kinds.unknown(spec, [known[own] for own in nodes], fn, 1 + 3 * inside / max(1, size))
     layer.is_array = is_array
     return layer

@@ -11,8 +11,8 @@ import torch
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.layers import _kinds as kinds
-from fe_slicing.layers._graph import Layer
-from fe_slicing.layers._reach import Aligned, Resampled, Window
+from fe_slicing.layers._graph import Layer, Operand
+from fe_slicing.layers._reach import LONGEST_RESAMPLED, SAME, Aligned, Resampled, Window
 from fe_slicing.layers._torch import _convolving as convolving
 from fe_slicing.layers._torch._operation import Operation
 
@@ -114,6 +114,42 @@ def _pick(op: Operation) -> Layer | None:
     """As in x[:, [2, 1, 0]]."""
     axes = [axis for axis, own in enumerate(op["indices"]) if own is not None]
     return _across(op, axes) if len(axes) == 1 and len(op.layers[1].shape) == 1 else None
+
+
+@_rule("index_put")
+def _put_where(op: Operation) -> Layer | None:
+    """As in x[x < 0] = 0."""
+    if op.x is None or len(op["indices"]) != 1 or len(op.layers) != 3 or op["accumulate"]:
+        return None
+    _, mask, value = op.layers
+    is_plain = (mask.dtype, mask.shape, value.shape) == ("bool", op.x.shape, ())
+    return kinds.cellwise(op.spec, op.layers, op.fn, is_fresh=True) if is_plain else None
+
+
+@_rule("slice_scatter select_scatter")
+def _put_part(op: Operation) -> Layer | None:
+    """As in x[:, :2] = y."""
+    axis, new = op["dim"] % len(op.spec.shape), op.layer("src")
+    layer = kinds.cellwise(op.spec, op.layers, op.fn, [axis], is_fresh=True)
+    if op.name == "select_scatter":
+        links = {at: (at + (at >= axis), SAME) for at in range(len(new.shape))}
+        layer.operands = [layer.operands[0], Operand(op.layers[1], links)]
+    return layer
+
+
+@_rule("einsum")
+def _einsum(op: Operation) -> Layer | None:
+    """An axis can be cut if its letter is in the output, and at most once in each operand."""
+    given, arrow, result = op["equation"].replace(" ", "").partition("->")
+    if not arrow or "." in given or any(len(set(term)) < len(term) for term in given.split(",")):
+        return None
+    operands, summed = [], {}
+    for x, term in zip(op.layers, given.split(","), strict=True):
+        outs = {at: result.index(letter) for at, letter in enumerate(term) if letter in result}
+        operands.append(Operand(x, {at: (out, SAME) for at, out in outs.items() if x.shape[at] == op.spec.shape[out]}))
+        summed.update({letter: length for letter, length in zip(term, x.shape, strict=True) if letter not in result})
+    free = range(len(result))
+    return Layer(*op.spec, operands, lambda values, _: op.fn(*values), free, cost=math.prod(summed.values()), scratch=2)
 
 
 @_rule("repeat")
@@ -235,7 +271,7 @@ def _convolution(op: Operation) -> Layer | None:
 def _transposed(op: Operation, sizes: list[int], strides: list[int], lost: list[int], dilations: list[int]) -> Layer:
     weight, space, added = op.like("weight"), op.space(len(sizes)), op.each("output_padding", len(sizes))
     rows = zip(space.items(), sizes, strides, lost, added, strict=True)
-    reaches = {axis: kinds.transposing(length, size, n, p, 2 * p - more) for (axis, length), size, n, p, more in rows}
+    reaches = {axis: kinds.transposing(length, *others) for (axis, length), *others in rows}
     taps = math.prod(weight.shape[2:]) / math.prod(strides)
     is_plain = len(sizes) > 1 and op["groups"] == 1 and all(map(operator.le, added, lost))
     with_onednn = is_plain and convolving.uses_onednn(op.value, weight)
@@ -288,7 +324,7 @@ def _resize(op: Operation) -> Layer | None:
         return kinds.aligned(op.spec, [x], reaches, resize, None, cost=8 * radius, scratch=1, is_fresh=True)
 
     def alone(axis: int, combs: Any) -> Any:
-        sizes = [op.spec.shape[at] if at == axis else 2 for at in space]
+        sizes = [op.spec.shape[at] if at == axis else combs.shape[2 + n] for n, at in enumerate(space)]
         own = op["scale_factors"] and [factor if at == axis else 1.0 for at, factor in zip(space, factors, strict=True)]
         return op.fn_with(output_size=None if own else sizes, scale_factors=own)(combs)
 
@@ -296,7 +332,7 @@ def _resize(op: Operation) -> Layer | None:
 
 
 def _measured(op: Operation, space: dict[int, int], alone: Any, radius_for: Callable[[float], float]) -> Layer | None:
-    """Resizing, by the weights that `alone(axis, x)` shows when it resizes one axis and leaves the others at 2."""
+    """Resizing, by the weights that `alone(axis, x)` shows when it resizes just one axis."""
     x: Any = op.x
     dtype = torch.float64 if x.dtype == "float64" else torch.float32
 
@@ -304,12 +340,17 @@ def _measured(op: Operation, space: dict[int, int], alone: Any, radius_for: Call
         rank = len(space)
         values = torch.from_numpy(combs).to(dtype).reshape(1, *combs.shape, *[1] * (rank - 1))
         place = 2 + list(space).index(axis)
-        values = values.expand(-1, -1, -1, *[2] * (rank - 1)).movedim(2, place).contiguous()
+        # torch has another kernel, which rounds otherwise, for a picture whose two lengths add up to at most 128.
+        others = (op.spec.shape[at] for at in space if at != axis)
+        across = [min(length, max(2, 129 - op.spec.shape[axis])) if rank == 2 else 2 for length in others]
+        values = values.expand(-1, -1, -1, *across).movedim(2, place).contiguous()
         return alone(axis, values).movedim(place, 2)[(0, slice(None), slice(None), *[0] * (rank - 1))].numpy()
 
     reaches = {}
     for axis, length in space.items():
-        if (step := length / op.spec.shape[axis]) > _MOST_SHRINKING:
+        if (step := length / op.spec.shape[axis]) > _MOST_SHRINKING or max(
+            length, op.spec.shape[axis]
+        ) > LONGEST_RESAMPLED:
             return None
         reaches[axis] = Resampled(length, op.spec.shape[axis], radius_for(step), partial(resize, axis))
     return kinds.resampled(op.spec, x, reaches, op.reader)
@@ -326,7 +367,9 @@ def _adaptive_pooling(op: Operation) -> Layer | None:
         return kinds.reduced(op.spec, op.x, axes, reduce, "mean" if is_mean else "max") if axes else op.x
 
     def alone(axis: int, combs: Any) -> Any:
-        return op.fn_with(output_size=[op.spec.shape[at] if at == axis else 2 for at in space])(combs)
+        return op.fn_with(
+            output_size=[op.spec.shape[at] if at == axis else combs.shape[2 + n] for n, at in enumerate(space)]
+        )(combs)
 
     return _measured(op, space, alone, lambda step: step / 2 + 1) if is_mean else None
 

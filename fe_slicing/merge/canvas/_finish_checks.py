@@ -73,7 +73,8 @@ class CellByCellCheck:
     """Refuses a `finish` under which a cell's result depends on the cells around it.
 
     It keeps some real cells with their results, and runs `finish` on them again with other neighbours: alone, among
-    copies of themselves, and shuffled. A blank region proves nothing, so it goes on until the results have varied.
+    copies of themselves, shuffled, and beside far larger and smaller values. A blank region proves nothing, so it goes
+    on until the results have varied.
     """
 
     def __init__(self, cells: Cells) -> None:
@@ -130,10 +131,15 @@ class CellByCellCheck:
         layouts = [np.full([1] * len(box), at) for at in range(min(len(cells), _CELLS_ALONE))]
         layouts += [np.full(box, 0), np.full(box, 1)]
         wrong: set[int] = set()
+        # A threshold that follows the maximum or the mean may keep clear of the real cells. Outliers move it past them.
+        with_outliers = np.concatenate([cells, _outliers(cells)])
+        every_other = np.arange(shuffled.size).reshape(box) % 2
+        layouts += [np.where(every_other, at, shuffled) for at in range(len(cells), len(with_outliers))]
         for layout in [*layouts, shuffled]:
-            if (got := self._cells.finished(cells[layout], self._dtype)) is None:
+            if (got := self._cells.finished(with_outliers[layout], self._dtype)) is None:
                 continue
-            got, layout = got.reshape(layout.size, -1), layout.ravel()
+            is_real = layout.ravel() < len(cells)
+            got, layout = got.reshape(layout.size, -1)[is_real], layout.ravel()[is_real]
             expected = results.reshape(len(results), -1)
             if got.shape[1] != expected.shape[1]:
                 return True
@@ -147,6 +153,14 @@ class CellByCellCheck:
     def _is_random(self, region: np.ndarray) -> bool:
         first, *others = (self._cells.finished(region, self._dtype) for _ in range(8))
         return any(disagree(first, other) for other in others)
+
+
+def _outliers(cells: np.ndarray) -> np.ndarray:
+    """For floats, one cell far above all these and one far below."""
+    if cells.dtype.kind != "f":
+        return cells[:0]
+    size = min(8 * float(np.abs(cells).max(where=np.isfinite(cells), initial=0)), float(np.finfo(cells.dtype).max))
+    return np.stack([np.full_like(cells[0], value) for value in (size, -size)])
 
 
 def _spread(indices: np.ndarray) -> list[int]:
