@@ -17,6 +17,7 @@ from fe_slicing.layers._tracks import Track, Tracks
 
 _CHEAP_TO_REPEAT = 64  # In multiplications for each value. Writing a value and reading it back takes longer.
 _MOST_REPEAT = 1.5  # Columns that repeat more work than this are slower than two passes with a file between them.
+_SLOW = 2  # A layout's time, as a multiple of the least possible.
 _STATISTICS_BYTES = 32  # For each value of a reduction: its totals, and their temporaries.
 
 
@@ -209,7 +210,13 @@ class Planner:
             targets = [layer for layer in layers if layer in self._outputs] or layers[-1:]
             sweep = Pass(layers, targets, self._tracks.in_order(targets[0]), self._readers)
             most_repeat = _MOST_REPEAT if self._splittable(sweep) else math.inf
-            self._laid_out[key] = sweep, choose(sweep, room - gathering, self._is_on_host, most_repeat)
+            # oneDNN lays a layer's weights out anew at each call. Leave room for that, unless nothing would then fit.
+            constants = (x.nbytes for layer in layers if layer.cost for x, _ in layer.operands if x.value is not None)
+            for weights in (2 * max(constants, default=0), 0):
+                layout = choose(sweep, room - gathering - weights, self._is_on_host, most_repeat)
+                if layout.need <= room - gathering - weights and (not weights or layout.time < _SLOW):
+                    break
+            self._laid_out[key] = sweep, layout._replace(need=layout.need + weights)
         sweep, layout = self._laid_out[key]
         return Step(sweep.targets, sweep.sources, layout.need + gathering, keeps, reductions, sweep, layout)
 
