@@ -69,7 +69,7 @@ def test_a_built_wheel_works_in_a_clean_environment(tmp_path, monkeypatch, compi
         return subprocess.run([python, "-I", "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
 
     first = run(
-        code_of(ROOT / "README.md")[0] + "from fe_slicing import *\nfs.check_slicer(fs.AxisSlicer(0), np.eye(3))"
+        code_of(ROOT / "README.md")[1] + "from fe_slicing import *\nfs.check_slicer(fs.AxisSlicer(0), np.eye(3))"
     )
     assert (first.returncode, first.stderr) == (0, "")
     assert (run("import fe_slicing.kernels._loops").returncode == 0) == (compiles and loops is not None)

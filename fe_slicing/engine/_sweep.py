@@ -40,6 +40,7 @@ class Model:
         halving: Finds the size of groups for "auto", if that is to outlast this sweep.
         check_join: If pieces are joined and no `join` was given, sees each group before its call until it returns True.
         blenders: If this job is the model of another, names the slicers there that go on to mix each output.
+        memory: The sweep's budget in bytes, which limits the room that is kept for the model in the heap.
     """
 
     call: Any
@@ -50,6 +51,7 @@ class Model:
     halving: Halving | None = None
     check_join: Callable[[Group], bool] | None = None
     blenders: Blenders | None = None
+    memory: float = math.inf
 
 
 def sweep_into_memory(job: Job, model: Model, workers: Workers | None = None, progress: bool = False) -> dict[Key, Any]:
@@ -99,7 +101,7 @@ class Sweep:
     def run(self, workers: Workers | None = None, last: float = math.inf) -> None:
         """Go on to the end; or to the piece with the index `last`, from where it can be run further."""
         memo = self._pieces.job.memo
-        with contextlib.closing(Reserve({} if memo is None else memo)) as reserve:
+        with contextlib.closing(Reserve({} if memo is None else memo, self._model.memory)) as reserve:
             call = partial(reserve.watched, self._model.call)
             while self.step(call, workers, last):
                 pass

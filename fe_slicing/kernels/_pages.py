@@ -37,11 +37,13 @@ class Reserve:
 
     Args:
         memo: Remembers, from one sweep to the next, how much room the model needs.
+        memory: The sweep's budget. The room takes at most a quarter of it, as huge pages can make all of it resident.
     """
 
-    def __init__(self, memo: dict[Any, Any]) -> None:
+    def __init__(self, memo: dict[Any, Any], memory: float = math.inf) -> None:
+        self._most_room = min(_MOST_ROOM, memory / 4)
         self._memo, self._calls_left = memo, _CALLS_WATCHED if _glibc else 0
-        self._block = _far_block(memo["room"]) if "room" in memo else None
+        self._block = _far_block(memo["room"]) if memo.get("room", math.inf) <= self._most_room else None
         self._has_faulted = False
 
     def watched(self, call: Callable[[Any], Any], group: Any) -> Any:
@@ -51,7 +53,7 @@ class Reserve:
         self._calls_left, before = self._calls_left - 1, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         outputs, room = call(group), max(_LEAST_ROOM, 2 * self._memo.get("room", 0))
         has_faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before >= _MANY_FAULTS
-        if has_faulted and self._has_faulted and room <= _MOST_ROOM:
+        if has_faulted and self._has_faulted and room <= self._most_room:
             self.close()
             self._block, self._memo["room"], has_faulted = _far_block(room), room, False
         self._has_faulted = has_faulted

@@ -22,7 +22,8 @@ class Executor:
 
     Args:
         inputs: For each input in memory, something that reads a box of it.
-        trimmer: Keeps the heap within the budget.
+        memory: The budget in bytes.
+        trimmer: Keeps the heap within it.
         show: Is told of each part of a step's `work` that is done, for a progress bar.
     """
 
@@ -32,11 +33,12 @@ class Executor:
         tracks: Tracks,
         reader: Reader,
         inputs: Mapping[Layer, Any],
+        memory: int,
         trimmer: Trimmer,
         show: Callable[[float], Any],
     ) -> None:
         self.plan, self._tracks, self._reader, self._inputs = plan, tracks, reader, inputs
-        self._trimmer, self._show = trimmer, show
+        self._memory, self._trimmer, self._show = memory, trimmer, show
         self._kept: dict[Layer, Any] = {}
         # What a whole layer gives may be a view of what it read, so that memory must never be written again.
         self._viewed = {layer for step in plan.steps if step.sweep is None for layer in step.reads}
@@ -106,7 +108,7 @@ class Executor:
             yield layer, layer.box, result
             return
         total = sum(layer.nbytes for layer in step.makes)
-        with contextlib.closing(Reserve(self._room)) as reserve:
+        with contextlib.closing(Reserve(self._room, self._memory)) as reserve:
             for boxes in columns(step.sweep, step.layout.widths, within):
                 bands = step.sweep.bands(boxes, step.layout.rows, self._read, self._reader.backend, self._trimmer.check)
                 while band := reserve.watched(partial(next, bands), None):

@@ -161,7 +161,7 @@ class Job:
     def executor(self, beside: int = 0, show: Any = lambda work: None) -> Executor:
         inputs = {own.layer: own for own in self._inputs}
         self._trimmer.room = _PLANNED * self.memory + beside
-        return Executor(self.plan, self._tracks, self.reader, inputs, self._trimmer, show)
+        return Executor(self.plan, self._tracks, self.reader, inputs, self.memory, self._trimmer, show)
 
     @property
     def home(self) -> Place:

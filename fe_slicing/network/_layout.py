@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fe_slicing.backend._registry import trainer_of
+from fe_slicing.layers._layerwise import Layerwise
 from fe_slicing.network._model_op import ModelOp
 from fe_slicing.network._ops import Op
 
@@ -15,8 +16,10 @@ def channels_first(ops: Sequence[Op], key: str) -> bool | None:
     sources, layout = {key}, None
     for op in reversed(ops):
         is_source = not sources.isdisjoint(op.outputs)
-        if isinstance(op, ModelOp) and (trainer := trainer_of(op.model)):
-            layout = trainer.has_channels_first(op.model)
+        model = op.model if isinstance(op, ModelOp) else None
+        model = model.model if isinstance(model, Layerwise) else model
+        if trainer := trainer_of(model):
+            layout = trainer.has_channels_first(model)
             if is_source:
                 break
         if is_source:

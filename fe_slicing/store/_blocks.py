@@ -117,7 +117,7 @@ class Blocks:
     def learn(self, memory: int) -> None:
         """Make the job's first call, and work out from it what the outputs are and how they can be divided."""
         job, size = self.job, self.function.slices_per_call
-        self.slab_bytes = memory // 4
+        self._memory, self.slab_bytes = memory, memory // 4
         # Read no more than the first call needs. But with `skip` any piece may be first, and a lazy result of an
         # earlier stage must be read in whole rows, or its pieces would run twice.
         first, has_stage = None, self.caller != "lazy" and any(isinstance(x, Computed) for x in nest.leaves(job.data))
@@ -279,7 +279,7 @@ class Blocks:
         owners = {key: owner for key, owner in self.owners.items() if key not in self.unblocked}
         halving = Halving(self._fitted, most=self.most_per_call)
         model = self.model or self.function.model_for(pieces.job)
-        model = replace(model, owners=owners, home=self.home, halving=halving)
+        model = replace(model, owners=owners, home=self.home, halving=halving, memory=self._memory)
         sweep = Sweep(pieces, model, blocks, sink, partial(self._watch, watch))
         if self.first is not None:
             sweep.merge(*self.first)

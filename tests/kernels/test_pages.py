@@ -3,7 +3,11 @@ import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+import fe_slicing as fs
+from fe_slicing.kernels import _pages
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 
@@ -38,3 +42,12 @@ def test_a_call_reuses_the_pages_of_the_one_before_and_malloc_is_then_as_it_was(
     during, after = map(float, subprocess.check_output([sys.executable, "-c", PROGRAM, way], env=clean).split())
     assert during < 0.05
     assert after > 0.9
+
+
+@pytest.mark.parametrize(("memory", "most"), [("120MB", 0), ("600MB", 1 << 27), (None, 1 << 28)])
+def test_the_room_in_the_heap_keeps_to_a_quarter_of_a_budget(memory, most, monkeypatch):
+    rooms = [0]
+    monkeypatch.setattr(_pages, "_MANY_FAULTS", 0)
+    monkeypatch.setattr(_pages, "_far_block", rooms.append)
+    fs.sliced(abs, fs.ConcatSlicer(1), memory=memory)(np.ones(20))
+    assert max(rooms) == most

@@ -296,6 +296,13 @@ def test_an_estimator_trains_on_patches_and_evaluates_it_layer_by_layer():
     close(scores, model.eval()(large["x"]))
 
 
+def test_a_loss_finds_the_classes_where_the_model_inside_has_them():
+    model, batch = small_net(), {"x": randn(1, 1, 6, 6).numpy(), "y": np.arange(36).reshape(1, 6, 6) % 3}
+    loss = fs.CrossEntropy(("scores", "y"), "loss", from_logits=True)
+    networks = (fs.Network([fs.ModelOp(own, "x", "scores"), loss]) for own in (model, fs.layerwise(model)))
+    close(*(network.transform(batch, "eval")["loss"] for network in networks))
+
+
 def test_it_gives_no_gradients():
     head, run = fs.build(lambda: nn.Conv2d(3, 1, 1).double(), "adam"), fs.layerwise(small_net())
     rest = [fs.ModelOp(head, "features", "p"), fs.MeanSquaredError(("p", "x"), "loss"), fs.UpdateOp(head, "loss")]
