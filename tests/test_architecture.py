@@ -22,8 +22,14 @@ FLOORS = [  # Within a floor, a room may import those before it.
 ROOMS = [room for floor in FLOORS for room in floor]
 # The one exception, for which docs/architecture.md gives the reason.
 UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store")}
-# Members of torch, xarray and fsspec that happen to share a name with one of ours.
-FOREIGN = {"backend": {"_buffers", "_value"}, "sources": {"_data", "_join"}, "store": {"_data"}, "wrappers": {"_data"}}
+# Members of torch, Keras, xarray and fsspec that happen to share a name with one of ours.
+FOREIGN = {
+    "layers": {"_buffers", "_functional", "_ops"},
+    "backend": {"_buffers", "_value"},
+    "sources": {"_data", "_join"},
+    "store": {"_data"},
+    "wrappers": {"_data"},
+}
 HOOKS = {"_slice_batch", "_unslice_batch", "_plan", "_merger"}
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "scipy"}
 

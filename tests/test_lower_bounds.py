@@ -61,6 +61,7 @@ def test_the_oldest_versions(tmp_path):
         return done.stdout
 
     pages = {page.name: "\n".join(code_of(page)) for page in PAGES if code_of(page)}
+    pages["README.md"] = code_of(ROOT / "README.md")[1]  # The first example needs torch.
     pages = {name: code for name, code in pages.items() if not re.search("(import|from) (torch|scipy|monai)", code)}
     assert {"README.md", "slicers.md", "storing.md", "plugins.md"} <= pages.keys()
     for code in pages.values():

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import shape_of
+from fe_slicing.errors import SlicingError
 from fe_slicing.kernels._pages import Reserve, Trimmer
 from fe_slicing.layers._bands import Band, Boxes
 from fe_slicing.layers._graph import Box, Layer, Reader, host_bytes, with_cells
@@ -104,6 +106,11 @@ class Executor:
             with _naming(layer):
                 result = layer.run(values, layer.box)  # type: ignore[misc]
             del values
+            if layer.is_array and shape_of(result) != layer.shape:
+                raise SlicingError(
+                    f"layerwise: {layer.name} declares an output of shape {layer.shape}, but gave {shape_of(result)}. "
+                    "Correct its compute_output_shape, or leave it out of the model."
+                )
             self._show(step.work)
             yield layer, layer.box, result
             return

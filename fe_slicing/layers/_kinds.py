@@ -22,6 +22,24 @@ Fn = Callable[..., Tensor]
 Widths = list[tuple[int, int]]
 
 
+class Rules(dict[str, Callable[..., Any]]):
+    """A reader's table: for an operation's name, a function that makes its layer, or gives None if it cannot."""
+
+    def for_names(self, names: str) -> Callable[[Fn], Fn]:
+        """A decorator. A name with "#" stands for three, with 1, 2 and 3."""
+
+        def register(rule: Fn) -> Fn:
+            self.update({name.replace("#", rank): rule for name in names.split() for rank in "123"})
+            return rule
+
+        return register
+
+
+def extents(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    """How many cells a dilated kernel spans on each axis."""
+    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+
+
 def constant(value: Tensor) -> Layer:
     return Layer("a constant", shape_of(value), dtype_of(value), value=value)
 

@@ -50,7 +50,7 @@ class _Rows:
         self.steps = {layer: step for step in job.plan.last_steps for layer in step.makes}
         self._executor: Executor | None = None
         self._sweep: Iterator[Band] = iter(())
-        self._left: dict[Layer, Box] = {}  # The cells that the sweep has kept or has yet to make.
+        self._covered: dict[Layer, Box] = {}  # The cells that the sweep has kept or has yet to make.
         self._recent: deque[tuple[Layer, Box, np.ndarray]] = deque()
         self._recent_bytes = 0
 
@@ -65,7 +65,7 @@ class _Rows:
                     for has, values in self._bands(step, layer, part[layer]):
                         _copy(values, output.box_in(output.shape, has), into, cells)
             except BaseException:
-                self._left = {}
+                self._covered = {}
                 raise
 
     def _prepare(self) -> None:
@@ -88,7 +88,7 @@ class _Rows:
                 yield has, values
 
     def _reaches(self, step: Step, layer: Layer, box: Box) -> bool:
-        if layer not in self._left or overlap(left := self._left[layer], box) != box:
+        if layer not in self._covered or overlap(left := self._covered[layer], box) != box:
             return False
         if step.sweep is None:
             return True
@@ -98,7 +98,7 @@ class _Rows:
 
     def _start(self, step: Step, layer: Layer, box: Box) -> None:
         """Sweep from this box to the end. If it spans the cross-section, the other outputs come along."""
-        self._sweep, self._left, self._recent_bytes = iter(()), {layer: box}, 0
+        self._sweep, self._covered, self._recent_bytes = iter(()), {layer: box}, 0
         self._recent.clear()
         if step.sweep is not None:
             start, axes = box[step.sweep.axis[layer]].start, step.sweep.axis
@@ -106,8 +106,8 @@ class _Rows:
             for own in step.makes if is_across and len(list(columns(step.sweep, step.widths))) == 1 else [layer]:
                 length = own.shape[axes[own]]
                 rows = range(start * length // layer.shape[axes[layer]], length)
-                self._left[own] = with_cells(box if own is layer else own.box, axes[own], rows)
-        self._sweep = self._executor.bands(step, self._left.copy())  # type: ignore[union-attr]
+                self._covered[own] = with_cells(box if own is layer else own.box, axes[own], rows)
+        self._sweep = self._executor.bands(step, self._covered.copy())  # type: ignore[union-attr]
 
     def _next(self) -> tuple[Layer, Box, np.ndarray]:
         layer, has, values = next(self._sweep)
@@ -117,7 +117,7 @@ class _Rows:
         while self._recent_bytes > _RECENT_SHARE * self._job.memory and len(self._recent) > 1:
             own, gone, values = self._recent.popleft()
             axis = self.steps[own].sweep.axis[own]  # type: ignore[union-attr]
-            self._left[own] = with_cells(self._left[own], axis, range(gone[axis].stop, own.shape[axis]))
+            self._covered[own] = with_cells(self._covered[own], axis, range(gone[axis].stop, own.shape[axis]))
             self._recent_bytes -= values.nbytes
         return band
 

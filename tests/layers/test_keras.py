@@ -138,7 +138,7 @@ class Shifted(L.Conv2D):
 
 UNKNOWN = {
     "Shifted": lambda x: Shifted(4, 3, name="odd")(x),
-    "RandomCrop": lambda x: L.RandomCrop(50, 40, name="odd")(x),
+    "RandomInvert": lambda x: L.RandomInvert(name="odd")(x),
     "Lambda": lambda x: L.Lambda(lambda x: x[:, ::-1], name="odd")(x),
     "Conv2D": lambda x: L.Conv2D(4, 1, activation=lambda x: x - ops.mean(x), name="odd")(x),
     "LayerNormalization": lambda x: L.LayerNormalization((1, 2), name="odd")(x),
@@ -152,6 +152,14 @@ def test_any_other_layer_runs_whole_or_is_refused_by_name(name):
         fs.layerwise(model, memory="60kB")(x)
     assert passes_in(plan_of(model, x, memory="400kB"))
     close(fs.layerwise(model, memory="400kB")(x), model(x, training=False), 1e-4)
+
+
+@pytest.mark.parametrize("memory", ["2GB", "400kB"])
+def test_a_layer_that_declares_a_wrong_shape_is_refused(memory):
+    wrong = L.Lambda(lambda x: x, output_shape=(50, 40, 4))
+    model = after_a_convolution(lambda x: L.Conv2D(2, 1)(L.Conv2D(64, 3)(wrong(x))))
+    with pytest.raises(fs.SlicingError, match="declares an output of shape"):
+        fs.layerwise(model, memory=memory)(noise(1, 61, 47, 2))
 
 
 @pytest.mark.parametrize("memory", ["2GB", "40kB"])

@@ -80,6 +80,7 @@ def test_the_decoder_of_an_autoencoder_with_attention():
 
 
 @pytest.mark.models
+@pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks` argument")
 def test_stable_diffusions_decoder():
     from diffusers import AutoencoderKL
 

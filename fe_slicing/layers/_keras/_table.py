@@ -64,14 +64,8 @@ class Call:
         return {axis: length for axis, length in enumerate(self.x.shape) if axis not in (0, self.channels)}
 
 
-Rule = Callable[[Call], Any]  # It gives a layer, or a list of them; or None if this use is not of a known kind.
-_RULES: dict[str, Rule] = {}
-
-
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    """`names` are those of Keras's classes. One with "#" stands for three, with 1, 2 and 3."""
-    expanded = {name.replace("#", str(rank)) for name in names.split() for rank in (1, 2, 3)}
-    return lambda rule: _RULES.update(dict.fromkeys(expanded, rule)) or rule
+_RULES = kinds.Rules()
+_rule = _RULES.for_names
 
 
 def layers_of(call: Call) -> Any:
@@ -81,7 +75,7 @@ def layers_of(call: Call) -> Any:
     has_extras = "mask" in call.kwargs or "training" in call.kwargs
     if is_keras and not has_extras and (rule := _RULES.get(name)) and (layer := rule(call)):
         return layer
-    # Some layers, such as RandomCrop, take themselves to be training unless they are told otherwise.
+    # Some layers, such as RandomInvert, take themselves to be training unless they are told otherwise.
     fn = call.fn_of(partial(call.op, training=False)) if isinstance(call.op, keras.Layer) else call.fn
     if isinstance(call.outputs, keras.KerasTensor):
         return kinds.unknown(call.spec, call.layers, fn, _scratch(call))
@@ -207,7 +201,7 @@ def _join(call: Call) -> Layer | None:
 
 
 def _extents(op: Any) -> list[int]:
-    return [(size - 1) * rate + 1 for size, rate in zip(op.kernel_size, op.dilation_rate, strict=True)]
+    return kinds.extents(op.kernel_size, op.dilation_rate)
 
 
 def _same_padding(length: int, size: int, stride: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,9 @@ from fe_slicing.layers._reach import LONGEST_RESAMPLED, SAME, Aligned, Resampled
 from fe_slicing.layers._torch import _convolving as convolving
 from fe_slicing.layers._torch._operation import Operation
 
-Rule = Callable[[Operation], Layer | None]  # None means that this use of the operation is not of a known kind.
-RULES: dict[str, Rule] = {}
+RULES = kinds.Rules()
+_rule = RULES.for_names
 _MOST_SHRINKING = 32
-
-
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    """`names` are aten's. One with "#" stands for three, with 1, 2 and 3."""
-    expanded = {name.replace("#", str(rank)) for name in names.split() for rank in (1, 2, 3)}
-    return lambda rule: RULES.update(dict.fromkeys(expanded, rule)) or rule
 
 
 # Cell by cell.
@@ -241,16 +235,12 @@ def _pixel_shuffle(op: Operation) -> Layer | None:
 # Sliding windows.
 
 
-def _extents(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
-    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-
-
 @_rule("conv#d conv_transpose#d convolution")
 def _convolution(op: Operation) -> Layer | None:
     weight, x = op.like("weight"), op.layer("input")
     space = op.space(rank := weight.ndim - 2)
     strides, dilations = op.each("stride", rank), op.each("dilation", rank)
-    sizes, channels = _extents(weight.shape[2:], dilations), min(space) - 1
+    sizes, channels = kinds.extents(weight.shape[2:], dilations), min(space) - 1
     if isinstance(op["padding"], str):
         befores = [(size - 1) // 2 * (op["padding"] == "same") for size in sizes]
     else:
@@ -287,7 +277,7 @@ def _transposed(op: Operation, sizes: list[int], strides: list[int], lost: list[
 def _pooling(op: Operation) -> Layer | None:
     space = op.space(rank := int(op.name.partition("pool")[2][0]))
     kernel = op.each("kernel_size", rank)
-    sizes = _extents(kernel, op.each("dilation", rank) if op.get("dilation") else [1] * rank)
+    sizes = kinds.extents(kernel, op.each("dilation", rank) if op.get("dilation") else [1] * rank)
     rows = space.values(), sizes, op.each("stride", rank) if op["stride"] else kernel, op.each("padding", rank)
     if op.item:  # Indices count the cells of the whole input.
         return None
