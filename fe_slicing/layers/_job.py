@@ -173,7 +173,7 @@ class Job:
         if (wrapper := wrapper_of(like)) is None or not applies(wrapper, False):
             return result
         with blaming(f"layerwise, output {output.name!r}"):
-            return rewrapped(wrapper, result, like, [like], output.placed(shape))
+            return rewrapped(wrapper, result, like, [like], output.placed(shape, self._fitted.lopsided_axes()))
 
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         """The model's own structure, with one of these for each output."""

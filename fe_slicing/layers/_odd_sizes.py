@@ -65,6 +65,12 @@ class Fitted:
             for output, steps in zip(self.reading.outputs, self.steps, strict=True)
         ]
 
+    def lopsided_axes(self) -> set[int]:
+        """The axes of the main input on which the model crops or pads one end more than the other."""
+        padded, tracks = self.reading.inputs[self.main], self.reading.tracks
+        found = {track for output in self.reading.outputs for track in tracks.of(output) if padded in track.axes}
+        return {track.axes[padded] for track in found if track.is_lopsided_after(padded)}
+
     def _attempt(self, shapes: Shapes) -> Reading | None:
         if shapes not in self._tried:
             inputs = [

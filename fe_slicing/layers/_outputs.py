@@ -1,7 +1,7 @@
 """The model's output arrays: cropping them back, applying `finish`, and placing their axes in the input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
@@ -74,8 +74,12 @@ class Output:
         """The same cells in an array that may have other channels: the layer's, or the result."""
         return tuple(box[axis] if axis in self.axes else range(length) for axis, length in enumerate(shape))
 
-    def placed(self, source: Sequence[int]) -> list[ResultAxis]:
-        """Where each axis lies in an input of the shape `source`, for its metadata."""
+    def placed(self, source: Sequence[int], lopsided: Collection[int]) -> list[ResultAxis]:
+        """Where each axis lies in an input of the shape `source`, for its metadata.
+
+        An axis that has gained or lost cells has a known place only if it lost as many at both ends. On the input's
+        axes in `lopsided`, it may not have.
+        """
         steps = self._steps
         axes: list[Any] = [ResultAxis(length) for length in self.shape]
         if len(self.shape) == len(source):
@@ -85,10 +89,12 @@ class Output:
                 axes[axis] = ResultAxis(self.shape[axis], axis, *((0.0, 1.0, True) if is_same else ()))
         for axis, (at, step) in steps.items():
             length, old = self.shape[axis], source[at]
+            is_shorter, is_longer = length < math.floor(old / step), length > math.ceil(old / step) + 1
             if length == old:
                 axes[axis] = ResultAxis(length, at, 0.0, 1.0, True)
-                continue
-            # A result that is short by a cell or more was cropped, and unpadded convolutions crop both ends alike.
-            lost = old - length * step if length < math.floor(old / step) else 0
-            axes[axis] = ResultAxis(length, at, float((lost + step - 1) / 2), float(step))
+            elif is_longer or (at in lopsided and abs(length - old / step) >= 1):
+                axes[axis] = ResultAxis(length, at)
+            else:
+                lost = old - length * step if is_shorter else 0
+                axes[axis] = ResultAxis(length, at, float((lost + step - 1) / 2), float(step))
         return axes

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from fe_slicing.layers._graph import Layer
 from fe_slicing.layers._kinds import identity
+from fe_slicing.layers._reach import Mirrored, Window, Wrapped
 
 
 @dataclass(eq=False)
@@ -37,6 +38,19 @@ class Track:
                 if x in steps and (link := links.get(self.axes[x])):
                     steps.setdefault(layer, steps[x] * link[1].step)
         return steps
+
+    def is_lopsided_after(self, source: Layer) -> bool:
+        """Whether a layer that follows `source` crops or pads one end of the track more than the other."""
+        later = self.steps_from(source)
+        for layer in later:
+            for x, links in layer.operands:
+                reach = links[self.axes[x]][1] if x in later and self.axes[x] in links else None
+                is_plain = isinstance(reach, Window) and reach.size == reach.stride == 1
+                if (is_plain or isinstance(reach, Mirrored | Wrapped)) and (
+                    2 * reach.before != layer.shape[self.axes[layer]] - x.shape[self.axes[x]]  # type: ignore[union-attr]
+                ):
+                    return True
+        return False
 
 
 class Tracks:

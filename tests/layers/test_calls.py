@@ -279,6 +279,14 @@ def test_a_metatensor_keeps_its_affine(last, step, start, memory):
     equal(result.affine, affine @ moved)
 
 
+@pytest.mark.parametrize("fn", [lambda y: y[..., 6:, :], lambda y: F.pad(y, (1, 0)), lambda y: F.pad(y, (3, 3))])
+def test_a_result_whose_place_is_unknown_gets_no_affine(fn):
+    model, x = ready(nn.Sequential(small_net(), Module(fn))), randn(1, 1, 60, 50)
+    result = fs.layerwise(model, memory="100kB")(MetaTensor(x))
+    assert not isinstance(result, MetaTensor)
+    equal(result, model(x))
+
+
 def test_an_estimator_trains_on_patches_and_evaluates_it_layer_by_layer():
     model = fs.build(lambda: small_net().float().requires_grad_(True).train(), "adam")
     ops = [
