@@ -79,7 +79,6 @@ if TYPE_CHECKING:
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
 _ON_FIRST_USE = {
     "batching._queue": ("BatchQueue",),
-    "layers._layerwise": ("layerwise",),
     "batching._shuffle": ("shuffle_batch",),
     "batching._spec": ("Spec", "spec_of"),
     "batching._streams": ("batch", "unbatch"),
@@ -95,6 +94,7 @@ _ON_FIRST_USE = {
     "estimator._tensorboard": ("TensorBoard",),
     "estimator._trace": ("Trace",),
     "estimator._traceability": ("Traceability",),
+    "layers._layerwise": ("layerwise",),
     "network._build": ("build",),
     "network._cross_entropy": ("CrossEntropy",),
     "network._losses": ("DiceLoss", "MeanSquaredError"),

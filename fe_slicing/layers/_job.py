@@ -32,9 +32,10 @@ from fe_slicing.store._budget import in_words
 from fe_slicing.wrappers._base import applies, rewrapped
 from fe_slicing.wrappers._registry import wrapper_of
 
-# Shares of the budget. The rest of it is a margin, for the gaps in the heap and the frameworks' own buffers.
-_PLANNED, _SLABS = 0.85, 1 / 16
-_MANY_CALLS, _MOSTLY_CALLS = 200_000, 10
+_PLANNED = 0.85  # Of the budget. The rest is a margin for gaps in the heap and the frameworks' own buffers.
+_SLABS = 1 / 16  # Of the budget, for reading lazy inputs ahead.
+_MOSTLY_CALLS = 10  # A pass that is this many times slower than it could be spends its time on the calls themselves.
+_MANY_CALLS = 200_000  # More such calls than this get a warning.
 
 
 @dataclass(eq=False)
@@ -183,10 +184,8 @@ class Job:
 
 def _cropped(layer: Layer, cells: dict[int, range]) -> Layer:
     """Always a new layer, so that no other layer reads an output."""
-    shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(layer.shape))
-    if shape == layer.shape:
-        return kinds.identity(layer)
-    return kinds.sliced(layer.spec._replace(shape=shape), layer, cells)
+    part = kinds.sliced(layer.name, layer, cells)
+    return kinds.identity(layer) if part.shape == layer.shape else part
 
 
 def _refusal(error: TooLarge, memory: int, share: float) -> SlicingError:

@@ -190,11 +190,12 @@ def reshaped(spec: Spec, x: Layer, reader: Reader) -> Layer:
     return Layer(*spec, [Operand(x, links)], run, {out for out, _ in links.values()})
 
 
-def sliced(spec: Spec, x: Layer, cells: Mapping[int, range]) -> Layer:
+def sliced(name: str, x: Layer, cells: Mapping[int, range]) -> Layer:
     """Some cells of each axis in `cells`, in ascending order."""
     windows = {axis: Window(x.shape[axis], 1, own.step, -own.start) for axis, own in cells.items()}
     index = tuple(slice(None, None, cells[axis].step if axis in cells else None) for axis in range(len(x.shape)))
-    return Layer(*spec, [_operand(x, windows)], lambda values, _: values[0][index], range(len(x.shape)))
+    shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(x.shape))
+    return Layer(name, shape, x.dtype, [_operand(x, windows)], lambda values, _: values[0][index], range(len(x.shape)))
 
 
 def padded(name: str, x: Layer, widths: Widths, reader: Reader, mode: str = "constant", value: Any = 0) -> Layer:

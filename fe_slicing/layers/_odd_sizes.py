@@ -17,9 +17,8 @@ _MOST_MULTIPLE = 1 << 16
 _POWERS_OF_TWO = [1 << n for n in range(1, 9)]
 
 Shapes = tuple[tuple[int, ...], ...]
-Steps = dict[
-    int, tuple[int, Fraction]
-]  # For some axes of an output: the input's axis, and its cells for each own cell.
+# For some axes of an output: the input's axis that it follows, and how many input cells make one output cell.
+Steps = dict[int, tuple[int, Fraction]]
 
 
 class Reading(NamedTuple):

@@ -1,4 +1,4 @@
-"""The model's output arrays: cropping them back, applying `finish`, and placing their axes in the input."""
+"""The model's output arrays: applying `finish` to them, and placing their axes in the input."""
 
 import math
 from collections.abc import Callable, Collection, Sequence

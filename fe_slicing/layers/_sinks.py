@@ -31,7 +31,7 @@ _PLAN = {"made by": "layerwise"}
 
 
 def in_memory(options: Options, given: Data, memory: int) -> Any:
-    """What the model's own call returns, in the framework and on the device of the first input."""
+    """What the model's own call returns, in the framework and on the device of the main input."""
     job = Job(options, given, memory)
     home, arrays = job.home, dict[Output, Any]()
     size = sum(target_of(output).nbytes for output in job.outputs.values())
@@ -69,11 +69,8 @@ def store(options: Options, given: Data, memory: int, out: Any, overwrite: bool,
         for journal in journals.values():
             if journal.record is not None and journal.record["plan"] != _PLAN:
                 raise _another_job(journal.path, "it was made by a sliced function")
-        blocks = {}
-        for step in job.plan.last_steps:
-            for output in map(job.outputs.get, step.makes):
-                if output is not None:
-                    blocks[output] = _Blocks(output, step, block_bytes)
+        made = ((job.outputs[layer], step) for step in job.plan.last_steps for layer in step.makes)
+        blocks = {output: _Blocks(output, step, block_bytes) for output, step in made}
         for output, own in blocks.items():
             if (journal := journals.get(output.name)) is None:  # type: ignore[assignment]
                 writer = ArrayWriter(output.name, target_of(output), places.arrays[output.name])

@@ -325,19 +325,15 @@ def _index(call: Call) -> Layer | None:
     key = tuple(slice(own, own + 1 or None) if type(own) is int else own for own in key if own is not None)
     if len(call.layers) > 1 or not all(own is ... or (isinstance(own, slice) and (own.step or 1) > 0) for own in key):
         return None
-    return kinds.reshaped(call.spec, _part(call, dict(enumerate(cells_of(key, shape)))), call.reader)
-
-
-def _part(call: Call, cells: dict[int, Any]) -> Layer:
-    shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(call.x.shape))
-    return kinds.sliced(Spec(call.name, shape, call.x.dtype), call.x, cells)
+    cells: dict[int, Any] = dict(enumerate(cells_of(key, shape)))
+    return kinds.reshaped(call.spec, kinds.sliced(call.name, call.x, cells), call.reader)
 
 
 @_rule("Split")
 def _split(call: Call) -> list[Layer]:
     axis = call.op.axis % len(call.x.shape)
     edges = itertools.accumulate((spec.shape[axis] for spec in call.specs), initial=0)
-    return [_part(call, {axis: range(*pair)}) for pair in itertools.pairwise(edges)]
+    return [kinds.sliced(call.name, call.x, {axis: range(*pair)}) for pair in itertools.pairwise(edges)]
 
 
 @_rule("Stack")

@@ -84,7 +84,7 @@ def export(fn: Any, call: Callable[[Sequence[Any]], Any], inputs: Sequence[Layer
     values = (next(layers) if own.target is None else weights[own.target] for own in signature.input_specs)
     known = dict(zip((node for node in nodes if node.op == "placeholder"), values, strict=True))
     known.update({node: getattr(program.graph_module, node.target) for node in nodes if node.op == "get_attr"})
-    _refuse_what_cannot_be_planned(nodes, known, signature)
+    _refuse_what_cannot_be_planned(nodes, signature)
     made = (node for node, own in zip(nodes[-1].args[0], signature.output_specs, strict=True) if own.target is None)
     leaves = [next(made) if isinstance(leaf, torch.Tensor) else leaf for leaf in nest.leaves(outputs[-1])]
     for leaf in (leaf for leaf in leaves if not isinstance(leaf, torch.fx.Node)):
@@ -118,7 +118,7 @@ def _quietly() -> Iterator[None]:
         logger.removeFilter(silent)
 
 
-def _refuse_what_cannot_be_planned(nodes: Sequence[Any], known: dict[Any, Any], signature: Any) -> None:
+def _refuse_what_cannot_be_planned(nodes: Sequence[Any], signature: Any) -> None:
     for name in {**signature.buffers_to_mutate, **getattr(signature, "parameters_to_mutate", {})}.values():
         raise SlicingError(
             f"the model changes {name.removeprefix('model.')} as it runs, which inference must not. Call model.eval() "
@@ -133,9 +133,14 @@ def _refuse_what_cannot_be_planned(nodes: Sequence[Any], known: dict[Any, Any], 
             raise SlicingError(f"{name_of(node)} depends on how its input lies in memory. {TO_SLICERS}")
 
 
+def operation_of(node: Any) -> str:
+    """Such as "cumsum"."""
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
 def name_of(node: Any) -> str:
     """Such as "cumsum in head.0 (Scan)"."""
-    operation = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    operation = operation_of(node)
     path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
     path = path.removeprefix("model").removeprefix(".")
     return f"{operation} in {path} ({str(kind).rpartition('.')[2]})" if path else operation

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._torch._arrays import BACKEND
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._graph import Layer, Reader, Spec
 from fe_slicing.layers._torch._export import name_of
@@ -34,16 +35,16 @@ class Operation:
     def __init__(self, node: Any, known: Mapping[Any, Any], reader: Reader, item: Any = None) -> None:
         self._node, self._known, self.reader, self._item = node, known, reader, item
         self.item, self.value = item.args[1] if item else 0, (item or node).meta["val"]
-        self.spec = Spec(name_of(node), tuple(self.value.shape), str(self.value.dtype).removeprefix("torch."))
+        self.spec = spec_of(node, self.value)
         self.target = plain_form(node)
         self.name = self.target.overloadpacket.__name__
         schema = node.target._schema.arguments
         self.names = [argument.name for argument in schema]
         self._given = {**dict(zip(self.names, node.args, strict=False)), **node.kwargs}
         self._defaults = {argument.name: argument.default_value for argument in schema}
-        self._tensors: list[Any] = []
-        torch.fx.node.map_arg(list(self._given.values()), self._tensors.append)
-        self.layers = [as_layer(known[own]) for own in self._tensors]
+        tensors: list[Any] = []
+        torch.fx.node.map_arg(list(self._given.values()), tensors.append)
+        self.layers = [as_layer(known[own]) for own in tensors]
         first = known.get(node.args[0]) if node.args and isinstance(node.args[0], torch.fx.Node) else None
         self.x = first if isinstance(first, Layer) else None
         self.fn = self.fn_with()
@@ -109,6 +110,10 @@ class Operation:
         return kinds.unknown(
             self.spec, self.layers, lambda *values: self.fn(*(x.contiguous() for x in values)), scratch
         )
+
+
+def spec_of(node: Any, value: Tensor) -> Spec:
+    return Spec(name_of(node), tuple(value.shape), BACKEND.dtype(value))
 
 
 def as_layer(value: Any) -> Layer:

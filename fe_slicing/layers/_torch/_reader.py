@@ -20,8 +20,8 @@ from fe_slicing.layers._graph import Layer, Reader, Spec
 from fe_slicing.layers._inputs import Arguments
 from fe_slicing.layers._torch import _convolving as convolving
 from fe_slicing.layers._torch import _table as table
-from fe_slicing.layers._torch._export import export, exporting, name_of, refuse_fakes
-from fe_slicing.layers._torch._operation import Operation, as_layer, plain_form
+from fe_slicing.layers._torch._export import export, exporting, name_of, operation_of, refuse_fakes
+from fe_slicing.layers._torch._operation import Operation, as_layer, plain_form, spec_of
 from fe_slicing.layers._torch._rewriting import written_by
 from fe_slicing.layers._torch._stand_in import keeping_attributes, stand_in
 
@@ -69,10 +69,12 @@ class TorchReader(Reader):
         value, given = node.meta["val"], [known[own] for own in node.all_input_nodes]
         size = _bytes_in(value)
         if not any(isinstance(own, Layer) for own in given):
-            if _name(node) in _FILLS and size > _SMALL_CONSTANT:
+            if operation_of(node) in _FILLS and size > _SMALL_CONSTANT:
                 cell = _evaluated(node, known, size=[1])
-                return {node: kinds.broadcast(_spec(node), kinds.constant(cell), torch.Tensor.expand)}
-            if size <= max(_SMALL_CONSTANT, _bytes_in(given)) or _name(node).startswith("expand"):
+                return {
+                    node: kinds.broadcast(spec_of(node, node.meta["val"]), kinds.constant(cell), torch.Tensor.expand)
+                }
+            if size <= max(_SMALL_CONSTANT, _bytes_in(given)) or operation_of(node).startswith("expand"):
                 return {node: _evaluated(node, known)}
         if plain_form(node) is not None:
             items = [None] if isinstance(value, torch.Tensor) else [own for own in node.users if own.users]
@@ -121,23 +123,15 @@ class TorchReader(Reader):
         torch.from_numpy(target).copy_(x)
 
 
-def _name(node: Any) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def _spec(node: Any) -> Spec:
-    return Spec(name_of(node), tuple(node.meta["val"].shape), BACKEND.dtype(node.meta["val"]))
-
-
 def _bytes_in(value: Any) -> int:
     return sum(leaf.numel() * leaf.itemsize for leaf in nest.leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def _mere_examples(node: Any, known: Mapping[Any, Any]) -> dict[Any, Tensor]:
     """A constant in the place of a layer that only lends its shape or dtype, as x does in `weights.type_as(x)`."""
-    if _name(node).startswith("new_"):
+    if operation_of(node).startswith("new_"):
         example = node.args[0]
-    elif _name(node).endswith("_as") and not isinstance(known[node.args[0]], Layer):
+    elif operation_of(node).endswith("_as") and not isinstance(known[node.args[0]], Layer):
         example = node.args[1]
     else:
         return {}
@@ -164,7 +158,7 @@ def _whole(node: Any, known: Mapping[Any, Any]) -> Layer:
         return _evaluated(node, {**constants, **dict(zip(nodes, plain, strict=True))})
 
     size, is_array = _bytes_in(node.meta["val"]), isinstance(node.meta["val"], torch.Tensor)
-    spec = _spec(node) if is_array else Spec(name_of(node), (size,), "uint8")
+    spec = spec_of(node, node.meta["val"]) if is_array else Spec(name_of(node), (size,), "uint8")
     # A block, such as one under autocast, holds a few of its own arrays at a time.
     blocks = (own.graph for own in constants.values() if isinstance(own, torch.fx.GraphModule))
     inside = max((_bytes_in(own.meta.get("val")) for graph in blocks for own in graph.nodes), default=0)

@@ -205,8 +205,7 @@ def _slice(op: Operation) -> Layer | None:
 def part(op: Operation, axis: int, cells: range) -> Layer:
     """Some cells of one axis of the operation's input. The axis is dropped if the output lacks it."""
     x: Any = op.x
-    axis %= len(x.shape)
-    layer = kinds.sliced(op.spec._replace(shape=(*x.shape[:axis], len(cells), *x.shape[axis + 1 :])), x, {axis: cells})
+    layer = kinds.sliced(op.spec.name, x, {axis % len(x.shape): cells})
     if layer.shape == op.spec.shape:
         return x if layer.shape == x.shape else layer
     return kinds.reshaped(op.spec, layer, op.reader)
@@ -338,11 +337,10 @@ def _measured(op: Operation, space: dict[int, int], alone: Any, radius_for: Call
 
     reaches = {}
     for axis, length in space.items():
-        if (step := length / op.spec.shape[axis]) > _MOST_SHRINKING or max(
-            length, op.spec.shape[axis]
-        ) > LONGEST_RESAMPLED:
+        new = op.spec.shape[axis]
+        if length / new > _MOST_SHRINKING or max(length, new) > LONGEST_RESAMPLED:
             return None
-        reaches[axis] = Resampled(length, op.spec.shape[axis], radius_for(step), partial(resize, axis))
+        reaches[axis] = Resampled(length, new, radius_for(length / new), partial(resize, axis))
     return kinds.resampled(op.spec, x, reaches, op.reader)
 
 
