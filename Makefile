@@ -10,6 +10,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/denoise.py $(if $(PICTURE),"$(PICTURE)")
 
 test: lint
+	$(BIN)/pytest -q -n 2 tests/device
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-models: $(VENV)/test.installed

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,13 @@ from fe_slicing.kernels._compiled import Team, new_threads
 
 Tensor = Any
 Shape = tuple[int, ...]
+
+
+class Download(NamedTuple):
+    """A tensor on its way to the host. `is_due` says whether to take the `result` now, which otherwise may wait."""
+
+    is_due: Callable[[], bool]
+    result: Callable[[], Tensor]
 
 
 class Backend(ABC):
@@ -214,8 +221,21 @@ class Backend(ABC):
         """A host array as a source of pieces for `device`. They lie in `box`, and are taken in order along `axis`."""
         return array
 
-    def _downloader(self, target: Tensor, source_device: Any) -> Any:
-        """Something faster to assign to than `target` itself, with a `flush` method; or None."""
+    def _download(self, x: Tensor) -> Download | None:
+        """Start to copy `x` to the host, without waiting. None if it is there already, or cannot go without waiting."""
+        return None
+
+    def _sending(self, x: Tensor, device: Any) -> Callable[[], Tensor]:
+        """Start to move `x` to another device. The thread that is to use it gets it by calling the result."""
+        moved = self.move(x, device)
+        return lambda: moved
+
+    def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Makes a context in which another thread works on this device, as the calling thread would."""
+        return contextlib.nullcontext
+
+    def _highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+        """The cell of `axes` with a NaN or else the highest value, and its flat index; if that takes no waiting."""
         return None
 
 

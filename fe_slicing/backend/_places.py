@@ -1,5 +1,6 @@
 """Moving values between frameworks and devices, and choosing where to work on them."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -175,6 +176,12 @@ class Place:
         own, floats = trainer.placement(model)
         return cls(backend, own if device is None else device, floats)
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the backend's tensors on this device lie in host memory."""
+        backend = self.backend or NUMPY
+        return backend is NUMPY or backend.is_on_host(backend.full((), 0, "float32", self.device))
+
     def put(self, x: Any, *, private: bool = False, ours: bool = False) -> Any:
         """`x` in this place. What is not a tensor, or cannot live here (strings in torch), stays as it is.
 
@@ -247,6 +254,19 @@ class Place:
         target = self.backend or find(array)
         return array if target is None or self.device is None else target._uploader(array, axis, self.device, box)
 
+    def sending(self, x: Any) -> Callable[[], Any]:
+        """Start to move a leaf here from another device. The thread that is to use it calls the result."""
+        backend = find(x)
+        if backend is None:
+            return partial(self.put, x)
+        if backend is not self.backend or (backend.mutable and backend.is_on_host(x)):
+            return lambda: x
+        return backend._sending(x, self.device)
+
+    def working_here(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Makes a context in which another thread works on this device, as the calling thread would."""
+        return contextlib.nullcontext if self.backend is None else self.backend._working_on(self.device)
+
     def team(self, default: Backend) -> Team:
         """The threads on which the compiled loops may run beside a model in this place."""
         return (self.backend or default)._team()
@@ -278,7 +298,8 @@ class Workspace:
         self.traced_sample: Any = sample if origin.is_traced(sample) else None  # For lengths unknown until run time.
         live = origin.is_live(sample, gradients)
         stays = isinstance(origin, InPlaceBackend) and dtypes.kind(self.dtype) in "fc"
-        self.backend: Any = origin if live or stays or not origin.is_on_host(sample) else NUMPY
+        self._is_on_device = not live and not origin.is_on_host(sample)
+        self.backend: Any = origin if live or stays or self._is_on_device else NUMPY
         self.device = self.origin_device if self.backend is origin else None
         self.in_place = isinstance(self.backend, InPlaceBackend) and not live
 
@@ -303,17 +324,23 @@ class Workspace:
             return x
         return self.origin._adopt(np.asarray(x), self.origin_device)
 
-    def resting_device(self, home: Place | None) -> Any:
-        """Where finished parts should go: straight to the host, if that is where the result ends up."""
-        if home is None or home.backend is None or self.backend is NUMPY:
-            return self.device
-        if home.backend is not self.backend:
-            return self.backend._host
-        return self.device if home.device is None else self.backend.resolved_device(home.device)
+    def goes_to_host(self, home: Place | None) -> bool:
+        """Whether finished parts should leave the device at once, since the result ends up on or via the host."""
+        if not self._is_on_device or home is None or home.backend is None:
+            return False
+        return home.backend is not self.backend or home.is_on_host
 
-    def downloader(self, target: Tensor) -> Any:
-        """Something faster to assign to than `target` itself, with a `flush` method; or None."""
-        return self.backend._downloader(target, self.device)
+    def resting_device(self, home: Place | None) -> Any:
+        """The device on which finished parts are kept."""
+        if self.goes_to_host(home):
+            return self.backend._host
+        if home is None or home.backend is not self.backend or home.device is None:
+            return self.device
+        return self.origin.resolved_device(home.device)
+
+    def highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+        """On a device that can find them without the host: the cell of `axes` with NaN if any, and its flat index."""
+        return self.backend._highest_cell(x, axes)
 
     def supported(self, dtype: str) -> str:
         return self.backend.supported_dtype(dtype, self.device)

@@ -104,6 +104,10 @@ class Trainer(ABC):
     def move(self, model: Any, device: Any) -> None:  # noqa: B027 - Keras places its own weights.
         """Put the model's weights on `device`."""
 
+    def copy_on(self, model: Any, device: Any) -> Any:
+        """The model for calls on `device`, which leaves this one as it is. Keras reads its weights from anywhere."""
+        return model
+
     @abstractmethod
     def mix_precision(self, model: Any) -> None: ...
 

@@ -21,6 +21,7 @@ AUTO = "auto"
 # of memory tends to kill the process instead of raising.
 _AUTO_CELLS = 1 << 22
 _AUTO_MOST_PIECES = 256
+_MOST_PADDED_PIECES = 65_536
 
 
 def parse_slices_per_call(value: Any) -> int | str:
@@ -29,6 +30,17 @@ def parse_slices_per_call(value: Any) -> int | str:
             raise SlicingError(f"slices_per_call must be a number or 'auto', but got {value!r}.")
         return value
     return integer(value, "slices_per_call", 1)
+
+
+def parse_pad_calls(pad_calls: Any, slices_per_call: int | str) -> bool:
+    if pad_calls and slices_per_call == AUTO:
+        raise SlicingError("pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number.")
+    if pad_calls and int(slices_per_call) > _MOST_PADDED_PIECES:
+        raise SlicingError(
+            f"pad_calls would fill every call up to {slices_per_call:,} pieces, and the limit is "
+            f"{_MOST_PADDED_PIECES:,}. Give slices_per_call the size of the model's batch."
+        )
+    return bool(pad_calls)
 
 
 def auto_size(cells: int) -> int:
@@ -56,6 +68,7 @@ class Halving:
 
     def start(self, pieces: Pieces) -> int:
         """The size to begin with."""
+        self._at_start = self._changes()
         refuse_under_tracing("slices_per_call='auto'", dict(pieces.job.data))
         if (group := pieces.peek(1)) is None:
             return 1
@@ -71,12 +84,19 @@ class Halving:
         except Exception as error:
             if pieces == 1 or not is_out_of_memory(error):
                 raise
-            self._fitted[self._cells] = min(pieces // 2, self._fitted.get(self._cells, pieces))
-            logger.warning("Out of memory with %d pieces in a call. Going on with %d.", pieces, pieces // 2)
-            self.has_trained_partly = self._changes() != before
-            if self.has_trained_partly:
+            if not self._lowered(pieces, pieces // 2, before):
                 raise
             return None
+
+    def may_start_again(self, pieces: int, fewer: int) -> bool:
+        """After groups of this many pieces left no memory for reading or merging. The sweep must then go back."""
+        return self._lowered(pieces, fewer, self._at_start)
+
+    def _lowered(self, pieces: int, fewer: int, before: Any) -> bool:
+        self._fitted[self._cells] = min(fewer, self._fitted.get(self._cells, pieces))
+        logger.warning("Out of memory with %d pieces in a call. Going on with %d.", pieces, fewer)
+        self.has_trained_partly = self._changes() != before
+        return not self.has_trained_partly
 
 
 def _awaited(outputs: Outputs) -> Outputs:

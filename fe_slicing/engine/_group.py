@@ -10,7 +10,7 @@ from fe_slicing import nest
 from fe_slicing.backend._places import Place, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._job import Job
-from fe_slicing.engine._outputs import Outputs, joined, split
+from fe_slicing.engine._outputs import Outputs, first_pieces, joined, split
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data, first_leaf
 
@@ -21,6 +21,27 @@ class Read(NamedTuple):
     number: int
     data: Data
     is_skipped: bool
+
+
+class Prepared(NamedTuple):
+    """A group that has been read, so that another thread can make its call.
+
+    Attributes:
+        call: Calls the model.
+        outputs_of: Takes a function that gives what `call` returned, or raises its error.
+        lane: The number of the device on which the call is to be made.
+    """
+
+    call: Callable[[], Any]
+    outputs_of: Callable[[Callable[[], Any]], Outputs]
+    lane: int = 0
+
+    def for_first(self, kept: int, pieces: int) -> "Prepared":
+        """The same call, with the outputs of just its first pieces."""
+        return self._replace(outputs_of=lambda output: first_pieces(self.outputs_of(output), kept, pieces))
+
+    def run(self) -> Outputs:
+        return self.outputs_of(self.call)
 
 
 class Group:
@@ -57,6 +78,10 @@ class Group:
     def of(self, pieces: Sequence[Read]) -> "Group":
         """Other pieces of the same job, real or made up, as a group."""
         return Group(self.job, [piece.number for piece in pieces], pieces, {})
+
+    def padded(self, size: int) -> "Group":
+        """Filled up with copies of the last piece. Zeros could give NaN, or fail a check in the model."""
+        return self.of([self.piece(min(at, len(self) - 1)) for at in range(size)])
 
     def halves(self) -> list["Group"]:
         parts = slice(len(self) // 2), slice(len(self) // 2, None)

@@ -68,8 +68,8 @@ def first_pieces(outputs: Outputs, kept: int, pieces: int) -> Outputs:
     def shortened(leaf: Any) -> Any:
         return leaf if leaf is None else row_reader(leaf, 0)(slice(0, shape_of(leaf)[0] // pieces * kept))
 
-    apart = {key: values[:kept] for key, values in outputs.apart.items()}
-    return Outputs(apart, {key: nest.map_leaves(shortened, value) for key, value in outputs.joined.items()}, {})
+    apart, weights = ({key: own[:kept] for key, own in form.items()} for form in (outputs.apart, outputs.weights))
+    return Outputs(apart, {key: nest.map_leaves(shortened, value) for key, value in outputs.joined.items()}, weights)
 
 
 def check_rows(value: Any, pieces: int, rows: int | None, scale: Any, name: str) -> None:

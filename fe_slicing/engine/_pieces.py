@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ class Pieces:
         indices: The pieces to read, in order; by default all. Those that a mask leaves out are passed over.
         on_read: Is shown the index and the data of every piece, even one that `skip` then leaves out.
         needs_shapes: If every piece is left out, give one anyway, marked as skipped, to show what the outputs are.
+        start: Pass over the pieces before this index, until `restart` asks for them.
 
     Attributes:
         job: The same job, with its lazy arrays read in slabs.
@@ -41,18 +43,36 @@ class Pieces:
         indices: Sequence[int] | None = None,
         on_read: Callable[[int, Data], Any] | None = None,
         needs_shapes: bool = True,
+        start: int = 0,
     ) -> None:
-        self.indices = job.unmasked(range(job.readers[0].count) if indices is None else indices)
-        self._is_all_masked = needs_shapes and not self.indices
+        self._given = job, range(job.readers[0].count) if indices is None else indices, needs_shapes
+        self._on_read = on_read
+        self._slabs: list[Slabs] = []
+        self.restart(start)
+
+    def restart(self, start: int) -> None:
+        """Forget what has been read, and go on from the piece with this index."""
+        self.close()
+        job, indices, self._needs_shapes = self._given
+        self.indices = job.unmasked(indices[bisect_left(indices, start) :])
+        self._is_all_masked = self._needs_shapes and not self.indices
         self.indices = [0] if self._is_all_masked else self.indices
         self.job, self._slabs = followed(job, self.indices) if job.lazy_keys else (job, list[Slabs]())
-        self._on_read, self._needs_shapes = on_read, needs_shapes
+        self._on_host = self._for_watching()
         self._position = 0  # How many of `indices` have been advanced past, or have been read into `_waiting`.
         # A grid knows its pieces' shapes, so that a whole group can be cut at once. Other pieces are read one by one.
         self._knows_shapes = not job.skippers and all(reader.knows_shapes for reader in job.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._unread: Iterator[Read] | None = None
         self._waiting: list[Read] = []
+
+    def _for_watching(self) -> Job | None:
+        """If pieces are cut on a device, `on_read` gets its own from the host. Each download would be a wait."""
+        job = self.job
+        if self._on_read is None or not job.reading.sends_to_device(job.readers[0].data):
+            return None
+        is_repeatable = not any(map(has_foreign_cut, job.plans))
+        return job.reopened(job.data, replace(job.reading, bound_for=None, skips=False)) if is_repeatable else None
 
     def peek(self, size: int, last: float = float("inf")) -> Group | None:
         """Up to `size` pieces of equal shape; or None if no piece up to the index `last` is left to run."""
@@ -69,8 +89,9 @@ class Pieces:
             slabs.hold(start, stop - 1)
         group = Group(self.job, indices[start:stop], None, self._rows)
         if self._on_read is not None:
+            watched = group if self._on_host is None else Group(self._on_host, group.indices, None, {})
             for member, index in enumerate(group.indices):
-                self._on_read(index, group.piece(member).data)
+                self._on_read(index, watched.piece(member).data)
         return group
 
     def advance(self, group: Group) -> None:
@@ -90,15 +111,13 @@ class Pieces:
 
     def __iter__(self) -> Iterator[Read]:
         """Every piece, the skipped ones too. Use either this or `peek`."""
-        each: Any = zip(*(reader.pieces(self.indices) for reader in self.job.readers), strict=True)
+        each, on_host = _each(self.job, self.indices), self._on_host and _each(self._on_host, self.indices)
         for position, index in enumerate(self.indices):
             for slabs in self._slabs:
                 slabs.hold(position, position)
-            (_, data, is_skipped), *others = next(each)
-            for _, more, is_also_skipped in others:
-                data, is_skipped = {**data, **more}, is_skipped or is_also_skipped
+            data, is_skipped = next(each)
             if self._on_read is not None:
-                self._on_read(index, data)
+                self._on_read(index, next(on_host)[0] if on_host else data)
             yield Read(index, data, is_skipped or self._is_all_masked)
 
     def _read_ahead(self, size: int, last: float) -> Group | None:
@@ -122,6 +141,14 @@ class Pieces:
                 self._needs_shapes = False
                 return True
         return False
+
+
+def _each(job: Job, indices: Sequence[int]) -> Iterator[tuple[Data, bool]]:
+    """The data of each piece from all the readers, and whether any of those skips it."""
+    for (_, data, is_skipped), *others in zip(*(reader.pieces(indices) for reader in job.readers), strict=True):
+        for _, more, is_also_skipped in others:
+            data, is_skipped = {**data, **more}, is_skipped or is_also_skipped
+        yield data, is_skipped
 
 
 def _shapes(piece: Read) -> list[tuple[int, ...]]:

@@ -7,9 +7,11 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._gradients import differentiable, wants_gradients
 from fe_slicing.config._arguments import Key, keys, listed, parse_memory
-from fe_slicing.engine._auto import AUTO, parse_slices_per_call
+from fe_slicing.engine._auto import parse_pad_calls, parse_slices_per_call
+from fe_slicing.engine._call import Call
+from fe_slicing.engine._devices import NO_GRADIENTS, parse_devices
 from fe_slicing.engine._difference import difference, run_whole
-from fe_slicing.engine._function import Call, Function, as_data
+from fe_slicing.engine._function import Function, as_data
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._joining import parse_join, parse_origin
 from fe_slicing.engine._keys import for_plain_calls
@@ -20,7 +22,6 @@ from fe_slicing.geometry._plan import Plan, with_kept
 from fe_slicing.slicer._base import Keys, Slicer
 
 _STORE_MEMORY = parse_memory("2GB")
-_MOST_PADDED_PIECES = 65_536
 _NO_BOUND_ON_GRADIENTS = (
     "memory cannot bound a call with gradients, whose graph keeps every piece. Leave it out, and pass recompute=True."
 )
@@ -58,11 +59,12 @@ class Sliced:
             return call.keys.rebuilt(results)
         if wants_gradients.get():
             raise SlicingError(_NO_BOUND_ON_GRADIENTS)
-        return _store_room().in_blocks(function, data, function.memory)
+        model, results = _store_room().in_blocks(function, data, function.memory)
+        return model.call.keys.rebuilt(results)
 
     def _swept(self, job: Job) -> tuple[Call, dict[Key, Any]]:
         function = self._function
-        with differentiable(job.reading.gradients), function.threads(job.given) as workers:
+        with differentiable(job.reading.gradients), function.threads(job) as workers:
             model = function.model_for(job)
             return model.call, sweep_into_memory(job, model, workers, function.progress)
 
@@ -188,7 +190,8 @@ def sliced(
         slices_per_call: How many pieces to join for each call. "auto" starts high, and halves
             whenever the framework runs out of memory.
         per_sample: The uncut arguments that have one row for each sample, and must be repeated to match.
-        device: Where pieces go, if not where the model is.
+        device: Where pieces go, if not where the model is. With a list, the devices take calls in turn, and each gets
+            its own copy of a torch module. Results are merged in order, and so equal one device's.
         progress: Show a progress bar.
         gradients: Make the result differentiable. Without it, a torch module in training mode is refused.
         recompute: Implies `gradients`, and keeps one piece's activations at a time, by running each piece again
@@ -200,8 +203,8 @@ def sliced(
             piece of the call and a column for each axis of the input: where the piece's first cell is.
         pad_calls: Fill a call that has fewer than `slices_per_call` pieces up with copies of its last, whose results
             are dropped. It is for a model with a fixed batch, or one that is compiled for each shape.
-        workers: How many threads call the model, in the caller's modes. It is for a model that is thread-safe and uses
-            one core. Results are merged in order, and so equal one worker's.
+        workers: How many threads call the model (on each device), in the caller's modes. It is for a model that is
+            thread-safe and uses one core. Results are merged in order, and so equal one worker's.
         memory: A bound on the working memory, beside the input, the result and what the model itself needs, as bytes
             or a size such as "500MB". Each part of the result is then finished as soon as its pieces have run. If a
             row of pieces does not fit, some pieces run twice. Boxes, points and the table of ids come on top.
@@ -222,22 +225,17 @@ def sliced(
         for_plain_calls(slicers),
         parse_slices_per_call(slices_per_call),
         keys(per_sample, "per_sample"),
-        device,
+        parse_devices(device),
         bool(progress),
         bool(recompute),
         parse_join(join),
         parse_origin(origin),
-        bool(pad_calls),
+        parse_pad_calls(pad_calls, slices_per_call),
         parse_workers(workers),
         None if memory is None else parse_memory(memory),
     )
-    if pad_calls and slices_per_call == AUTO:
-        raise SlicingError("pad_calls gives every call one size, and 'auto' changes it. Give slices_per_call a number.")
-    if pad_calls and int(slices_per_call) > _MOST_PADDED_PIECES:
-        raise SlicingError(
-            f"pad_calls would fill every call up to {slices_per_call:,} pieces, and the limit is "
-            f"{_MOST_PADDED_PIECES:,}. Give slices_per_call the size of the model's batch."
-        )
+    if gradients and isinstance(function.device, tuple):
+        raise SlicingError(NO_GRADIENTS)
     if recompute and workers != 1:
         raise SlicingError(
             "recompute replays each call with the random numbers that it drew, which threads would mix up. "

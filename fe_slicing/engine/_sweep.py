@@ -1,6 +1,8 @@
 """The one loop: read a group, call the model, merge the result, and hand on the blocks that are final."""
 
 import contextlib
+import gc
+import itertools
 import math
 from bisect import bisect_left
 from collections import deque
@@ -13,12 +15,13 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._group import Group
+from fe_slicing.engine._group import Group, Prepared
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._mergers import Blenders, Mergers
 from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._pieces import Pieces
 from fe_slicing.engine._sinks import Block, InMemory, Sink
+from fe_slicing.engine._state import ModelState
 from fe_slicing.engine._workers import Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import SlicingError
@@ -26,13 +29,15 @@ from fe_slicing.geometry._grid import consecutive
 from fe_slicing.kernels._pages import Reserve
 from fe_slicing.slicer._keys import KeyedSlicer
 
+_MOST_RETURNS = 3  # How often "auto" goes back over pieces that have run. The last time, it takes them one by one.
+
 
 @dataclass(frozen=True)
 class Model:
     """How a sweep calls the user's function or a Network's ops, and who merges the results.
 
     Attributes:
-        call: Takes a Group and returns its Outputs. With workers, it must be a `Call`.
+        call: Takes a Group and returns its Outputs. With workers, it must also have `prepare`, as `Call` has.
         owners: The slicer that merges each output. It need not be filled in until the first call returns.
         slices_per_call: As in `sliced`.
         home: Where results go, if not where the first cut input is.
@@ -41,6 +46,7 @@ class Model:
         check_join: If pieces are joined and no `join` was given, sees each group before its call until it returns True.
         blenders: If this job is the model of another, names the slicers there that go on to mix each output.
         memory: The sweep's budget in bytes, which limits the room that is kept for the model in the heap.
+        holder: The object from which any state of the model can be reached.
     """
 
     call: Any
@@ -52,6 +58,7 @@ class Model:
     check_join: Callable[[Group], bool] | None = None
     blenders: Blenders | None = None
     memory: float = math.inf
+    holder: Any = None
 
 
 def sweep_into_memory(job: Job, model: Model, workers: Workers | None = None, progress: bool = False) -> dict[Key, Any]:
@@ -96,10 +103,45 @@ class Sweep:
         self._check_join = model.check_join if job.join is None and model.slices_per_call != 1 else None
         self._halving = (model.halving or Halving({})) if isinstance(model.slices_per_call, str) else None
         self._size: Any = model.slices_per_call if self._halving is None else self._halving.start(pieces)
-        self._ran = 0
+        self._ran = self._returns = 0
+        self._largest = 0  # The most pieces that one group has had since the sweep began, or last went back.
+        self._is_sharing = False  # Whether the sink or `watch` is at work. What those have done cannot be taken back.
+        self._state: ModelState | None = None  # Set when the sweep goes back, until the next result.
 
     def run(self, workers: Workers | None = None, last: float = math.inf) -> None:
         """Go on to the end; or to the piece with the index `last`, from where it can be run further."""
+        while True:
+            try:
+                return self._run(workers, last)
+            except Exception as error:
+                if not self._may_go_back(error):
+                    raise
+            self._go_back(workers)  # Outside the handler, whose traceback holds the failed group's memory.
+
+    def _may_go_back(self, error: Exception) -> bool:
+        """Under "auto", a group may fit in the model and still leave no memory for its merge, or for the next read."""
+        if self._halving is None or self._is_sharing or not is_out_of_memory(error):
+            return False
+        size = min(self._size, self._largest or self._size)
+        if self._halving.has_trained_partly or (self._largest or size) == 1:
+            return False
+        self._returns += 1
+        self._size = 1 if self._returns == _MOST_RETURNS else max(1, size // 2)
+        return self._halving.may_start_again(self._largest or size, self._size)
+
+    def _go_back(self, workers: Workers | None) -> None:
+        """A merge that has failed half way cannot go on. So the open blocks begin again."""
+        if workers is not None:
+            workers.abandon()
+        blocks = sorted((block for block, _ in self._open), key=lambda block: list(block.indices[:1]))
+        self._open.clear()
+        self._blocks = itertools.chain(blocks, [] if self._next_block is None else [self._next_block], self._blocks)
+        self._next_block = next(self._blocks, None)
+        self._pieces.restart(min(self._next_block.indices[:1], default=0) if self._next_block else 0)
+        gc.collect()  # A merger that waits for downloads is in a cycle with them.
+        self._ran, self._largest, self._state = 0, 0, ModelState(self._model.holder)
+
+    def _run(self, workers: Workers | None, last: float) -> None:
         memo = self._pieces.job.memo
         with contextlib.closing(Reserve({} if memo is None else memo, self._model.memory)) as reserve:
             call = partial(reserve.watched, self._model.call)
@@ -115,6 +157,7 @@ class Sweep:
         group = self._pieces.peek(min(self._size, period - self._ran % period) if period else self._size, last)
         if group is None:
             return False
+        self._largest = max(self._largest, len(group.indices))
         if self._check_join is not None and self._check_join(group):
             self._check_join = None
         if workers is not None:
@@ -143,8 +186,12 @@ class Sweep:
 
     def merge(self, group: Group, outputs: Outputs) -> None:
         """Add a group's results to the blocks that need them."""
+        if self._state is not None:
+            self._refuse_changed_state()
         if self._watch is not None:
+            self._is_sharing = True
             self._watch(group, outputs)
+            self._is_sharing = False
         if self._next_block is not None:
             self._open_blocks(group.indices[-1])
         for block, mergers in self._open:
@@ -153,6 +200,14 @@ class Sweep:
                 continue
             for members in _members_among(group.indices, block.indices):
                 mergers.add(group, outputs, members)
+
+    def _refuse_changed_state(self) -> None:
+        state, self._state = self._state, None
+        if state is not None and state.has_changed:
+            raise SlicingError(
+                "Memory ran out while results were merged, and slices_per_call='auto' had to run those pieces again. "
+                "But the model keeps state from one call to the next. Reset it, and give slices_per_call a number."
+            )
 
     def _open_blocks(self, index: float) -> None:
         """Open the blocks whose first piece is this one, or an earlier one."""
@@ -166,15 +221,20 @@ class Sweep:
         if self._next_block is not None:
             self._open_blocks(index)
         for _ in range(len(self._open)):
-            block, mergers = self._open.popleft()
+            block, mergers = self._open[0]
             if block.indices and block.indices[-1] > index:
-                self._open.append((block, mergers))
-            else:
-                self._sink.write(block, mergers.results(), mergers.by_key)
+                self._open.rotate(-1)
+                continue
+            values = mergers.results()
+            self._open.popleft()
+            self._is_sharing = True
+            self._sink.write(block, values, mergers.by_key)
+            self._is_sharing = False
+            del values
 
     def _submit(self, workers: Workers, group: Group) -> None:
-        call, outputs_of = self._in_steps(group)
-        workers.submit(call, partial(self._follow_up, workers, group, outputs_of))
+        prepared = self._prepared(group)
+        workers.submit(prepared, partial(self._follow_up, workers, group, prepared.outputs_of))
         if self._pieces.must_merge_after(group.indices[-1]):
             workers.finish()
 
@@ -182,12 +242,12 @@ class Sweep:
         """Merge a worker's result. Later groups have been read by now, so one that ran out of memory is halved here."""
         if not self._call_and_merge(lambda _: outputs_of(output), group):
             for half in group.halves():
-                call, outputs_of_half = self._in_steps(half)
-                self._follow_up(workers, half, outputs_of_half, partial(workers.alone, call))
+                prepared = self._prepared(half)
+                self._follow_up(workers, half, prepared.outputs_of, partial(workers.alone, prepared))
 
-    def _in_steps(self, group: Group) -> tuple[Callable[[], Any], Callable[[Callable[[], Any]], Outputs]]:
+    def _prepared(self, group: Group) -> Prepared:
         try:
-            return self._model.call.in_steps(group)
+            return self._model.call.prepare(group)
         except (Exception, KeyboardInterrupt) as error:
             _annotate(error, group, False)
             raise

@@ -10,7 +10,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, shape_of
+from fe_slicing.backend._places import Place, is_array, is_lazy, shape_of
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import Key
 from fe_slicing.geometry._corners import IRREGULAR, Corners
@@ -99,8 +99,8 @@ class _GridArray:
         is_constant = backend is not None and not backend.mutable and not backend.is_live(array, options.gradients)
         if is_constant and backend.is_on_host(array):
             self._home, self._array = Place.of(array), backend.to_numpy(array)
-        elif options.bound_for is not None and options.bound_for.device is not None and not options.lazily:
-            self._send_ahead(options.bound_for)
+        elif options.bound_for is not None and options.bound_for.device is not None:
+            self._send_ahead(options)
         self._slabs = self._array if isinstance(self._array, Slabs) and self._array.gives_numpy else None
         self._backend: Any = find(self._array) if self._slabs is None else NUMPY
         self.cuts_groups = (
@@ -110,14 +110,14 @@ class _GridArray:
         )
         self._alike, self._piece_shape = range(0), self.shape
 
-    def _send_ahead(self, place: Place) -> None:
-        if self.grid.wraps or not is_array(self._array) or dtypes.kind(dtype_of(self._array)) == "O":
+    def _send_ahead(self, options: ReadOptions) -> None:
+        if self.grid.wraps or not is_array(self._array):
             return
         grid, box = self.grid, [slice(0, length) for length in self.shape]
         for at, (_, stop) in grid.extents(len(grid) - 1).items():  # A grid starts at cell 0, but may stop short.
             box[at] = slice(0, min(stop, self.shape[at]))
         swept = next((at for at, axis in grid.axes.items() if axis.count > 1), next(iter(grid.axes)))
-        self._array = place.uploader(self._array, swept, tuple(box))
+        self._array = options.sent_ahead(self._array, swept, tuple(box))
 
     def cutter(self) -> Callable[[int], Any]:
         if self._stays_lazy:

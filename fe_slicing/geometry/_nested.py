@@ -17,7 +17,16 @@ from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._parts import Region
 from fe_slicing.geometry._piece import Piece, Window
-from fe_slicing.geometry._plan import BuiltInPlan, Plan, Shape, check_count, geometry_of, input_shape, levels_of
+from fe_slicing.geometry._plan import (
+    BuiltInPlan,
+    Plan,
+    Shape,
+    check_count,
+    geometry_of,
+    has_foreign_cut,
+    input_shape,
+    levels_of,
+)
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions
 
 # Opens one level's reader on a batch, with a plan that was made earlier or else a new one.
@@ -133,6 +142,17 @@ class NestedReader(Reader):
         self._outer = open_outer(batch, replace(options, lazily=True), None if plan is None else plan.outer)
         self.plan = self._surveyed() if plan is None else plan
         self.count = len(self.plan)
+        if self._sends_outer_pieces():
+            self._outer = open_outer(batch, options, self.plan.outer)
+
+    def _sends_outer_pieces(self) -> bool:
+        """Where outer pieces overlap, the outer level sends the input to the device, so that it goes up only once."""
+        options, plan = self._options, self.plan
+        if options.lazily or not self._is_planned or not options.sends_to_device(self.data):
+            return False
+        grids = filter(None, (grid_of(level) for level, _ in levels_of(plan.outer)))
+        overlaps = any(grid.has_halos or grid.depth > 1 for grid in grids)
+        return overlaps and not has_foreign_cut(plan)
 
     def _surveyed(self) -> NestedPlan:
         """Plan every outer piece before the model runs. If a plan depends only on shapes, equal pieces share it."""

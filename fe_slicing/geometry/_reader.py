@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fe_slicing import nest
+from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import Place, as_tensor, is_array, is_lazy, refuse_mask, shape_of
-from fe_slicing.backend._registry import refuse_under_tracing
+from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_lazy, refuse_mask, shape_of
+from fe_slicing.backend._registry import find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import MissingKeyError, SlicingError, blaming
 from fe_slicing.geometry._grid import key_being_cut
@@ -49,6 +50,18 @@ class ReadOptions:
     on_read: Callable[[], Any] = NoneType  # It does nothing, and unlike a lambda it can be pickled.
     slab_bytes: int = 1 << 28
     reads_ahead: bool = True
+
+    def sends_to_device(self, data: Data) -> bool:
+        """Whether the pieces of this data are bound for an accelerator."""
+        if self.bound_for is None or self.bound_for.device is None:
+            return False
+        return not Place(self.bound_for.backend or find(first_leaf(dict(data))), self.bound_for.device).is_on_host
+
+    def sent_ahead(self, array: Any, axis: int, box: tuple[slice, ...]) -> Any:
+        """A stand-in that gives parts of `box` on the pieces' device, if they are read in order along `axis`."""
+        if self.bound_for is None or self.lazily or dtypes.kind(dtype_of(array)) == "O":
+            return array
+        return self.bound_for.uploader(array, axis, box)
 
     def for_plugin(self, leaf: Any) -> Any:
         """The array in `framework`. A memmap stays as it is, since converting it might read it whole."""
@@ -164,6 +177,8 @@ class Reader:
         plan, loads = self.plan, is_lazy(array) and not self.options.lazily
         if has_own_cut(plan) and not geometry_of(plan).cuts_any_framework:
             array = self.options.for_plugin(array)
+        elif geometry_of(plan).cuts_any_framework and is_array(array):  # Flips, each of which takes the whole array.
+            array = self.options.sent_ahead(array, 0, tuple(slice(0, length) for length in shape_of(array)))
 
         def cut(index: int) -> Any:
             token = key_being_cut.set(key)

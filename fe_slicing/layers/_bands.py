@@ -20,13 +20,13 @@ class Pass:
 
     Most layers are *rolling*: each row is computed once, and is held until its last reader has passed it. A layer that
     is as cheap as a copy and reads only sources is *direct*. It makes just the rows that its one reader asks for, again
-    where two bands overlap, which costs less than joining old rows to new.
+    where two bands overlap, which costs less than joining old rows to new. A layer that reads an input is never direct.
 
     Args:
         layers: Each after its operands. All have the same tracks.
         targets: The layers whose rows are handed on. No layer of the pass reads them.
         tracks: The tracks, beginning with the one to sweep.
-        readers: The layers that read lazy inputs, which must not read a row twice.
+        readers: The layers that read lazy inputs.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Pass:
         self.reads_lazily = any(layer in self.axis for layer in readers)
         self._direct = set[Layer]()
         for layer in layers:
-            is_cheap = not layer.cost and layer not in readers and len(self._users[layer]) == 1
+            is_cheap = not layer.cost and bool(layer.operands) and len(self._users[layer]) == 1
             if is_cheap and all(own.layer in self._direct for own in self._inner[layer]):
                 self._direct.add(layer)
         self._in_place = {layer for layer in layers if layer.in_place and self._owns(layer.operands[0].layer)}

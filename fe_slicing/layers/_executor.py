@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._downloads import Downloads
 from fe_slicing.backend._places import shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.kernels._pages import Reserve, Trimmer
@@ -18,6 +19,8 @@ from fe_slicing.layers._statistics import Statistics
 from fe_slicing.layers._tracks import Tracks
 from fe_slicing.layers._waiting import AsItIs, InFile, InMemory
 
+_DOWNLOAD_SHARE = 1 / 16  # Of the budget.
+
 
 class Executor:
     """Runs a plan once. Call `prepare`, and then `bands` for any of the last steps. Close it to free what it keeps.
@@ -27,6 +30,9 @@ class Executor:
         memory: The budget in bytes.
         trimmer: Keeps the heap within it.
         show: Is told of each part of a step's `work` that is done, for a progress bar.
+
+    Attributes:
+        downloads: Brings bands from a device to the host. Whoever uses it for the last steps must flush it.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class Executor:
     ) -> None:
         self.plan, self._tracks, self._reader, self._inputs = plan, tracks, reader, inputs
         self._memory, self._trimmer, self._show = memory, trimmer, show
+        self.downloads = Downloads(reader.backend, _DOWNLOAD_SHARE * memory)
         self._kept: dict[Layer, Any] = {}
         # What a whole layer gives may be a view of what it read, so that memory must never be written again.
         self._viewed = {layer for step in plan.steps if step.sweep is None for layer in step.reads}
@@ -76,24 +83,30 @@ class Executor:
         statistics = {own: Statistics(own.reduction, target.shape, reader) for own in step.reductions if own.reduction}
         for _, box, values in self.bands(step):
             for own in statistics.values():
-                own.add(box, values)
+                own.add(box, values, self.downloads)
             if step.keeps is not None:
                 self._keep(target, box, values)
             del values
+        self.downloads.flush()
         for layer, own in statistics.items():
             if layer in self.plan.in_files:
                 self._kept[layer] = InFile(layer, self._order_of(layer), reader)
             self._keep(layer, layer.box, reader.tensor(own.result(), layer.dtype))
+        self.downloads.flush()
 
     def _order_of(self, layer: Layer) -> list[int]:
-        """A band is one run in a file if the batch and the swept axis come first. Channels are fastest innermost."""
+        """A band is one run in a file if the batch and the swept axis come first.
+
+        On the CPU, channels are fastest innermost. A device gives the other axes in their own order.
+        """
         tracks = sorted(self._tracks.in_order(layer), key=lambda track: track.is_spatial)
-        order = [track.axes[layer] for track in tracks]
+        leading = len(tracks) if self._reader.place.is_on_host else 1 + sum(not track.is_spatial for track in tracks)
+        order = [track.axes[layer] for track in tracks[:leading]]
         return order + [axis for axis in range(len(layer.shape)) if axis not in order]
 
     def _keep(self, layer: Layer, box: Box, values: Any) -> None:
         if layer in self._kept:
-            self._kept[layer].write(box, values)
+            self.downloads.then(partial(self._kept[layer].write, box), values)
         else:
             self._kept[layer] = AsItIs(layer, values)
 

@@ -12,7 +12,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import to_number
-from fe_slicing.backend._places import chunks_of, dtype_when_read, is_array, is_lazy, refuse_mask, shape_of
+from fe_slicing.backend._places import Place, chunks_of, dtype_when_read, is_array, is_lazy, refuse_mask, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.layers._graph import Box, Layer, Reader, cropped, index_of, with_cells
@@ -54,7 +54,7 @@ class Input:
     """One array, and the layer that stands for it.
 
     An array in memory is a source, of which any box can be read at any time. A lazy array is read by its layer, so that
-    the plan sees to it that each cell is read once.
+    the plan sees to it that each cell is read once. So is an array that has to go up to a device, once for each pass.
 
     Attributes:
         axis: The axis along which a lazy array is swept.
@@ -68,7 +68,7 @@ class Input:
             raise TypeError(f"it takes arrays of numbers, but {name} has dtype {dtype}.")
         dtype = floats if floats and dtypes.kind(dtype) == "f" else dtype
         self.layer = Layer(name, tuple(map(int, shape_of(array))), dtype)
-        if self.is_lazy:
+        if self.is_lazy or (Place.of(array).is_on_host and not reader.place.is_on_host):
             self.layer.run, self.layer.free = lambda _, box: self.read(box), range(len(self.layer.shape))
         self.axis, self.slab_bytes = 0, 0.0
         self._edges = chunk_edges(array) if self.is_lazy else None

@@ -98,8 +98,7 @@ class Job:
         for own in lazy:
             own.slab_bytes = _SLABS * self.memory / len(lazy)
             own.axis = next((track.axes[own.layer] for track in self._tracks.in_order(own.layer)), 0)
-        backend = self.reader.backend
-        is_on_host = backend.is_on_host(backend.full((), 0, "float32", self.reader.place.device))
+        is_on_host = self.reader.place.is_on_host
         planner = Planner(self._layers, self._tracks, list(self.outputs), [own.layer for own in lazy], is_on_host)
         try:
             plan = planner.plan(share * self.memory)

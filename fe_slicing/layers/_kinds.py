@@ -13,6 +13,7 @@ import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._downloads import Downloads
 from fe_slicing.backend._places import along, dtype_of, shape_of
 from fe_slicing.layers._graph import Box, Layer, Operand, Reader, Reduction, Spec, cropped, index_of, whole_box
 from fe_slicing.layers._reach import SAME, Aligned, Mirrored, Reach, Resampled, Window, Wrapped
@@ -298,7 +299,8 @@ def normalised(
 
     def gathered(values: Tensor) -> Tensor:
         statistics = Statistics(reduction, x.shape, reader)
-        statistics.add(x.box, values)
+        statistics.add(x.box, values, downloads := Downloads(reader.backend))
+        downloads.flush()
         return reader.tensor(statistics.result(), dtype)
 
     reduction, dtype = Reduction(axes, "moments", finish), dtypes.sum_dtype(x.dtype)

@@ -7,8 +7,9 @@ from typing import Any
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._gradients import differentiable, wants_gradients
 from fe_slicing.config._arguments import parse_memory
+from fe_slicing.engine._devices import one_device
 from fe_slicing.engine._function import as_data
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.layers import _lazy, _sinks
 from fe_slicing.layers._job import Options
 from fe_slicing.slicer._options import ByKey, function
@@ -114,4 +115,6 @@ def layerwise(
     if not callable(model):
         raise TypeError(f"layerwise takes a torch module or a Keras model, but got {model!r}, which cannot be called.")
     finishes = ByKey.parse(finish, "finish", partial(function, name="finish"), None)
+    with blaming("layerwise"):
+        one_device(device, "To use several, blend windows with sliced(..., device=[...]).")
     return Layerwise(Options(model, finishes, device, bool(progress)), parse_memory(memory))

@@ -133,7 +133,7 @@ class _Trial:
         """The highest bands that fit, up to the best height; or else bands of one row."""
         rows = self._best_rows
         while (need := self._need(rows)) > room and rows > 1:
-            rows = max(1, rows // (2 if need < 4 * room else 4))
+            rows = max(1, (1 << (rows - 1).bit_length()) // (2 if need < 4 * room else 4))
         slowing = 0.5 / rows + 0.5 * self._takes_faults(rows) + _CALL_IN_BYTES / (rows * self._mean_row_bytes)
         return Layout(rows, self._widths, need, self.repeat, self.repeat * (1 + slowing))
 

@@ -112,6 +112,7 @@ class _Rows:
     def _next(self) -> tuple[Layer, Box, np.ndarray]:
         layer, has, values = next(self._sweep)
         band = layer, has, snapshot(self._job.outputs[layer].finished(has, values)[1])
+        self._job.outputs[layer].flush()
         self._recent.append(band)
         self._recent_bytes += band[2].nbytes
         while self._recent_bytes > _RECENT_SHARE * self._job.memory and len(self._recent) > 1:

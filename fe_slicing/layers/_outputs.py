@@ -70,6 +70,12 @@ class Output:
         """A box of the layer as a box of the result, with its values."""
         return self.box_in(self.shape, box), self._finished(box, values)
 
+    def flush(self) -> None:
+        """Complete the checks of `finish`, which on a device lag behind. Call it before any value is handed out."""
+        if self._finisher is not None:
+            with blaming(f"layerwise, output {self.name!r}"):
+                self._finisher.flush()
+
     def box_in(self, shape: Sequence[int], box: Box) -> Box:
         """The same cells in an array that may have other channels: the layer's, or the result."""
         return tuple(box[axis] if axis in self.axes else range(length) for axis, length in enumerate(shape))

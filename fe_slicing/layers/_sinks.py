@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +36,33 @@ def in_memory(options: Options, given: Data, memory: int) -> Any:
     job = Job(options, given, memory)
     home, arrays = job.home, dict[Output, Any]()
     size = sum(target_of(output).nbytes for output in job.outputs.values())
-    if home.device is None or str(home.device) == "cpu":  # A device refuses by itself.
+    if home.is_on_host:  # A device refuses by itself.
         check_fits_memory(size)
     place: Any = home if isinstance(home.backend, InPlaceBackend) else Place(NUMPY)
-    with job.running(beside=size) as executor:
-        for step in executor.plan.last_steps:
-            for layer, box, values in executor.bands(step):
-                output = job.outputs[layer]
-                box, values = output.finished(box, values)
-                values = place.put(values)
-                if output not in arrays:
-                    arrays[output] = place.backend.buffer(output.shape, None, place.backend.dtype(values), place.device)
-                arrays[output][(*index_of(box), ...)] = values
+
+    def write(output: Output, box: Box, values: Tensor) -> None:
+        values = place.put(values)
+        if output not in arrays:
+            arrays[output] = place.backend.buffer(output.shape, None, place.backend.dtype(values), place.device)
+        arrays[output][(*index_of(box), ...)] = values
+
+    _run(job, write, place.is_on_host, beside=size)
     return job.rebuilt([job.with_metadata(own, home.put(arrays[own], ours=True)) for own in job.outputs.values()])
+
+
+def _run(job: Job, write: Callable[[Output, Box, Tensor], Any], is_for_host: bool, beside: int = 0) -> None:
+    """Give `write` each finished band of each output."""
+    with job.running(beside) as executor:
+        for step in job.plan.last_steps:
+            for layer, box, values in executor.bands(step):
+                box, values = (output := job.outputs[layer]).finished(box, values)
+                if is_for_host:
+                    executor.downloads.then(partial(write, output, box), values)
+                else:
+                    write(output, box, values)
+        for output in job.outputs.values():
+            output.flush()
+        executor.downloads.flush()
 
 
 def target_of(output: Output) -> Target:
@@ -77,10 +92,7 @@ def store(options: Options, given: Data, memory: int, out: Any, overwrite: bool,
                 own.write = _noting(writer, roundings.setdefault(output.name, []))
             else:
                 own.write = _writer(journal, output, own.shape)
-        with job.running() as executor:
-            for step in job.plan.last_steps:
-                for layer, box, values in executor.bands(step):
-                    blocks[job.outputs[layer]].add(*job.outputs[layer].finished(box, values))
+        _run(job, lambda output, box, values: blocks[output].add(box, values), is_for_host=True)
         for name, found in roundings.items():
             if found:
                 check_rounding(name, found)

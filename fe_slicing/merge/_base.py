@@ -78,6 +78,7 @@ class MergeContext:
     gradients: bool = True
     path: tuple[Any, ...] = ()
     _home: Place | None = field(default=None, repr=False)  # The framework and device where the result ends up.
+    _resting: Place | None = field(default=None, repr=False)  # Where finished parts wait, if an outer level says so.
     _first_plan: Plan | None = field(default=None, repr=False)  # The plan of the first slicer that cuts.
     _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Into the whole input's cells.
     _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that averages the result.
@@ -133,6 +134,10 @@ class MergeContext:
                 "forward_slicers first, or pass original_data."
             )
         return plan
+
+    @property
+    def _destination(self) -> Place | None:
+        return self._home or self._resting
 
     @property
     def _level_region(self) -> LevelRegion | None:

@@ -1,16 +1,28 @@
 """Putting results next to each other along one axis."""
 
+from functools import partial
 from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Shape, Tensor
+from fe_slicing.backend._downloads import Downloads
+from fe_slicing.backend._kinds import ragged_origin
+from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, Workspace, along, as_tensor, detached, is_tensor_like, shape_of
-from fe_slicing.backend._registry import datasets_of, find
+from fe_slicing.backend._registry import backend_of, datasets_of, find, mixed_frameworks
 from fe_slicing.backend._rows import join, joining_axis, reader, shape_mismatch
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._parts import TrackPart
 from fe_slicing.geometry._windows import WindowAxis
 from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger
+
+
+def _assign(array: Tensor, index: Any, x: Tensor) -> None:
+    array[index] = x if find(x) is find(array) else backend_of(x).to_numpy(x)
+
+
+def _keep(values: list[Any], place: Place, x: Tensor) -> None:
+    values.append(place.put(x, private=True))
 
 
 class Output:
@@ -21,27 +33,35 @@ class Output:
         self._workspace, self._axis, self._before = workspace, axis, along(axis, None)[:-1]
         self._parts: list[Tensor] = []
         self._array: Tensor = None
-        self._downloader = None
-        if workspace.in_place and dtypes.kind(workspace.dtype) != "O":
+        self._downloads: Downloads | None = None
+        if dtypes.kind(workspace.dtype) == "O":
+            return
+        if workspace.goes_to_host(home):
+            self._downloads = Downloads(workspace.backend)
+        if workspace.in_place:
             self._array = workspace.backend.buffer(shape, blank, workspace.dtype, workspace.resting_device(home))
-            self._downloader = workspace.downloader(self._array)
-        self._target = self._array if self._downloader is None else self._downloader
+        elif self._downloads is not None:
+            self._array = NUMPY.buffer(shape, blank, workspace.dtype)
 
     def write(self, rows: int | slice, x: Tensor) -> None:
         """If `rows` is a single number, `x` comes without the axis."""
-        if self._array is not None:
-            self._target[(*self._before, rows) if self._before else rows] = x
+        index = (*self._before, rows) if self._before else rows
+        if self._downloads is not None:
+            self._downloads.then(partial(_assign, self._array, index), x)
+        elif self._array is not None:
+            self._array[index] = x
         else:
             self._parts.append(self._workspace.backend.copy(x if isinstance(rows, slice) else x[(*self._before, None)]))
 
     @property
     def cells(self) -> Tensor:
         """The array itself, for writing in any order. None if it must be written through `write`."""
-        return self._array if self._downloader is None else None
+        return self._array if self._downloads is None else None
 
     def result(self) -> Tensor:
-        if self._downloader is not None:
-            self._downloader.flush()
+        if self._downloads is not None:
+            self._downloads.flush()
+            return self._array
         array = self._workspace.backend.concat(self._parts, self._axis) if self._array is None else self._array
         return self._workspace.give(array)
 
@@ -52,20 +72,36 @@ class JoinMerger(Merger):
     borrows = True
 
     def __init__(self, axis: int, stack: bool, context: MergeContext, may_be_ragged: bool = False) -> None:
-        self._axis, self._stack, self._gradients = axis, stack, context.gradients
-        self._may_be_ragged = may_be_ragged
+        self._axis, self._stack, self._context, self._may_be_ragged = axis, stack, context, may_be_ragged
         self._values: list[Any] = []
+        self._downloads: Downloads | None = None
         self._is_empty = False
 
     def add(self, index: int, value: Tensor) -> None:
-        value = value if self._gradients else detached(value)
-        self._values.append(Place().put(value, private=True))
+        value = value if self._context.gradients else detached(value)
+        backend = find(value)
+        if not self._values and self._downloads is None and backend is not None and self._goes_to_host(value):
+            self._downloads, self._host = Downloads(backend), Place(backend, "cpu") if backend.mutable else Place(NUMPY)
+            self._origin = backend
+        if self._downloads is None:
+            self._values.append(Place().put(value, private=True))
+        elif backend is not self._origin:
+            raise mixed_frameworks(self._origin, backend_of(as_tensor(value)))
+        else:
+            self._downloads.then(partial(_keep, self._values, self._host), value)
+
+    def _goes_to_host(self, value: Tensor) -> bool:
+        """The rows of a ragged tensor stay, since only their own framework can join them."""
+        is_ragged = self._may_be_ragged or ragged_origin(value) is not None
+        return not is_ragged and Workspace(value, self._context.gradients).goes_to_host(self._context._destination)
 
     def all_skipped(self, index: int, sample: Tensor) -> None:
         self.add(index, sample)
         self._is_empty = True
 
     def result(self) -> Tensor:
+        if self._downloads is not None:
+            self._downloads.flush()
         joined = join(self._values, self._axis, self._stack, self._may_be_ragged)
         return reader(joined, self._axis % len(shape_of(joined)))(slice(0, 0)) if self._is_empty else joined
 
@@ -95,7 +131,7 @@ class ChunkMerger(Merger):
         self._context._placed([(axis, chunks.count, chunks.step, chunks.length)], [axis] * self._stack)
         sizes = chunks.window, chunks.last_size
         self._usual, self._last = ((size, shape if self._stack else self._shape(size)) for size in sizes)
-        self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._home)
+        self._output = Output(self._workspace, self._shape(self._track.length), axis, self._context._destination)
 
     def _shape(self, length: int) -> Shape:
         return (*self._before, length, *self._after)

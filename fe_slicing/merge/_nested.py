@@ -12,6 +12,7 @@ from fe_slicing.geometry._nested import NestedPlan
 from fe_slicing.geometry._plan import Plan, levels_of
 from fe_slicing.merge._base import MergeContext, Merger, inside
 
+_MANY_PIECES = 16
 MakeMerger = Callable[[Plan, MergeContext], Merger]
 
 
@@ -27,6 +28,7 @@ class NestedMerger(Merger):
 
     `blended_by` names an outer slicer that mixes the inner results, and `averaged_by` one that takes their mean.
     `axes_to_unflip` tells a FlipSlicer at any level where its axes lie in a result, if another level declares that.
+    `has_canvas` says that an outer level merges windows or tiles, which is work for the model's device.
     """
 
     borrows = True
@@ -40,6 +42,7 @@ class NestedMerger(Merger):
         blended_by: str | None,
         averaged_by: str | None,
         axes_to_unflip: Callable[..., Sequence[int] | None],
+        has_canvas: bool,
     ) -> None:
         context = replace(context, _axes_to_unflip=context._axes_to_unflip or axes_to_unflip)
         depth = len(levels_of(plan.outer))
@@ -47,8 +50,11 @@ class NestedMerger(Merger):
         self._outer = make_outer(
             plan.outer, replace(context, weight=plan.outer.weight, _region=context._region[:depth])
         )
-        # Inner results stay where they were made, since the outer merger is still to work on them.
-        self._context = replace(blended(context, blended_by, averaged_by), _home=None, _region=context._region[depth:])
+        # A large inner result leaves the device as it is made. Small ones stay, or the host would wait for each.
+        is_large = len(plan) >= len(plan.outer) * min(len(plan.outer), _MANY_PIECES)
+        resting = context._destination if is_large and not has_canvas else None
+        inner = blended(context, blended_by, averaged_by)
+        self._context = replace(inner, _home=None, _resting=resting, _region=context._region[depth:])
         self._inner: Merger | None = None
         self._number, self._indices = 0, range(0)  # The current outer piece, and the indices of its inner pieces.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import trainer_of
-from fe_slicing.engine._group import Group
+from fe_slicing.engine._group import Group, Prepared
 from fe_slicing.engine._lists import refuse_lists_of_samples
-from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._outputs import Outputs, first_pieces
 from fe_slicing.geometry._plan import geometry_of
 from fe_slicing.network._flow import Flow
 from fe_slicing.network._model_op import ModelOp
@@ -28,6 +28,8 @@ class StepCall:
         joins: Whether models see the pieces of a group together.
         owner: Checks are made once for it.
         lockstep: For a batch that several ranks train on.
+        padded_size: If it is not 0, every group is filled up to this many pieces.
+        check: Is shown the outputs of each call.
     """
 
     def __init__(
@@ -40,8 +42,10 @@ class StepCall:
         epoch: int,
         owner: object,
         lockstep: Lockstep | None,
+        padded_size: int,
+        check: Callable[[Outputs], Any],
     ) -> None:
-        self._lockstep = lockstep
+        self._lockstep, self._padded_size, self._check = lockstep, padded_size, check
         self._owner, self._is_first = owner, True
         self.is_empty = False  # Whether every piece of the batch was skipped.
         self._steps, self._flow, self._whole, self._place, self._joins = steps, flow, whole, place, joins
@@ -64,12 +68,21 @@ class StepCall:
         return Grouping(len(group), joins, joins and group.stacks, self._flow.origin)
 
     def __call__(self, group: Group) -> Outputs:
+        return self.prepare(group).run()
+
+    def prepare(self, group: Group) -> Prepared:
+        if len(group) < self._padded_size:
+            return self.prepare(group.padded(self._padded_size)).for_first(len(group), self._padded_size)
         grouping = self._grouping(group, self._joins)
-        self.is_empty = group.is_skipped
         if self._lockstep is not None:
             self._lockstep.announce(group.job.count, True)
         is_direct = self._is_one_model and not group.is_skipped
-        outputs = self._directly(group, grouping) if is_direct else self._through_step(group, grouping)
+        calls = [self._directly(group, grouping) if is_direct else self._through_step(group, grouping)]
+        return Prepared(lambda: calls.pop()(), partial(self._outputs, group))  # The pieces are let go after the call.
+
+    def _outputs(self, group: Group, call: Callable[[], Outputs]) -> Outputs:
+        outputs, self.is_empty = call(), group.is_skipped
+        self._check(outputs)
         if self._lockstep is not None and not group.is_skipped:
             self._lockstep.done += len(group)
         if self._is_first:
@@ -86,6 +99,8 @@ class StepCall:
 
     def models_only(self, group: Group, joins: bool) -> Outputs:
         """The models' outputs, from a run that changes nothing."""
+        if len(group) < self._padded_size:
+            return first_pieces(self.models_only(group.padded(self._padded_size), True), len(group), self._padded_size)
         step = self._step.up_to_its_models()
         whole = {key: lend() for key, lend in self._whole.items()}
         inputs = Inputs({key: group.copies(key, self._place) for key in self._is_joined}, {}, whole)
@@ -99,13 +114,13 @@ class StepCall:
         outputs = self.models_only(group, joins)
         return outputs.joined[key] if key in outputs.joined else outputs.apart[key][0]
 
-    def _directly(self, group: Group, grouping: Grouping) -> Outputs:
+    def _directly(self, group: Group, grouping: Grouping) -> Callable[[], Outputs]:
         """With one model and no other op, there is nothing to keep track of between ops."""
         [op] = self._step.ops
         arguments = [group.joined(key, self._place) for key in op.inputs]
-        return self._step.call_joined(op, arguments, (), grouping, self._state)
+        return partial(self._step.call_joined, op, arguments, (), grouping, self._state)
 
-    def _through_step(self, group: Group, grouping: Grouping) -> Outputs:
+    def _through_step(self, group: Group, grouping: Grouping) -> Callable[[], Outputs]:
         inputs = Inputs({}, {}, {key: lend() for key, lend in self._whole.items()})
         for key, is_joined in self._is_joined.items():
             if is_joined:
@@ -120,7 +135,7 @@ class StepCall:
         if sizes is not None and self._lockstep is not None:  # A size leaves out the axes that are not cut.
             share = self._lockstep.rows / (geometry_of(group.job.plans[0]).whole_weight or 1)
             sizes = [size * share for size in sizes]
-        return step(inputs, sizes, grouping, state)
+        return partial(step, inputs, sizes, grouping, state)
 
 
 def _as_read(group: Group, key: Any) -> list[Any]:

@@ -10,12 +10,15 @@ from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._training import Ranks
-from fe_slicing.config._arguments import choice, integer, listed
+from fe_slicing.config._arguments import choice, integer, listed, parse_memory
 from fe_slicing.config._filters import MODES, current, ever_scheduled, scheduled
 from fe_slicing.config._traceable import traceable
-from fe_slicing.engine._auto import parse_slices_per_call
+from fe_slicing.engine._auto import parse_pad_calls, parse_slices_per_call
+from fe_slicing.engine._devices import one_device
 from fe_slicing.engine._joining import parse_join, parse_origin
+from fe_slicing.engine._workers import parse_workers
 from fe_slicing.errors import SlicingError
+from fe_slicing.network._batch import Resources
 from fe_slicing.network._build import finish_training
 from fe_slicing.network._flow import needed_inputs, unread_outputs
 from fe_slicing.network._layout import channels_first
@@ -57,6 +60,11 @@ class Network:
         join: How a ModelOp's pieces are joined: "concat", "stack" or None, as in `sliced`.
         origin: A key under which ops are told where their pieces lie, as in `sliced`. Where nothing is cut, it holds
             one row of zeros.
+        workers: How many threads run the ops, which must then be thread-safe.
+        memory: A bound on the working memory for one batch.
+        pad_calls: Fill a call up to `slices_per_call` pieces with copies of its last. Every op sees those copies.
+
+    The last three are as in `sliced`. They need slicers, and apply outside "train" mode, wherever no UpdateOp is on.
 
     Example:
         >>> network = fs.Network(
@@ -77,6 +85,9 @@ class Network:
         device: Any = None,
         join: str | None = None,
         origin: str | None = None,
+        workers: int = 1,
+        memory: int | str | None = None,
+        pad_calls: bool = False,
     ) -> None:
         self.ops = checked_items(ops, TensorOp, "ops", " A NumpyOp belongs in pops, and a function in a LambdaOp.")
         self.pops = checked_items(pops, NumpyOp, "pops")
@@ -88,7 +99,12 @@ class Network:
                     f"{type(slicer).__name__} has the keys {keys}. In a Network, name its keys with `slice` or "
                     "`unslice`."
                 )
-        self._slices_per_call, self._device = parse_slices_per_call(slices_per_call), device
+        self._slices_per_call = parse_slices_per_call(slices_per_call)
+        self._device = one_device(device, "To train on several, use DistributedDataParallel; to predict, use sliced.")
+        budget = None if memory is None else parse_memory(memory)
+        self._resources = Resources(parse_workers(workers), budget, parse_pad_calls(pad_calls, slices_per_call))
+        if self._resources != Resources() and not self.slicers:
+            raise SlicingError("workers, memory and pad_calls are about pieces, but nothing is cut. Give it slicers.")
         self._join, self._origin = parse_join(join), parse_origin(origin)
         models = (op.model for op in ever_scheduled(self.ops) if isinstance(op, ModelOp | UpdateOp))
         self.models = list({id(model): model for model in models}.values())
@@ -232,4 +248,5 @@ def stage_of(
         join=network._join,
         origin=network._origin,
         sliced_keys=[key for slicer in ever_scheduled(network.slicers) for key in slicer.slice_inputs],
+        resources=network._resources,
     )

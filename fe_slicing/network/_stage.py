@@ -15,14 +15,12 @@ from fe_slicing.backend._places import Place, detached, in_memory, shape_of
 from fe_slicing.backend._registry import trainer_for, trainer_of
 from fe_slicing.backend._training import Ranks
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._function import lender
-from fe_slicing.engine._group import Group
+from fe_slicing.engine._call import lender
 from fe_slicing.engine._job import cut_keys, resolve
 from fe_slicing.engine._joining import JoinCheck
-from fe_slicing.engine._outputs import Outputs
-from fe_slicing.engine._sweep import Model, sweep_into_memory
+from fe_slicing.engine._sweep import Model
 from fe_slicing.errors import SlicingError
-from fe_slicing.geometry._reader import ReadOptions
+from fe_slicing.network._batch import BatchRunner, Resources, reading_for
 from fe_slicing.network._calls import StepCall
 from fe_slicing.network._flow import Flow, Results, needed_inputs, trace_flow
 from fe_slicing.network._layout import layouts_of
@@ -73,6 +71,7 @@ class Stage:
         join: str | None,
         origin: str | None,
         sliced_keys: Sequence[Any],
+        resources: Resources,
     ) -> None:
         """`sliced_keys` are the keys cut in any mode. Where nothing is cut, they give an origin's rank."""
         check_side_by_side(slicers)
@@ -84,6 +83,7 @@ class Stage:
         self._join, self._origin, self._sliced_keys = join, origin, sliced_keys
         self._trainer = trainer_for(place.backend)
         self.updates = [op for op in ops if isinstance(op, UpdateOp)]
+        self._resources = Resources() if self.updates or state["mode"] == "train" else resources
         self._periods = periods_of(ops, any(keyed.cuts for keyed in slicers))
         self._flows: dict[tuple[str, ...], Flow] = {}
 
@@ -214,8 +214,8 @@ class Stage:
         if not self.is_built:
             ops = [op for op in self.ops if not isinstance(op, UpdateOp)]
             state, naming = {**self._state, "mode": "eval"}, (self._join, self._origin, self._sliced_keys)
-            Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming).run(batch)
-        return resolve(self.slicers, dict[Any, Any](batch), self._reading()).count if flow.is_sliced else 1
+            Stage(ops, [], self.slicers, state, (), self._place, 1, Learned(), *naming, Resources()).run(batch)
+        return resolve(self.slicers, dict[Any, Any](batch), reading_for(self._place)).count if flow.is_sliced else 1
 
     def _sliced(self, flow: Flow, batch: Mapping[str, Any], lockstep: Lockstep | None) -> Results:
         fitted = self._learned.fitted.setdefault(self._state["mode"], {})
@@ -224,9 +224,6 @@ class Stage:
             return redoing(partial(self._in_pieces, flow, batch, lockstep, slicers), self._periods, fitted)
 
         return shrinking(attempt, self.slicers, self._periods, batch, self._learned.sizes)
-
-    def _reading(self) -> ReadOptions:
-        return ReadOptions(gradients=False, bound_for=self._place, framework=self._place.backend)
 
     def _in_pieces(
         self,
@@ -243,30 +240,26 @@ class Stage:
         by_piece = [*cut_keys(slicers, data), flow.origin]
         whole = {key: self._whole(data[key]) for key in flow.reads if key not in by_piece}
         joins, steps = self._slices_per_call != 1 or self._join == "stack", partial(self._step, flow)
-        call = StepCall(steps, flow, whole, place, joins, self._state["epoch"], self._learned, lockstep)
+        with_masks, resources = {**owners, **mask_owners(owners)}, self._resources
+        check_masks = partial(refuse_lost_masks, merged=with_masks, pops=self.pops)
+        epoch, padded_size = self._state["epoch"], int(self._slices_per_call) if resources.pad_calls else 0
+        call = StepCall(steps, flow, whole, place, joins, epoch, self._learned, lockstep, padded_size, check_masks)
         has_model = any(isinstance(op, ModelOp) for op in self.ops)
         guard = MergeGuard(
             self.ops, self._periods, self._state["mode"], flow.origin, self.slicers, self._learned, self._learned.ranks
         )
-        with_masks = {**owners, **mask_owners(owners)}
-
-        def checked_call(group: Group) -> Outputs:
-            outputs = guard.run(call, group)
-            refuse_lost_masks(outputs, with_masks, self.pops)
-            return outputs
-
         model = Model(
-            checked_call,
+            partial(guard.run, call) if self.updates else call,
             with_masks,
             self._slices_per_call,
             home=place if place.backend else None,
             period=math.gcd(*(period for period in self._periods.values() if isinstance(period, int))),
             halving=halving,
-            check_join=JoinCheck(self._learned, call.models_only) if has_model else None,
+            check_join=JoinCheck(self._learned, call.models_only, resources.pad_calls) if has_model else None,
+            holder=None if self.updates else self.ops,
         )
-        with place.backend.no_gradients() if place.backend else contextlib.nullcontext():
-            job = resolve(slicers, data, self._reading(), self._join, flow.origin)
-            merged = masks_attached(sweep_into_memory(job, model))
+        runner = BatchRunner(self.ops, slicers, model, place, self._join, flow.origin, resources, steps(False))
+        merged = masks_attached(runner.merged(data))
         guard.finish()
         made = Results({key: merged[key] for key in (*flow.outputs, *merged) if key in merged})
         if call.is_empty:

@@ -74,4 +74,7 @@ def _finish(finish: Callable[[Tensor], Tensor], keyed: KeyedSlicer, result: Tens
         cells = [block[axis].start + int(at / scales[axis]) for axis, at in zip(axes, position, strict=True)]
         return f"at {cells} on the axes {list(axes)}"
 
-    return Finisher(finish, keyed.slicer, workspace, lengths, context)(workspace.take(result), place_of)
+    finisher = Finisher(finish, keyed.slicer, workspace, lengths, context)
+    result = finisher(workspace.take(result), place_of)
+    finisher.flush()
+    return result

@@ -55,7 +55,9 @@ def streaming_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan
         reader = open_reader(keyed.levels[0], batch, options, plan)
     else:
         outer, inner = (partial(open_reader, level) for level in keyed.levels)
-        reader = NestedReader(keyed.name, outer, inner, data, batch, options, plan, keyed.levels[1].cuts_by_plan)
+        is_planned, skips = keyed.levels[1].cuts_by_plan, any(level.skips for level in keyed.flattened)
+        reading = replace(options, bound_for=None) if skips else options  # `skip` looks at pieces on the host.
+        reader = NestedReader(keyed.name, outer, inner, data, batch, reading, plan, is_planned)
     if plan is not None or not is_overridden(keyed.slicer, "_plan"):
         return reader
 
@@ -101,7 +103,8 @@ def merger_of_levels(keyed: KeyedSlicer, context: MergeContext) -> Merger:
         raise SlicingError(NOTHING_CUT)
     outer, inner = (partial(make_merger, level) for level in keyed.levels)
     blenders = keyed.levels[0].blenders(plan.outer, context.key, with_plugins=True)
-    return NestedMerger(plan, outer, inner, context, *blenders, keyed.axes_to_unflip)
+    has_canvas = any(level.declared.is_tiling for level in keyed.levels[0].flattened)
+    return NestedMerger(plan, outer, inner, context, *blenders, keyed.axes_to_unflip, has_canvas)
 
 
 def collecting(keyed: KeyedSlicer, record: "Record | None", context: MergeContext) -> Merger:

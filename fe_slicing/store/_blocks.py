@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,6 @@ import numpy as np
 
 from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._agreement import snapshot
 from fe_slicing.backend._base import InPlaceBackend
 from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._numpy._arrays import NUMPY
@@ -22,13 +20,14 @@ from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, priva
 from fe_slicing.backend._registry import find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._auto import Halving
-from fe_slicing.engine._function import Function
 from fe_slicing.engine._group import Group, Read
 from fe_slicing.engine._keys import with_arguments
 from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._pieces import Pieces
+from fe_slicing.engine._runner import Runner
 from fe_slicing.engine._sinks import Block, InMemory, Sink
+from fe_slicing.engine._state import ModelState, refuse_state
 from fe_slicing.engine._sweep import Sweep
 from fe_slicing.engine._workers import note_first_call
 from fe_slicing.errors import SlicingError
@@ -45,7 +44,6 @@ from fe_slicing.slicer._options import as_written
 from fe_slicing.sources._locations import Computed
 from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._splits import BOUNDED, check_streaming, levels_and_splits, new_merger, refusal
-from fe_slicing.store._state import ModelState, refuse_state
 from fe_slicing.store._targets import Name, Owned, Target, TrialMerge, by_name, path_of
 
 Watch = Callable[[Group, Outputs], Any]
@@ -62,7 +60,7 @@ class Blocks:
     """Call `learn` first. After that it can be pickled and sent to a worker, which may call `compute`.
 
     Args:
-        function: The sliced function.
+        function: The sliced function, or a batch of a Network.
         data: Its arguments.
         caller: Who needs the blocks, for errors: "store", "lazy" or BOUNDED.
 
@@ -78,7 +76,7 @@ class Blocks:
         unblocked: The slicer of each other output. Only a call with `memory` may have such outputs.
     """
 
-    def __init__(self, function: Function, data: Data, caller: str) -> None:
+    def __init__(self, function: Runner, data: Data, caller: str) -> None:
         refuse_under_tracing("memory" if caller == BOUNDED else caller, dict(data))
         check_streaming(with_arguments(function.slicers, data), caller)
         self.function, self.caller = function, caller
@@ -87,7 +85,6 @@ class Blocks:
         self.cut_leaves = [leaf for key in job.cut_by for leaf in nest.leaves(self._sources[key]) if leaf is not None]
         if not all(map(is_array, self.cut_leaves)):
             raise TypeError(f"{caller} cuts dense arrays only. Convert sparse, ragged and list inputs first.")
-        self.home = job.place if caller == BOUNDED else Place(NUMPY)
         self.on_read: Callable[[int, Data], Any] | None = None
         self.slab_bytes, self.most_per_call = 0, 1
         self.first: Any = None
@@ -96,7 +93,7 @@ class Blocks:
 
     def __getstate__(self) -> dict[str, Any]:
         job = replace(self.job, given=self.job.data, readers=(), memo=None, reading=ReadOptions(False, seed=draw_seed))
-        unsent = dict.fromkeys(["first", "keys", "model", "cut_leaves", "_sources", "_structures", "_state"])
+        unsent = dict.fromkeys(["first", "model", "cut_leaves", "_sources", "_structures", "_state"])
         return {**vars(self), **unsent, "job": job}
 
     def with_slabs(self) -> Data:
@@ -104,13 +101,15 @@ class Blocks:
         job, stand_in = self.job, lambda leaf: Slabs(leaf) if is_lazy(leaf) else leaf
         return {**job.data, **{key: nest.map_leaves(stand_in, job.data[key]) for key in job.lazy_keys}}
 
-    def pieces(self, indices: Sequence[int] | None, sources: Data | None = None, needs_shapes: bool = False) -> Pieces:
+    def pieces(
+        self, indices: Sequence[int] | None, sources: Data | None = None, needs_shapes: bool = False, start: int = 0
+    ) -> Pieces:
         """A cursor over some pieces. Sweeps that may run at the same time must each bring their own `sources`."""
         is_to_the_end = isinstance(indices, range) and indices.stop == len(self.job.plans[0])
         # Whole rows are sent ahead to a device, so only a sweep that needs whole rows may do that.
         place = self.function.place() if is_to_the_end and self.job.kept is None and sources is None else None
         reading = replace(self.job.reading, slab_bytes=self.slab_bytes, bound_for=place, reads_ahead=sources is None)
-        return Pieces(self.job.reopened(sources or self._sources, reading), indices, self.on_read, needs_shapes)
+        return Pieces(self.job.reopened(sources or self._sources, reading), indices, self.on_read, needs_shapes, start)
 
     # The first call.
 
@@ -124,12 +123,13 @@ class Blocks:
         if not has_stage and not any(level.skips for level in job.skippers):
             first = job.unmasked(range(len(job.plans[0])))[: size if isinstance(size, int) else 1]
         self.model = replace(self.function.model_for(job), halving=Halving(self._fitted, most=1))
-        self._state: ModelState | None = ModelState(self.function.fn)
+        self.home = (self.model.home or job.place) if self.caller == BOUNDED else Place(NUMPY)
+        self._state: ModelState | None = ModelState(self.model.holder)
         with differentiable(False), contextlib.closing(self.pieces(first, needs_shapes=True)) as pieces:
             sweep = Sweep(pieces, self.model, [], InMemory(), self._keep_first)
             while self.first is None and sweep.step(self.model.call):
                 pass
-            self.keys, self.owners = self.model.call.keys, dict(self.model.owners)
+            self.owners = {key: own for key, own in self.model.owners.items() if key in self.first[1].keys}
             self._find_targets(*self.first)
         note_first_call(self.function)
 
@@ -144,7 +144,7 @@ class Blocks:
 
     def _find_targets(self, group: Group, outputs: Outputs, others: Collection[Key] = ()) -> None:
         """Sort the outputs into `targets` and `unblocked`. `others` are already known not to be arrays of numbers."""
-        job, samples = self.job, {key: group.apart(outputs, key)[0] for key in outputs.keys}
+        job, samples = self.job, {key: group.apart(outputs, key)[0] for key in self.owners}
         self.unblocked = {
             key: own for key, own in self.owners.items() if key in others or not self._fills(key, samples)
         }
@@ -204,16 +204,12 @@ class Blocks:
 
     def check_any_order(self, cause: str, remedy: str) -> None:
         """Call this before pieces run out of order. Only a model that has changed since `learn` gets extra calls."""
-        indices = self.job.unmasked(range(len(self.job.plans[0])))
-
-        def run(share: float) -> list[np.ndarray]:
-            rest = indices[int(share * len(indices)) :]
-            with differentiable(False), contextlib.closing(self.pieces(rest, self.with_slabs())) as pieces:
-                leaves = self.function.model_for(pieces.job).call(group).leaves if (group := pieces.peek(1)) else []
-                return [snapshot(leaf) for leaf in leaves if is_array(leaf)]
-
         if self._state is None or self._state.has_changed:
-            refuse_state(self.function.fn, run, cause, remedy)
+            model = self.function.model_for(self.job)
+            refuse_state(model.holder, self.job, self._fresh_pieces, model.call, cause, remedy)
+
+    def _fresh_pieces(self, indices: Sequence[int]) -> Pieces:
+        return self.pieces(indices, self.with_slabs())
 
     # Blocks.
 
@@ -247,7 +243,7 @@ class Blocks:
         regions: dict[Owned, list[Owned]] = {}
         for owned in wanted:
             regions.setdefault(owned[depth:], []).append(owned)
-        with differentiable(False), self.function.threads(self.job.data) as workers:
+        with differentiable(False), self.function.threads(self.job) as workers:
             for own in regions.values():
                 indices = self.needed_by(own)
                 own.sort(key=lambda owned: list(self.block(owned).indices[:1]))
@@ -273,9 +269,8 @@ class Blocks:
         watch: Watch | None = None,
     ) -> tuple[Pieces, Sweep]:
         """A sweep that is ready to run, and its cursor to close. It has merged the first call, if that is at hand."""
-        if self.first is not None:  # Every earlier piece is in that call, or is left out.
-            indices = indices[bisect_right(indices, self.first[0].indices[-1]) :]
-        pieces = self.pieces(indices, sources)
+        # Every piece before the end of that call is in it, or is left out.
+        pieces = self.pieces(indices, sources, start=0 if self.first is None else self.first[0].indices[-1] + 1)
         owners = {key: owner for key, owner in self.owners.items() if key not in self.unblocked}
         halving = Halving(self._fitted, most=self.most_per_call)
         model = self.model or self.function.model_for(pieces.job)
@@ -294,7 +289,7 @@ class Blocks:
         """One block on its own. Threads may call it at once on a worker. `is_afresh` makes no use of the first call."""
         # A copy, like a pickle, lacks the first call.
         own, block, sink = copy.copy(self) if is_afresh else self, self.block(owned), InMemory()
-        with differentiable(False), self.function.threads(self.job.data) as workers:
+        with differentiable(False), self.function.threads(self.job) as workers:
             pieces, sweep = own.start([block], block.indices, sink, self.with_slabs())
             with contextlib.closing(pieces):
                 sweep.run(workers)
@@ -348,4 +343,5 @@ def held(group: Group, outputs: Outputs, members: Sequence[int]) -> tuple[Group,
     data = ({key: private_copy(group.view(key, member)) for key in keys} for member in members)
     pieces = [Read(group.indices[member], own, group.is_skipped) for member, own in zip(members, data, strict=True)]
     apart = {key: list(map(private_copy, values)) for key, values in outputs.apart.items()}
-    return group.of(pieces), Outputs(apart, {key: private_copy(value) for key, value in outputs.joined.items()}, {})
+    together = {key: private_copy(value) for key, value in outputs.joined.items()}
+    return group.of(pieces), Outputs(apart, together, outputs.weights)

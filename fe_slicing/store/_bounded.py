@@ -1,5 +1,6 @@
 """A plain call with `memory`: a sweep whose blocks are put together in memory."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,12 @@ from fe_slicing.backend._memory import check_fits_memory
 from fe_slicing.backend._places import Place, dtype_of, is_lazy
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.engine._function import Function
 from fe_slicing.engine._group import Group
 from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._runner import Runner
 from fe_slicing.engine._sinks import Block
-from fe_slicing.engine._sweep import progress_bar
+from fe_slicing.engine._sweep import Model, progress_bar
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.geometry._reader import Data
 from fe_slicing.merge._base import Merger
@@ -28,8 +29,8 @@ from fe_slicing.store._splits import BOUNDED
 from fe_slicing.store._targets import Name, Owned
 
 
-def in_blocks(function: Function, data: Data, memory: int) -> Any:
-    """What the function's plain call returns."""
+def in_blocks(function: Runner, data: Data, memory: int) -> tuple[Model, dict[Key, Any]]:
+    """What was called, and each output as `sweep_into_memory` would give it."""
     blocks = Blocks(function, data, BOUNDED)
     blocks.learn(memory)
     if all(is_lazy(x) or backend_of(x).is_on_host(x) for x in blocks.cut_leaves):  # A device refuses by itself.
@@ -42,7 +43,7 @@ def in_blocks(function: Function, data: Data, memory: int) -> Any:
         sink = _MemorySink(blocks, everything, show)
         blocks.sweep(everything, division.depth, sink, others.add if blocks.unblocked else None)
     results = {**blocks.rebuilt(sink.arrays()), **others.results()}
-    return blocks.keys.rebuilt({key: wrapped(blocks.job, blocks.owners[key], key, own) for key, own in results.items()})
+    return blocks.model, {key: wrapped(blocks.job, blocks.owners[key], key, own) for key, own in results.items()}
 
 
 class _MemorySink:
@@ -91,23 +92,27 @@ class _Unblocked:
             if not is_in_order
             and (owner.declared.reduction in (None, "concat") or owner.has_own_merger or owner.merge_style != STREAMING)
         ]
-        self._now = Mergers(job, {key: owner for key, owner in owners.items() if key not in self._waiting_keys})
-        self._later = Mergers(job, {key: owners[key] for key in self._waiting_keys})
+        now = {key: owner for key, owner in owners.items() if key not in self._waiting_keys}
+        self._now = Mergers(job, now, home=blocks.home)
+        self._later = Mergers(job, {key: owners[key] for key in self._waiting_keys}, home=blocks.home)
         weights = {owners[key].declared.weight_key for key in self._waiting_keys}
         self._kept_keys = [key for key in blocks.owners if key in self._waiting_keys or key in weights]
         self._seen = None if is_in_order else np.zeros(len(job.plans[0]), bool)
+        self._last = -1
         self._waiting: dict[int, tuple[Group, Outputs]] = {}
 
     def add(self, group: Group, outputs: Outputs) -> None:
-        if self._seen is None:
-            return self._now.add(group, outputs)
+        if self._seen is None:  # Even in order, pieces come again if "auto" runs out of memory in a merge.
+            first, self._last = bisect_right(group.indices, self._last), max(self._last, group.indices[-1])
+            return self._now.add(group, outputs, slice(first, len(group))) if first < len(group) else None
         apart = {key: group.apart(outputs, key) for key in self._kept_keys}
         for member, index in enumerate(group.indices):
             if not self._seen[index]:
                 self._seen[index] = True
                 self._now.add(group, outputs, slice(member, member + 1))
                 if apart:
-                    own = Outputs({key: [values[member]] for key, values in apart.items()}, {}, {})
+                    weights = {key: [values[member]] for key, values in outputs.weights.items()}
+                    own = Outputs({key: [values[member]] for key, values in apart.items()}, {}, weights)
                     self._waiting[index] = held(group, own, [member])
         return None
 

@@ -69,7 +69,7 @@ class Budget:
         density = blocks.piece_cells * blocks.width / max(1, min(piece, blocks.cells_read))
         self._scores = density * cells
         piece_bytes = piece * (density + sum(size for _, size in inputs) / max(1, cells))
-        self._calls_held = 2 if blocks.function.workers == 1 else results_held(blocks.function.workers)
+        self._calls_held = 2 if (threads := blocks.function.thread_count) == 1 else results_held(threads)
         per_call: Any = blocks.function.slices_per_call
         if per_call == AUTO:  # The calls get up to half of the budget.
             fitting = int(memory / 2 // max(1, self._calls_held * piece_bytes))

@@ -60,7 +60,7 @@ class Columns:
     def read(self, name: Name, cells: list[range], out: np.ndarray) -> None:
         """Fill `out` with these cells of one output."""
         blocks, target, used = self.blocks, self.blocks.targets[name], set()
-        with self._lock, self._modes(), differentiable(False), blocks.function.threads(blocks.job.data) as workers:
+        with self._lock, self._modes(), differentiable(False), blocks.function.threads(blocks.job) as workers:
             for box in itertools.product(*self._parts(target, cells)):
                 column = self._taken(box)  # It is kept again only if all goes well: an error leaves a sweep half done.
                 for owned, values in column.bands(box, workers):

@@ -36,7 +36,7 @@ def lazy(function: Function, data: Data, memory: int) -> Any:
         name: LazyResult(target, _chunks(target), blocks.job.data, partial(columns.read, name))
         for name, target in blocks.targets.items()
     }
-    return blocks.keys.rebuilt(blocks.rebuilt(results))
+    return blocks.model.call.keys.rebuilt(blocks.rebuilt(results))
 
 
 def _chunks(target: Target) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
-from fe_slicing.backend._base import Backend, Shape, Tensor
+from fe_slicing.backend._base import Backend, Download, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY, native
+from fe_slicing.backend._out_of_memory import says_out_of_memory
 from fe_slicing.errors import SlicingError
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True) first."
@@ -107,7 +109,19 @@ class JaxBackend(Backend):
         return jax.checkpoint(lambda: fn(list(leaves)))()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+        return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and says_out_of_memory(error)
+
+    def resolved_device(self, device: Any) -> Any:
+        return _resolve(device)
+
+    def _download(self, x: Tensor) -> Download | None:
+        if self.is_on_host(x):
+            return None
+        x.copy_to_host_async()
+        return Download(lambda: True, lambda: x)  # It holds device memory, so it goes as soon as another is queued.
+
+    def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        return partial(jax.default_device, device)
 
 
 def _resolve(device: Any) -> Any:

@@ -138,6 +138,9 @@ class TensorFlowBackend(Backend):
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
 
+    def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        return partial(_on, device)
+
     def user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_apply_with_autograph(), fn) if tf.inside_function() else fn
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fe_slicing.backend._base import InPlaceBackend, Shape, Tensor
+from fe_slicing.backend._base import Download, InPlaceBackend, Shape, Tensor
 from fe_slicing.backend._numpy._arrays import CHEAP_TO_COPY, NUMPY, aligned, native
+from fe_slicing.backend._out_of_memory import says_out_of_memory
+from fe_slicing.backend._torch import _cuda as cuda
 from fe_slicing.backend._torch._autocast import no_gradients, with_own_casts
-from fe_slicing.backend._torch._cuda import Downloader, SlabUploader, sent
 from fe_slicing.backend._torch._memory import is_transformed, is_watched, memory_of
 from fe_slicing.backend._torch._threads import thread_modes
 from fe_slicing.kernels import _compiled as compiled
@@ -35,6 +36,19 @@ def _name(dtype: Any) -> str:
 def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     twin = _SIGNED_TWIN.get(x.dtype)
     return fn(x) if twin is None else fn(x.view(twin)).view(x.dtype)
+
+
+def _by_order(fn: Callable[..., Tensor], *xs: Tensor) -> Tensor:
+    """A function that picks values by their order, as a maximum does. Flipping the top bit keeps that order."""
+    if (twin := _SIGNED_TWIN.get(xs[0].dtype)) is None:
+        return fn(*xs)
+    top = torch.iinfo(twin).min
+    return (fn(*(x.view(twin) ^ top for x in xs)) ^ top).view(xs[0].dtype)
+
+
+def _is_just_values(x: Tensor) -> bool:
+    """Whether `x` may be moved on another stream, where no graph, tracer or transform would follow it."""
+    return not x.requires_grad and not x.is_quantized and not is_transformed()
 
 
 class TorchBackend(InPlaceBackend):
@@ -63,8 +77,7 @@ class TorchBackend(InPlaceBackend):
             x = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             x = torch.from_numpy(array)
-        is_for_cuda = device is not None and torch.device(device).type == "cuda"
-        return sent(x, device) if is_for_cuda and not torch.compiler.is_compiling() else self.move(x, device)
+        return self.move(x, device)
 
     def dtype(self, x: Tensor) -> str:
         return _name(x.dtype)
@@ -75,6 +88,8 @@ class TorchBackend(InPlaceBackend):
     def move(self, x: Tensor, device: Any) -> Tensor:
         if device is None or x.device == device:
             return x
+        if x.is_cpu and cuda.is_cuda(device) and type(x) is torch.Tensor and _is_just_values(x):
+            return cuda.uploaded(x, device)
         return self.cast(x, self.supported_dtype(_name(x.dtype), torch.device(device))).to(device)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
@@ -156,10 +171,14 @@ class TorchBackend(InPlaceBackend):
     def combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
         if op == "set":
             target.copy_(x)
+        elif (twin := _SIGNED_TWIN.get(target.dtype)) is not None and op == "add":
+            target.view(twin).add_(x.view(twin))
+        elif twin is not None:
+            target.copy_(_by_order(torch.maximum if op == "max" else torch.minimum, target, x))
         elif op != "add":
             (torch.maximum if op == "max" else torch.minimum)(target, x, out=target)
         elif weight is None:
-            target.add_(x)
+            target.add_(x.to(target.dtype) if x.dtype in _SIGNED_TWIN else x)
         else:
             target.addcmul_(x, weight)
 
@@ -200,21 +219,40 @@ class TorchBackend(InPlaceBackend):
         return laid_out
 
     def _uploader(self, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> Any:
-        if torch.device(device).type != "cuda" or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
+        if not cuda.is_cuda(device) or (self.owns(array) and (not array.is_cpu or array.requires_grad)):
             return array
-        return SlabUploader(self, array, axis, self.resolved_device(device), box)
+        return cuda.SlabUploader(self, array, axis, self.resolved_device(device), box)
 
-    def _downloader(self, target: Tensor, source_device: Any) -> Any:
-        return Downloader(target) if target.is_cpu and source_device.type == "cuda" else None
+    def _download(self, x: Tensor) -> Download | None:
+        return cuda.download(x) if cuda.is_cuda(x.device) and _is_just_values(x) else None
+
+    def _sending(self, x: Tensor, device: Any) -> Callable[[], Tensor]:
+        if x.device != device and cuda.is_cuda(x.device) and cuda.is_cuda(device):
+            return cuda.sending(x, device)
+        return super()._sending(x, device)
+
+    def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        if not cuda.is_cuda(device):
+            return contextlib.nullcontext
+        return partial(torch.cuda.stream, torch.cuda.current_stream(device))  # It makes the device the current one too.
+
+    def _highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+        if not cuda.is_cuda(x.device):
+            return None
+        x, others = x.detach(), [axis for axis in range(x.ndim) if axis not in axes]
+        rest = index = (x.amax(others) if others else x).argmax().view(1)  # NaN counts as the highest.
+        for axis in sorted(axes, reverse=True):
+            x, rest = x.index_select(axis, rest % x.shape[axis]), rest // x.shape[axis]
+        return x, index
 
     def sort_first_axis(self, x: Tensor) -> Tensor:
-        return x.sort(0).values if x.dtype != torch.bool else x.byte().sort(0).values.bool()
+        if x.dtype == torch.bool:
+            return x.byte().sort(0).values.bool()
+        return _by_order(lambda own: own.sort(0).values, x)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = ("out of memory", "can't allocate memory", "not enough memory")
-        return isinstance(error, torch.cuda.OutOfMemoryError) or (
-            isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-        )
+        is_plain = isinstance(error, RuntimeError) and says_out_of_memory(error)
+        return is_plain or isinstance(error, torch.cuda.OutOfMemoryError)
 
     def no_gradients(self) -> contextlib.AbstractContextManager[Any]:
         return no_gradients()

@@ -1,20 +1,24 @@
-"""Transfers between the host and a CUDA device that run beside the computation.
+"""Transfers to, from and between CUDA devices that run beside the computation.
 
 The host queues work far ahead of the device. So a copy through pinned memory on a stream of its own
 overlaps with the kernels queued before it, as long as nothing here waits for the main stream.
 """
 
-from collections import deque
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
-from fe_slicing.backend._base import Backend, Tensor
+from fe_slicing.backend._base import Backend, Download, Tensor
 from fe_slicing.backend._places import Place, along, index_within, read, shape_of
 
-_MOST_BYTES_IN_FLIGHT = 1 << 28
-_SMALL_BYTES = 1 << 20
+KIND = "cuda"
+_MOST_PINNED_BYTES = 1 << 30  # torch never gives pinned memory back, so a larger tensor takes a plain copy.
+
+
+def is_cuda(device: Any) -> bool:
+    return device is not None and torch.device(device).type == KIND
 
 
 @cache
@@ -24,14 +28,53 @@ def _side_stream(device: Any, direction: str) -> Any:
 
 
 def _pinned_like(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+    return torch.empty_like(x, device="cpu", pin_memory=True)
 
 
-def sent(x: Tensor, device: Any) -> Tensor:
-    """A host tensor on a CUDA device. A plain `to` waits for all queued work, which weights and indices must not."""
-    if x.nbytes > _SMALL_BYTES:
+def uploaded(x: Tensor, device: Any) -> Tensor:
+    """A host tensor on a CUDA device. A plain `to` would make the host wait for all the work that is queued there."""
+    if x.nbytes > _MOST_PINNED_BYTES:
         return x.to(device)
-    return _pinned_like(x).copy_(x).to(device, non_blocking=True)
+    pinned, main = _pinned_like(x).copy_(x), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side := _side_stream(main.device, "up")):
+        result = pinned.to(main.device, non_blocking=True)
+    main.wait_stream(side)
+    result.record_stream(main)
+    return result
+
+
+def download(x: Tensor) -> Download:
+    x = x.clone(memory_format=torch.contiguous_format)  # Its owner may overwrite it before the copy runs.
+    pinned, side = _pinned_like(x), _side_stream(x.device, "down")
+    side.wait_stream(torch.cuda.current_stream(x.device))
+    with torch.cuda.stream(side):
+        pinned.copy_(x, non_blocking=True)
+    x.record_stream(side)
+    done = side.record_event()
+
+    def result() -> Tensor:
+        done.synchronize()
+        return pinned
+
+    return Download(done.query, result)
+
+
+def sending(x: Tensor, device: Any) -> Callable[[], Tensor]:
+    """A plain `to` would make each device's main stream wait for the other's, so that the two would take turns."""
+    leaving, arriving = _side_stream(x.device, f"to {device}"), _side_stream(device, f"from {x.device}")
+    leaving.wait_stream(torch.cuda.current_stream(x.device))
+    with torch.cuda.stream(leaving), torch.cuda.stream(arriving):
+        moved = x.to(device, non_blocking=True)
+    x.record_stream(leaving)
+    done = arriving.record_event()
+
+    def arrived() -> Tensor:
+        main = torch.cuda.current_stream(device)
+        main.wait_event(done)
+        moved.record_stream(main)
+        return moved
+
+    return arrived
 
 
 class SlabUploader:
@@ -64,43 +107,4 @@ class SlabUploader:
 
     def _upload(self, start: int, stop: int) -> Tensor:
         index = (*self._box[: self._axis], slice(start, stop), *self._box[self._axis + 1 :])
-        rows = self._on_host.put(read(self._array, index))
-        pinned = _pinned_like(rows).copy_(rows)
-        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device, "up")
-        with torch.cuda.stream(side):
-            uploaded = pinned.to(self._device, non_blocking=True)
-        main.wait_stream(side)
-        uploaded.record_stream(main)
-        return uploaded
-
-
-class Downloader:
-    """Writes device tensors into a host tensor, without waiting for each."""
-
-    def __init__(self, target: Tensor) -> None:
-        self._target = target
-        self._pending: deque[tuple[Any, Tensor, Any]] = deque()
-        self._bytes = 0
-
-    def __setitem__(self, index: Any, x: Tensor) -> None:
-        x = x.clone(memory_format=torch.contiguous_format)  # Its owner may overwrite it before the copy runs.
-        pinned = _pinned_like(x)
-        side = _side_stream(x.device, "down")
-        side.wait_stream(torch.cuda.current_stream(x.device))
-        with torch.cuda.stream(side):
-            pinned.copy_(x, non_blocking=True)
-        x.record_stream(side)
-        self._pending.append((index, pinned, side.record_event()))
-        self._bytes += pinned.nbytes
-        while self._pending and (self._bytes > _MOST_BYTES_IN_FLIGHT or self._pending[0][2].query()):
-            self._land()
-
-    def _land(self) -> None:
-        index, pinned, done = self._pending.popleft()
-        done.synchronize()
-        self._target[index] = pinned
-        self._bytes -= pinned.nbytes
-
-    def flush(self) -> None:
-        while self._pending:
-            self._land()
+        return uploaded(self._on_host.put(read(self._array, index)), self._device)

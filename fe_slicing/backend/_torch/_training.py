@@ -16,6 +16,7 @@ from fe_slicing.backend._torch import _files as files
 from fe_slicing.backend._torch import _modes as modes
 from fe_slicing.backend._torch import _modules as modules
 from fe_slicing.backend._torch._backward import gradients_of, graph_of, watching_checkpoints
+from fe_slicing.backend._torch._copies import copy_on
 from fe_slicing.backend._torch._distributed import TorchRanks, bare, refuse_unsupported, wrapper_of
 from fe_slicing.backend._training import Accumulator, Gradients, Ranks, Trainer
 from fe_slicing.errors import SlicingError
@@ -57,6 +58,19 @@ def _clip(gradients: Sequence[Tensor], most: float) -> None:
     factor = (most / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1)
     for gradient in gradients:
         gradient.mul_(factor.to(gradient.device))
+
+
+def _bring_state_along(optimizer: Any) -> None:
+    """Moving a model leaves its optimizer's state behind. torch keeps counters on the host, unless a step is fused."""
+    for group in optimizer.param_groups:
+        moves_counters = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            for name, value in (state := optimizer.state.get(weight, {})).items():
+                if not isinstance(value, torch.Tensor) or value.device == weight.device:
+                    continue
+                is_counter = name == "step" or (value.is_cpu and not value.ndim and weight.ndim)
+                if moves_counters or not is_counter:
+                    state[name] = value.to(weight.device)
 
 
 @cache
@@ -124,6 +138,9 @@ class TorchTrainer(Trainer):
 
     def move(self, model: Any, device: Any) -> None:
         model.to(device)
+
+    def copy_on(self, model: Any, device: Any) -> Any:
+        return copy_on(model, device)
 
     def mix_precision(self, model: Any) -> None:
         vars(model)["_fe_scaler"] = torch.amp.GradScaler("cuda" if torch.cuda.is_available() else "cpu")
@@ -258,6 +275,7 @@ class TorchTrainer(Trainer):
                 "the parameters that optimizer_fn is given."
             )
         optimizer.zero_grad()
+        _bring_state_along(optimizer)
         try:
             pairs = [(w, _laid_out_like(w, g)) for w, g in zip(weights, gradients, strict=False) if g is not None]
             if clip_norm is not None and pairs:

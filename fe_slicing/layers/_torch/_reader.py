@@ -14,7 +14,7 @@ from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._reachable import reachable
 from fe_slicing.backend._torch._arrays import BACKEND
-from fe_slicing.engine._function import apply
+from fe_slicing.engine._call import apply
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._graph import Layer, Reader, Spec
 from fe_slicing.layers._inputs import Arguments

@@ -96,4 +96,4 @@ class RingBuffer(Buffer):
 
     def release(self, start: int, stop: int) -> None:
         if self._blank is not None and start + self._rows < self._shape[self._axis]:
-            self.take(start, stop)[...] = self._blank
+            self.take(start, stop)[...] = self._workspace.scalar(self._blank, self._dtype)

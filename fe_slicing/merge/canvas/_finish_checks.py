@@ -3,12 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import differing, disagree, snapshot, unequal
 from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._downloads import Downloads
 from fe_slicing.backend._places import Workspace, shape_of
 from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.errors import SlicingError
@@ -28,21 +30,21 @@ class Cells:
 
     def __init__(self, finish: Callable[[Tensor], Tensor], workspace: Workspace, lengths: dict[int, int]) -> None:
         self._finish, self.workspace = finish, workspace
-        self._axes, self.lengths = list(lengths), list(lengths.values())
+        self.axes, self.lengths = list(lengths), list(lengths.values())
         self._front = list(range(len(lengths)))
 
     def _taken(self, region: Tensor, parts: Sequence[slice]) -> np.ndarray:
-        chosen = dict(zip(self._axes, parts, strict=True))
+        chosen = dict(zip(self.axes, parts, strict=True))
         index = tuple(chosen.get(axis, slice(None)) for axis in range(len(shape_of(region))))
-        cells = np.moveaxis(snapshot(region[index]), self._axes, self._front)
-        return cells.reshape(-1, *cells.shape[len(self._axes) :])
+        cells = np.moveaxis(snapshot(region[index]), self.axes, self._front)
+        return cells.reshape(-1, *cells.shape[len(self.axes) :])
 
     def at(self, region: Tensor, position: Sequence[int]) -> np.ndarray:
         """The cell at `position`, as an array of one cell."""
         return self._taken(region, [slice(at, at + 1) for at in position])
 
     def lengths_of(self, region: Tensor) -> list[int]:
-        return [shape_of(region)[axis] for axis in self._axes]
+        return [shape_of(region)[axis] for axis in self.axes]
 
     def step_for(self, region: Tensor) -> int:
         long_axes = max(1, sum(length > 1 for length in self.lengths_of(region)))
@@ -50,21 +52,21 @@ class Cells:
 
     def sample(self, region: Tensor, step: int | None = None) -> np.ndarray:
         """A list of cells that are spread evenly over the region."""
-        return self._taken(region, [slice(None, None, step or self.step_for(region))] * len(self._axes))
+        return self._taken(region, [slice(None, None, step or self.step_for(region))] * len(self.axes))
 
     def first_where(self, flags: Tensor) -> list[int]:
         """The position on the cut axes of the first value that is True."""
         found = self.workspace.backend.to_numpy(flags)
         position = np.unravel_index(found.argmax(), found.shape)
-        return [int(position[axis]) for axis in self._axes]
+        return [int(position[axis]) for axis in self.axes]
 
     def finished(self, cells: np.ndarray, dtype: str) -> np.ndarray | None:
         """What `finish` makes of a region of these cells. None if it fails, as one may that needs its usual shape."""
-        origin, region = self.workspace.origin, np.moveaxis(cells, self._front, self._axes).copy()
+        origin, region = self.workspace.origin, np.moveaxis(cells, self._front, self.axes).copy()
         with contextlib.suppress(Exception), np.errstate(all="ignore"), origin.no_gradients():
             result = snapshot(self._finish(origin.cast(origin.from_numpy(region, self.workspace.origin_device), dtype)))
-            result = np.moveaxis(result, self._axes, self._front)
-            if result.shape[: len(self._axes)] == cells.shape[: len(self._axes)]:
+            result = np.moveaxis(result, self.axes, self._front)
+            if result.shape[: len(self.axes)] == cells.shape[: len(self.axes)]:
                 return result
         return None
 
@@ -168,13 +170,50 @@ def _spread(indices: np.ndarray) -> list[int]:
     return indices[np.linspace(0, len(indices) - 1, min(len(indices), _CELLS_KEPT // 3)).astype(int)].tolist()
 
 
-def hides_nan(cells: Cells, slab: Tensor, position: Sequence[int]) -> bool:
+class NanCheck:
+    """Refuses a `finish` that would turn NaN into an ordinary label."""
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells, self._backend, self._is_on = cells, cells.workspace.backend, True
+        self._downloads = Downloads(self._backend)
+        self.flush = self._downloads.flush
+
+    def watch(self, slab: Tensor, place_of: Callable[[Sequence[int]], str]) -> None:
+        """`place_of` says in words where a cell of the slab lies, from its position on the cut axes."""
+        cells, backend = self._cells, self._backend
+        if not self._is_on or dtypes.kind(dtype := backend.dtype(slab)) != "f":
+            return
+        if (highest := cells.workspace.highest_cell(slab, cells.axes)) is not None:
+            self._downloads.then(partial(self._landed, shape_of(slab), place_of), *highest)
+        elif math.isnan(backend.largest(slab)):
+            position = cells.first_where(slab != slab)
+            self._judge(cells.at(slab, position)[0], dtype, place_of(position))
+
+    def _landed(self, shape: Sequence[int], place_of: Callable[..., str], cell: Tensor, index: Tensor) -> None:
+        axes = self._cells.axes
+        if self._is_on and math.isnan(self._backend.largest(cell)):
+            position = np.unravel_index(int(index), [n if axis in axes else 1 for axis, n in enumerate(shape)])
+            place = place_of([int(position[axis]) for axis in axes])
+            self._judge(self._cells.at(cell, [0] * len(axes))[0], self._backend.dtype(cell), place)
+
+    def _judge(self, cell: np.ndarray, dtype: str, place: str) -> None:
+        if _hides_nan(self._cells, cell, dtype):
+            raise SlicingError(
+                f"the scores are NaN {place}, and finish would turn them into an ordinary label. One NaN in the input "
+                "can spoil a whole window. Replace it in the input or in the model; or have finish give such cells a "
+                "label of their own, as np.where(np.isnan(scores), 255, labels) does."
+            )
+        self._is_on = False
+
+
+def _hides_nan(cells: Cells, cell: np.ndarray, dtype: str) -> bool:
     """Whether `finish` makes labels, and gives this cell, which has NaN, one that real scores get too."""
-    dtype, cell = cells.workspace.backend.dtype(slab), cells.at(slab, position)[0]
     huge = min(float(np.finfo(cell.dtype).max), 1e38)
     stand_ins = [np.where(np.isnan(cell), cell.dtype.type(value), cell) for value in (-huge, 0, 0.37, 0.73, huge)]
     with keeping_random_state():
-        regions = (np.reshape(one, (1,) * len(position) + one.shape) for one in (cell, np.zeros_like(cell), *stand_ins))
+        regions = (
+            np.reshape(one, (1,) * len(cells.axes) + one.shape) for one in (cell, np.zeros_like(cell), *stand_ins)
+        )
         label, *others = (cells.finished(region, dtype) for region in regions)
     if label is None or any(other is None for other in others):
         return False

@@ -13,14 +13,14 @@ from fe_slicing.backend._registry import backend_of, hides_values
 from fe_slicing.errors import SlicingError, settled
 from fe_slicing.geometry._piece import Window
 from fe_slicing.merge._base import MergeContext
-from fe_slicing.merge.canvas._finish_checks import CellByCellCheck, Cells, hides_nan
+from fe_slicing.merge.canvas._finish_checks import CellByCellCheck, Cells, NanCheck
 from fe_slicing.merge.canvas._frame import Frame, Slot
 
 _SMALLEST_GAP = 1 << 14  # In cells. Passing over fewer would cost more than it saves.
 
 
 class Finisher:
-    """One output's `finish`, with the checks that it can be applied region by region.
+    """One output's `finish`, with the checks that it can be applied region by region. Call `flush` at the end.
 
     Args:
         finish: The user's function.
@@ -44,7 +44,7 @@ class Finisher:
         self._laid_out = workspace.backend.channels_innermost(self._axes) if workspace.in_place else None
         self._topic = ("cell by cell", context.key, *context.path)
         self._check = None if self._topic in settled(owner) else CellByCellCheck(self._cells)
-        self._watches_nan = True
+        self._nan = NanCheck(self._cells)
         self._may_give_labels = context._blended_by is not None
 
     def __call__(self, slab: Tensor, place_of: Callable[[Sequence[int]], str]) -> Tensor:
@@ -53,8 +53,8 @@ class Finisher:
         has_values = not hides_values(slab) and 0 not in before
         is_whole = all(before[axis] == length for axis, length in self._lengths.items())
         check = self._check if has_values and not is_whole else None
-        if has_values and self._watches_nan:
-            self._refuse_hidden_nan(slab, place_of)
+        if has_values:
+            self._nan.watch(slab, place_of)
         if check is not None:
             check.before(slab)
         result = self._applied(slab)
@@ -73,6 +73,10 @@ class Finisher:
                 self._check = None
         return result
 
+    def flush(self) -> None:
+        """Complete the check for NaN, which on a device lags behind."""
+        self._nan.flush()
+
     def _applied(self, slab: Tensor) -> Tensor:
         workspace = self._workspace
         if self._laid_out is not None:
@@ -81,19 +85,6 @@ class Finisher:
             if not workspace.origin.mutable or self._context.gradients:
                 slab = workspace.backend.copy(slab)
         return as_tensor(workspace.origin.user_code(self._finish)(workspace.give(slab)))
-
-    def _refuse_hidden_nan(self, slab: Tensor, place_of: Callable[[Sequence[int]], str]) -> None:
-        backend = self._workspace.backend
-        if dtypes.kind(backend.dtype(slab)) != "f" or not math.isnan(backend.largest(slab)):
-            return
-        position = self._cells.first_where(slab != slab)
-        if hides_nan(self._cells, slab, position):
-            raise SlicingError(
-                f"the scores are NaN {place_of(position)}, and finish would turn them into an ordinary label. One NaN "
-                "in the input can spoil a whole window. Replace it in the input or in the model; or have finish give "
-                "such cells a label of their own, as np.where(np.isnan(scores), 255, labels) does."
-            )
-        self._watches_nan = False
 
     def _refuse_averaged_labels(self, result: Tensor, before: Sequence[int]) -> None:
         """A result counts as labels if it has integers, or if it has whole floats and fewer channels than before."""

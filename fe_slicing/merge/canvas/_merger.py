@@ -101,7 +101,7 @@ class CanvasMerger(Merger):
         self._whole_lengths = {axis: length for axis, _, _, length in extents}
         if options.finish is None:
             self._check_declared(frame.shape)
-        may_be_whole = options.finish is None and workspace.resting_device(context._home) == workspace.device
+        may_be_whole = options.finish is None and workspace.resting_device(context._destination) == workspace.device
         self._rule = self._rule_for(value, may_be_whole)
         finish, lengths = options.finish, self._whole_lengths
         self._finish = None if finish is None else Finisher(finish, options.owner, workspace, lengths, context)
@@ -243,7 +243,7 @@ class CanvasMerger(Merger):
         received = rule.received(start, stop) if rule.has_holes else None
         slab = rule.values(start, stop, received)
         covered = None if received is None else received > 0
-        if covered is not None and not backend.is_traced(covered) and backend.to_numpy(covered).all():
+        if covered is not None and self._looks_for_gaps(covered) and backend.to_numpy(covered).all():
             covered = None
         if covered is not None and self._context._blended_by is not None and self._context._note is None:
             self._refuse_blended_gaps(covered)
@@ -257,6 +257,17 @@ class CanvasMerger(Merger):
         slab = self._out_workspace.take(slab)
         self._check_slab(slab, columns)
         return slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill)
+
+    def _looks_for_gaps(self, covered: Tensor) -> bool:
+        """On a device that would make the host wait. So there it is done only if a gap might be refused."""
+        backend = self._workspace.backend
+        if backend.is_traced(covered):
+            return False
+        if self._output is not None and self._context._blended_by is None and not backend.is_on_host(covered):
+            with contextlib.suppress(SlicingError):
+                dtypes.representable(self._options.fill, self._out_workspace.dtype, "fill")
+                return False
+        return True
 
     def _refuse_blended_gaps(self, covered: Tensor) -> None:
         if not is_traced(covered) or self._frame.has_gaps:
@@ -286,7 +297,7 @@ class CanvasMerger(Merger):
         self._out_shape = self._with_whole_axis(shape_of(slab))
         self._check_declared(self._out_shape)
         blank = None if self._reached is None else 0  # Zeros cost nothing until they are written.
-        self._output = Output(self._out_workspace, self._out_shape, self._axis, self._context._home, blank)
+        self._output = Output(self._out_workspace, self._out_shape, self._axis, self._context._destination, blank)
 
     def _check_declared(self, shape: Shape) -> None:
         declared = self._options.shape
@@ -319,6 +330,8 @@ class CanvasMerger(Merger):
         self._advance(self._frame.shape[self._axis])
         if self._output is None:  # A block of `store` may have no rows.
             self._finished(0, 0)
+        if self._finish is not None:
+            self._finish.flush()
         return self._output.result()
 
 

@@ -1,17 +1,23 @@
 """Refusing to run pieces out of order, or twice, for a model that carries state from one call to the next."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import disagree, snapshot
-from fe_slicing.backend._places import dtype_of, shape_of
+from fe_slicing.backend._gradients import differentiable
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
 from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.backend._reachable import reachable
 from fe_slicing.backend._registry import find
+from fe_slicing.engine._group import Group
+from fe_slicing.engine._job import Job
+from fe_slicing.engine._outputs import Outputs
+from fe_slicing.engine._pieces import Pieces
 from fe_slicing.errors import SlicingError
-from fe_slicing.store._checksums import checksum
 
 _MOST_CELLS = 1 << 16  # Larger arrays are weights or data, and are not worth summing.
 
@@ -23,7 +29,7 @@ def _holds_floats(x: Any) -> bool:
 
 def _summed(x: Any) -> int:
     try:
-        return checksum(snapshot(x)) if math.prod(shape_of(x)) <= _MOST_CELLS else 0
+        return zlib.crc32(snapshot(x).tobytes()) if math.prod(shape_of(x)) <= _MOST_CELLS else 0
     except (RuntimeError, TypeError, ValueError):  # A weight may have no value yet, or none that NumPy can hold.
         return 0
 
@@ -40,11 +46,23 @@ class ModelState:
         return ModelState(self._fn)._sums != self._sums
 
 
-def refuse_state(fn: Any, run: Callable[[float], list[Any]], cause: str, remedy: str) -> None:
-    """Refuse a model whose floats change in a call, and that then gives another result for the same piece.
+def refuse_state(
+    fn: Any,
+    job: Job,
+    pieces_of: Callable[[Sequence[int]], Pieces],
+    call: Callable[[Group], Outputs],
+    cause: str,
+    remedy: str,
+) -> None:
+    """Refuse a model whose floats change in a call, and that then gives another result for the same piece."""
+    indices = job.unmasked(range(len(job.plans[0])))
 
-    `run` calls the model on the piece that lies a given share of the way through the job, and returns its arrays.
-    """
+    def run(share: float) -> list[Any]:
+        """The arrays that the piece this far through the job gives."""
+        with differentiable(False), contextlib.closing(pieces_of(indices[int(share * len(indices)) :])) as pieces:
+            leaves = call(group).leaves if (group := pieces.peek(1)) else []
+            return [snapshot(leaf) for leaf in leaves if is_array(leaf)]
+
     with keeping_random_state():
         run(0)  # So the first piece is seen once after itself, and once after another.
     with keeping_random_state():
