@@ -24,6 +24,7 @@ SHARES = {
     "slide": {"host": 18, "device": 16},
     "slide-masked": {"host": 12, "device": 12},
     "planes": {"host": 10, "device": 8},
+    "layerwise": {"host": 25, "device": 20},
     "flips": {"host": 10, "device": 10},
     "small-windows": {"host": 10, "device": 10},
     "store": {"Zarr": 20},

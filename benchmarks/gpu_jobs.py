@@ -17,6 +17,7 @@ from torch import nn
 import fe_slicing as fs
 from benchmarks.cases import Case
 from benchmarks.gpu_measure import MOST_ROUNDS, Job, measure, release
+from benchmarks.layers import NETWORKS
 from benchmarks.training import make_model
 
 
@@ -192,6 +193,17 @@ def flips(on):
     )
 
 
+def layers(on):
+    """A network with instance norm. Windows cannot give its whole result, so the check is against the whole call."""
+    case = on.case((320, 192, 192), 96, 2, 4)
+    model = (UNet(3, 1, 2, (4, 8), (2,)) if on.toy else NETWORKS["DynUNet"]()).to(on.device).eval()
+    x, memory = on.data(case), "100kB" if on.toy else "2GB"
+    whole, ours = partial(model, x.to(on.device)), fs.layerwise(model, memory=memory)
+    size = f"{described(case)}; ours has memory={memory}, and the model alone is the whole call"
+    peer = partial(monai_windows(on, case, model), x)
+    return Job(size, whole, on.monai_name, peer, partial(ours, x), lambda result, _: (result, whole()))
+
+
 def store(on):
     import zarr
 
@@ -299,6 +311,7 @@ JOBS = {
     "slide": partial(slide, masked=False),
     "slide-masked": partial(slide, masked=True),
     "planes": planes,
+    "layerwise": layers,
     "flips": flips,
     "small-windows": small_windows,
     "store": store,
