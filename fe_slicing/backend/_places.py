@@ -332,7 +332,7 @@ class Workspace:
 
     def resting_device(self, home: Place | None) -> Any:
         """The device on which finished parts are kept."""
-        if self.goes_to_host(home):
+        if self._is_on_device and self.goes_to_host(home):
             return self.backend._host
         if home is None or home.backend is not self.backend or home.device is None:
             return self.device

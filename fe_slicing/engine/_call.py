@@ -87,8 +87,10 @@ class Call:
                 raise SlicingError(
                     f"per_sample names {key!r}, but the uncut arguments are {list(uncut)}. Name only those."
                 )
-        places = [self._place, *(replace(self._place, device=site.device.device) for site in sites[1:])]
-        self._uncut = [{key: lender(place, value) for key, value in uncut.items()} for place in places]
+        self._uncut: list[dict[Key, Callable[[], Any]]] = []
+        for site in sites:
+            place = replace(self._place, device=site.device.device) if self._uncut else self._place
+            self._uncut.append(dict(zip(uncut, map(partial(lender, place), uncut.values()), strict=True)))
         self._gaps: dict[Key, Any] = dict.fromkeys([*data, *([] if function.origin is None else [function.origin])])
         self._cut = [key for key in self._gaps if key not in uncut]
         self._appliers = list(map(self._applier, sites))
@@ -150,13 +152,20 @@ class Call:
         try:
             return self._appliers[lane](arguments)
         except Exception as error:
-            if len(self._sites) > 1:
-                self._note_device(error, self._sites[lane])
+            self._note_device(error, self._sites[lane])
             raise
         finally:
             arguments.clear()  # This call is held until its result is merged.
 
     def _note_device(self, error: Exception, site: Site) -> None:
+        if len(self._sites) == 1:
+            own, given = Place.for_model(site.fn).device, self._place.device
+            if own is not None and given is not None and str(own).partition(":")[0] != str(given).partition(":")[0]:
+                error.add_note(
+                    f"fe_slicing: The pieces went to {given}, and the model is on {own}. Move the model there; or give "
+                    "device a list, and each device gets a copy."
+                )
+            return
         note = f"fe_slicing: This call ran on {site.device.device}."
         if all(own.fn is site.fn for own in self._sites) and site.device.backend.name == "torch":  # type: ignore[union-attr]
             note += " A torch module is copied to each device, but a function that calls one is not."

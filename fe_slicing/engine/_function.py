@@ -90,9 +90,6 @@ class Function:
         return self.workers * (len(self.device) if isinstance(self.device, tuple) else 1)
 
     def _devices(self, job: Job) -> list[Place]:
-        """Those of a list of devices; otherwise none."""
-        if not isinstance(self.device, tuple):
-            return []
         registry.refuse_under_tracing("a list of devices", dict(job.data))
         if job.reading.gradients:
             raise SlicingError(NO_GRADIENTS)
@@ -102,18 +99,19 @@ class Function:
         """Its workers, in the modes that are on now; or None if the calling thread is the only one."""
         if self.thread_count == 1:
             return contextlib.nullcontext()
-        devices = self._devices(job) or [Place()]
+        devices = self._devices(job) if isinstance(self.device, tuple) else [Place()]
         registry.refuse_under_tracing("workers", dict(job.given))
         return Workers(self.workers, self, devices)
 
     def model_for(self, job: Job) -> Model:
         """What a sweep of this job calls, with the checks that go with it."""
-        fns = [(copy_on(self.fn, place), place) for place in self._devices(job)] or [(self.fn, Place())]
-        training = partial(TrainingMode, gradients=job.reading.gradients, workers=self.workers)
-        sites = [Site(_prepared(fn, self, job), place, training(fn)) for fn, place in fns]
+        sites, holder = [], None
+        for place in self._devices(job) if isinstance(self.device, tuple) else [Place()]:
+            fn = self.fn if place.backend is None else copy_on(self.fn, place)
+            holder = holder if sites else fn
+            sites.append(Site(_prepared(fn, self, job), place, TrainingMode(fn, job.reading.gradients, self.workers)))
         call = Call(self, job, self.slices_per_call != 1 or self.join == "stack", sites)
         check = JoinCheck(self, call.trial, self.pad_calls) if call.may_try else None
-        holder = fns[0][0]
         return Model(call, call.owners, self.slices_per_call, check_join=check, blenders=self.blenders, holder=holder)
 
 

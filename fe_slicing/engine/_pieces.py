@@ -58,7 +58,7 @@ class Pieces:
         self._is_all_masked = self._needs_shapes and not self.indices
         self.indices = [0] if self._is_all_masked else self.indices
         self.job, self._slabs = followed(job, self.indices) if job.lazy_keys else (job, list[Slabs]())
-        self._on_host = self._for_watching()
+        self._on_host = None if self._on_read is None else self._for_watching()
         self._position = 0  # How many of `indices` have been advanced past, or have been read into `_waiting`.
         # A grid knows its pieces' shapes, so that a whole group can be cut at once. Other pieces are read one by one.
         self._knows_shapes = not job.skippers and all(reader.knows_shapes for reader in job.readers)
@@ -69,7 +69,7 @@ class Pieces:
     def _for_watching(self) -> Job | None:
         """If pieces are cut on a device, `on_read` gets its own from the host. Each download would be a wait."""
         job = self.job
-        if self._on_read is None or not job.reading.sends_to_device(job.readers[0].data):
+        if not job.reading.sends_to_device(job.readers[0].data):
             return None
         is_repeatable = not any(map(has_foreign_cut, job.plans))
         return job.reopened(job.data, replace(job.reading, bound_for=None, skips=False)) if is_repeatable else None
@@ -99,6 +99,11 @@ class Pieces:
             self._position += len(group.indices)
         else:
             del self._waiting[: len(group.indices)]
+
+    @property
+    def holds_several(self) -> bool:
+        """Whether more than one piece has been read and not advanced past."""
+        return len(self._waiting) > 1
 
     def must_merge_after(self, index: int) -> bool:
         """Whether the pieces up to this one must be merged before another is read."""

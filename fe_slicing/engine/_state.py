@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._agreement import disagree, snapshot
 from fe_slicing.backend._gradients import differentiable
@@ -19,6 +21,7 @@ from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._pieces import Pieces
 from fe_slicing.errors import SlicingError
 
+_ROUNDING = 1e-5  # Of the largest value.
 _MOST_CELLS = 1 << 16  # Larger arrays are weights or data, and are not worth summing.
 
 
@@ -46,6 +49,27 @@ class ModelState:
         return ModelState(self._fn)._sums != self._sums
 
 
+def _arrays_of(outputs: Outputs) -> list[np.ndarray]:
+    return [snapshot(leaf) for leaf in outputs.leaves if is_array(leaf)]
+
+
+def _differs(one: np.ndarray, other: np.ndarray) -> bool:
+    """The same call is made twice, so only the order of a GPU's sums can explain a difference."""
+    if disagree(one, other) or one.dtype.kind != "f" or one.itemsize < 4:
+        return disagree(one, other)
+    is_finite = np.isfinite(one) & np.isfinite(other)
+    return not np.allclose(one[is_finite], other[is_finite], 0, _ROUNDING * np.abs(one[is_finite]).max(initial=0))
+
+
+def is_repeatable(call: Callable[[Group], Outputs], group: Group) -> bool:
+    """Whether two calls in a row give the same, wherever the model may hold its state."""
+    results = []
+    for _ in range(2):
+        with keeping_random_state():
+            results.append(_arrays_of(call(group)))
+    return not any(map(_differs, *results))
+
+
 def refuse_state(
     fn: Any,
     job: Job,
@@ -60,8 +84,7 @@ def refuse_state(
     def run(share: float) -> list[Any]:
         """The arrays that the piece this far through the job gives."""
         with differentiable(False), contextlib.closing(pieces_of(indices[int(share * len(indices)) :])) as pieces:
-            leaves = call(group).leaves if (group := pieces.peek(1)) else []
-            return [snapshot(leaf) for leaf in leaves if is_array(leaf)]
+            return _arrays_of(call(group)) if (group := pieces.peek(1)) else []
 
     with keeping_random_state():
         run(0)  # So the first piece is seen once after itself, and once after another.
@@ -69,7 +92,7 @@ def refuse_state(
         before, state = run(0), ModelState(fn)
         run(0.5)
     with keeping_random_state():
-        if state.has_changed and any(map(disagree, before, run(0))):
+        if state.has_changed and any(map(_differs, before, run(0))):
             raise SlicingError(
                 f"The model keeps state from one call to the next, so it must get each piece once and in order, but "
                 f"{cause}. {remedy} Reset the model's state first: this check has called it."

@@ -21,7 +21,7 @@ from fe_slicing.engine._mergers import Blenders, Mergers
 from fe_slicing.engine._outputs import Outputs
 from fe_slicing.engine._pieces import Pieces
 from fe_slicing.engine._sinks import Block, InMemory, Sink
-from fe_slicing.engine._state import ModelState
+from fe_slicing.engine._state import is_repeatable
 from fe_slicing.engine._workers import Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import SlicingError
@@ -46,7 +46,7 @@ class Model:
         check_join: If pieces are joined and no `join` was given, sees each group before its call until it returns True.
         blenders: If this job is the model of another, names the slicers there that go on to mix each output.
         memory: The sweep's budget in bytes, which limits the room that is kept for the model in the heap.
-        holder: The object from which any state of the model can be reached.
+        holder: The object from which any state of the model can be reached; or None if calls train it.
     """
 
     call: Any
@@ -106,7 +106,6 @@ class Sweep:
         self._ran = self._returns = 0
         self._largest = 0  # The most pieces that one group has had since the sweep began, or last went back.
         self._is_sharing = False  # Whether the sink or `watch` is at work. What those have done cannot be taken back.
-        self._state: ModelState | None = None  # Set when the sweep goes back, until the next result.
 
     def run(self, workers: Workers | None = None, last: float = math.inf) -> None:
         """Go on to the end; or to the piece with the index `last`, from where it can be run further."""
@@ -115,6 +114,11 @@ class Sweep:
                 return self._run(workers, last)
             except Exception as error:
                 if not self._may_go_back(error):
+                    if is_out_of_memory(error) and not getattr(error, "__notes__", None):
+                        error.add_note(
+                            "fe_slicing: Memory ran out outside the model, where pieces are read and merged. Bound "
+                            "that with `memory`, or use smaller pieces."
+                        )
                     raise
             self._go_back(workers)  # Outside the handler, whose traceback holds the failed group's memory.
 
@@ -123,7 +127,7 @@ class Sweep:
         if self._halving is None or self._is_sharing or not is_out_of_memory(error):
             return False
         size = min(self._size, self._largest or self._size)
-        if self._halving.has_trained_partly or (self._largest or size) == 1:
+        if self._halving.has_trained_partly or (size == 1 and not self._pieces.holds_several):
             return False
         self._returns += 1
         self._size = 1 if self._returns == _MOST_RETURNS else max(1, size // 2)
@@ -139,7 +143,13 @@ class Sweep:
         self._next_block = next(self._blocks, None)
         self._pieces.restart(min(self._next_block.indices[:1], default=0) if self._next_block else 0)
         gc.collect()  # A merger that waits for downloads is in a cycle with them.
-        self._ran, self._largest, self._state = 0, 0, ModelState(self._model.holder)
+        self._ran = self._largest = 0
+        group = None if self._model.holder is None else self._pieces.peek(1)
+        if group is not None and not is_repeatable(self._model.call, group):
+            raise SlicingError(
+                "Memory ran out while results were merged, so slices_per_call='auto' must run some pieces again. But "
+                "the model keeps state from one call to the next. Reset it, and give slices_per_call a number."
+            )
 
     def _run(self, workers: Workers | None, last: float) -> None:
         memo = self._pieces.job.memo
@@ -186,8 +196,6 @@ class Sweep:
 
     def merge(self, group: Group, outputs: Outputs) -> None:
         """Add a group's results to the blocks that need them."""
-        if self._state is not None:
-            self._refuse_changed_state()
         if self._watch is not None:
             self._is_sharing = True
             self._watch(group, outputs)
@@ -200,14 +208,6 @@ class Sweep:
                 continue
             for members in _members_among(group.indices, block.indices):
                 mergers.add(group, outputs, members)
-
-    def _refuse_changed_state(self) -> None:
-        state, self._state = self._state, None
-        if state is not None and state.has_changed:
-            raise SlicingError(
-                "Memory ran out while results were merged, and slices_per_call='auto' had to run those pieces again. "
-                "But the model keeps state from one call to the next. Reset it, and give slices_per_call a number."
-            )
 
     def _open_blocks(self, index: float) -> None:
         """Open the blocks whose first piece is this one, or an earlier one."""
@@ -280,7 +280,7 @@ def _annotate(error: BaseException, group: Group, has_trained_partly: bool) -> N
             "slices_per_call a number, or every UpdateOp merge_grad='batch'."
         )
     elif is_out_of_memory(error) and first == last:
-        error.add_note("fe_slicing: One piece does not fit in memory: use smaller pieces.")
+        error.add_note("fe_slicing: One piece does not fit in memory: use smaller pieces, or fewer workers or devices.")
     elif is_out_of_memory(error):
         error.add_note("fe_slicing: Lower slices_per_call, or set it to 'auto'.")
 

@@ -85,7 +85,9 @@ class Workers:
         if (first_call := ("called", prepared.lane)) not in self._known:
             self.finish()
             self._known.add(first_call)
-        while self._calls and (len(self._calls) >= self._most or self._calls[0][0].done()):
+        # On a GPU, "done" means only queued. Merging that early would make the first device wait for each other one.
+        is_eager = len(self._devices) == 1
+        while self._calls and (len(self._calls) >= self._most or (is_eager and self._calls[0][0].done())):
             self._handle_first()
 
     def alone(self, prepared: Prepared) -> Any:
@@ -101,6 +103,7 @@ class Workers:
         """Drop every call whose result has not been handled, once those that have begun are over."""
         wait([future for future, _ in self._calls if not future.cancel()])
         self._calls.clear()
+        self._failed = math.inf
 
     def _handle_first(self) -> None:
         """The call leaves the queue when its result is fetched, so that the handler alone holds the result."""

@@ -16,6 +16,7 @@ from fe_slicing.backend._places import Place, as_tensor, dtype_of, is_array, is_
 from fe_slicing.backend._registry import find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import MissingKeyError, SlicingError, blaming
+from fe_slicing.geometry._flips import FlipPlan
 from fe_slicing.geometry._grid import key_being_cut
 from fe_slicing.geometry._padding import unboxed
 from fe_slicing.geometry._plan import Plan, PlanContext, check_count, draw_seed, for_shape, geometry_of, has_own_cut
@@ -177,7 +178,7 @@ class Reader:
         plan, loads = self.plan, is_lazy(array) and not self.options.lazily
         if has_own_cut(plan) and not geometry_of(plan).cuts_any_framework:
             array = self.options.for_plugin(array)
-        elif geometry_of(plan).cuts_any_framework and is_array(array):  # Flips, each of which takes the whole array.
+        elif isinstance(plan, FlipPlan) and is_array(array):  # Every flip takes the whole array.
             array = self.options.sent_ahead(array, 0, tuple(slice(0, length) for length in shape_of(array)))
 
         def cut(index: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._downloads import Downloads
 from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._registry import is_out_of_memory
 from fe_slicing.errors import SlicingError
 from fe_slicing.kernels._pages import Reserve, Trimmer
 from fe_slicing.layers._bands import Band, Boxes
@@ -162,4 +163,6 @@ def _naming(layer: Layer) -> Iterator[None]:
         yield
     except Exception as error:
         error.add_note(f"fe_slicing: raised in {layer.name}, which layerwise ran whole.")
+        if is_out_of_memory(error):
+            error.add_note("fe_slicing: Lower `memory` to what the device has free.")
         raise

@@ -121,7 +121,7 @@ class StepCall:
         return partial(self._step.call_joined, op, arguments, (), grouping, self._state)
 
     def _through_step(self, group: Group, grouping: Grouping) -> Callable[[], Outputs]:
-        inputs = Inputs({}, {}, {key: lend() for key, lend in self._whole.items()})
+        inputs = Inputs({}, {}, {})
         for key, is_joined in self._is_joined.items():
             if is_joined:
                 inputs.joined[key] = group.joined(key, self._place)
@@ -135,7 +135,12 @@ class StepCall:
         if sizes is not None and self._lockstep is not None:  # A size leaves out the axes that are not cut.
             share = self._lockstep.rows / (geometry_of(group.job.plans[0]).whole_weight or 1)
             sizes = [size * share for size in sizes]
-        return partial(step, inputs, sizes, grouping, state)
+
+        def call() -> Outputs:
+            inputs.whole.update({key: lend() for key, lend in self._whole.items()})  # Each thread has its own.
+            return step(inputs, sizes, grouping, state)
+
+        return call
 
 
 def _as_read(group: Group, key: Any) -> list[Any]:

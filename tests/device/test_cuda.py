@@ -185,3 +185,7 @@ def test_an_optimizers_state_follows_its_model_there_and_back(optimizer, move, t
         training_step(net.to(device) if move == "by hand" else net, None if move == "by hand" else device)
         training_step(stayed, None)
     torch.testing.assert_close(net.weight, stayed.weight)
+
+
+def test_an_empty_batch_under_flips():
+    assert fs.sliced(torch.neg, fs.FlipSlicer(2), device=DEVICE)(torch.ones(0, 1, 4, 4)).shape == (0, 1, 4, 4)

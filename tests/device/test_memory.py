@@ -1,5 +1,7 @@
 """Running out of device memory."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -70,11 +72,10 @@ def test_a_late_failure_in_a_merge_counts_no_piece_twice(sink, workers, tmp_path
 
 
 def test_a_model_with_state_is_refused_before_its_pieces_run_twice():
-    state = [torch.zeros((), dtype=torch.float64)]
+    position = itertools.count()
 
     def running(x):
-        state[0] = state[0] + x.sum()
-        return x + state[0]
+        return x + next(position)
 
     slicer = fs.SlidingSlicer(WINDOW, finish=failing_once(1))
     with pytest.raises(fs.SlicingError, match="keeps state"):
@@ -83,7 +84,7 @@ def test_a_model_with_state_is_refused_before_its_pieces_run_twice():
 
 def test_auto_gives_up_where_one_piece_does_not_fit():
     tiled = fs.sliced(convolution(2, 8).to(DEVICE), SLICERS["windows"], slices_per_call="auto")
-    with room_for(60_000), pytest.raises(torch.OutOfMemoryError):
+    with room_for(60_000), pytest.raises(torch.OutOfMemoryError, match="Bound that with `memory`"):
         tiled(X)
 
 

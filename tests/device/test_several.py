@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -101,11 +103,13 @@ class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = convolution(2, 2), nn.utils.parametrizations.weight_norm(convolution(2, 2))
-        self.listed, self.step = [self.first], self.decode
+        self.listed, self.step, self.seen = [self.first], self.decode, {}
+        self.first.register_forward_hook(lambda module, inputs, output: self.seen.update(first=output))
         self.register_buffer("gain", torch.full((2, 1, 1), 0.5, dtype=torch.float64))
 
     def decode(self, x):
-        return self.second(self.listed[0](x)) * self.gain
+        self.listed[0](x)
+        return self.second(self.seen["first"]) * self.gain
 
     def forward(self, x):
         return self.step(x)
@@ -156,7 +160,7 @@ class Running(nn.Module):
         self.register_buffer("total", torch.zeros((), dtype=torch.float64))
 
     def forward(self, x):
-        self.total += x.sum()
+        self.total.mul_(0.5).add_(x.mean() / 100)
         return x + self.total
 
 
@@ -170,6 +174,7 @@ class Running(nn.Module):
         (lambda: fs.sliced(convolution(), WINDOWS, device=[DEVICE, "cpu"])(X), "Leave the CPU out"),
         (lambda: fs.sliced(convolution(), WINDOWS, device=[]), "a list such as"),
         (lambda: fs.sliced(np.abs, WINDOWS, device=DEVICES)(X), "Pass the data as tensors"),
+        (lambda: fs.layerwise(partial(nn.Module.__call__, convolution()), device=DEVICE)(X), "Move that model"),
         (lambda: fs.Network([], device=DEVICES), "takes one device"),
         (lambda: fs.layerwise(convolution(), device=DEVICES), "takes one device"),
     ],
@@ -191,3 +196,43 @@ def test_a_function_that_calls_a_module_is_told_why_it_fails():
     model = convolution().to(DEVICE)
     with pytest.raises(RuntimeError, match="a function that calls one is not"):
         fs.sliced(lambda x: model(x), WINDOWS, device=DEVICES)(torch.tensor(X))
+
+
+def test_a_copy_takes_the_same_kernels():
+    """torch multiplies a transposed input in another way if the weight needs no gradient."""
+    torch.manual_seed(0)
+    linear, x = nn.Linear(40, 40), torch.randn(8, 3, 40, 50)
+    linear.register_forward_pre_hook(lambda _, inputs: inputs[0].transpose(-1, -2))
+    result = fs.sliced(linear, fs.ConcatSlicer(2), device=DEVICES)(x)
+    assert torch.equal(result, fs.sliced(linear.to(DEVICE), fs.ConcatSlicer(2))(x))
+
+
+@simulated_only
+def test_a_device_does_not_wait_for_the_call_that_the_other_is_making():
+    clocks = []
+
+    class Slow:
+        """Each call is queued before the next piece has been read."""
+
+        shape, dtype = X.shape, X.dtype
+
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return X[index]
+
+    model = convolution()
+    model.register_forward_hook(
+        lambda _, inputs, y: clocks.append((own := torch.cuda.current_stream(), own.clock.copy()))
+    )
+    tiled = fs.sliced(model, fs.ConcatSlicer(4, axis=2), device=DEVICES)
+    tiled(X)
+    clocks.clear()
+    tiled(Slow())
+    firsts, seconds = ([entry for entry in clocks if entry[0].index == index] for index in (0, 1))
+    for (_, clock), (other, earlier) in zip(firsts[1:], seconds, strict=False):
+        assert clock[other] < earlier[other]
+
+
+def test_a_module_that_is_not_on_the_one_device_is_told_so():
+    with pytest.raises(RuntimeError, match="Move the model there"):
+        fs.sliced(convolution(), WINDOWS, device=DEVICE)(X)

@@ -143,6 +143,13 @@ def test_layerwise_sends_each_input_byte_up_once_though_two_layers_read_it():
     assert x.nbytes <= cost.up < x.nbytes + 1000  # So do the norms' gains.
 
 
+def test_only_the_patches_of_a_volume_go_up():
+    slicers = [fs.PatchSlicer(WINDOW, 2, slice="x"), fs.MeanUnslicer("y")]
+    network = fs.Network([fs.ModelOp(convolution(), "x", "y")], slicers=slicers, device=DEVICE)
+    [cost] = costs(lambda x: network.transform({"x": x}, "eval"), [x := picture(640)])
+    assert cost.up == 2 * x[:, :, :16, :16].nbytes
+
+
 # The simulation itself: each fault that it is meant to catch, put into the package's own transfers.
 
 

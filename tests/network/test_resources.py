@@ -111,3 +111,9 @@ def test_a_keras_mask_reaches_a_loss_in_pops():
 def test_refusals(options, message):
     with pytest.raises(fs.SlicingError, match=message):
         fs.Network([fs.ModelOp(abs, "x", "y")], **{"slicers": fs.ConcatSlicer(1, slice="x", unslice="y"), **options})
+
+
+def test_one_workers_change_to_an_uncut_tensor_reaches_no_other():
+    op = fs.LambdaOp(lambda x, table: x + table.add_(1)[0], ("x", "table"), "y")
+    network = fs.Network([op], slicers=fs.ConcatSlicer(1, slice="x", unslice="y"), workers=2)
+    same(network.transform({"x": torch.zeros(12), "table": torch.zeros(1 << 19)}, "eval")["y"], torch.ones(12))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -24,17 +25,40 @@ def copy_on(model: Any, device: Any) -> Any:
     copies: dict[int, Any] = {}
     for weight in weights:
         moved = weight.detach().to(device, copy=True)
-        copies[id(weight)] = torch.nn.Parameter(moved, False) if isinstance(weight, torch.nn.Parameter) else moved
-    for value in (value for part in model.modules() for value in vars(part).values()):
+        is_parameter = isinstance(weight, torch.nn.Parameter)  # torch chooses some kernels by `requires_grad`.
+        copies[id(weight)] = torch.nn.Parameter(moved, weight.requires_grad) if is_parameter else moved
+    held = [value for part in model.modules() for value in vars(part).values()]
+    held += [hook for value in held if isinstance(value, dict) for hook in value.values()]
+    closures = {id(own): own for own in held if isinstance(own, FunctionType) and own.__closure__}
+    copies.update({number: _with_new_cells(own) for number, own in closures.items()})
+    for value in held:
         if isinstance(value, torch.optim.Optimizer):
             copies[id(value)] = value
-        elif isinstance(value, torch.Tensor):  # Not registered, and so moved only if its owner had moved it.
-            copies.setdefault(id(value), value.detach().to(value.device if value.is_cpu else device, copy=True))
+        elif isinstance(value, torch.Tensor) and id(value) not in copies:  # It moves only if its owner had moved it.
+            copies[id(value)] = value.detach().to(value.device if value.is_cpu else device, copy=True)
     try:
-        return copy.deepcopy(model, copies).to(device)  # A scripted module copies itself, and still has to move.
+        made = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
         error.add_note(
             f"fe_slicing: raised while the model was copied to {device}. If it cannot be copied, make one model for "
             "each device, and pass a function that picks among them: lambda x: models[x.device](x)."
         )
         raise
+    for number, old in closures.items():
+        _point_at_copies(copies[number], old, copies)
+    return made.to(device)  # A scripted module copies itself, and still has to move.
+
+
+def _with_new_cells(fn: Any) -> Any:
+    """`deepcopy` shares functions, so a hook that refers to its module would go on writing to the original."""
+    new = FunctionType(
+        fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, tuple(CellType() for _ in fn.__closure__)
+    )
+    new.__kwdefaults__, new.__dict__ = fn.__kwdefaults__, fn.__dict__
+    return new
+
+
+def _point_at_copies(new: Any, old: Any, copies: dict[int, Any]) -> None:
+    for cell, earlier in zip(new.__closure__, old.__closure__, strict=True):
+        if earlier != CellType():  # An unset variable's cell is empty.
+            cell.cell_contents = copies.get(id(earlier.cell_contents), earlier.cell_contents)

@@ -92,7 +92,7 @@ class SlabUploader:
     def __getitem__(self, index: tuple[Any, ...]) -> Tensor:
         rows = range(self.shape[self._axis])[index[self._axis]]
         start, stop = (rows, rows + 1) if isinstance(rows, int) else (rows.start, rows.stop)
-        if start < self._start or stop > self._stop:
+        if self._slab is None or start < self._start or stop > self._stop:
             self._slide(start, stop)
         firsts = [self._start if axis == self._axis else part.start for axis, part in enumerate(self._box)]
         return self._slab[index_within(index, self.shape, firsts)]

@@ -15,6 +15,7 @@ from fe_slicing.backend._places import Place
 from fe_slicing.backend._reachable import reachable
 from fe_slicing.backend._torch._arrays import BACKEND
 from fe_slicing.engine._call import apply
+from fe_slicing.errors import SlicingError
 from fe_slicing.layers import _kinds as kinds
 from fe_slicing.layers._graph import Layer, Reader, Spec
 from fe_slicing.layers._inputs import Arguments
@@ -42,6 +43,12 @@ class TorchReader(Reader):
         self.place = Place(BACKEND, BACKEND.resolved_device(found.device or "cpu"), found.floats)
         self._model, self._arguments = stand_in(model, device and self.place.device), arguments
         self._modules = reachable(self._model, lambda item: isinstance(item, torch.nn.Module))
+        found_on = {weight.device for module in self._modules for weight in module.parameters()}
+        if device is not None and found_on and self.place.device not in found_on:
+            raise SlicingError(
+                f"device={device!r} is for a module, or a method of one. This function calls a model that is "
+                "elsewhere. Move that model to the device, and leave device out."
+            )
         self._parts = [part for module in modules for part in module.modules()]
 
     def call(self, tensors: Sequence[Tensor]) -> Any:
