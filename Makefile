@@ -38,4 +38,5 @@ $(BIN)/python:
 
 $(VENV)/%.installed: $(wildcard requirements/*.txt fe_slicing/kernels/c/*) pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -q -r requirements/$*.txt -e .
+	$(if $(filter test bench,$*),$(BIN)/python -m pip install -q --no-deps -r requirements/peers.txt)
 	touch $@

@@ -8,6 +8,7 @@ SUITES = (
     "windows",
     "tiles",
     "masks",
+    "resampling",
     "heap",
     "frameworks",
     "scaling",

@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from fe_slicing.plot import plot_plan
     from fe_slicing.slicer._objects import BoxUnslicer, InstanceUnslicer, PointUnslicer
     from fe_slicing.slicer._patch import PatchSlicer
+    from fe_slicing.store._resampled import resampled
     from fe_slicing.testing import check_slicer
 
 # What `sliced` does not need is loaded on first use, which keeps the import quick.
@@ -105,6 +106,7 @@ _ON_FIRST_USE = {
     "plot": ("plot_plan",),
     "slicer._objects": ("BoxUnslicer", "InstanceUnslicer", "PointUnslicer"),
     "slicer._patch": ("PatchSlicer",),
+    "store._resampled": ("resampled",),
     "testing": ("check_slicer",),
 }
 
@@ -197,6 +199,7 @@ __all__ = [
     "reduce_mean",
     "register_backend",
     "register_wrapper",
+    "resampled",
     "reverse_slicers",
     "sanity_assert_slicers",
     "save_model",

@@ -14,9 +14,13 @@ _LITTER = re.compile(
 )
 
 
+def is_url(text: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][\w+-]+(:/|::)", text))
+
+
 def local_path(value: str | os.PathLike[str], remedy: str = "Give a local path, and copy it from there.") -> Path:
     """A path as a user wrote it. pathlib alone would take "s3:" and "~" for the names of folders."""
-    if re.match(r"[a-zA-Z][\w+-]+(:/|::)", str(value)):
+    if is_url(str(value)):
         raise SlicingError(f"{str(value)!r} is a URL, and only a local path can be written to safely. {remedy}")
     return Path(os.path.expanduser(value))
 

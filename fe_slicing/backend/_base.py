@@ -99,6 +99,9 @@ class Backend(ABC):
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.xp.flip(x, tuple(axes))
 
+    def swap_axes(self, x: Tensor, one: int, other: int) -> Tensor:
+        return self.xp.swapaxes(x, one, other)
+
     def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
         return self.xp.take(x, indices, axis=axis)
 

@@ -94,8 +94,9 @@ def without_mask(part: Any) -> Any:
         return part
     if np.ma.is_masked(part):
         raise TypeError(
-            "This lazy array has masked cells, which would pass for values. Give them a value first, as with "
-            "dask.array.ma.filled(x, value); or open the file with xarray, which makes them NaN."
+            "This lazy array has masked cells, which would pass for values. `sliced` leaves out those of NumPy, Dask "
+            "and rasterio. Here, give them a value first, as with dask.array.ma.filled(x, value); or open the file "
+            "with xarray, which makes them NaN."
         )
     return part.data
 

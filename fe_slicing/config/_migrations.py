@@ -34,7 +34,9 @@ def _averaged(mode: Any) -> Any:
 
 
 def _sliding(given: Arguments) -> dict[str, Any]:
-    modes = {"pad_mode": given.get("pad_mode", "cover"), "unslice_mode": _averaged(given.get("unslice_mode", "avg"))}
+    pad_mode = given.get("pad_mode", "cover")
+    pad_mode = "spread_end" if pad_mode == "spread" else pad_mode
+    modes = {"pad_mode": pad_mode, "unslice_mode": _averaged(given.get("unslice_mode", "avg"))}
     return {**modes, **_fill_from_pad_val(given)}
 
 

@@ -23,6 +23,7 @@ from fe_slicing.errors import SlicingError, settled
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._options import ByKey
 from fe_slicing.wrappers._registry import wrapper_of
 
 
@@ -57,6 +58,7 @@ class Function:
     pad_calls: bool = False
     workers: int = 1
     memory: int | None = None
+    nodata: ByKey = field(default_factory=partial(ByKey, "nodata", None, {}))
     blenders: Blenders | None = None  # Set on a copy that is the model of another sliced function.
     # The last arguments' signature, and their job without its data. A call with the same signature reuses its plans.
     _last: tuple[Any, Any] = field(default=(None, None), init=False, repr=False)
@@ -72,7 +74,7 @@ class Function:
         signature, (earlier, job) = _signature(data), self._last
         if signature is not None and signature == earlier:
             return job.with_data(data, options)
-        job = resolve(with_arguments(self.slicers, data), data, options, self.join, self.origin)
+        job = resolve(with_arguments(self.slicers, data), data, options, self.join, self.origin, self.nodata)
         if signature is not None and all(cutter.plans_by_shape for cutter in job.cutters) and job.data is data:
             job = replace(job, memo={})
             self._last = signature, replace(job, given={}, data={}, readers=(), reading=None)  # type: ignore[arg-type]
@@ -105,7 +107,7 @@ class Function:
 
     def model_for(self, job: Job) -> Model:
         """What a sweep of this job calls, with the checks that go with it."""
-        sites, holder = [], None
+        sites, holder = list[Site](), None
         for place in self._devices(job) if isinstance(self.device, tuple) else [Place()]:
             fn = self.fn if place.backend is None else copy_on(self.fn, place)
             holder = holder if sites else fn

@@ -10,17 +10,22 @@ from fe_slicing import nest
 from fe_slicing.backend._places import Place, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._job import Job
+from fe_slicing.engine._nodata import Holes
 from fe_slicing.engine._outputs import Outputs, first_pieces, joined, split
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data, first_leaf
 
 
 class Read(NamedTuple):
-    """One piece that has been read: its index in the plan, its part of each cut key, and whether it is skipped."""
+    """One piece that has been read: its index in the plan, its part of each cut key, and whether it is skipped.
+
+    If the job looks for cells with no data, `holes` says where they are.
+    """
 
     number: int
     data: Data
     is_skipped: bool
+    holes: Holes | None = None
 
 
 class Prepared(NamedTuple):
@@ -74,6 +79,9 @@ class Group:
 
     def piece(self, member: int) -> Read:
         return Read(self.indices[member], {key: self.view(key, member) for key in self.job.cut_by}, self.is_skipped)
+
+    def holes(self, member: int) -> Holes | None:
+        return None if self._read is None else self._read[member].holes
 
     def of(self, pieces: Sequence[Read]) -> "Group":
         """Other pieces of the same job, real or made up, as a group."""

@@ -12,11 +12,13 @@ from fe_slicing import nest
 from fe_slicing.backend._places import Place, is_lazy, is_tensor_like
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._masking import kept_pieces
+from fe_slicing.engine._nodata import NoData, declarations_in
 from fe_slicing.engine._pairing import refuse_drift
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.slicer._keys import KeyedSlicer
+from fe_slicing.slicer._options import ByKey
 from fe_slicing.slicer._plain import open_reader
 from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._locations import pinned
@@ -40,6 +42,7 @@ class Job:
         reading: How pieces are read.
         join: "concat", "stack", or None to stack just the pieces that have lost axis 0.
         origin: The key under which the model gets its pieces' origins.
+        nodata: What becomes of cells with no data, if an input may have any.
         memo: If later calls will reuse these plans, a dict for what else follows from the plans and shapes alone.
     """
 
@@ -56,7 +59,13 @@ class Job:
     reading: ReadOptions
     join: str | None
     origin: str | None
+    nodata: NoData | None = None
     memo: dict[Any, Any] | None = None
+
+    @property
+    def skips_by_value(self) -> bool:
+        """Whether a piece has to be read to know if it runs."""
+        return self.nodata is not None or any(level.skips for level in self.skippers)
 
     @cached_property
     def cut_by(self) -> dict[Key, Any]:
@@ -118,16 +127,27 @@ def resolve(
     reading: ReadOptions,
     join: str | None = None,
     origin: str | None = None,
+    nodata: ByKey | None = None,
 ) -> Job:
-    """Take the metadata off, plan, apply the masks, and refuse what cannot work. At least one slicer must cut."""
+    """Take the metadata off, plan, apply the masks, and refuse what cannot work. At least one slicer must cut.
+
+    `nodata` is that argument of `sliced`. A caller that gives None has cells with no data refused.
+    """
     cutting = [slicer for slicer in slicers if slicer.cuts_any(given)]
+    declared = given
+    given, missing = (given, {}) if nodata is None else declarations_in(cutting, given, nodata)
     cutters, data = unwrapped([slicer.among(given) for slicer in cutting], given)
+    holes = None
+    if missing:
+        holes, data = NoData.of(missing, slicers, declared, data)
+        reading = replace(reading, bound_for=None)  # The pieces are looked at on the host.
     lazy_keys = [key for key in cut_keys(cutters, data) if any(map(is_lazy, nest.leaves(data[key])))]
     if lazy_keys:
         data = {**data, **{key: nest.map_leaves(pinned, data[key]) for key in lazy_keys}}
     skippers = [level for cutter in cutters for level in cutter.flattened if level.skips or level.masks]
     if is_masked := bool(skippers) and any(level.masks for level in skippers):
         reading = replace(reading, bound_for=None)  # What is sent ahead to a device would hold the pieces left out.
+    _check_turns(slicers, origin)
     readers = [open_reader(cutter, data, reading) for cutter in cutters]
     plans = [reader.plan for reader in readers]
     if len(readers) > 1:
@@ -136,7 +156,8 @@ def resolve(
         _check_skippers(cutter.with_plans(plan), [level for level in skippers if level.skips])
     kept = kept_pieces(cutters, plans, data) if is_masked and reading.masks else None
     numbers = dict(zip(cutting, itertools.count()))
-    job = Job(slicers, given, data, cutters, numbers, plans, readers, skippers, kept, lazy_keys, reading, join, origin)
+    cut = cutters, numbers, plans, readers, skippers, kept, lazy_keys
+    job = Job(slicers, given, data, *cut, reading, join, origin, holes)
     for slicer in cutting:
         slicer.slicer.minibatch_size = job.count
     return job
@@ -168,3 +189,15 @@ def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequen
                 "level, or swap the levels. If that merger tells the fill apart, put the inner slicer in a `sliced` of "
                 "its own."
             )
+
+
+def _check_turns(slicers: Sequence[KeyedSlicer], origin: str | None) -> None:
+    """Refuse whatever would go by the place of a turned piece's cells."""
+    for slicer in (slicer for slicer in slicers if any(level.declared.turns for level in slicer.cutters)):
+        if any(level.declared.turns for level in slicer.cutters[:-1]):
+            raise SlicingError(
+                "NestedSlicer: no slicer can cut inside a FlipSlicer with turns. Put the turns innermost, as in "
+                "NestedSlicer(windows, FlipSlicer(..., turns=True))."
+            )
+        if needs := next((own.name for own in slicers if own.needs_places), origin and f"origin={origin!r}"):
+            raise SlicingError(f"{needs} can follow flips, but not quarter turns. Leave turns out of the FlipSlicer.")

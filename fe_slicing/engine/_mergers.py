@@ -37,6 +37,7 @@ class Mergers:
 
     Attributes:
         by_key: Each output's merger. It is empty until a result has been added.
+        holes: By index, the cells with no data in each piece that has been added, if the job looks for those.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Mergers:
         self._job, self._owners, self._region, self._blenders = job, owners, region, blenders
         self._home = home or job.place
         self.by_key: dict[Key, Merger] = {}
+        self.holes: dict[int, Any] = {}
         self._checks: dict[Key, ValueCheck] = {}
         self._loose: LooseRows | None = None
         self._in_hand: list[Any] = []  # The group being merged and its outputs, for the weights of a mean.
@@ -60,16 +62,15 @@ class Mergers:
         context = MergeContext(
             key=key,
             count=len(job.plans[0]),
-            may_skip=may_skip or bool(job.skippers),
+            may_skip=may_skip or bool(job.skippers) or job.nodata is not None,
             weight=partial(_weight, self._in_hand, owner.declared.weight_key, key),
             fill=skipped_fill(job.skippers, key),
             gradients=job.reading.gradients,
         )
         resizing = partial(job.cutters[0].resizing, job.plans[0])
         memo = job.memo if owner.streams and not owner.has_own_merger and not self._region else None
-        context = in_run(
-            context, job.plans[0], home=self._home, region=self._region, note=note, resizing=resizing, memo=memo
-        )
+        known = {"home": self._home, "region": self._region, "note": note, "resizing": resizing, "memo": memo}
+        context = in_run(context, job.plans[0], has_nodata=job.nodata is not None, **known)
         if self._blenders is not None:
             context = blended(context, *self._blenders(key))
         if (number := job.numbers.get(owner)) is not None:
@@ -87,6 +88,8 @@ class Mergers:
                 self._loose = LooseRows({key: self._owners[key] for key in self.by_key})
         self._in_hand[:] = group, outputs
         indices = group.indices[members]
+        if self._job.nodata is not None and not group.is_skipped:
+            self.holes.update(zip(indices, map(group.holes, range(len(group))[members]), strict=True))
         for key, check in () if group.is_skipped else self._checks.items():
             for index, value in zip(indices, group.apart(outputs, key)[members], strict=True):
                 check(index, value)

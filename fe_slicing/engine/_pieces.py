@@ -61,7 +61,9 @@ class Pieces:
         self._on_host = None if self._on_read is None else self._for_watching()
         self._position = 0  # How many of `indices` have been advanced past, or have been read into `_waiting`.
         # A grid knows its pieces' shapes, so that a whole group can be cut at once. Other pieces are read one by one.
-        self._knows_shapes = not job.skippers and all(reader.knows_shapes for reader in job.readers)
+        self._knows_shapes = (
+            not job.skippers and job.nodata is None and all(reader.knows_shapes for reader in job.readers)
+        )
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._unread: Iterator[Read] | None = None
         self._waiting: list[Read] = []
@@ -123,7 +125,11 @@ class Pieces:
             data, is_skipped = next(each)
             if self._on_read is not None:
                 self._on_read(index, next(on_host)[0] if on_host else data)
-            yield Read(index, data, is_skipped or self._is_all_masked)
+            holes, nodata = None, self.job.nodata
+            if nodata is not None:
+                holes, is_empty = nodata.holes(self.job.readers[0].data, self.job.plans[0], index, data)
+                data, is_skipped = nodata.filled(data), is_skipped or is_empty
+            yield Read(index, data, is_skipped or self._is_all_masked, holes)
 
     def _read_ahead(self, size: int, last: float) -> Group | None:
         waiting, count = self._waiting, 0

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._mergers import Mergers
 from fe_slicing.geometry._parts import Region
-from fe_slicing.merge._base import Merger
 
 
 class Block(NamedTuple):
@@ -23,12 +23,12 @@ class Block(NamedTuple):
 
 
 class Sink(Protocol):
-    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
-        """Take each output's values in a block, and the merger that made them. Both are empty if no piece ran."""
+    def write(self, block: Block, values: dict[Key, Any], mergers: Mergers) -> None:
+        """Take each output's values in a block, which are empty if no piece ran, and the mergers that made them."""
 
 
 class InMemory:
     """The sink of a plain call."""
 
-    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
+    def write(self, block: Block, values: dict[Key, Any], mergers: Mergers) -> None:
         self.values, self.mergers = values, mergers

@@ -20,6 +20,7 @@ from fe_slicing.engine._workers import parse_workers
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._plan import Plan, with_kept
 from fe_slicing.slicer._base import Keys, Slicer
+from fe_slicing.slicer._options import ByKey, number
 
 _STORE_MEMORY = parse_memory("2GB")
 _NO_BOUND_ON_GRADIENTS = (
@@ -81,7 +82,8 @@ class Sliced:
 
         NaN in only one of them counts as infinite, and any `finish` is applied to both. Objects may come in any
         order, and another number of them counts as infinite. For instance ids, it is the number of objects whose cells
-        differ. Masks and `memory` are left off, and the whole is padded to any `multiple` too.
+        differ. Masks and `memory` are left off, cells with no data are `pad_val`, and the whole is padded to any
+        `multiple` too.
         Use a sample that fits in memory but spans several pieces.
         """
         job = self._function.resolve(as_data(args, kwargs), self._gradients or wants_gradients.get(), masks=False)
@@ -90,6 +92,8 @@ class Sliced:
                 "verify can prove nothing here: this sample is a single piece, which any model gives the same result "
                 "for. Pass a larger sample, or use smaller pieces."
             )
+        if job.nodata is not None:
+            job = replace(job.reopened(job.nodata.filled(job.data), job.reading), nodata=None, lazy_keys=())
         call, in_pieces = self._swept(replace(job, given=job.data))  # Values are compared, so they stay bare.
         try:
             whole = run_whole(self._function, job, call, in_pieces)
@@ -108,6 +112,7 @@ class Sliced:
         client: Any = None,
         overwrite: bool = False,
         resume: bool = False,
+        job: str | None = None,
     ) -> Any:
         """Write the result block by block, so that neither it nor the input is ever in memory whole.
 
@@ -115,8 +120,9 @@ class Sliced:
         job that was killed can be resumed.
 
         Args:
-            out: A path that ends in ".zarr" or ".npy" or lies in a Zarr group, or an array to assign to. For several
-                outputs, a dict of those by output key.
+            out: A path that ends in ".zarr", ".ome.zarr", ".tif" or ".npy", or lies in a Zarr group; the URL of a
+                Zarr in an object store; or an array or rasterio dataset to write to. For several outputs, a dict of
+                those by output key.
             *args: The function's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
             memory: The working memory, beside what the model itself needs. By default it is the
@@ -124,6 +130,8 @@ class Sliced:
             client: A `dask.distributed.Client` to run the blocks on.
             overwrite: Replace an existing array, once the new one is whole.
             resume: Start the job, or do only what is missing. Another plan, model or input is refused.
+            job: Any text that names the model and the data. A resume that gives it needs it to be equal, and then
+                skips the check that runs the model.
 
         Returns:
             `out`, with each path opened for reading. Under windows by name, Zarr opens as a DataArray.
@@ -133,7 +141,7 @@ class Sliced:
             array([ 0.,  1.,  4.,  9., 16.])
         """
         data, budget = as_data(args, kwargs or {}), self._budget if memory is None else parse_memory(memory)
-        return _store_room().store(self._function, out, data, budget, client, bool(overwrite), bool(resume))
+        return _store_room().store(self._function, out, data, budget, client, bool(overwrite), bool(resume), job)
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result as a lazy array, which computes the cells that are asked for and gives them as NumPy.
@@ -175,6 +183,7 @@ def sliced(
     pad_calls: bool = False,
     workers: int = 1,
     memory: int | str | None = None,
+    nodata: float | Mapping[Key, float] | None = None,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -208,6 +217,9 @@ def sliced(
         memory: A bound on the working memory, beside the input, the result and what the model itself needs, as bytes
             or a size such as "500MB". Each part of the result is then finished as soon as its pieces have run. If a
             row of pieces does not fit, some pieces run twice. Boxes, points and the table of ids come on top.
+        nodata: The value, NaN included, that marks cells with no data in the cut arrays; or a dict of those by key. A
+            masked array's mask and a raster's own nodata count without it. The model gets `pad_val` for such cells,
+            and no piece that has nothing else. They come back masked, or as the result's nodata, or as `fill`.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -233,6 +245,7 @@ def sliced(
         parse_pad_calls(pad_calls, slices_per_call),
         parse_workers(workers),
         None if memory is None else parse_memory(memory),
+        ByKey.parse(nodata, "nodata", lambda value: None if value is None else number(value, "nodata"), None),
     )
     if gradients and isinstance(function.device, tuple):
         raise SlicingError(NO_GRADIENTS)

@@ -68,7 +68,8 @@ def sweep_into_memory(job: Job, model: Model, workers: Workers | None = None, pr
         watch = (lambda group, _: show(bisect_left(pieces.indices, group.indices[-1]) + 1)) if progress else None
         Sweep(pieces, model, [whole], sink, watch).run(workers)
         show(job.count)
-    return {key: wrapped(job, model.owners[key], key, values) for key, values in sink.values.items()}
+    holes = sink.mergers.holes
+    return {key: wrapped(job, model.owners[key], key, values, holes) for key, values in sink.values.items()}
 
 
 class Sweep:
@@ -228,7 +229,7 @@ class Sweep:
             values = mergers.results()
             self._open.popleft()
             self._is_sharing = True
-            self._sink.write(block, values, mergers.by_key)
+            self._sink.write(block, values, mergers)
             self._is_sharing = False
             del values
 

@@ -1,29 +1,39 @@
 """Putting an input's metadata back on a result, by working out where each axis of the result lies in the input."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fe_slicing import nest
 from fe_slicing.backend._base import Shape
-from fe_slicing.backend._places import shape_of
+from fe_slicing.backend._places import dtype_of, shape_of
 from fe_slicing.backend._registry import find
 from fe_slicing.config._arguments import Key, KeyPath
+from fe_slicing.engine import _marking as marking
 from fe_slicing.engine._job import Job
+from fe_slicing.engine._nodata import Holes
 from fe_slicing.errors import blaming
 from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unwrapping import first_part
+from fe_slicing.sources._described import space_of
 from fe_slicing.wrappers._base import ResultAxis, applies, rewrapped
 from fe_slicing.wrappers._labels import dims_of, in_order_of
 from fe_slicing.wrappers._registry import parts_of, wrapper_of
+from fe_slicing.wrappers._space import Space
 
 
-def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any) -> Any:
-    """One merged output, wrapped like the cut input of the same key, or else like its slicer's first input."""
+def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any, holes: Mapping[int, Holes] | None = None) -> Any:
+    """One merged output, wrapped like the cut input of the same key, or else like its slicer's first input.
+
+    `holes` are those of the pieces that ran. Without them, the result only declares its nodata.
+    """
     if job.data is job.given or owner.takes_records:
         return result
+    declared: dict[KeyPath, Any] = {}
+    if job.nodata is not None:
+        result = _with_holes(job, owner, key, result, holes, declared)
     number = job.numbers.get(owner)
     cutter, reader = job.cutters[number or 0], job.readers[number or 0]
     first = next(iter(reader.data))
@@ -44,11 +54,50 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any) -> Any:
     def one(steps: KeyPath, leaf: Any) -> Any:
         leaf = wrapper.unwrap(leaf) if wrapper_of(leaf) is wrapper else leaf  # It describes only a piece.
         axes = None if find(leaf) is None else result_axes(levels, (key, *steps), source, shape_of(leaf))
+        if axes is not None and job.nodata is not None:
+            return wrapper._fe_declaring(wrapper.wrap(leaf, like, axes), declared.get(steps))
         return leaf if axes is None else rewrapped(wrapper, leaf, like, inputs, axes)
 
     structure = nest.Structure(result)
     with blaming(f"{owner.name}, key {key!r}"):
         return structure.build(map(one, structure.steps(), structure.leaves(result)))
+
+
+def _with_holes(
+    job: Job, owner: KeyedSlicer, key: Key, result: Any, holes: Mapping[int, Holes] | None, declared: dict[KeyPath, Any]
+) -> Any:
+    """The output with its holes marked. `declared` gets each array's nodata value."""
+
+    def one(steps: KeyPath, leaf: Any) -> Any:
+        path, shape = (key, *steps), shape_of(leaf)
+        if find(leaf) is None or (axes := axes_in_input(job, owner, path, shape)) is None:
+            return leaf
+        marker = marking.marker_for(job, owner, path, dtype_of(leaf), shape)
+        declared[steps] = marker.declared
+        if holes is not None:
+            found = marking.holes_at(job, holes.values(), axes, (slice(None),) * len(shape))
+            leaf, declared[steps] = marking.in_memory(job, leaf, found, marker)
+        return leaf
+
+    structure = nest.Structure(result)
+    with blaming(f"{owner.name}, key {key!r}"):
+        return structure.build(map(one, structure.steps(), structure.leaves(result)))
+
+
+def axes_in_input(job: Job, owner: KeyedSlicer, path: KeyPath, shape: Shape) -> list[ResultAxis] | None:
+    """Where each axis of an output array lies in the first input that its slicer cuts; or None if nowhere."""
+    number = job.numbers.get(owner)
+    plan, first = job.plans[number or 0], next(iter(job.readers[number or 0].data))
+    levels = [(owner, plan)] if number is None else job.cutters[number].with_plans(plan)
+    levels = [(level, own) for level, own in levels if number is None or first in level.cuts]
+    return result_axes(levels, path, input_shape(plan), shape)
+
+
+def input_space(job: Job, number: int = 0) -> Space:
+    """Where the cells lie of the first input that a cutter cuts."""
+    plan, first = job.plans[number], next(iter(job.readers[number].data))
+    space = space_of(first_part(job.given[first]), len(input_shape(plan)))
+    return space.cut_along(plan.piece(0).axes)
 
 
 def result_axes(

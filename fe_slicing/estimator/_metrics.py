@@ -23,6 +23,8 @@ from fe_slicing.network._losses import (
     is_share,
     matched,
     probabilities,
+    without_ignored,
+    zero_outside,
 )
 from fe_slicing.network._network import has_channels_first
 
@@ -78,9 +80,13 @@ class _Metric(Trace):
         with blaming(f"{type(self).__name__} of {self.inputs}"):
             axis = channel_axis_of(self._channel_axis, fuller, has_channels_first(self.system.network, self.inputs[1]))
             truth, prediction = to_number(truth), to_number(prediction)
-            has_diverged = np.isnan(prediction).any()
+            has_diverged = np.isnan(self._counted(truth, prediction, axis)).any()
             for name, (total, weight) in self._measure(truth, prediction, axis).items():
                 self._means.add(name, self.system.ds_id, np.nan if has_diverged else total, weight)
+
+    def _counted(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> np.ndarray:
+        """The prediction, with 0 in any cells that do not count."""
+        return prediction
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
         raise NotImplementedError
@@ -209,6 +215,7 @@ class Dice(_Metric):
         channel_axis: By default it follows the model, as for CrossEntropy.
         from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
             `threshold` is then a probability.
+        ignore_index: Cells where the truth has this value do not count.
 
     Example:
         >>> data = fs.NumpyDataset({"y": np.array([[[1], [1], [0]]]), "p": np.array([[[0.9], [0.2], [0.7]]])})
@@ -230,7 +237,9 @@ class Dice(_Metric):
         output_name: str = "Dice",
         channel_axis: int | None = None,
         from_logits: bool = False,
+        ignore_index: int | None = None,
     ) -> None:
+        self._ignore_index = None if ignore_index is None else integer(ignore_index, "ignore_index")
         channels = {integer(n, "A channel", 0): f"{output_name}_{name}" for n, name in (channel_mapping or {}).items()}
         super().__init__(true_key, pred_key, [output_name, *channels.values()], mode, ds_id, channel_axis)
         self._threshold = None if threshold is None else finite(threshold, "threshold")
@@ -238,7 +247,12 @@ class Dice(_Metric):
         if from_logits and threshold is not None and not 0 < threshold < 1:
             raise SlicingError(f"with from_logits, threshold is a probability, but got {threshold}. Leave it out.")
 
+    def _counted(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> np.ndarray:
+        return zero_outside(without_ignored(truth, prediction, axis, self._ignore_index)[1], prediction)
+
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
+        truth, is_labelled = without_ignored(truth, prediction, axis, self._ignore_index)
+        prediction = zero_outside(is_labelled, prediction)
         is_labels = prediction.dtype.kind in "iu" and truth.size == prediction.size and not self._from_logits
         if is_labels and not is_share(truth.max(initial=0)) and prediction.max(initial=0) > 1:
             raise SlicingError(
@@ -259,7 +273,8 @@ class Dice(_Metric):
             )
         is_inside = prediction > (0.5 if self._threshold is None else self._threshold)
         with np.errstate(invalid="ignore"):
-            scores = dice(is_inside * 1.0, truth.astype("float64"), axis, soft=False, epsilon=0)
+            found, wanted = (zero_outside(is_labelled, own.astype("float64")) for own in (is_inside, truth))
+            scores = dice(found, wanted, axis, soft=False, epsilon=0)
         if self._channels and max(self._channels) >= scores.shape[1]:
             raise SlicingError(f"channel_mapping names channel {max(self._channels)}, but there are {scores.shape[1]}.")
         groups = {self.outputs[0]: scores, **{name: scores[:, channel] for channel, name in self._channels.items()}}

@@ -1,38 +1,49 @@
 """Windows at random places."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import is_array, shape_of
+from fe_slicing.backend._places import dtype_of, is_array, shape_of
+from fe_slicing.geometry._grid import key_being_cut
 from fe_slicing.geometry._padding import Padding, read_box
 from fe_slicing.geometry._piece import Piece, Window
 from fe_slicing.geometry._plan import BuiltInPlan, Shape
 
 
 def random_starts(
-    rng: np.random.Generator, lengths: Shape, sizes: Shape, count: int, foreground: np.ndarray | None, share: float
+    rng: np.random.Generator, lengths: Shape, sizes: Shape, count: int, classes: Sequence[np.ndarray], share: float
 ) -> np.ndarray:
-    """A row for each window. `share` of them are drawn from those that hold a random cell of the `foreground`."""
+    """A row for each window. `share` of them hold a random cell of one of the `classes`, which take equal shares.
+
+    Each class is the flat indices of its cells. One that has none is passed over.
+    """
     lows, highs = np.zeros((count, len(sizes)), np.int64), np.tile(np.subtract(lengths, sizes).clip(0), (count, 1))
-    if foreground is not None and len(cells := np.flatnonzero(foreground)):
-        # Rounded at random, so that the share holds over many batches, even with one window in each.
+    if classes := [cells for cells in classes if len(cells)]:
+        # Rounded at random, so that the shares hold over many batches, even with one window in each.
         chosen = rng.permutation(count)[: math.floor(round(count * share, 9) + rng.random())]
-        held = np.stack(np.unravel_index(rng.choice(cells, len(chosen)), lengths), 1)
-        lows[chosen], highs[chosen] = (held - sizes + 1).clip(0), np.minimum(held, highs[chosen])
+        order = rng.permutation(len(classes)) if len(classes) > 1 else [0]
+        for turn, number in enumerate(order):
+            own = chosen[turn :: len(classes)]
+            held = np.stack(np.unravel_index(rng.choice(classes[number], len(own)), lengths), 1)
+            lows[own], highs[own] = (held - sizes + 1).clip(0), np.minimum(held, highs[own])
     return rng.integers(lows, highs, endpoint=True)
 
 
 class PatchPlan(BuiltInPlan):
-    """Windows of one size, padded with zeros where an axis is shorter. A negative axis counts from each array's end."""
+    """Windows of one size, padded where an axis is shorter. A negative axis counts from each array's end.
+
+    `pad_vals` has the padding of any key that is not padded with zeros.
+    """
 
     cuts_any_framework = True
 
-    def __init__(self, shape: Shape, sizes: Mapping[int, int], starts: np.ndarray) -> None:
-        self.shape, self._sizes, self._starts = shape, sizes, starts.tolist()
+    def __init__(self, shape: Shape, sizes: Mapping[int, int], starts: np.ndarray, pad_vals: Mapping[Any, int]) -> None:
+        self.shape, self._sizes, self._starts, self._pad_vals = shape, sizes, starts.tolist(), pad_vals
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -51,7 +62,10 @@ class PatchPlan(BuiltInPlan):
         if not is_array(array):
             raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
         extents = self._extents(index, len(shape := shape_of(array)))
-        return read_box(array, shape, extents, Padding(dict.fromkeys(extents, "constant")))
+        is_padded = any(stop > shape[at] for at, (_, stop) in extents.items())
+        value = self._pad_vals.get(key_being_cut.get(), 0) if is_padded else 0
+        value = value and dtypes.representable(value, dtype_of(array), "ignore_index")
+        return read_box(array, shape, extents, Padding(dict.fromkeys(extents, "constant"), value))
 
     def piece(self, index: int) -> Piece:
         index, window = range(len(self))[index], self.window(index)

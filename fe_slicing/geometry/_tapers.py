@@ -60,13 +60,14 @@ class AxisWeights:
 
     def of(self, index: int) -> np.ndarray:
         index = self.variant(index)
-        start, stop, _ = self._axis.span(index)
+        start, stop, offset = self._axis.span(index)
         if self._interior:
             origin, totals = self._head if index <= self._interior.start else self._tail
         else:
             origin, totals = start, self._axis.received(start, stop, self._taper)
         totals = totals[start - origin : stop - origin]
-        return self._taper[: stop - start] / np.where(totals > 0, totals, 1)
+        shares = self._taper[offset : offset + stop - start] / np.where(totals > 0, totals, 1)
+        return np.pad(shares, (offset, 0)) if offset else shares
 
     @cached_property
     def _head(self) -> tuple[int, np.ndarray]:

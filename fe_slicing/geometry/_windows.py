@@ -9,7 +9,7 @@ from fe_slicing.geometry._piece import border
 from fe_slicing.geometry._tracks import Span, Track, owned_cells
 
 PADDINGS = ("constant", "mirror", "edge", "wrap")
-PAD_MODES = ("cover", "spread", "nopad", "drop", "partial", *PADDINGS)
+PAD_MODES = ("cover", "spread", "spread_end", "nopad", "drop", "partial", *PADDINGS)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -28,15 +28,18 @@ class WindowAxis(Track):
     last_size: int
 
     @classmethod
-    def place(cls, length: int, window: int, stride: int, pad_mode: str) -> "WindowAxis":
+    def place(cls, length: int, window: int, stride: int, pad_mode: str, unit: int = 1) -> "WindowAxis":
+        """Any padding before the first cell is a multiple of `unit`, so that it is whole cells of a scaled output."""
         if window > length and pad_mode in ("drop", "nopad"):
             raise SlicingError(
                 f"a window of {window} does not fit a length of {length} with pad_mode={pad_mode!r}. "
                 "Use pad_mode='cover', which pads it, or a smaller window."
             )
         to_reach_edge = ceil_div(max(0, length - window), stride) + 1
-        if pad_mode in ("cover", "spread"):
-            is_uneven = pad_mode == "spread" and to_reach_edge > 2 and (length - window) % stride
+        if pad_mode == "spread" and (before := (window - length) // 2 // unit * unit) > 0:
+            return CentredAxis(length, window, stride, 1, -before, window)
+        if pad_mode in ("cover", "spread", "spread_end"):
+            is_uneven = pad_mode != "cover" and to_reach_edge > 2 and (length - window) % stride
             kind = SpreadAxis if is_uneven else cls
             return kind(length, window, stride, to_reach_edge, max(0, length - window), window)
         count = min(to_reach_edge, ceil_div(length, stride))
@@ -117,7 +120,15 @@ class WindowAxis(Track):
         window, step, start, size = (int(n * scale) for n in (self.window, self.step, self.last_start, self.last_size))
         reaches_edge = self.last_start + self.last_size >= self.length
         length = (math.ceil if reaches_edge else math.floor)(self.length * scale)
-        return WindowAxis(length, window, step, self.count, start, size)
+        return (CentredAxis if start < 0 else WindowAxis)(length, window, step, self.count, start, size)
+
+
+@dataclass(frozen=True)
+class CentredAxis(WindowAxis):
+    """One window that is longer than the axis, and hangs over both its ends."""
+
+    def span(self, index: int) -> Span:
+        return Span(0, self.length, -self.last_start)
 
 
 @dataclass(frozen=True)
@@ -187,6 +198,6 @@ class FirstTrack(CropTrack):
     """Each window supplies only the cells that no earlier one has."""
 
     def span(self, index: int) -> Span:
-        start, stop, _ = self._windows.span(index)
+        start, stop, offset = self._windows.span(index)
         first = max(start, self._windows.span(index - 1).stop) if index else start
-        return Span(first, stop, first - start)
+        return Span(first, stop, offset + first - start)

@@ -27,10 +27,12 @@ from fe_slicing.layers._readers import reader_for
 from fe_slicing.layers._tracks import Tracks
 from fe_slicing.layers._waiting import check_disk
 from fe_slicing.slicer._options import ByKey
+from fe_slicing.sources._described import space_of
 from fe_slicing.sources._locations import Computed
 from fe_slicing.store._budget import in_words
 from fe_slicing.wrappers._base import applies, rewrapped
 from fe_slicing.wrappers._registry import wrapper_of
+from fe_slicing.wrappers._space import Space
 
 _PLANNED = 0.85  # Of the budget. The rest is a margin for gaps in the heap and the frameworks' own buffers.
 _SLABS = 1 / 16  # Of the budget, for reading lazy inputs ahead.
@@ -167,6 +169,15 @@ class Job:
     def home(self) -> Place:
         """Where a result in memory belongs."""
         return Place.of(self.arguments.arrays[self._fitted.main])
+
+    @property
+    def input_space(self) -> Space:
+        return space_of(self.arguments.given[self._fitted.main], len(self._inputs[self._fitted.main].layer.shape))
+
+    def space_of(self, output: Output) -> Space:
+        shape = self._inputs[self._fitted.main].layer.shape
+        space = self.input_space.followed(output.placed(shape, self._fitted.lopsided_axes()))
+        return space.cut_along(self.reader.usual_space(len(output.shape)))
 
     def with_metadata(self, output: Output, result: Any) -> Any:
         like, shape = self.arguments.given[self._fitted.main], self._inputs[self._fitted.main].layer.shape

@@ -45,23 +45,24 @@ class Layerwise:
         memory: int | str | None = None,
         overwrite: bool = False,
         resume: bool = False,
+        job: str | None = None,
     ) -> Any:
         """Write the result band by band, as `Sliced.store` does. A path gets its name only once it is complete.
 
         Args:
-            out: A path that ends in ".zarr" or ".npy" or lies in a Zarr group, or an array to assign to. For several
-                outputs, a dict of those by output key.
+            out: A path, a URL or an array, as for `Sliced.store`. For several outputs, a dict of those by output key.
             *args: The model's positional arguments. Any lazy array will do.
             kwargs: Its keyword arguments.
             memory: By default, that of `layerwise`.
             overwrite: Replace an existing array, once the new one is whole.
             resume: Start a job that was killed again. A finished result is compared with this job's, and is kept.
+            job: Any text that names the model and the data. A finished result of that name is kept without comparing.
 
         Returns:
             `out`, with each path opened for reading.
         """
         budget = self._memory if memory is None else parse_memory(memory)
-        return self._run(_sinks.store, as_data(args, kwargs or {}), budget, out, bool(overwrite), bool(resume))
+        return self._run(_sinks.store, as_data(args, kwargs or {}), budget, out, bool(overwrite), bool(resume), job)
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result as a lazy array, like that of `Sliced.lazy`. Several outputs give a nest of such arrays.

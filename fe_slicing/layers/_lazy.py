@@ -29,7 +29,7 @@ def lazy(options: Options, given: Data, memory: int) -> Any:
     job = Job(options, given, memory, _RECENT_SHARE, in_order=True)
     rows, results = _Rows(job), []
     for layer, output in job.outputs.items():
-        target, step = target_of(output), rows.steps[layer]
+        target, step = target_of(output, job.space_of(output)), rows.steps[layer]
         chunks = list(target.shape)
         if step.sweep is not None:  # A chunk spans the other axes, so that a reader in order keeps to one sweep.
             row_bytes = target.nbytes / chunks[axis := step.sweep.axis[layer]]

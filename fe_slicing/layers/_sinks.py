@@ -22,9 +22,11 @@ from fe_slicing.layers._job import Job, Options
 from fe_slicing.layers._outputs import Output
 from fe_slicing.layers._plan import Step
 from fe_slicing.store._arrays import ArrayWriter, Rounding, check_rounding
-from fe_slicing.store._journal import Journal
+from fe_slicing.store._journal import Journal, named
 from fe_slicing.store._places import Places
+from fe_slicing.store._remote import journal_for
 from fe_slicing.store._targets import Target
+from fe_slicing.wrappers._space import Space
 
 _BLOCK_SHARE, _MOST_BLOCK_BYTES = 1 / 24, 1 << 25
 _COPIES_OF_A_BLOCK = 4  # A block is held as it is gathered, converted, and encoded.
@@ -65,40 +67,49 @@ def _run(job: Job, write: Callable[[Output, Box, Tensor], Any], is_for_host: boo
         executor.downloads.flush()
 
 
-def target_of(output: Output) -> Target:
+def target_of(output: Output, space: Space | None = None) -> Target:
     """An output as `store` describes one. Each cell counts as a piece."""
     tracks = tuple((axis, output.shape[axis], 1, output.shape[axis]) for axis in output.axes)
-    return Target(output.shape, host_dtype(output.dtype), tracks, 0, False)
+    return Target(output.shape, host_dtype(output.dtype), tracks, 0, False, space)
 
 
-def store(options: Options, given: Data, memory: int, out: Any, overwrite: bool, resume: bool) -> Any:
-    """Write the result to files or arrays. A resume starts again, since the rows between the layers are gone."""
+def store(options: Options, given: Data, memory: int, out: Any, overwrite: bool, resume: bool, name: str | None) -> Any:
+    """Write the result to files or arrays. A resume starts again, since the rows between the layers are gone.
+
+    `name` is the argument `job`.
+    """
     places = Places(out)
     job = Job(options, given, memory, _COPIES_OF_A_BLOCK * _BLOCK_SHARE)
-    places.check(job.arguments.data, overwrite, resume)
-    places.check_names([output.name for output in job.outputs.values()])
+    places.check(job.arguments.data, overwrite, resume, name)
+    places.check_spaces(job.input_space)
+    targets = {output.name: target_of(output, job.space_of(output)) for output in job.outputs.values()}
+    places.check_names(targets)
     block_bytes = min(_MOST_BLOCK_BYTES, _BLOCK_SHARE * memory / len(job.outputs))
     roundings: dict[Any, list[Rounding]] = {}
     with contextlib.ExitStack() as stack:
-        journals = {name: stack.enter_context(Journal(path, overwrite, resume)) for name, path in places.paths.items()}
+        journals = {
+            key: stack.enter_context(journal_for(path, overwrite, resume)) for key, path in places.paths.items()
+        }
         for journal in journals.values():
+            journal.check_job(name)
             if journal.record is not None and journal.record["plan"] != _PLAN:
                 raise _another_job(journal.path, "it was made by a sliced function")
         made = ((job.outputs[layer], step) for step in job.plan.last_steps for layer in step.makes)
         blocks = {output: _Blocks(output, step, block_bytes) for output, step in made}
         for output, own in blocks.items():
             if (journal := journals.get(output.name)) is None:  # type: ignore[assignment]
-                writer = ArrayWriter(output.name, target_of(output), places.arrays[output.name])
+                writer = ArrayWriter(output.name, targets[output.name], places.arrays[output.name])
                 own.write = _noting(writer, roundings.setdefault(output.name, []))
             else:
-                own.write = _writer(journal, output, own.shape)
-        _run(job, lambda output, box, values: blocks[output].add(box, values), is_for_host=True)
-        for name, found in roundings.items():
+                own.write = _writer(journal, targets[output.name], own.shape, name)
+        if name is None or places.arrays or not all(journal.is_finished for journal in journals.values()):
+            _run(job, lambda output, box, values: blocks[output].add(box, values), is_for_host=True)
+        for key, found in roundings.items():
             if found:
-                check_rounding(name, found)
-        for journal in journals.values():
-            journal.publish(None)
-    return places.with_opened({name: journal.format.open(journal.path) for name, journal in journals.items()})
+                check_rounding(key, found)
+        for key, journal in journals.items():
+            journal.publish(targets[key], None)
+    return places.with_opened({key: own.format.result(own.path, targets[key], None) for key, own in journals.items()})
 
 
 Write = Callable[[tuple[slice, ...], np.ndarray], Any]
@@ -112,16 +123,17 @@ def _noting(writer: ArrayWriter, roundings: list[Rounding]) -> Write:
     return write
 
 
-def _writer(journal: Journal, output: Output, block: list[int]) -> Write:
+def _writer(journal: Journal, target: Target, block: list[int], name: str | None) -> Write:
     """A result that is already in place is left as it is, and is compared with this job's."""
     if not journal.is_finished:
-        record = {"plan": _PLAN, "block": [block[axis] for axis in output.axes], "arguments": {}, "weights": []}
-        journal.start(record, target_of(output), None)
-        return lambda index, values: journal.format.write(journal.data, index, values)
+        sizes = [block[axis] for axis, *_ in target.tracks]
+        journal.start({"plan": _PLAN, "block": sizes, "arguments": {}, "weights": [], **named(name)}, target, None)
+        return lambda index, values: journal.format.work.write(journal.data, index, values)
+    if (earlier := journal.opened()).shape != target.shape:
+        raise _another_job(journal.path, f"it has shape {earlier.shape}, and this job gives {target.shape}")
 
     def compare(index: tuple[slice, ...], values: np.ndarray) -> None:
-        earlier = journal.format.open(journal.path)
-        if (earlier.shape, earlier.dtype) != (output.shape, values.dtype) or disagree(earlier[index], values):
+        if earlier.dtype != values.dtype or disagree(earlier[index], values):
             raise _another_job(
                 journal.path,
                 "it holds other values than this job gives. Even another `memory` can move a label, by rounding",

@@ -226,6 +226,7 @@ class DiceLoss(Loss):
         epsilon: Added to the denominator.
         channel_axis: By default it follows the model: 1 for a torch module, and usually -1 for a Keras model.
         from_logits: The prediction holds logits: of a softmax if the truth has class numbers, and else of a sigmoid.
+        ignore_index: Cells where the truth has this value count neither in the score nor in its gradient.
 
     Example:
         >>> masks = [np.array([[[1.0], [1.0], [0.0]]]), np.array([[[1.0], [0.0], [1.0]]])]
@@ -247,9 +248,11 @@ class DiceLoss(Loss):
         *,
         channel_axis: int | None = None,
         from_logits: bool = False,
+        ignore_index: int | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss, channel_axis)
         self._from_logits = bool(from_logits)
+        self.ignore_index = None if ignore_index is None else integer(ignore_index, "ignore_index")
         self.soft_dice, self.channel_average, self.epsilon = (
             bool(soft_dice),
             bool(channel_average),
@@ -260,6 +263,10 @@ class DiceLoss(Loss):
     def _compute(
         self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, counted: Tensor | None, is_trained: bool
     ) -> tuple[Tensor, Any]:
+        truth, is_labelled = without_ignored(truth, prediction, axis, self.ignore_index)
+        if is_labelled is not None:  # Whatever the model gives at those cells, even NaN, must not reach the gradient.
+            prediction = zero_outside(is_labelled, prediction)
+            counted = is_labelled if counted is None else counted & is_labelled
         truth, has_numbers = as_masks(truth, prediction, axis)
         if self._from_logits:
             prediction = probabilities(prediction, axis if has_numbers else None)
@@ -279,11 +286,25 @@ class DiceLoss(Loss):
         return -reduce_mean(score, [0] * self.average_loss + [1] * self.channel_average), float(samples)
 
 
+def _has_class_numbers(truth: Tensor, prediction: Tensor, axis: int) -> bool:
+    shape = shape_of(prediction)
+    cells = [n for at, n in enumerate(shape) if n != 1 and at != axis]
+    return len(shape) >= 3 and shape[axis] != 1 and [n for n in shape_of(truth) if n != 1] == cells
+
+
+def without_ignored(truth: Tensor, prediction: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor | None]:
+    """The truth with 0 in place of the ignored label, and the cells that count, in the prediction's rank."""
+    if ignored is None:
+        return truth, None
+    truth = matched(truth, prediction, axis if _has_class_numbers(truth, prediction, axis) else None)
+    is_labelled = backend_of(truth).cast(truth, "float32") != ignored
+    return zero_outside(is_labelled, truth), is_labelled
+
+
 def as_masks(truth: Tensor, prediction: Tensor, axis: int) -> tuple[Tensor, bool]:
     """The truth with a mask for each channel, and whether it had class numbers. Shapes alone decide that."""
     backend, shape = backend_of(truth), shape_of(prediction)
-    cells = [n for at, n in enumerate(shape) if n != 1 and at != axis]
-    if len(shape) < 3 or shape[axis] == 1 or [n for n in shape_of(truth) if n != 1] != cells:
+    if not _has_class_numbers(truth, prediction, axis):
         truth = backend.cast(matched(truth, prediction), dtypes.sum_dtype(dtypes.mean_dtype(backend.dtype(prediction))))
         check_shares(truth)
         return truth, False
@@ -291,7 +312,8 @@ def as_masks(truth: Tensor, prediction: Tensor, axis: int) -> tuple[Tensor, bool
     masks = backend.cast(matched(truth, prediction, axis), "float32") == classes
     backend.require_all(
         backend.sum(backend.cast(masks, "int32"), [axis]) > 0,
-        f"the truth has one value for each cell, but not all are among the classes 0 to {shape[axis] - 1}. Correct it.",
+        f"the truth has one value for each cell, but not all are among the classes 0 to {shape[axis] - 1}. Correct "
+        "it, or name a label to leave out with ignore_index.",
     )
     return masks, True
 

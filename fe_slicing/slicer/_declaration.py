@@ -30,6 +30,7 @@ class Declaration:
         needs_plan: Whether its merger needs to know what was cut.
         follows_scale: Whether it is an unslicer to which the `scale` of the slicer beside it applies.
         is_tiling: Whether its pieces are windows or tiles in space.
+        turns: Whether some pieces have two axes swapped, which their `Piece` does not show.
         dropped_axes: The input's axes that its pieces lack.
         names: The dimensions that its windows are given by, until they have been placed on an input's axes.
         layout: For windows by name, where the names lie among the axes, such as `(..., "y", "x")`.
@@ -47,6 +48,7 @@ class Declaration:
     needs_plan: bool = True
     follows_scale: bool = False
     is_tiling: bool = False
+    turns: bool = False
     dropped_axes: Sequence[int] = ()
     names: Sequence[str] = ()
     layout: Sequence[Any] = ()
@@ -62,6 +64,14 @@ class Declaration:
     def fill_for(self, key: Key | KeyPath) -> Any:
         """The value for the cells of pieces that this slicer leaves out."""
         return next((fill for level in reversed(self.levels) if (fill := level._fe_declared.fill_for(key)) != 0), 0)
+
+    def given_fill(self, path: KeyPath) -> Any:
+        """The `fill` that the caller gave for an output, or None."""
+        return None
+
+    def pad_for(self, key: Key) -> Any:
+        """The value that the model gets for a cell that is not there."""
+        return 0
 
     def resolve_fill(self, key: Key | KeyPath, skippers_fill: Any) -> Any:
         """The fill for one output, given the fill of the slicer that leaves pieces out."""

@@ -49,6 +49,8 @@ class FlipSlicer(Slicer):
         unslice_mode: "avg" takes the mean. "vote" takes the commonest value, and on a tie that of the earliest flip,
             of which the first is no flip. By default floats are averaged, and integers and bools vote. It also takes
             a dict by key.
+        turns: Also take the quarter turns in the plane of the last two `axes`, which doubles the pieces. Two axes so
+            give eight views. The two axes' cells should be of one size.
 
     Example:
         >>> fs.sliced(np.cumsum, fs.FlipSlicer(axes=0))(np.array([1.0, 2.0, 3.0]))
@@ -64,15 +66,19 @@ class FlipSlicer(Slicer):
         ds_id: Filter = None,
         *,
         unslice_mode: str | Mapping[Any, str] | None = None,
+        turns: bool = False,
     ) -> None:
         super().__init__(slice, unslice, mode, ds_id)
         own = tuple(integer(axis, "Each of axes") for axis in listed(axes))
-        self._fe_declared: _Flips = _Flips(axes=own, rule=ByKey.parse(unslice_mode, "unslice_mode", _rule, None))
+        rule = ByKey.parse(unslice_mode, "unslice_mode", _rule, None)
+        self._fe_declared: _Flips = _Flips(axes=own, rule=rule, turns=bool(turns))
+        if turns and len(own) == 1:
+            raise SlicingError(f"turns need a plane, but axes={axes!r} names one axis. Name two.")
         if not own or len(set(own)) != len(own):
             raise SlicingError(f"axes={axes!r} must name at least one axis, and none twice.")
 
     def _plan(self, context: PlanContext) -> Plan:
-        return FlipPlan(context, self._fe_declared.axes)
+        return FlipPlan(context, self._fe_declared.axes, self._fe_declared.turns)
 
     def _merger(self, context: MergeContext) -> Merger:
         if context.plan is None:

@@ -41,7 +41,8 @@ class SlidingSlicer(Slicer):
         strides: The distance between windows; by default the window's size. 0 leaves an axis uncut.
         pad_mode: What to do with a last window that would hang over the edge. "cover" ends it at the edge,
             and pads only an axis shorter than the window. That is the default, except where its overlap or padding
-            would enter a sum or another reduction. "spread" covers too, and spaces all the windows evenly.
+            would enter a sum or another reduction. "spread" covers too, spaces all the windows evenly, and pads a
+            short axis on both sides; "spread_end" pads that at its end.
             "nopad" moves it back, "drop" leaves it out, "partial" shortens it, and "constant", "mirror", "edge" and
             "wrap" pad it.
         pad_val: The value of constant padding.
@@ -122,9 +123,10 @@ class SlidingSlicer(Slicer):
                         f"key {label} has shape {shape}, and a stride of 0 leaves axis {axis} uncut, but its window "
                         f"is {size}. Give that axis a window of -1, or a stride."
                     )
+        units = {at: math.lcm(*(scales[at].denominator for scales in own.scale.values())) for at in lengths}
         try:
             axes = {
-                at: WindowAxis.place(n, own.size[at], own.strides[at], own.pad_mode or "cover")
+                at: WindowAxis.place(n, own.size[at], own.strides[at], own.pad_mode or "cover", units[at])
                 for at, n in lengths.items()
             }
         except SlicingError as error:

@@ -140,6 +140,12 @@ class Tiling(Sized):
     def fill_for(self, key: Key | KeyPath) -> Any:
         return 0 if self.fill[key] is None else self.fill[key]
 
+    def given_fill(self, path: KeyPath) -> Any:
+        return self.fill[path]
+
+    def pad_for(self, key: Key) -> Any:
+        return self.pad_val[key]
+
     def finish_for(self, path: KeyPath) -> Callable[[Any], Any] | None:
         return self.finish[path]
 

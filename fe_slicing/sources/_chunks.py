@@ -61,6 +61,8 @@ def read_box(array: Any, box: Box) -> np.ndarray:
 
 def strips_of(array: Any, box: Box) -> list[Box]:
     """The box in parts that can each be read in little more memory than they fill."""
+    if most := getattr(array, "_fe_most_read", None):
+        return [strip for _, strip in in_whole_chunks(box, chunks_of(array), array.dtype.itemsize, most, math.inf)]
     if not is_zarr(array):
         return [box]
     return [strip for _, strip in in_whole_chunks(box, chunks_of(array), array.dtype.itemsize, _MOST_DECODED_BYTES)]
@@ -80,11 +82,11 @@ def largest_chunk(chunks: Chunks) -> int:
 
 
 def in_whole_chunks(
-    box: Sequence[range], chunks: Chunks, itemsize: int, most_bytes: int
+    box: Sequence[range], chunks: Chunks, itemsize: int, most_bytes: int, at_once: float = 10
 ) -> Iterator[tuple[tuple[slice, ...], tuple[range, ...]]]:
-    """The box in parts of a few chunks, each with its place in the box. Zarr would work on ten chunks at once."""
+    """The box in parts of a few chunks, each with its place in the box. A read works on `at_once` chunks together."""
     per_axis, chunk_bytes = [[cells] for cells in box], largest_chunk(chunks) * itemsize
-    if 10 * chunk_bytes > most_bytes:
+    if at_once * chunk_bytes > most_bytes:
         room = max(1, most_bytes // chunk_bytes)
         for axis in reversed(range(len(box))):
             starts = _chunk_starts(box[axis], chunks[axis])

@@ -91,6 +91,11 @@ class Slabs:
             self._thread.shutdown(cancel_futures=True)
         self._thread, self._ahead = None, {}
 
+    def drop(self) -> None:
+        """Let go of what is held, too."""
+        self.close()
+        self._held, self._turns, self._latest = {}, range(0), None
+
     @property
     def _sample(self) -> Any:
         return next((slab.cells for slab in self._held.values()), None)

@@ -14,6 +14,7 @@ from fe_slicing.backend._registry import find
 from fe_slicing.errors import SlicingError
 from fe_slicing.sources._chunks import in_whole_chunks, largest_chunk, written_chunks
 from fe_slicing.sources._locations import is_from, is_zarr
+from fe_slicing.store._geotiff import OpenRaster
 from fe_slicing.store._targets import Name, Target
 
 _MOST_ROUNDING = 0.05  # As a share of the result's range.
@@ -36,6 +37,8 @@ class ArrayWriter:
 
     def __init__(self, name: Name, target: Target, array: Any, labels: Any = None, workers: int = 1) -> None:
         self._name, self._target, self._array = name, target, array
+        if isinstance(array, OpenRaster):
+            array.fit(name, target)
         self.is_mapped = isinstance(array, np.memmap)
         self._dtype = dtype_of(array) if hasattr(array, "dtype") else target.dtype
         dims = getattr(array, "dims", None)

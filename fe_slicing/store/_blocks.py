@@ -19,6 +19,7 @@ from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import Place, dtype_of, is_array, is_lazy, private_copy, shape_of
 from fe_slicing.backend._registry import find, refuse_under_tracing
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine import _marking as marking
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._group import Group, Read
 from fe_slicing.engine._keys import with_arguments
@@ -30,14 +31,14 @@ from fe_slicing.engine._sinks import Block, InMemory, Sink
 from fe_slicing.engine._state import ModelState, refuse_state
 from fe_slicing.engine._sweep import Sweep
 from fe_slicing.engine._workers import note_first_call
-from fe_slicing.errors import SlicingError
+from fe_slicing.engine._wrapping import axes_in_input, input_space
+from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._nested import touching
 from fe_slicing.geometry._parts import LevelRegion, Region
 from fe_slicing.geometry._plan import draw_seed, levels_of
 from fe_slicing.geometry._reader import Data, ReadOptions
 from fe_slicing.kernels._pages import Trimmer
-from fe_slicing.merge._base import Merger
 from fe_slicing.merge._keyed import block_needs, leaf_mergers
 from fe_slicing.merge.objects._ids import Table
 from fe_slicing.slicer._options import as_written
@@ -45,6 +46,8 @@ from fe_slicing.sources._locations import Computed
 from fe_slicing.sources._slabs import Slabs
 from fe_slicing.store._splits import BOUNDED, check_streaming, levels_and_splits, new_merger, refusal
 from fe_slicing.store._targets import Name, Owned, Target, TrialMerge, by_name, path_of
+from fe_slicing.wrappers._base import ResultAxis
+from fe_slicing.wrappers._space import Space
 
 Watch = Callable[[Group, Outputs], Any]
 
@@ -106,8 +109,9 @@ class Blocks:
     ) -> Pieces:
         """A cursor over some pieces. Sweeps that may run at the same time must each bring their own `sources`."""
         is_to_the_end = isinstance(indices, range) and indices.stop == len(self.job.plans[0])
+        sends_all = self.job.kept is None and self.job.nodata is None
         # Whole rows are sent ahead to a device, so only a sweep that needs whole rows may do that.
-        place = self.function.place() if is_to_the_end and self.job.kept is None and sources is None else None
+        place = self.function.place() if is_to_the_end and sends_all and sources is None else None
         reading = replace(self.job.reading, slab_bytes=self.slab_bytes, bound_for=place, reads_ahead=sources is None)
         return Pieces(self.job.reopened(sources or self._sources, reading), indices, self.on_read, needs_shapes, start)
 
@@ -120,7 +124,7 @@ class Blocks:
         # Read no more than the first call needs. But with `skip` any piece may be first, and a lazy result of an
         # earlier stage must be read in whole rows, or its pieces would run twice.
         first, has_stage = None, self.caller != "lazy" and any(isinstance(x, Computed) for x in nest.leaves(job.data))
-        if not has_stage and not any(level.skips for level in job.skippers):
+        if not has_stage and not job.skips_by_value:
             first = job.unmasked(range(len(job.plans[0])))[: size if isinstance(size, int) else 1]
         self.model = replace(self.function.model_for(job), halving=Halving(self._fitted, most=1))
         self.home = (self.model.home or job.place) if self.caller == BOUNDED else Place(NUMPY)
@@ -154,6 +158,7 @@ class Blocks:
         self.levels, self.splits = levels_and_splits(job, paths, self.width, self.caller)
         self.targets: dict[Name, Target] = {}
         self.copies = 0  # The most buffers that a merger of a single level held for each unfinished cell.
+        self._markers: dict[Name, tuple[Sequence[ResultAxis], marking.Marker]] = {}
         self._structures: dict[Key, nest.Structure] = {}
         for key, sample in samples.items():
             if not self._add_targets(group, key, sample):
@@ -175,7 +180,8 @@ class Blocks:
                 )
             target = trial.target(name, leaf, self.levels, self.splits, owner.fill(name, self.job.skippers))
             is_widened = target.dtype == "bfloat16" and self.caller != BOUNDED  # Files and NumPy have no such dtype.
-            self.targets[name] = replace(target, dtype="float32") if is_widened else target
+            target = replace(target, dtype="float32") if is_widened else target
+            self.targets[name] = target if self.caller == BOUNDED else self._described(name, target)
             if shape_of(leaf) != target.shape_in(block.name):
                 raise SlicingError(
                     f"{owner.name}, key {key!r}: its merger sets fills_block, so its result should have shape "
@@ -183,6 +189,20 @@ class Blocks:
                 )
         self.copies = max([self.copies, *(block_needs(own, self.width).copies for own in trial.leaf_mergers.values())])
         return True
+
+    def _described(self, name: Name, target: Target) -> Target:
+        """The target with its place and its nodata. A result in memory gets those from `wrapped`."""
+        job, path = self.job, path_of(name)
+        owner = self.owners[path[0]]
+        if (axes := axes_in_input(job, owner, path, target.shape)) is None:
+            return replace(target, space=Space.unknown(len(target.shape)))
+        target = replace(target, space=input_space(job, job.numbers.get(owner, 0)).followed(axes))
+        if job.nodata is None:
+            return target
+        with blaming(f"{owner.name}, key {name!r}"):
+            marker = marking.marker_for(job, owner, path, target.dtype, target.shape)
+        self._markers[name] = axes, marker
+        return replace(target, nodata=marker.declared, fill=marker.value or 0)
 
     def _fills(self, key: Key, samples: Mapping[Key, Any]) -> bool:
         """Whether an output can be merged block by block. A cutter's merger is asked later, level by level."""
@@ -252,6 +272,12 @@ class Blocks:
                 with contextlib.closing(pieces):
                     sweep.run(workers)
 
+    def drop_slabs(self) -> None:
+        for leaf in self.cut_leaves:
+            if isinstance(leaf, Slabs):
+                leaf.drop()
+        Trimmer(room=-math.inf).check()
+
     def needed_by(self, blocks: Sequence[Owned]) -> Sequence[int]:
         """The pieces that any of these blocks needs."""
         columns = zip(*blocks, strict=True)
@@ -295,11 +321,12 @@ class Blocks:
                 sweep.run(workers)
         return self.results(block, sink.values, sink.mergers)
 
-    def results(self, block: Block, values: Mapping[Key, Any], mergers: Mapping[Key, Merger]) -> Results:
+    def results(self, block: Block, values: Mapping[Key, Any], mergers: Mergers) -> Results:
         """What a sink was given for a block, by name. Shapes and dtypes that differ from the targets' are refused."""
         owned, found = block.name, by_name(values)
         if not values:
-            return Results({name: self._filled(target, owned) for name, target in self.targets.items()}, {})
+            found = {name: self._filled(target, owned) for name, target in self.targets.items()}
+            return Results(self._marked(owned, found, mergers), {})
         is_whole = all(len(part) == split.axis.count for split, part in zip(self.splits, owned, strict=True))
         tables: dict[Name, Table] = {}
         for name, target in self.targets.items():
@@ -313,8 +340,15 @@ class Blocks:
                     f"block, going by the first, but has {came}. Return the same channels and dtype for every piece."
                 )
             if target.renumbers and not is_whole:
-                tables[name] = leaf_mergers(mergers[key])[tuple(steps)].table()
-        return Results(found, tables)
+                tables[name] = leaf_mergers(mergers.by_key[key])[tuple(steps)].table()
+        return Results(self._marked(owned, found, mergers), tables)
+
+    def _marked(self, owned: Owned, values: dict[Name, Any], mergers: Mergers) -> dict[Name, Any]:
+        for name, (axes, marker) in self._markers.items():
+            holes = marking.holes_at(self.job, mergers.holes.values(), axes, self.targets[name].region(owned))
+            with blaming(f"The output {name!r}"):
+                values[name] = marking.marked(values[name], holes, marker)
+        return values
 
     def _filled(self, target: Target, owned: Owned) -> Any:
         fill, backend = dtypes.representable(target.fill, target.dtype, "fill"), self.home.backend
@@ -341,7 +375,8 @@ def held(group: Group, outputs: Outputs, members: Sequence[int]) -> tuple[Group,
     """Copies of these members' outputs, to be merged later. Of the pieces' data, only a mean's weights are kept."""
     keys = [key for key in group.job.cut_by if any(own.declared.weight_key == key for own in group.job.slicers)]
     data = ({key: private_copy(group.view(key, member)) for key in keys} for member in members)
-    pieces = [Read(group.indices[member], own, group.is_skipped) for member, own in zip(members, data, strict=True)]
+    pairs = zip(members, data, strict=True)
+    pieces = [Read(group.indices[member], own, group.is_skipped, group.holes(member)) for member, own in pairs]
     apart = {key: list(map(private_copy, values)) for key, values in outputs.apart.items()}
     together = {key: private_copy(value) for key, value in outputs.joined.items()}
     return group.of(pieces), Outputs(apart, together, outputs.weights)

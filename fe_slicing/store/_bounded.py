@@ -21,7 +21,6 @@ from fe_slicing.engine._sinks import Block
 from fe_slicing.engine._sweep import Model, progress_bar
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.geometry._reader import Data
-from fe_slicing.merge._base import Merger
 from fe_slicing.slicer._hooks import STREAMING
 from fe_slicing.store._blocks import Blocks, held
 from fe_slicing.store._budget import Budget
@@ -43,18 +42,21 @@ def in_blocks(function: Runner, data: Data, memory: int) -> tuple[Model, dict[Ke
         sink = _MemorySink(blocks, everything, show)
         blocks.sweep(everything, division.depth, sink, others.add if blocks.unblocked else None)
     results = {**blocks.rebuilt(sink.arrays()), **others.results()}
-    return blocks.model, {key: wrapped(blocks.job, blocks.owners[key], key, own) for key, own in results.items()}
+    job, owners = blocks.job, blocks.owners
+    return blocks.model, {key: wrapped(job, owners[key], key, own, sink.holes) for key, own in results.items()}
 
 
 class _MemorySink:
     def __init__(self, blocks: Blocks, everything: list[Owned], show: Callable[[int], Any]) -> None:
         self._blocks, self._everything, self._show = blocks, everything, show
+        self.holes: dict[int, Any] = {}
         self._arrays: dict[Name, Any] = {}
         self._tables: dict[Owned, dict[Name, Any]] = {}
 
-    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
+    def write(self, block: Block, values: dict[Key, Any], mergers: Mergers) -> None:
         results = self._blocks.results(block, values, mergers)
         self._tables[block.name] = results.tables
+        self.holes.update(mergers.holes)
         self._show(len(self._tables))
         if len(self._everything) == 1:
             self._arrays = results.values

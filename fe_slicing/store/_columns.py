@@ -18,10 +18,10 @@ from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._threads import thread_modes
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._group import Group
+from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._sinks import Block
 from fe_slicing.engine._workers import Workers
 from fe_slicing.geometry._grid import consecutive
-from fe_slicing.merge._base import Merger
 from fe_slicing.store._blocks import Blocks, Watch
 from fe_slicing.store._budget import Sizes
 from fe_slicing.store._targets import Name, Owned, Target
@@ -50,7 +50,7 @@ class Columns:
             return
         expected, self._next_piece = self._next_piece, group.indices[-1] + 1
         job = self.blocks.job
-        may_have_gaps = any(level.skips for level in job.skippers)
+        may_have_gaps = job.skips_by_value
         has_gaps = not may_have_gaps and len(job.unmasked(range(max(0, expected), self._next_piece))) != len(group)
         if has_gaps or not 0 <= expected <= group.indices[0]:
             self._next_piece = -1  # If the check refuses, so will every later one.
@@ -105,7 +105,7 @@ class _Finished(dict[Owned, dict[Name, np.ndarray]]):
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
 
-    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
+    def write(self, block: Block, values: dict[Key, Any], mergers: Mergers) -> None:
         self[block.name] = self._blocks.results(block, values, mergers).values
 
 

@@ -1,14 +1,15 @@
 """Drafts: blocks whose instance ids are unique only within the block. They wait in files to be renumbered."""
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe_slicing._files import replacing
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge.objects._ids import Table, run_starts
+from fe_slicing.store._urls import put
 
 VERSION = 1
 _TABLE = "table."
@@ -46,15 +47,19 @@ class Drafts:
     def _path(self, number: int) -> Path:
         return self.folder / f"{number}.npz"
 
+    def _opened(self, number: int) -> io.BytesIO:
+        return io.BytesIO(self._path(number).read_bytes())
+
     def find_earlier(self, count: int) -> int:
         """Find the drafts that an earlier run left of the `count` blocks. Returns how many are damaged."""
-        found = [number for number in range(count) if self._path(number).exists()]
+        names = {entry.name for entry in self.folder.glob("*.npz")}
+        found = [number for number in range(count) if self._path(number).name in names]
         self.done = set(filter(self._is_intact, found))
         return len(found) - len(self.done)
 
     def _is_intact(self, number: int) -> bool:
         try:
-            with zipfile.ZipFile(self._path(number)) as archive:
+            with zipfile.ZipFile(self._opened(number)) as archive:
                 if archive.testzip() is not None:
                     return False
             self.load(number)
@@ -66,12 +71,12 @@ class Drafts:
 
     def save(self, number: int, draft: Draft) -> None:
         arrays: dict[str, Any] = {_TABLE + name: column for name, column in draft.table.items()}
-        with replacing(self._path(number)) as partial:
-            np.savez(partial, version=VERSION, shape=draft.shape, starts=draft.starts, ids=draft.ids, **arrays)
+        np.savez(file := io.BytesIO(), version=VERSION, shape=draft.shape, starts=draft.starts, ids=draft.ids, **arrays)
+        put(self._path(number), file.getvalue())
         self.done.add(number)
 
     def load(self, number: int) -> Draft:
-        with np.load(self._path(number)) as file:
+        with np.load(self._opened(number)) as file:
             if (version := int(file["version"])) != VERSION:
                 raise SlicingError(
                     f"{self._path(number)} has version {version}, and this fe_slicing reads versions up to {VERSION}. "

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._mergers import Mergers
 from fe_slicing.engine._sinks import Block
 from fe_slicing.engine._sweep import progress_bar
-from fe_slicing.merge._base import Merger
 from fe_slicing.store._arrays import ArrayWriter, Rounding, check_rounding
 from fe_slicing.store._blocks import Blocks, Results
 from fe_slicing.store._budget import Sizes
@@ -27,7 +27,7 @@ class FileWriter:
     """Writes to the unfinished file of a journal. Unlike the journal, it can be sent to a worker."""
 
     def __init__(self, journal: Journal) -> None:
-        self.format, self.data, self.is_mapped = journal.format, journal.data, journal.format.is_mapped
+        self.format, self.data, self.is_mapped = journal.format.work, journal.data, journal.format.work.is_mapped
 
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
         self.format.write(self.data, index, values)
@@ -120,7 +120,7 @@ class FileSink:
         bar = progress_bar(len(self._numbers), "block", blocks.function.progress, initial=self._done)
         self._show = stack.enter_context(bar)
 
-    def write(self, block: Block, values: dict[Key, Any], mergers: dict[Key, Merger]) -> None:
+    def write(self, block: Block, values: dict[Key, Any], mergers: Mergers) -> None:
         self.note(block.name, self.work.write(block.name, self._blocks.results(block, values, mergers)))
 
     def note(self, owned: Owned, report: Report) -> None:

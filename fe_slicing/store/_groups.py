@@ -7,12 +7,13 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from fe_slicing._files import is_litter
 
 
-def _metadata(folder: Path) -> dict[str, object]:
+def _metadata(folder: Any) -> dict[str, object]:
     for name in ("zarr.json", ".zgroup"):
         with contextlib.suppress(OSError, ValueError, TypeError):
             return dict(json.loads((folder / name).read_bytes()))
@@ -29,8 +30,10 @@ def is_consolidated(group: Path) -> bool:
     return bool(_metadata(group).get("consolidated_metadata")) or (group / ".zmetadata").exists()
 
 
-def groups_around(path: Path) -> list[Path]:
+def groups_around(path: Any) -> list[Path]:
     """The groups that hold `path`, if any, from the innermost to the root. The inner ones may not exist yet."""
+    if not isinstance(path, Path):  # In an object store, an output is always an array or a group of its own.
+        return []
     parents = list(path.resolve().parents)
     missing = list(itertools.takewhile(lambda folder: not folder.is_dir() or _is_empty(folder), parents))
     groups = list(itertools.takewhile(group_version, parents[len(missing) :]))
@@ -44,7 +47,7 @@ def _is_empty(folder: Path) -> bool:
 def folder_for(path: Path) -> Path:
     """The folder for work in progress. Inside a Zarr group it would confuse readers, so it goes beside the root."""
     beside = path.with_name(f"{path.name}.partial")
-    if path.suffix == ".npy" or beside.exists() or not (groups := groups_around(path)):
+    if path.suffix == ".npy" or not (groups := groups_around(path)) or beside.exists():
         return beside
     root, nearest = groups[-1], next(filter(Path.is_dir, groups))
     if not os.access(root.parent, os.W_OK) or root.parent.stat().st_dev != nearest.stat().st_dev:

@@ -17,18 +17,23 @@ from typing import Any
 import filelock
 import numpy as np
 
-from fe_slicing._files import is_litter, replacing, sync_folder
+from fe_slicing._files import is_litter, sync_folder
 from fe_slicing.errors import SlicingError
 from fe_slicing.store._checksums import checksum
+from fe_slicing.store._choosing import format_for
 from fe_slicing.store._drafts import Drafts
-from fe_slicing.store._formats import CHUNK_LOCK, Index, format_for
+from fe_slicing.store._formats import Index, Where
 from fe_slicing.store._groups import folder_for
 from fe_slicing.store._inputs import Read
 from fe_slicing.store._targets import Target
+from fe_slicing.store._urls import put
+from fe_slicing.store._zarr import CHUNK_LOCK
 
 FORMAT, VERSION = "fe_slicing store", 3
 _DATA = r"data(\.[0-9a-f]{32})?"
-_OURS = rf"{_DATA}|old|drafts|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
+_OURS = (
+    rf"(notes\.)?{_DATA}|old|drafts|assembled|owner|moving|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
+)
 _WHOLE = b"whole"
 _ENTRIES = {  # What the record of each version must have.
     1: {"plan": dict, "block": list},
@@ -37,12 +42,19 @@ _ENTRIES = {  # What the record of each version must have.
 }
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_ours(folder: Where) -> bool:
     def holds_only(pattern: str, entries: Iterable[Path]) -> bool:
         return all(re.fullmatch(pattern, entry.name) or is_litter(entry) for entry in entries)
 
-    is_array = holds_only(r"c|zarr\.json|.*\.partial", folder.glob("data/*"))
+    is_array = holds_only(r"c|zarr\.json|.*\.partial", (folder / "data").glob("*"))
     return folder.is_dir() and holds_only(_OURS, folder.iterdir()) and is_array
+
+
+def named(job: Any) -> dict[str, str]:
+    """The entry of a record for the argument `job`."""
+    if not isinstance(job, str | None):
+        raise TypeError(f"job must be a text that names the model and the data, but got {job!r}.")
+    return {} if job is None else {"job": job}
 
 
 def _bounds(region: Index) -> list[list[int]]:
@@ -65,13 +77,6 @@ def _notes_in(lines: Iterable[bytes]) -> dict[str, dict[str, Any]]:
     return notes
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 class Journal:
     """The progress of one output path. Use it as a context manager, which holds the lock.
 
@@ -83,13 +88,12 @@ class Journal:
         is_finished: Whether the resumed job's result is already in place.
     """
 
-    def __init__(self, path: Path, overwrite: bool, resume: bool) -> None:
+    def __init__(self, path: Where, overwrite: bool, resume: bool) -> None:
         self.format, self.path = format_for(path), path.resolve()
-        self._overwrite, self._resume = overwrite, resume
-        self._folder = folder_for(self.path)
+        self._overwrite, self._resume, self._work = overwrite, resume, self.format.work
+        self._folder: Where = folder_for(self.path)
         self.data, self._old = self._folder / "data", self._folder / "old"
         self._file, self._intent = self._folder / "journal", self._folder / "intent"
-        self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
         self.record: dict[str, Any] | None = None
         self.done: dict[int, int | None] = {}
         self.drafts = Drafts(self._folder / "drafts")
@@ -99,17 +103,7 @@ class Journal:
         self._reads: dict[int, Read] = {}
 
     def __enter__(self) -> "Journal":
-        if self._folder.exists() and not _is_ours(self._folder):
-            raise SlicingError(
-                f"{self._folder} is needed for work in progress, but holds something else. Move it away."
-            )
-        self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise SlicingError(
-                f"Another job is writing to {self.path}. Wait for it to end, or choose another path."
-            ) from None
+        self._acquire()
         try:
             self._find_earlier_job()
         except BaseException:
@@ -117,13 +111,46 @@ class Journal:
             raise
         return self
 
+    def _check_folder(self) -> None:
+        if self._folder.exists() and not _is_ours(self._folder):
+            raise SlicingError(
+                f"{self._folder} is needed for work in progress, but holds something else. Move it away."
+            )
+
+    def _acquire(self) -> None:
+        self._check_folder()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise SlicingError(
+                f"Another job is writing to {self.path}. Wait for it to end, or choose another path."
+            ) from None
+
+    def _remove(self, path: Where) -> None:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def _has_data(self) -> bool:
+        return self.data.exists()
+
+    def _text(self) -> bytes:
+        return self._file.read_bytes() if self._file.exists() else b""
+
+    def _drop_torn_line(self) -> None:
+        with self._file.open("r+b") as file:
+            file.truncate(self._file.stat().st_size - len(self._lines[-1]))
+
     def __exit__(self, *exception: object) -> None:
         entries = list(self._folder.iterdir())
         self._lock.release()
         if all(entry.name == "lock" or is_litter(entry) for entry in entries):
             with contextlib.suppress(OSError):  # The next job may have moved in already.
                 for entry in entries:
-                    _remove(entry)
+                    self._remove(entry)
                 self._folder.rmdir()
 
     def _find_earlier_job(self) -> None:
@@ -131,7 +158,7 @@ class Journal:
             self._old.rename(self.path)
         self._refuse_other_contents()
         header, lines = self._read()
-        has_job = self._file.exists() and (self.data.exists() or (header is None and bool(self._arrays())))
+        has_job = self._file.exists() and (self._has_data() or (header is None and bool(self._arrays())))
         if self._resume and self._is_superseded(header, lines, has_job):
             return
         if has_job and self._resume:
@@ -158,7 +185,7 @@ class Journal:
             )
 
     def _arrays(self) -> list[Path]:
-        return [path for path in self._folder.glob("data*") if self.format.holds_array(path)]
+        return [path for path in self._folder.glob("data*") if self._work.holds_array(path)]
 
     def _is_superseded(self, header: Any, lines: Sequence[bytes], has_job: bool) -> bool:
         """Whether a later job set out to replace the contents, but left nothing to resume. Then start afresh."""
@@ -187,7 +214,7 @@ class Journal:
 
     def _read(self) -> tuple[Any, list[bytes]]:
         """The header, or None, and the lines. The last line is empty, or was cut short by a crash."""
-        first, *lines = (self._file.read_bytes() if self._file.exists() else b"").split(b"\n")
+        first, *lines = self._text().split(b"\n")
         try:
             header = json.loads(first) if lines else None
         except ValueError:
@@ -198,11 +225,23 @@ class Journal:
 
     def _load_job(self, header: Any, lines: Sequence[bytes]) -> None:
         record = {name: value for name, value in self._checked(header).items() if name != "data"}
-        if not self.format.holds_array(self.data):
+        if not self._work.holds_array(self.data):
             raise self._damaged(f"its array, {self.data}, cannot be opened")
-        if self.format.record(self.data) != record:
+        if self._work.record(self.data) != record:
             raise self._damaged(f"it differs from the record in its array, {self.data}")
         self.record, self._lines = record, lines
+
+    def opened(self) -> Any:
+        """What has been written: the finished result, or the job's own array."""
+        return self.format.open(self.path) if self.is_finished else self._work.open(self.data)
+
+    def check_job(self, job: str | None) -> None:
+        """If this job has a name, refuse an earlier job that has another."""
+        if named(job) and self.record is not None and (then := self.record.get("job")) != job:
+            raise SlicingError(
+                f"Cannot resume {self.path}, because it was begun with job={then!r}, and now has job={job!r}. Give the "
+                "same, or pass overwrite=True, without resume, to start again."
+            )
 
     @property
     def version(self) -> int:
@@ -230,14 +269,14 @@ class Journal:
 
     def _forget_damaged(self) -> int:
         """Read back each block in `done`, and keep only the intact ones. Returns how many are dropped."""
-        array, noted = self.format.open(self.data), len(self.done)
+        array, noted = self._work.open(self.data), len(self.done)
 
         def is_intact(region: Index, expected: int | None) -> bool:
             try:
                 found = checksum(np.asarray(array[region]))
             except (RuntimeError, ValueError):  # What Zarr's codecs raise for a chunk that was cut short.
                 return False
-            return self.format.has_all_of(self.data, region) if expected is None else found == expected
+            return self._work.has_all_of(self.data, region) if expected is None else found == expected
 
         self.done = {n: crc for n, crc in self.done.items() if is_intact(self._regions[n], crc)}
         return noted - len(self.done)
@@ -256,18 +295,17 @@ class Journal:
 
     def go_on(self) -> None:
         """Clear away what a crash left half written. Until this, a resume has changed nothing."""
-        with self._file.open("r+b") as file:
-            file.truncate(self._file.stat().st_size - len(self._lines[-1]))
-        self.format.remove_unreadable(self.data, [own for n, own in enumerate(self._regions) if n not in self.done])
+        self._drop_torn_line()
+        self._work.remove_unreadable(self.data, [own for n, own in enumerate(self._regions) if n not in self.done])
 
     def declare(self) -> None:
         """Mark any earlier result or journal as to be replaced, so that no resume mistakes it for this job's work."""
         if self.record is None and (self.path.exists() or self._file.exists()):
-            with replacing(self._intent) as partial:
-                partial.touch()
+            put(self._intent, b"")
 
     def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
+        self.format.check(self.path, target)
         record, block_shape = {"format": FORMAT, "version": VERSION, **job}, list(target.shape)
         for (axis, _, step, _), size in zip(target.tracks, job["block"], strict=True):
             block_shape[axis] = size * step
@@ -277,9 +315,8 @@ class Journal:
         # A task of an earlier job may still be running, and knows only the name of that job's data.
         self.data = self._folder / f"data.{uuid.uuid4().hex}"
         try:
-            self.format.create(self.data, target, block_shape, record, labels)
-            with replacing(self._file) as partial:
-                partial.write_text(json.dumps({**record, "data": self.data.name}) + "\n")
+            self._work.create(self.data, target, block_shape, record, labels)
+            put(self._file, json.dumps({**record, "data": self.data.name}).encode() + b"\n")
         except Exception:
             self._clear()
             raise
@@ -287,8 +324,9 @@ class Journal:
         self.record = record
 
     def _clear(self) -> None:
-        for path in (self._file, self._old, self.drafts.folder, self._folder / CHUNK_LOCK, *self._folder.glob("data*")):
-            _remove(path)
+        others = self._folder / CHUNK_LOCK, self._folder / "assembled"
+        for path in (self._file, self._old, self.drafts.folder, *others, *self._folder.glob("data*")):
+            self._remove(path)
 
     def note_read(self, block: int, read: Read) -> None:
         """Note the checksums of a block's input pieces. This comes before the block counts as written or drafted."""
@@ -307,25 +345,26 @@ class Journal:
         with self._file.open("ab") as file:
             file.write(line + b"\n")
 
-    def publish(self, labels: Any) -> None:
+    def publish(self, target: Target, labels: Any) -> None:
         if not self.is_finished:
             self._refuse_other_contents()
             if self.version > 2:
                 reads = [read for _, read in sorted(self._reads.items())]
-                self.format.complete(self.data, json.dumps(reads, separators=(",", ":")), labels)
-            self.format.seal(self.data)
+                self._work.complete(self.data, json.dumps(reads, separators=(",", ":")), target, labels)
+            self._work.seal(self.data)
+            whole = self.format.assembled(self.data, target)
             self._append(_WHOLE)
-            self._move_into_place()
+            self._move_into_place(whole)
         self.format.announce(self.path)
         self._clear()
 
-    def _move_into_place(self) -> None:
+    def _move_into_place(self, whole: Where) -> None:
         new_folders = [folder for folder in self.path.parents if not folder.exists()]
         try:
             if self.path.is_dir():  # One rename cannot replace a directory.
                 self.path.rename(self._old)
             self.format.make_way(self.path)
-            self.data.replace(self.path)
+            whole.replace(self.path)
         except PermissionError as error:
             error.add_note(
                 "fe_slicing: The result is whole, but could not take its name. On Windows, delete any array that "

@@ -20,6 +20,7 @@ from fe_slicing.sources._locations import is_from
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._groups import without_format_warnings
 from fe_slicing.store._targets import Name, by_name
+from fe_slicing.store._urls import for_zarr
 
 RECORD, VARIABLES = "fe_slicing", "fe_slicing_variables"  # The group's attributes. The result is the first variable.
 _ENCODED = ("grid_mapping", "missing_value")  # Attributes that xarray moves to `encoding` as it reads them.
@@ -60,7 +61,7 @@ def create_group(path: Path, labels: Any, record: Mapping[str, Any], version: in
     # As text, since a dict could not be written on to netCDF.
     coordinates.attrs = {RECORD: json.dumps(record), VARIABLES: json.dumps([labels.name, *coordinates.variables])}
     with without_format_warnings():
-        coordinates.compute().to_zarr(path, mode="w", zarr_format=version, consolidated=False)
+        coordinates.compute().to_zarr(for_zarr(path), mode="w", zarr_format=version, consolidated=False)
     # In format 2, xarray takes the array's fill value for "missing".
     options = {"dimension_names": labels.dims} if version == 3 else {"fill_value": _missing_value(labels)}
     return {"attributes": stored_attributes(labels, version), **options}
@@ -103,7 +104,7 @@ def _as_base64(number: float) -> str:
 def open_labelled(path: Path, name: str, labels: Any) -> Any:
     """The stored values as they are, lazily, with the coordinates and attributes that a plain call would give."""
     xarray = sys.modules["xarray"]
-    variable = xarray.open_zarr(path, chunks=None, decode_cf=False)[name].variable
+    variable = xarray.open_zarr(for_zarr(path, "r"), chunks=None, decode_cf=False)[name].variable
     result = xarray.DataArray(variable, labels.coords, name=name)
     result.attrs, result.encoding = dict(labels.attrs), {**result.encoding, **labels.encoding}
     return result

@@ -19,10 +19,21 @@ from fe_slicing.backend._places import Place, dtype_of, is_array, shape_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.sources._chunks import read_box
-from fe_slicing.sources._locations import Location, Storage, is_from, is_xarray, is_zarr, on_disk, storage_of
-from fe_slicing.store._formats import format_for
+from fe_slicing.sources._locations import (
+    Location,
+    Storage,
+    address_of,
+    is_from,
+    is_xarray,
+    is_zarr,
+    on_disk,
+    storage_of,
+)
+from fe_slicing.store._choosing import format_for
 from fe_slicing.store._groups import folder_for
 from fe_slicing.store._targets import Name
+from fe_slicing.store._urls import Url
+from fe_slicing.store._views import StoredView
 
 _LONGEST_NAME = 255  # In bytes, on the usual file systems.
 _MOST_CORNERS = 32
@@ -41,8 +52,13 @@ class _Side:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
-        is_path = isinstance(value, Path)
-        self.storage = Storage([on_disk(value), on_disk(folder_for(value.resolve()))]) if is_path else storage_of(value)
+        if isinstance(value, Url):
+            protocol, address = address_of(value.for_zarr("r"))
+            self.storage = Storage([Location((protocol,)).inside(*address.split("/"))])
+        elif isinstance(value, Path):
+            self.storage = Storage([on_disk(value), on_disk(folder_for(value.resolve()))])
+        else:
+            self.storage = storage_of(value)
         self.mapped = list(_mappings(self.storage.views))
         self.locations = {*self.storage.locations, *(mapped.file for mapped in self.mapped)}
         self.sure = self.storage.locations
@@ -75,7 +91,7 @@ def check_outputs(outs: Mapping[Name, Any], data: Data, overwrite: bool, resume:
     ]
     for key, out in outs.items():
         side = _Side(f"the output {key!r}", out)
-        if not isinstance(out, Path):
+        if not isinstance(out, Path | Url):
             _check_array(key, side, resume)
         same = next((other for other in taken if _overlap(side, other)), None)
         same = same or next((other for other in taken if _hidden_overlap(side, other, overwrite)), None)
@@ -154,6 +170,8 @@ def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
     else:
         is_hidden = bool(side.locations) or not side.storage.is_known
     out, source = side.value, other.value
+    if isinstance(out, Url):
+        return False
     if not (has_name or is_hidden) or not _has_cells(source) or not _has_contents(out, overwrite):
         return False
     if not isinstance(out, Path):
@@ -162,6 +180,8 @@ def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
         return False
     if not (kind := format_for(out)).holds_array(out) or not _has_cells(kind.open(out)):
         return False
+    if isinstance(kind.open(out), StoredView):  # It cannot be written to, so its name must tell.
+        return has_name
     # An earlier result should stay untouched until the new one is whole, so test it only if it looks like the input.
     if not has_name:
         corners, source_corners = np.sort(_corner_values(kind.open(out))), np.sort(_corner_values(source))

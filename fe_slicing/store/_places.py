@@ -6,34 +6,44 @@ from pathlib import Path
 from typing import Any
 
 from fe_slicing import nest
-from fe_slicing._files import local_path
+from fe_slicing._files import is_url, local_path
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._options import as_written
-from fe_slicing.sources._locations import pinned
+from fe_slicing.sources._locations import is_from, pinned
+from fe_slicing.store._choosing import format_for
+from fe_slicing.store._geotiff import GeoTiff, OpenRaster, check_on_a_map
+from fe_slicing.store._journal import named
 from fe_slicing.store._outputs import check_outputs, check_path
 from fe_slicing.store._targets import Name
-
-_FOR_A_URL = "Make the array there with zarr.create_array, and pass that; or write locally, and copy the result."
+from fe_slicing.store._urls import Url
+from fe_slicing.wrappers._space import Space
 
 
 class Places:
     """Where the outputs go, by their names.
 
     Attributes:
-        paths: The outputs that go to paths, which are absolute.
+        paths: The outputs that go to paths, which are absolute, or to URLs.
         arrays: The outputs that go to arrays of the caller's.
     """
 
     def __init__(self, out: Any) -> None:
         self._out, self._given = out, _named_places(out, ())
         self._places = {name: _place(place) for name, place in self._given.items()}
-        self.paths = {name: place for name, place in self._places.items() if isinstance(place, Path)}
+        self.paths = {name: place for name, place in self._places.items() if isinstance(place, Path | Url)}
         self.arrays = {name: place for name, place in self._places.items() if name not in self.paths}
 
-    def check(self, data: Data, overwrite: bool, resume: bool) -> None:
+    def check(self, data: Data, overwrite: bool, resume: bool, job: str | None) -> None:
         """Refuse a place that cannot keep an output, or that is shared with an input or another output."""
+        if named(job) and not self.paths:
+            raise SlicingError("job is noted in a journal, which only a path has. Give a path, or leave job out.")
         check_outputs(self._places, data, overwrite, resume)
+
+    def check_spaces(self, space: Space) -> None:
+        """Refuse a GeoTIFF for an input that lies on no map."""
+        for path in (path for path in self.paths.values() if isinstance(format_for(path), GeoTiff)):
+            check_on_a_map(space, path, "the input")
 
     def check_names(self, outputs: Collection[Name]) -> None:
         if set(outputs) != self._places.keys():
@@ -69,7 +79,11 @@ def _rebuilt(out: Any, path: tuple[Any, ...], opened: Mapping[Name, Any]) -> Any
 
 
 def _place(given: Any) -> Any:
+    if is_from(given, "rasterio._io", "DatasetReaderBase"):
+        return OpenRaster(given)
     if not isinstance(given, str | os.PathLike):
         return pinned(given)
-    check_path(path := local_path(given, _FOR_A_URL))
+    if isinstance(given, str) and is_url(given):
+        return Url.parse(given)
+    check_path(path := local_path(given, "Give the URL as a string."))
     return path.absolute()

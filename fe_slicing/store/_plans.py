@@ -16,7 +16,7 @@ from fe_slicing.geometry._boxes import boxes_of, may_overlap
 from fe_slicing.geometry._footprints import footprints
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._plan import Plan, input_shape, plans_by_level
-from fe_slicing.geometry._windows import WindowAxis
+from fe_slicing.geometry._windows import CentredAxis, WindowAxis
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._checksums import checksum
@@ -45,6 +45,8 @@ def plan_record(blocks: Blocks, labels: Mapping[Name, Any]) -> dict[str, str]:
         record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.job.kept):08x}"
     for name, _, leaf in named_leaves(blocks.job.data, blocks.cut_keys):
         record[name] = "None" if leaf is None else f"{dtype_of(leaf)} of shape {tuple(map(int, shape_of(leaf)))}"
+    for key, marked in blocks.job.nodata.keys.items() if blocks.job.nodata else ():
+        record[f"the nodata of input {key!r}"] = _stable(marked.values)
     record.update({f"output {key!r}": f"{own.dtype} of shape {own.shape}" for key, own in blocks.targets.items()})
     record.update({f"the labels of output {key!r}": labels_in_words(own) for key, own in labels.items()})
     return record
@@ -103,6 +105,8 @@ def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: Key
         return record["version"] < 3 and _text(name, own or "avg") == then
     if name == "unslice_mode":
         return value is None and then == "'avg'"
+    if name == "pad_mode" and record["version"] < 3 and (then, value) == ("'spread'", "spread_end"):
+        return True
     if name == "pad_val" and level.declared.is_tiling:  # In older jobs, an output's entry was its fill.
         return all(_stable(_earlier(then, key) or 0) == _stable(_for_key(value, key) or 0) for key in level.cuts)
     if name == "fill" and level.declared.is_tiling:
@@ -133,7 +137,8 @@ def _for_key(value: Any, key: Name) -> Any:
 def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str]:
     """What the slicers must be given by name, so that they go on as the earlier job began.
 
-    Before version 3 of the journal, integers were averaged by default, and `fill` defaulted to `pad_val`.
+    Before version 3 of the journal, integers were averaged by default, `fill` defaulted to `pad_val`, and "spread"
+    padded a short axis at its end.
     """
     then, is_old = record["plan"], record["version"] < 3
     titles = {id(level.slicer): title for title, level in _levels(blocks).items()}
@@ -147,6 +152,9 @@ def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str
                 unset = [key for key in keys if _for_key(arguments.get("unslice_mode"), key) is None]
                 if averaged := [key for key in unset if _was_averaged(then, key, blends, blocks)]:
                     yield _advice(level, "unslice_mode", dict.fromkeys(averaged, "avg"), keys)
+            axes = (axis for own in plans if (grid := grid_of(own)) is not None for axis in grid.axes.values())
+            if is_old and any(isinstance(axis, CentredAxis) for axis in axes):
+                yield f"{level.name} pad_mode='spread_end'"
             if level.declared.is_tiling and "fill" in arguments:
                 unset = [key for key in keys if _for_key(arguments["fill"], key) is None]
                 fills = {key: _earlier_fill(record, title, key) for key in unset}

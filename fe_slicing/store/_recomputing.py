@@ -37,7 +37,7 @@ class EarlierOutput:
         everything = blocks.divided(sizes)
         self._done = {n: everything[n] for n in journal.usable() if self._cells(everything[n])}
         self._numbers = {owned: number for number, owned in self._done.items()}
-        self._array = journal.format.open(journal.path if journal.is_finished else journal.data)
+        self._array = journal.opened()
         self._recomputed = recomputed
 
     def changed_part(self, extremes: Sequence[Cell]) -> Owned | None:
@@ -47,7 +47,10 @@ class EarlierOutput:
         with keeping_random_state():
             then, now = list(map(self._stored, parts)), list(map(self._computed, parts))
             # A blank part has no scale of its own, so rounding is judged over all the parts together.
-            differs = differing(*(np.concatenate([values.ravel() for values in side]) for side in (then, now)))
+            before, after = (np.concatenate([values.ravel() for values in side]) for side in (then, now))
+            # A fill such as -9999 must not set that scale.
+            differs = (before != self._target.fill) | (after != self._target.fill)
+            differs[differs.copy()] = differing(before[differs], after[differs])
             flips = _FLIPPED_SHARE * max(map(_foreground, [*then, *now]))
             stops = np.cumsum([values.size for values in then])
             for part, old, new, own in zip(parts, then, now, np.split(differs, stops[:-1]), strict=True):

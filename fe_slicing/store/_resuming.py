@@ -16,10 +16,11 @@ from fe_slicing.config._traceable import arguments_of
 from fe_slicing.engine._auto import logger
 from fe_slicing.errors import SlicingError
 from fe_slicing.slicer._keys import mask_keys
+from fe_slicing.sources._locations import Computed
 from fe_slicing.store._blocks import Blocks
 from fe_slicing.store._budget import Sizes
 from fe_slicing.store._inputs import Inspector, PieceChecksums, has_other_samples, named_leaves
-from fe_slicing.store._journal import Journal
+from fe_slicing.store._journal import Journal, named
 from fe_slicing.store._labelled import check_storable
 from fe_slicing.store._plans import changes, missing_arguments, plan_record
 from fe_slicing.store._recomputing import Cell, EarlierOutput, Recomputed
@@ -53,7 +54,8 @@ class Recorder:
         sums: The checksums of the input pieces, which `blocks` fills in as it reads them.
     """
 
-    def __init__(self, blocks: Blocks, journals: Mapping[Name, Journal], memory: int) -> None:
+    def __init__(self, blocks: Blocks, journals: Mapping[Name, Journal], memory: int, job: str | None) -> None:
+        self._job = job
         self._blocks, self._journals, self._inspector = blocks, journals, Inspector(memory, blocks.function)
         blocks.on_read = self.sums = PieceChecksums(blocks.job)
         # Cut inputs are recorded piece by piece, and a mask by the pieces that it keeps.
@@ -90,7 +92,7 @@ class Recorder:
         """Refuse blocks that another job wrote. Then make each unfinished journal ready for blocks of these sizes."""
         texts = {name: self._inspector.in_words(value) for name, value in self._arguments.items()}
         arguments = {name: text if self._before.get(name, text) == text else _STATE for name, text in texts.items()}
-        now = {"block": list(sizes), "arguments": arguments, "weights": self._weights.checksums()}
+        now = {"block": list(sizes), "arguments": arguments, "weights": self._weights.checksums(), **named(self._job)}
         everything, damaged = self._blocks.divided(sizes), {}
         for name, journal in self._journals.items():
             damaged[name] = journal.divide(list(map(self._blocks.targets[name].region, everything)))
@@ -118,10 +120,14 @@ class Recorder:
                 total = len(then["weights"])
                 cause = f"the model has other weights than when the job began, in {count} of {total} tensors"
                 raise _refusal(journal, cause, "Load the same weights, and seed any layer that starts at random")
+            if self._job is not None and any(isinstance(x, Computed) for x in nest.leaves(self._blocks.job.data)):
+                return  # Reading such an input again would run its model.
             noted = then["block"], journal.reads()
             if repr(noted) not in self._extremes:  # The outputs of one job have usually read the same pieces.
                 self._extremes[repr(noted)] = self._check_inputs(name, journal, *noted)
             extremes = self._extremes[repr(noted)]
+        if self._job is not None:
+            return
         part = EarlierOutput(self._blocks, name, journal, now["block"], self._recomputed).changed_part(extremes)
         if part is not None:
             raise _refusal(
@@ -135,7 +141,7 @@ class Recorder:
         blocks, sums = self._blocks, self.sums
         everything, best = blocks.divided(sizes), dict[tuple[int, Any], tuple[Any, int]]()
         with contextlib.closing(blocks.pieces(blocks.needed_by([everything[number] for number in reads]))) as pieces:
-            for index, piece, _ in pieces:
+            for index, piece, *_ in pieces:
                 for number, values in enumerate(sums.arrays_in(piece)):
                     for extreme in (np.fmax, np.fmin) if values.size and values.dtype.kind in "biuf" else ():
                         value, (earlier, _) = extreme.reduce(values, None), best.get((number, extreme), (np.nan, 0))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fe_slicing.engine._function import Function
+from fe_slicing.engine._wrapping import input_space
 from fe_slicing.geometry._reader import Data
 from fe_slicing.store._arrays import ArrayWriter
 from fe_slicing.store._blocks import Blocks
@@ -14,13 +15,17 @@ from fe_slicing.store._file_sink import FileSink
 from fe_slicing.store._journal import Journal
 from fe_slicing.store._labelled import labels_of
 from fe_slicing.store._places import Places
+from fe_slicing.store._remote import journal_for
 from fe_slicing.store._resuming import Recorder, resumed_sizes
 from fe_slicing.store._targets import Name
 
 
-def store(function: Function, out: Any, data: Data, budget: int, client: Any, overwrite: bool, resume: bool) -> Any:
+def store(
+    function: Function, out: Any, data: Data, budget: int, client: Any, overwrite: bool, resume: bool, job: str | None
+) -> Any:
     blocks, places = Blocks(function, data, "store"), Places(out)
-    places.check(blocks.job.data, overwrite, resume)
+    places.check(blocks.job.data, overwrite, resume, job)
+    places.check_spaces(input_space(blocks.job))
     paths, arrays = places.paths, places.arrays
     cluster = None
     if client is not None:
@@ -28,10 +33,11 @@ def store(function: Function, out: Any, data: Data, budget: int, client: Any, ov
 
         cluster = Cluster(client, blocks, arrays)
     with contextlib.ExitStack() as stack:
-        journals = {name: stack.enter_context(Journal(path, overwrite, resume)) for name, path in paths.items()}
+        journals = {name: stack.enter_context(journal_for(path, overwrite, resume)) for name, path in paths.items()}
         for journal in journals.values():
+            journal.check_job(job)
             journal.declare()
-        recorder = Recorder(blocks, journals, budget) if journals else None
+        recorder = Recorder(blocks, journals, budget, job) if journals else None
         blocks.learn(budget)
         labels = labels_of(blocks)
         places.check_names(blocks.targets)
@@ -53,10 +59,13 @@ def store(function: Function, out: Any, data: Data, budget: int, client: Any, ov
             cluster.run(sink)
         else:
             blocks.sweep(sink.missing, division.depth, sink)
+        blocks.drop_slabs()  # The last steps need the room.
         sink.finish()
         for name, journal in journals.items():
-            journal.publish(labels.get(name))
-    opened = {name: journal.format.result(journal.path, labels.get(name)) for name, journal in journals.items()}
+            journal.publish(blocks.targets[name], labels.get(name))
+    opened = {
+        name: own.format.result(own.path, blocks.targets[name], labels.get(name)) for name, own in journals.items()
+    }
     return places.with_opened(opened)
 
 

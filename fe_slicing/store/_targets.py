@@ -24,6 +24,7 @@ from fe_slicing.merge._keyed import leaf_mergers
 from fe_slicing.merge._resized import ResizedContext
 from fe_slicing.slicer._options import as_written
 from fe_slicing.store._splits import Level, Split
+from fe_slicing.wrappers._space import Space
 
 Owned = tuple[range, ...]  # A block, as the pieces that it owns along each split.
 Name = Any  # An output's key; or for a tensor within a nested output, the path to that.
@@ -37,6 +38,8 @@ class Target:
         tracks: For each split, its axis in this array, and the pieces' count, step and length along that.
         fill: The value of a block in which no piece runs.
         renumbers: Whether it holds ids that count within a block until all blocks are done.
+        space: Where its cells lie.
+        nodata: The value that it declares for cells with no data, or None.
     """
 
     shape: tuple[int, ...]
@@ -44,6 +47,8 @@ class Target:
     tracks: tuple[tuple[int, int, int, int], ...]
     fill: Any
     renumbers: bool
+    space: Space | None = None
+    nodata: Any = None
 
     @property
     def nbytes(self) -> int:

@@ -157,7 +157,7 @@ def _plain_call(trial: Trial, cutter: Slicer, model: Model) -> _Called:
     function = Function(_for_key(model, batch, trial.key), _keyed(trial, cutter))
     job = function.resolve(batch)
     Sweep(Pieces(job), function.model_for(job), [Block(None, (), range(job.count))], sink).run()
-    return _Called(np.array(sink.values[trial.key]), leaf_merger(sink.mergers[trial.key]))
+    return _Called(np.array(sink.values[trial.key]), leaf_merger(sink.mergers.by_key[trial.key]))
 
 
 def _attempt(trial: Trial, cutter: Slicer, model: Model = np.asarray) -> _Called | None:

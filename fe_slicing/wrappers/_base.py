@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fe_slicing.errors import SlicingError
+from fe_slicing.wrappers._space import Space
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,14 @@ class Wrapper(ABC):
     def _fe_marked(self, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
         """The result of `wrap`, with its nodata declared. `inputs` are all the cut arrays of this kind."""
         return result
+
+    def _fe_declaring(self, result: Any, nodata: Any) -> Any:
+        """The result of `wrap`, which has this value wherever it has no data."""
+        return result
+
+    def _fe_space(self, x: Any) -> Space | None:
+        """Where the cells of `x` lie, for a format that can keep that."""
+        return None
 
 
 def rewrapped(wrapper: Wrapper, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:

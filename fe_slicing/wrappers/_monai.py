@@ -12,6 +12,7 @@ import numpy as np
 from fe_slicing.backend._registry import find
 from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
+from fe_slicing.wrappers._space import Dimension, Space
 
 _MOST_CHANNELS = 4
 _MARK = "_fe_has_other_cells"
@@ -40,6 +41,17 @@ class MonaiWrapper(Wrapper):
             _follow(wrapped.meta, like.affine, own, spatial)
             _guard_inverses(wrapped)
         return wrapped
+
+    def _fe_space(self, x: Any) -> Space:
+        affine, spatial, dimensions = np.array(x.affine.tolist()), _spatial_axes(x), [Dimension()] * x.ndim
+        affine = affine[0] if affine.ndim == 3 and (affine == affine[0]).all() else affine
+        first = affine.reshape(-1, *affine.shape[-2:])[0]
+        unit = None if (first == np.eye(len(first))).all() else "millimeter"
+        for column, axis in enumerate(spatial):
+            step = float(np.linalg.norm(first[:-1, column]))
+            start = float(first[column, -1]) if first[column, column] == step else 0.0
+            dimensions[axis] = Dimension(None, "space", step, start, unit)
+        return Space(tuple(dimensions), tuple(spatial), affine)
 
 
 def _spatial_axes(x: Any) -> list[int]:

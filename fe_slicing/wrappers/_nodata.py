@@ -18,6 +18,31 @@ _NAMES = ("_FillValue", "missing_value", "fill_value", "nodata", "nodatavals")  
 _SLAB_CELLS = 1 << 22
 
 
+def nodata_values(x: Any) -> list[Any]:
+    """The values that mean no data, the declared one first.
+
+    NaN counts only in a raster that declares nodata. xarray gives any float variable from a file a `_FillValue` of NaN.
+    """
+    values = [value for value in _declared(x.attrs, x) if not math.isnan(value)]
+    has_nan = x.dtype.kind == "f" and _is_raster(x) and bool(values or _declares_nan(x))
+    return [*values, math.nan] if has_nan else values
+
+
+def without_nodata(x: Any) -> Any:
+    x = x.copy(deep=False)
+    x.attrs = {name: value for name, value in x.attrs.items() if name not in _NAMES}
+    return x
+
+
+def is_picture_value(nodata: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether one band alone may well have this value in a real pixel, as red is 0 in a blue one."""
+    return nodata is not None and (nodata == 0 or dtype == np.uint8)
+
+
+def _is_raster(x: Any) -> bool:
+    return any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for own in x.coords.values())
+
+
 def guarded(x: Any) -> Any:
     """`x`, unless it has cells with its nodata value. A lazy array is checked part by part, as it is read.
 
@@ -29,12 +54,10 @@ def guarded(x: Any) -> Any:
     if x._in_memory:
         for part in _slabs(x):
             check(part)
-        x = x.copy(deep=False)
     else:
         lazily = importlib.import_module("xarray.coding.variables").lazy_elemwise_func
         x = x.copy(deep=False, data=lazily(x.variable._data, check, x.dtype))
-    x.attrs = {name: value for name, value in x.attrs.items() if name not in _NAMES}
-    return x
+    return without_nodata(x)
 
 
 def pass_on_nan(inputs: Sequence[Any], like: Any, result: Any, axes: Mapping[Hashable, ResultAxis]) -> None:
@@ -42,7 +65,7 @@ def pass_on_nan(inputs: Sequence[Any], like: Any, result: Any, axes: Mapping[Has
 
     `axes` says where each of the result's dimensions lies in the input `like`.
     """
-    if not any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for x in inputs for own in x.coords.values()):
+    if not any(map(_is_raster, inputs)):
         return
     floats = [x for x in inputs if x.dtype.kind == "f" and x.size]
     if result.dtype.kind in "fc":
@@ -120,7 +143,7 @@ def _declared(attrs: Any, x: Any) -> list[Any]:
     if x.dtype.kind not in "iuf":
         return []
     values = (value for name in _NAMES if name in attrs for value in np.ravel(attrs[name]).tolist())
-    return list({value for value in values if isinstance(value, Real)})
+    return list(dict.fromkeys(value for value in values if isinstance(value, Real)))
 
 
 def _parts(sizes: Mapping[Hashable, int], cells: int) -> Iterator[dict[Hashable, slice]]:
@@ -145,8 +168,8 @@ def _refuse_nodata(values: list[Any], cells: Any) -> Any:
             is_found = (np.asarray(cells) == value).any()
         if is_found:
             raise SlicingError(
-                f"the input has cells with its nodata value, {value}, which the model would take for data. Make them "
-                f"NaN, with x.where(x != {value}) or by opening the file with masked=True. If the model deals with "
-                "that value itself, remove it from the input's attrs, as with x.drop_attrs(deep=False)."
+                f"the input has cells with its nodata value, {value}, which the model would take for data. `sliced` "
+                f"leaves such cells out. Here, give them a value first, as with x.where(x != {value}, 0). If the model "
+                "deals with that value itself, remove it from the input's attrs, as with x.drop_attrs(deep=False)."
             )
     return cells

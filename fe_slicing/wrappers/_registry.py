@@ -9,7 +9,7 @@ from fe_slicing.backend._places import is_tensor_like, shape_of
 from fe_slicing.wrappers._base import Wrapper, applies, is_picture
 from fe_slicing.wrappers._proxies import PROXIES
 
-_BUILT_IN = {"monai": "_monai", "xarray": "_xarray", "PIL": "_pillow"}
+_BUILT_IN = {"monai": "_monai", "xarray": "_xarray", "PIL": "_pillow", "rasterio": "_rasterio"}
 _registered: dict[type, Wrapper] = {}
 _by_type: dict[type, Wrapper | None] = {}
 

@@ -14,6 +14,7 @@ from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers import _nodata as nodata
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
+from fe_slicing.wrappers._space import Dimension, Space
 
 Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
 # These describe the input's values, which the model has replaced: a result's 0 is no longer "no data".
@@ -27,6 +28,8 @@ _QUANTITY_ATTRS = re.compile(
 )
 _GRID_ATTRS = {"transform", "res", "resolution", "step", "spacing", "bounds", "actual_range", "gcps", "rpcs"}
 _NEUTRAL = {"scale_factor": 1, "add_offset": 0}
+_KINDS = {"z": "space", "y": "space", "x": "space", "t": "time", "time": "time"}
+_KINDS |= dict.fromkeys(["c", "channel", "band"], "channel")
 _MAP_AXES = {
     "X": ("x", "longitude", "lon", "projection_x_coordinate"),
     "Y": ("y", "latitude", "lat", "projection_y_coordinate"),
@@ -73,6 +76,52 @@ class XarrayWrapper(Wrapper):
             own = {name: axis for name, axis in zip(result.dims, axes, strict=True) if axis.source is not None}
             nodata.pass_on_nan(inputs, like, result, own)
         return result
+
+    def _fe_declaring(self, result: Any, nodata: Any) -> Any:
+        if self.owns(result) and nodata is not None:
+            result.attrs["nodata"] = nodata
+        return result
+
+    def _fe_space(self, x: Any) -> Space:
+        dimensions = [_dimension(x, name) for name in x.dims]
+        mapping: Mapping[str, Any] = next(
+            (own.attrs for own in x.coords.values() if {"crs_wkt", "GeoTransform"} & own.attrs.keys()), {}
+        )
+        if not (names := _map_dims(x)) or not mapping:
+            return Space(tuple(dimensions))
+        axes = x.dims.index(names[0]), x.dims.index(names[1])
+        return Space.of_map(dimensions, axes, _transform(x, names, mapping), mapping.get("crs_wkt"))
+
+
+def _even(x: Any, name: Hashable) -> tuple[float, float] | None:
+    """The start and step of a coordinate of evenly spaced numbers."""
+    if name not in x.coords or (values := x.coords[name].values).dtype.kind not in "iuf" or len(values) < 2:
+        return None
+    start, step = float(values[0]), (float(values[-1]) - float(values[0])) / (len(values) - 1)
+    return (start, step) if np.abs(values - start - step * np.arange(len(values))).max() < abs(step) / 100 else None
+
+
+def _dimension(x: Any, name: Hashable) -> Dimension:
+    kind = "space" if name in _map_dims(x) else _KINDS.get(str(name).lower())
+    if kind == "channel" or (even := _even(x, name)) is None:
+        return Dimension(str(name), kind)
+    return Dimension(str(name), kind, abs(even[1]), even[0] * (even[1] > 0), x.coords[name].attrs.get("units"))
+
+
+def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) -> np.ndarray:
+    """The stored transform is exact, but goes stale when the array is cropped or flipped. The coordinates do not."""
+    matrix = np.eye(3)
+    if "GeoTransform" in mapping:
+        matrix[:2] = np.array(mapping["GeoTransform"].split(), float).reshape(2, 3)[:, [1, 2, 0]]
+    for number, name in enumerate(names):
+        if matrix[0, 1] or matrix[1, 0] or name not in x.coords:
+            continue
+        if (even := _even(x, name) if x.sizes[name] > 1 else (float(x[name][0]), matrix[number, number])) is None:
+            return np.eye(3)
+        own = np.array([even[1], even[0] - even[1] / 2])
+        if np.abs((own - matrix[number, [number, 2]]) * [x.sizes[name], 1]).max() > abs(even[1]) / 100:
+            matrix[number, [number, 2]] = own
+    return matrix
 
 
 def _attributes(like: Any, axes: Axes) -> dict[Any, Any]:

@@ -83,6 +83,11 @@ class TensorFlowBackend(Backend):
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return tf.reverse(x, list(axes))
 
+    def swap_axes(self, x: Tensor, one: int, other: int) -> Tensor:
+        order = list(range(x.shape.rank))
+        order[one], order[other] = order[other], order[one]
+        return tf.transpose(x, order)
+
     def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
         return tf.gather(x, indices, axis=axis)
 

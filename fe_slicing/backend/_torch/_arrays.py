@@ -112,6 +112,9 @@ class TorchBackend(InPlaceBackend):
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return _rearranged(x, lambda t: t.flip(tuple(axes)))
 
+    def swap_axes(self, x: Tensor, one: int, other: int) -> Tensor:
+        return x.transpose(one, other).contiguous()  # A copy would keep these strides, and a model may call `view`.
+
     def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
         return _rearranged(x, lambda t: t.index_select(axis, self.from_numpy(indices, x.device)))
 

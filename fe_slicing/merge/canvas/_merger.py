@@ -270,7 +270,7 @@ class CanvasMerger(Merger):
         return True
 
     def _refuse_blended_gaps(self, covered: Tensor) -> None:
-        if not is_traced(covered) or self._frame.has_gaps:
+        if not (is_traced(covered) or self._context._has_nodata) or self._frame.has_gaps:
             raise SlicingError(
                 f"its windows leave cells uncovered, and the outer {self._context._blended_by} would mix their fill "
                 "with values that other pieces computed. Cover every cell, as the default pad_mode does, and give any "

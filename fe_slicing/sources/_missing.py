@@ -1,0 +1,113 @@
+"""Which cells of an input hold no data, however the input says so: by a mask, by its metadata, or by a given value."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend import _dtypes as dtypes
+from fe_slicing.backend._base import Tensor
+from fe_slicing.backend._places import cells_of, dtype_when_read, shape_of
+from fe_slicing.backend._registry import backend_of
+from fe_slicing.errors import SlicingError
+from fe_slicing.sources._chunks import chunk_edges, slices_lazily
+from fe_slicing.sources._described import stored_nodata
+from fe_slicing.sources._locations import is_from, pinned
+from fe_slicing.wrappers import _nodata as declared
+from fe_slicing.wrappers._registry import wrapper_of
+
+
+class Missing(NamedTuple):
+    """How one array marks its cells with no data.
+
+    Attributes:
+        values: The values that mean it.
+        nodata: The value that a result should declare, if that suits it; or None.
+        is_masked: Whether what is read from the array has a mask.
+        bands: The axis along which all of a raster's cells belong to one pixel, or None.
+    """
+
+    values: Sequence[Any] = ()
+    nodata: Any = None
+    is_masked: bool = False
+    bands: int | None = None
+
+
+def missing_in(x: Any, given: Any = None) -> tuple[Any, Missing | None]:
+    """The array without its declaration, and what that said. A `given` value counts as well."""
+    found = None
+    if is_from(x, "xarray", "DataArray"):
+        if values := declared.nodata_values(x):
+            found = Missing(values, values[0], bands=x.dims.index("band") if "band" in x.dims else None)
+            x = declared.without_nodata(x)
+    elif is_from(x, "rasterio._io", "DatasetReaderBase"):
+        raster = wrapper_of(x).unwrap(x)  # type: ignore[union-attr]
+        found = Missing((), raster.nodata, True, 0) if raster.is_masked else None
+    elif isinstance(x._meta if is_from(x, "dask.array", "Array") else x, np.ma.MaskedArray):
+        found = Missing(is_masked=True)
+    elif (value := stored_nodata(x)) is not None:
+        found = Missing([value], value)
+    if given is None:
+        return x, found
+    return x, (found or Missing())._replace(values=[given, *(found.values if found else ())], nodata=given)
+
+
+def holes_in(x: Tensor, values: Sequence[Any]) -> Tensor:
+    """A bool array of the same framework. A value that the dtype cannot hold is nowhere."""
+    backend = backend_of(x)
+    dtype, tests = backend.dtype(x), []
+    for value in values:
+        try:
+            own = dtypes.representable(value, dtype, "nodata")
+        except SlicingError:
+            continue
+        tests.append(x != x if math.isnan(value) else x == backend.full((), own, dtype, backend.device(x)))
+    return reduce(or_, tests) if tests else backend.full(shape_of(x), False, "bool", backend.device(x))
+
+
+def by_value(array: Any, missing: Missing) -> tuple[Any, Sequence[Any]]:
+    """A bare array in which just its values tell the cells with no data; and those values."""
+    dtype = np.dtype(array.dtype if missing.is_masked or missing.bands is not None else "float64")
+    is_picture = (
+        missing.bands is not None and not missing.is_masked and declared.is_picture_value(missing.nodata, dtype)
+    )
+    if not missing.is_masked and not is_picture:
+        return array, missing.values
+    if dtype.kind not in "biufc":
+        raise TypeError(f"a masked array of {dtype} cannot be cut. Pass x.filled(value), and the mask separately.")
+    return NanCoded(pinned(array), missing.values, missing.bands if is_picture else None), [math.nan]
+
+
+def own_dtype(array: Any) -> str:
+    """The dtype that the model is to get, for what `by_value` has returned."""
+    return array.source.dtype.name if isinstance(array, NanCoded) else dtype_when_read(array)
+
+
+class NanCoded:
+    """A lazy array of floats, with NaN wherever the source is masked or has one of `values`.
+
+    If `bands` is an axis, a value counts only where all the bands that are read have it.
+    """
+
+    def __init__(self, source: Any, values: Sequence[Any], bands: int | None) -> None:
+        self.source, self._values, self._bands, self.shape = source, values, bands, shape_of(source)
+        is_wide = source.dtype.kind in "iu" and source.dtype.itemsize == 8
+        self.dtype = np.dtype(np.longdouble) if is_wide else np.result_type(source.dtype, "float32")
+        self._fe_most_read = getattr(source, "_fe_most_read", None)
+        edges = None if isinstance(source, np.ndarray) else chunk_edges(source)
+        self.chunks = edges and tuple(tuple(np.diff(own).tolist()) for own in edges)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        cells = cells_of(index, self.shape)
+        box = (slice(own, own + 1) if isinstance(own, int) else slice(own.start, own.stop, own.step) for own in cells)
+        part = self.source[tuple(box)]
+        part = np.ma.asanyarray(part.compute() if slices_lazily(part) else part)
+        holes = holes_in(part.data, self._values)
+        if self._bands is not None:
+            holes = holes.all(self._bands, keepdims=True)
+        coded = part.data.astype(self.dtype)
+        np.copyto(coded, np.nan, where=holes | part.mask)
+        return coded[(*(0 if isinstance(own, int) else slice(None) for own in cells), ...)]

@@ -1,0 +1,124 @@
+"""The journal of an output in an object store, which can neither lock, nor append, nor rename.
+
+The result is written under `<path>.partial/`, as on a disk. At the end it is copied into place, with its metadata last.
+Zarr reads nothing without metadata, so the path holds a whole array or none.
+"""
+
+import itertools
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fe_slicing.errors import SlicingError, require
+from fe_slicing.store._formats import Where
+from fe_slicing.store._journal import Journal
+from fe_slicing.store._targets import Target
+from fe_slicing.store._urls import Url, read_all
+
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
+
+
+def journal_for(path: Path | Url, overwrite: bool, resume: bool) -> Journal:
+    return RemoteJournal(path, overwrite, resume) if isinstance(path, Url) else Journal(path, overwrite, resume)
+
+
+def _in_turns(folder: Url) -> list[list[Url]]:
+    """A Zarr's objects in the order in which they may appear: the chunks, and then the metadata from the inside out."""
+
+    def turn(own: Url) -> int:
+        return -len(own.key.parts) if own.name in _METADATA else -1_000_000
+
+    return [list(own) for _, own in itertools.groupby(sorted(folder.objects(), key=turn), turn)]
+
+
+class RemoteJournal(Journal):
+    """Each line after the first is an object of its own. The job that began or resumed last owns the path."""
+
+    def __init__(self, path: Url, overwrite: bool, resume: bool) -> None:
+        super().__init__(path, overwrite, resume)
+        self._token, self._count, self._has_begun = uuid.uuid4().hex.encode(), 0, False
+        self._owner, self._moving = self._folder / "owner", self._folder / "moving"
+
+    @property
+    def _notes(self) -> Url:
+        return self._folder / f"notes.{self.data.name}"
+
+    def _acquire(self) -> None:
+        """There is no lock to take. Writing one shows, before any work, that the place can be written to."""
+        try:
+            self._check_folder()
+            (probe := self._folder / "lock").write_bytes(b"")
+            probe.unlink()
+        except (OSError, require("obstore.exceptions", "cloud").BaseError) as error:
+            raise SlicingError(
+                f"Cannot write to {self.path}. Check that the bucket exists, and that the environment has its "
+                "credentials, region and endpoint, as in AWS_ACCESS_KEY_ID, AWS_REGION and AWS_ENDPOINT_URL. The "
+                f"store said: {str(error).partition('Debug source')[0].strip()}"
+            ) from None
+        if self._moving.exists():  # Killed during the copy, which a resume makes again.
+            if not self._is_array(self.path):
+                self._remove(self.path)
+            self._moving.unlink()
+
+    def __exit__(self, *exception: object) -> None:
+        """Nothing is held. A file that has vanished is the sign of another job's having finished here."""
+        if self._has_begun and isinstance(exception[1] if exception else None, FileNotFoundError):
+            self._check_owner()
+
+    def _check_owner(self) -> None:
+        if not self._owner.is_file() or self._owner.read_bytes() != self._token:
+            raise SlicingError(f"Another job has taken {self.path} over, so this one has stopped. Let that one finish.")
+
+    def _take_over(self) -> None:
+        self._owner.write_bytes(self._token)
+        self._has_begun = True
+
+    def _is_array(self, path: Where) -> bool:
+        return any((path / name).is_file() for name in _METADATA)
+
+    def _has_data(self) -> bool:
+        return self._is_array(self.data)
+
+    def _remove(self, path: Url) -> None:
+        for objects in reversed(_in_turns(path)):
+            path.delete(objects)
+        path.unlink()
+
+    def _text(self) -> bytes:
+        return self._file.read_bytes() if self._file.is_file() else b""
+
+    def _read(self) -> tuple[Any, list[bytes]]:
+        header, lines = super()._read()
+        notes = sorted(self._notes.objects(), key=str)
+        self._count = len(notes)
+        return header, [*read_all(notes), *lines] if lines else lines
+
+    def _drop_torn_line(self) -> None:
+        """No line is ever torn. This is where a resume takes the path over."""
+        self._take_over()
+
+    def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
+        super().start(job, target, labels)
+        self._take_over()
+        self._count = 0
+
+    def _append(self, line: bytes) -> None:
+        self._check_owner()
+        (self._notes / f"{self._count:012d}").write_bytes(line)
+        self._count += 1
+
+    def _move_into_place(self, whole: Url) -> None:
+        self._moving.write_bytes(b"")
+        self._remove(self.path)
+        turns = _in_turns(whole)
+        for objects in turns:
+            whole.copy_to(self.path, objects)
+        whole.delete(turns[-1])  # Without its metadata it is no array any more, as after a rename.
+        self._moving.unlink()
+
+    def _clear(self) -> None:
+        self._remove(self._owner)
+        super()._clear()
+        for notes in self._folder.glob("notes.*"):
+            self._remove(notes)
