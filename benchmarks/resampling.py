@@ -1,6 +1,7 @@
 """Scores of many classes, resampled to a scan's own grid and turned into labels: `resampled` beside nnU-Net.
 
-Each way runs once, and gives its time and its memory in that run. nnU-Net needs 17 GB, and about a quarter of an hour.
+Each way runs once, and gives its time and its memory in that run. nnU-Net would need 33 GB for 100 classes, so the
+comparison is made with 50.
 """
 
 import time
@@ -13,7 +14,7 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 import fe_slicing as fs
 from benchmarks.measure import extra_megabytes, header, row
 
-CLASSES, SCAN, SPACING, PLANNED = 100, (300, 512, 512), (1.5, 0.75, 0.75), (1.5, 1.5, 1.5)
+SCAN, SPACING, PLANNED = (300, 512, 512), (1.5, 0.75, 0.75), (1.5, 1.5, 1.5)
 
 
 def logits(classes):
@@ -39,13 +40,14 @@ def ours(scores):
 def measured(way, scores):
     found, start = [], time.perf_counter()
     megabytes = extra_megabytes(lambda: found.append(way(scores)))
-    return found[0], time.perf_counter() - start, megabytes
+    return found[0], time.perf_counter() - start, round(megabytes)
 
 
 if __name__ == "__main__":
-    scores = logits(CLASSES)
-    labels, seconds, megabytes = measured(ours, scores)
-    expected, their_seconds, their_megabytes = measured(theirs, scores)
-    header(f"{CLASSES} classes, {tuple(scores.shape[1:])} to {SCAN}", "s", "MB", "labels that agree")
-    row("nnU-Net", their_seconds, round(their_megabytes), "")
-    row("resampled", seconds, round(megabytes), f"{np.mean(labels == expected):.4%}")
+    scores = logits(100)
+    header(f"{tuple(scores.shape[1:])} to {SCAN}", "classes", "s", "MB", "labels that agree")
+    row("resampled", 100, *measured(ours, scores)[1:], "")
+    scores = scores[:50].clone()
+    (labels, *figures), (expected, *their_figures) = measured(ours, scores), measured(theirs, scores)
+    row("resampled", 50, *figures, f"{np.mean(labels == expected):.4%}")
+    row("nnU-Net", 50, *their_figures, "")

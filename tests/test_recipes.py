@@ -39,7 +39,7 @@ def pointwise(weights, biases, rank=2):
 
 
 def test_each_is_short():
-    assert len(RECIPES) == PAGE.count("```python") == 5
+    assert len(RECIPES) == PAGE.count("```python") == 6
     assert all(len(code.splitlines()) < 15 for code in RECIPES.values())
 
 
@@ -54,6 +54,20 @@ def test_ct(cook):
     labels = nibabel.load("out/ct/ct_seg.nii.gz")
     same(labels.affine, affine)
     same(labels.get_fdata(), organ / 100)
+
+
+def test_nifti(cook):
+    affine, values = np.array([[0, -1, 0, 90], [0.8, 0, 0, -40], [0, 0, 4.5, 5], [0, 0, 0, 1]]), noise(190, 60, 30)
+    scan = nibabel.Nifti1Image(values * 1000, affine, dtype="int16")
+    scan.to_filename("ct.nii.gz")
+    model = pointwise([[0.0], [1.0], [2.0]], [400.0, 0.0, -600.0], rank=3)
+    cook("NIfTI to NIfTI", model=model)
+    whole, resized = nibabel.load("ct.nii.gz").get_fdata(dtype="float32"), torch.nn.functional.interpolate
+    scores = model(resized(torch.tensor(whole)[None, None], (101, 40, 90), mode="trilinear"))
+    expected, labels = resized(scores, whole.shape, mode="trilinear").argmax(1)[0], nibabel.load("labels.nii.gz")
+    close(labels.affine, affine)
+    assert len(expected.unique()) == 3
+    assert (np.asarray(labels.dataobj) == expected.numpy()).mean() > 0.9999
 
 
 def test_raster(cook):

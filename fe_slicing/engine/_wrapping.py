@@ -18,7 +18,7 @@ from fe_slicing.geometry._plan import Plan, input_shape
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unwrapping import first_part
 from fe_slicing.sources._described import space_of
-from fe_slicing.wrappers._base import ResultAxis, applies, rewrapped
+from fe_slicing.wrappers._base import ResultAxis, applies, declaring, rewrapped
 from fe_slicing.wrappers._labels import dims_of, in_order_of
 from fe_slicing.wrappers._registry import parts_of, wrapper_of
 from fe_slicing.wrappers._space import Space
@@ -55,7 +55,7 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any, holes: Mapping[
         leaf = wrapper.unwrap(leaf) if wrapper_of(leaf) is wrapper else leaf  # It describes only a piece.
         axes = None if find(leaf) is None else result_axes(levels, (key, *steps), source, shape_of(leaf))
         if axes is not None and job.nodata is not None:
-            return wrapper._fe_declaring(wrapper.wrap(leaf, like, axes), declared.get(steps))
+            return declaring(wrapper, wrapper.wrap(leaf, like, axes), declared.get(steps))
         return leaf if axes is None else rewrapped(wrapper, leaf, like, inputs, axes)
 
     structure = nest.Structure(result)

@@ -61,7 +61,7 @@ def read_box(array: Any, box: Box) -> np.ndarray:
 
 def strips_of(array: Any, box: Box) -> list[Box]:
     """The box in parts that can each be read in little more memory than they fill."""
-    if most := getattr(array, "_fe_most_read", None):
+    if most := getattr(array, "most_bytes_per_read", None):
         return [strip for _, strip in in_whole_chunks(box, chunks_of(array), array.dtype.itemsize, most, math.inf)]
     if not is_zarr(array):
         return [box]

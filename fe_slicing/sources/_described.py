@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from fe_slicing.sources._locations import is_from, is_zarr
+from fe_slicing.wrappers._base import space_in
 from fe_slicing.wrappers._registry import wrapper_of
 from fe_slicing.wrappers._space import Dimension, Space
 
@@ -30,7 +31,7 @@ def stored_nodata(x: Any) -> Any:
 
 def space_of(x: Any, rank: int) -> Space:
     if (wrapper := wrapper_of(x)) is not None:
-        found = wrapper._fe_space(x)
+        found = space_in(wrapper, x)
     elif is_zarr(x):
         found = Space.from_json(x.attrs[SPACE]) if SPACE in x.attrs else _in_pyramid(x)
     else:

@@ -96,7 +96,7 @@ class NanCoded:
         self.source, self._values, self._bands, self.shape = source, values, bands, shape_of(source)
         is_wide = source.dtype.kind in "iu" and source.dtype.itemsize == 8
         self.dtype = np.dtype(np.longdouble) if is_wide else np.result_type(source.dtype, "float32")
-        self._fe_most_read = getattr(source, "_fe_most_read", None)
+        self.most_bytes_per_read = getattr(source, "most_bytes_per_read", None)
         edges = None if isinstance(source, np.ndarray) else chunk_edges(source)
         self.chunks = edges and tuple(tuple(np.diff(own).tolist()) for own in edges)
 

@@ -64,7 +64,7 @@ class Url:
     def suffix(self) -> str:
         return self.key.suffix
 
-    def _store(self, url: str) -> Any:
+    def _client(self, url: str) -> Any:
         if url not in self._stores:
             # Whoever names an endpoint without TLS, such as a local MinIO, has chosen that.
             is_plain = any(
@@ -76,10 +76,10 @@ class Url:
 
     @property
     def _bucket(self) -> Any:
-        return self._store(self.root)
+        return self._client(self.root)
 
     def for_zarr(self, mode: str) -> Any:
-        return require("zarr.storage", "cloud").ObjectStore(self._store(str(self)), read_only=mode == "r")
+        return require("zarr.storage", "cloud").ObjectStore(self._client(str(self)), read_only=mode == "r")
 
     def objects(self) -> list["Url"]:
         """Every object under this prefix."""

@@ -123,3 +123,11 @@ def is_picture(wrapper: Wrapper | None) -> bool:
 
 def applies(wrapper: Wrapper, by_name: bool) -> bool:
     return by_name or not wrapper._fe_needs_names
+
+
+def declaring(wrapper: Wrapper, result: Any, nodata: Any) -> Any:
+    return wrapper._fe_declaring(result, nodata)
+
+
+def space_in(wrapper: Wrapper, x: Any) -> Any:
+    return wrapper._fe_space(x)
