@@ -140,7 +140,7 @@ def resolve(
     holes = None
     if missing:
         holes, data = NoData.of(missing, slicers, declared, data)
-        reading = replace(reading, bound_for=None)  # The pieces are looked at on the host.
+        reading = replace(reading, bound_for=None, for_skip=holes.filled_in)  # The pieces are looked at on the host.
     lazy_keys = [key for key in cut_keys(cutters, data) if any(map(is_lazy, nest.leaves(data[key])))]
     if lazy_keys:
         data = {**data, **{key: nest.map_leaves(pinned, data[key]) for key in lazy_keys}}

@@ -53,8 +53,9 @@ def with_arguments(slicers: Sequence[KeyedSlicer], data: Data) -> list[KeyedSlic
             came = {key: type(value).__name__ + str(shape_of(value)) for key, value in data.items()}
             raise SlicingError(
                 f"{keyed.name} has no keys, so it cuts the positional arrays, but there is none to cut in {came}. "
-                "Pass an array (not a scalar or a list) by position, or name a keyword argument in `slice`. Of a "
-                "file, group, image or table, pass the array in it, such as image.dataobj or frame.to_numpy()."
+                "Pass an array (not a scalar or a list) by position, or name a keyword argument in `slice`. Open a "
+                "path first. Of a file, group, image or table, pass the array in it, such as image.dataobj or "
+                "frame.to_numpy()."
             )
     check_side_by_side(found)
     return found

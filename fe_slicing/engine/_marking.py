@@ -52,7 +52,8 @@ def spare_value(dtype: str, own: Any, is_alike: bool) -> Any:
             return dtypes.representable(own, dtype, "nodata")
         except SlicingError:
             pass
-    return math.nan if kind in "fc" else dtypes.extremes(dtype)[kind == "u"]
+    # Files keep a nodata value as a float64, which cannot hold the extremes of 64 bits.
+    return math.nan if kind in "fc" else dtypes.extremes(dtype.replace("64", "32"))[kind == "u"]
 
 
 def marker_for(job: Job, owner: KeyedSlicer, path: KeyPath, dtype: str, shape: Shape) -> Marker:
@@ -100,8 +101,8 @@ def marked(values: Tensor, holes: np.ndarray, marker: Marker) -> Tensor:
     dtype = backend.dtype(values)
     if marker.is_ours and has_clash(values, holes, marker):
         raise SlicingError(
-            f"the result has real cells with the value {marker.value}, which is also its nodata value. Give the slicer "
-            "a `fill` that no real cell has, or return a wider dtype."
+            f"the result has real cells with the value {marker.value}, which is also its nodata value. Give the "
+            "slicer, or `resampled`, a `fill` that no real cell has; or return a wider dtype."
         )
     if not holes.any():
         return values

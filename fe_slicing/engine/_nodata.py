@@ -100,20 +100,22 @@ class NoData:
                 pad = dtypes.representable(next((own for own in pads if own != 0), 0), dtype, "pad_val")
             keys[key] = _Marked(values, pad, dtype, missing.bands)
         is_numpy = getattr(find(data[first]), "name", "np") == "np"
-        declares = any(own.is_masked or missing_in(given[key])[1] is not None for key, own in found.items())
+        declares = any(own.bands is not None or missing_in(given[key])[1] is not None for key, own in found.items())
         kind = DECLARED if is_from(given[first], "xarray", "DataArray") else MASKED if is_numpy and declares else FILLED
         main = first if first in found else next(iter(found))
-        reducer = next((slicer.name for slicer in slicers if slicer.declared.reduction), None)
+        reducer = next((slicer.name for slicer in slicers if slicer.declared.reduction or slicer.declared.stacks), None)
         return cls(keys, kind, found[main].nodata, keys[main].dtype, reducer), data
 
     def filled(self, data: Data) -> Data:
         """The pieces, or whole arrays, as the model is to get them."""
-        found = dict(data)
-        for key, own in self.keys.items():
-            backend = backend_of(x := as_tensor(data[key]))
-            pad = backend.full((), own.pad, backend.dtype(x), backend.device(x))
-            found[key] = backend.cast(backend.where(holes_in(x, own.values), pad, x), own.dtype)
-        return found
+        return {key: self.filled_in(key, value) for key, value in data.items()}
+
+    def filled_in(self, key: Key, x: Any) -> Any:
+        if (own := self.keys.get(key)) is None:
+            return x
+        backend = backend_of(x := as_tensor(x))
+        pad = backend.full((), own.pad, backend.dtype(x), backend.device(x))
+        return backend.cast(backend.where(holes_in(x, own.values), pad, x), own.dtype)
 
     def holes(self, arrays: Data, plan: Plan, index: int, piece: Data) -> tuple[Holes, bool]:
         """A piece's holes, and whether it has nothing else. `arrays` are the whole ones that `plan` cuts."""
@@ -135,7 +137,7 @@ class NoData:
             return Holes(window, None), False
         if self.reducer is not None:
             raise SlicingError(
-                f"The input has cells with no data, which {self.reducer} cannot leave out. Reduce the merged result "
+                f"The input has cells with no data, which {self.reducer} cannot leave out. Work on the merged result "
                 f"instead. Or: {_GIVE_VALUES}."
             )
         return Holes(window, np.packbits(holes)), bool(holes.all())

@@ -45,9 +45,7 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any, holes: Mapping[
     wrapper = wrapper_of(like)
     if wrapper is None or not applies(wrapper, any(level.declared.layout for level in cutter.cutters)):
         return result
-    levels = [(owner, reader.plan)] if number is None else cutter.with_plans(reader.plan)
-    levels = [(level, plan) for level, plan in levels if number is None or first in level.cuts]
-    source = shape_of(first_part(job.data[first]))
+    levels, source = _levels(job, owner, first), shape_of(first_part(job.data[first]))
     parts = (part for name in reader.data for part in parts_of(job.given[name]))
     inputs = [part for part in parts if wrapper_of(part) is wrapper]
 
@@ -86,11 +84,15 @@ def _with_holes(
 
 def axes_in_input(job: Job, owner: KeyedSlicer, path: KeyPath, shape: Shape) -> list[ResultAxis] | None:
     """Where each axis of an output array lies in the first input that its slicer cuts; or None if nowhere."""
-    number = job.numbers.get(owner)
-    plan, first = job.plans[number or 0], next(iter(job.readers[number or 0].data))
-    levels = [(owner, plan)] if number is None else job.cutters[number].with_plans(plan)
-    levels = [(level, own) for level, own in levels if number is None or first in level.cuts]
-    return result_axes(levels, path, input_shape(plan), shape)
+    reader = job.readers[job.numbers.get(owner, 0)]
+    return result_axes(_levels(job, owner, next(iter(reader.data))), path, input_shape(reader.plan), shape)
+
+
+def _levels(job: Job, owner: KeyedSlicer, key: Key) -> list[tuple[KeyedSlicer, Plan]]:
+    """The levels of a cutter that cut this key, with their plans. An unslicer has the first cutter's plan."""
+    if (number := job.numbers.get(owner)) is None:
+        return [(owner, job.plans[0])]
+    return [(level, plan) for level, plan in job.cutters[number].with_plans(job.plans[number]) if key in level.cuts]
 
 
 def input_space(job: Job, number: int = 0) -> Space:

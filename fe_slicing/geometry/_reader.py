@@ -32,6 +32,7 @@ class ReadOptions:
         gradients: Whether pieces must stay connected to their arrays for differentiation.
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         skips: Whether to ask a slicer's `skip` about each piece.
+        for_skip: Makes a piece of a key into what `skip` is to see, if that is not the piece itself.
         masks: Whether a MaskedSlicer leaves pieces out.
         bound_for: The device that the pieces will go to, so that their arrays can be sent there slab by slab.
         framework: The framework in which a plugin's own cutting code gets whole arrays. None keeps the input's.
@@ -44,6 +45,7 @@ class ReadOptions:
     gradients: bool = True
     lazily: bool = False
     skips: bool = True
+    for_skip: Callable[[Key, Any], Any] | None = None
     masks: bool = True
     bound_for: Place | None = None
     framework: Backend | None = None
@@ -199,7 +201,10 @@ class Reader:
         for index in range(self.count) if indices is None else indices:
             self._sample = index
             data = {key: cut(index) for key, cut in self._cutters.items()}
-            yield index, data, self._skip is not None and self._skip(next(iter(data.values())))
+            yield index, data, self._skip is not None and self._skip(self._for_skip(*next(iter(data.items()))))
+
+    def _for_skip(self, key: Key, piece: Any) -> Any:
+        return piece if self.options.for_skip is None else self.options.for_skip(key, piece)
 
     def alike(self) -> Iterator[tuple[range, Callable[[int], Data]]]:
         """Runs of pieces with equal shapes, each with a function that gives a piece's data as cheaply as can be."""

@@ -90,8 +90,9 @@ def store(options: Options, given: Data, memory: int, out: Any, overwrite: bool,
         journals = {
             key: stack.enter_context(journal_for(path, overwrite, resume)) for key, path in places.paths.items()
         }
-        for journal in journals.values():
+        for key, journal in journals.items():
             journal.check_job(name)
+            journal.check_place(targets[key])
             if journal.record is not None and journal.record["plan"] != _PLAN:
                 raise _another_job(journal.path, "it was made by a sliced function")
         made = ((job.outputs[layer], step) for step in job.plan.last_steps for layer in step.makes)

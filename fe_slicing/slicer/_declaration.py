@@ -24,6 +24,7 @@ class Declaration:
         min_share: How much of a piece must lie inside the mask.
         drops: Whether the slicer discards its outputs.
         reduction: For an unslicer: "sum", "mean", "maximum", "minimum" or "concat".
+        stacks: Whether it is an unslicer that stacks whole pieces.
         weight_key: The key that holds each piece's weight in a mean.
         axis: The axis along which results are joined.
         plans_by_shape: Whether its own `_plan` looks at nothing but shapes.
@@ -42,6 +43,7 @@ class Declaration:
     min_share: float = 0.0
     drops: bool = False
     reduction: str | None = None
+    stacks: bool = False
     weight_key: Key | None = None
     axis: int = 0
     plans_by_shape: bool = False

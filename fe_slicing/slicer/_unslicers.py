@@ -148,5 +148,7 @@ class StackUnslicer(_JoinUnslicer):
         array([1, 5, 4])
     """
 
+    _fe_declared = Join(needs_plan=False, stacks=True)
+
     def _merger(self, context: MergeContext) -> Merger:
         return JoinMerger(self._fe_declared.axis, True, context)

@@ -38,9 +38,10 @@ def is_xarray(x: Any) -> bool:
 
 
 class Computed:
-    """The base of a lazy array that runs a model when it is read. `inputs` is the data that it reads then."""
+    """The base of a lazy array that is computed when it is read. `inputs` is the data that it reads then."""
 
     inputs: Any
+    runs_model = True
 
 
 class Location(NamedTuple):

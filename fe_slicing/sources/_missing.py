@@ -38,21 +38,22 @@ class Missing(NamedTuple):
 
 def missing_in(x: Any, given: Any = None) -> tuple[Any, Missing | None]:
     """The array without its declaration, and what that said. A `given` value counts as well."""
-    found = None
+    found, bands = None, None
     if is_from(x, "xarray", "DataArray"):
+        bands = x.dims.index("band") if "band" in x.dims else None
         if values := declared.nodata_values(x):
-            found = Missing(values, values[0], bands=x.dims.index("band") if "band" in x.dims else None)
+            found = Missing(values, values[0], bands=bands)
             x = declared.without_nodata(x)
     elif is_from(x, "rasterio._io", "DatasetReaderBase"):
-        raster = wrapper_of(x).unwrap(x)  # type: ignore[union-attr]
-        found = Missing((), raster.nodata, True, 0) if raster.is_masked else None
+        raster, bands = wrapper_of(x).unwrap(x), 0  # type: ignore[union-attr]
+        found = Missing((), raster.nodata, True, bands) if raster.is_masked else None
     elif isinstance(x._meta if is_from(x, "dask.array", "Array") else x, np.ma.MaskedArray):
         found = Missing(is_masked=True)
     elif (value := stored_nodata(x)) is not None:
         found = Missing([value], value)
     if given is None:
         return x, found
-    return x, (found or Missing())._replace(values=[given, *(found.values if found else ())], nodata=given)
+    return x, (found or Missing(bands=bands))._replace(values=[given, *(found.values if found else ())], nodata=given)
 
 
 def holes_in(x: Tensor, values: Sequence[Any]) -> Tensor:
@@ -71,9 +72,7 @@ def holes_in(x: Tensor, values: Sequence[Any]) -> Tensor:
 def by_value(array: Any, missing: Missing) -> tuple[Any, Sequence[Any]]:
     """A bare array in which just its values tell the cells with no data; and those values."""
     dtype = np.dtype(array.dtype if missing.is_masked or missing.bands is not None else "float64")
-    is_picture = (
-        missing.bands is not None and not missing.is_masked and declared.is_picture_value(missing.nodata, dtype)
-    )
+    is_picture = missing.bands is not None and declared.is_picture_value(missing.nodata, dtype)
     if not missing.is_masked and not is_picture:
         return array, missing.values
     if dtype.kind not in "biufc":

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fe_slicing._files import sync
+from fe_slicing.backend._agreement import unequal
 from fe_slicing.errors import SlicingError, require
 from fe_slicing.store._formats import Format, Index, Npy
 from fe_slicing.store._targets import Name, Target
@@ -83,11 +84,29 @@ class GeoTiff(Format):
         check_on_a_map(space, path, f"the result, of shape {target.shape},")
         if not 0 < (count := _Layout(target.shape, *space.axes[::-1]).count) <= _MOST_BANDS:
             raise SlicingError(f"{path} would have {count:,} bands, and the limit is {_MOST_BANDS:,}. Write .zarr.")
+        if isinstance(target.nodata, int) and abs(target.nodata) >= 10**15:
+            raise SlicingError(f"rasterio cannot give {path} the nodata value {target.nodata}. Give a smaller `fill`.")
 
     def assembled(self, data: Path, target: Target) -> Path:
         rasterio, whole = self._rasterio, data.with_name("assembled")
+        layout = _Layout(target.shape, *target.space.axes[::-1])  # type: ignore[union-attr]
+        overviews = max(0, math.ceil(math.log2(max(target.shape[layout.y], target.shape[layout.x]) / _TILE)))
+        whole.unlink(missing_ok=True)
+        try:
+            with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_PAM_ENABLED=False):
+                self._write(whole, data, target, layout, overviews)
+                sync(whole)
+                self._check_whole(whole, data, layout, overviews)
+        except (OSError, rasterio.errors.RasterioError, rasterio._err.CPLE_BaseError) as error:
+            whole.unlink(missing_ok=True)
+            raise OSError(
+                f"The GeoTIFF in {data.parent} could not be written. Make room on the disk, and pass resume=True."
+            ) from error
+        return whole
+
+    def _write(self, path: Path, data: Path, target: Target, layout: _Layout, overviews: int) -> None:
         space: Any = target.space
-        layout, dtype = _Layout(target.shape, *space.axes[::-1]), np.dtype(_STAND_INS.get(target.dtype, target.dtype))
+        rasterio, dtype = self._rasterio, np.dtype(_STAND_INS.get(target.dtype, target.dtype))
         place = {"crs": space.crs, "transform": rasterio.Affine(*space.transform[:2].ravel()), "nodata": target.nodata}
         size = {
             "height": target.shape[layout.y],
@@ -99,21 +118,29 @@ class GeoTiff(Format):
         codec = {"compress": "deflate", "zlevel": 3, "predictor": 3 if dtype.kind == "f" else 1}
         # Without a photometric of its own, GDAL would take a fourth band of bytes for transparency.
         colours = {"photometric": "rgb" if (layout.count, dtype.name) == (3, "uint8") else "minisblack"}
-        whole.unlink(missing_ok=True)
-        with (
-            rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_PAM_ENABLED=False),
-            rasterio.open(whole, "w", "GTiff", **size, **place, **tiles, **codec, **colours) as dataset,
-        ):
+        with rasterio.open(path, "w", "GTiff", **size, **place, **tiles, **codec, **colours) as dataset:
             record, reads = json.dumps(self.work.record(data)), self.work.reads(data).decode()
             dataset.update_tags(ns=_DOMAIN, record=record, reads=reads, layout=json.dumps(_described(target, layout)))
             for index in layout.parts(dtype.itemsize):
                 layout.write(dataset, index, self.work.open(data)[index])
-            if factors := [2**n for n in range(1, math.ceil(math.log2(max(dataset.shape) / _TILE)) + 1)]:
-                dataset.build_overviews(
-                    factors, rasterio.enums.Resampling["average" if dtype.kind == "f" else "nearest"]
-                )
-        sync(whole)
-        return whole
+            if overviews:
+                method = rasterio.enums.Resampling["average" if dtype.kind == "f" else "nearest"]
+                dataset.build_overviews([2 << level for level in range(overviews)], method)
+
+    def _check_whole(self, path: Path, data: Path, layout: _Layout, overviews: int) -> None:
+        """GDAL raises no error for a write that fails as it closes a file."""
+        size = path.stat().st_size
+        for level in range(overviews):
+            with self._rasterio.open(path, overview_level=level) as dataset:
+                for band, ((row, column), _) in itertools.product(dataset.indexes, dataset.block_windows(1)):
+                    names = (f"BLOCK_{name}_{column}_{row}" for name in ("OFFSET", "SIZE"))
+                    start, length = (int(dataset.get_tag_item(name, "TIFF", band) or 0) for name in names)
+                    if not (start and length and start + length <= size):
+                        raise OSError("A tile of an overview is missing.")
+        with self._rasterio.open(path) as dataset:
+            for index in layout.parts(np.dtype(dataset.dtypes[0]).itemsize):
+                if unequal(layout.read(dataset, index), self.work.open(data)[index]).any():
+                    raise OSError("It reads back with other values.")
 
     def _tags(self, path: Path) -> dict[str, str]:
         with self._rasterio.open(path) as dataset:
@@ -185,7 +212,8 @@ class OpenRaster:
         elif target.nodata is not None and not np.array_equal(target.nodata, dataset.nodata, equal_nan=True):
             raise SlicingError(
                 f"The output {name!r} has {target.nodata} where it has no data, but its dataset's nodata is "
-                f"{dataset.nodata}. Open the dataset with nodata=None, or give the slicer fill={dataset.nodata}."
+                f"{dataset.nodata}. Open the dataset with nodata=None. Only if no real cell is ever {dataset.nodata}, "
+                f"you may instead give the slicer fill={dataset.nodata}."
             )
 
     def __setitem__(self, index: Index, values: np.ndarray) -> None:

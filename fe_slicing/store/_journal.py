@@ -32,7 +32,8 @@ from fe_slicing.store._zarr import CHUNK_LOCK
 FORMAT, VERSION = "fe_slicing store", 3
 _DATA = r"data(\.[0-9a-f]{32})?"
 _OURS = (
-    rf"(notes\.)?{_DATA}|old|drafts|assembled|owner|moving|(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
+    rf"(notes\.)?{_DATA}|old|drafts|assembled.*|owner|moving|"
+    rf"(\.partial\.)?(journal|intent)|lock|{re.escape(CHUNK_LOCK)}"
 )
 _WHOLE = b"whole"
 _ENTRIES = {  # What the record of each version must have.
@@ -48,6 +49,11 @@ def _is_ours(folder: Where) -> bool:
 
     is_array = holds_only(r"c|zarr\.json|.*\.partial", (folder / "data").glob("*"))
     return folder.is_dir() and holds_only(_OURS, folder.iterdir()) and is_array
+
+
+def _placed(target: Target) -> dict[str, str]:
+    """The entry of a record for where the result lies."""
+    return {"place": target.space.checksum()} if target.space is not None and target.space.is_known else {}
 
 
 def named(job: Any) -> dict[str, str]:
@@ -168,7 +174,7 @@ class Journal:
                 f"{self._folder} holds an unfinished job. Pass resume=True to finish it, or overwrite=True to "
                 "start again."
             )
-        elif self.path.exists() and not self._overwrite:
+        elif self._is_taken() and not self._overwrite:
             if not self._resume:
                 raise SlicingError(f"{self.path} exists. Pass overwrite=True to replace it, or choose another path.")
             if (record := self.format.record(self.path)) is None:
@@ -177,8 +183,11 @@ class Journal:
                 )
             self.record, self.is_finished = self._checked(record), True
 
+    def _is_taken(self) -> bool:
+        return self.path.exists()
+
     def _refuse_other_contents(self) -> None:
-        if self.path.exists() and not self.format.holds_array(self.path):
+        if self._is_taken() and not self.format.holds_array(self.path):
             raise SlicingError(
                 f"{self.path} exists, and is not just a {self.path.suffix or 'Zarr'} array, so it is never "
                 "replaced. Choose another path."
@@ -241,6 +250,15 @@ class Journal:
             raise SlicingError(
                 f"Cannot resume {self.path}, because it was begun with job={then!r}, and now has job={job!r}. Give the "
                 "same, or pass overwrite=True, without resume, to start again."
+            )
+
+    def check_place(self, target: Target) -> None:
+        """Refuse an earlier job whose result lies elsewhere in the world, as before a header was corrected."""
+        now = _placed(target).get("place")
+        if self.record is not None and now is not None and self.record.get("place", now) != now:
+            raise SlicingError(
+                f"Cannot resume {self.path}, because the input has another affine, spacing, transform or CRS than "
+                "before. Restore that, or pass overwrite=True, without resume, to start again."
             )
 
     @property
@@ -306,7 +324,7 @@ class Journal:
     def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
         """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
         self.format.check(self.path, target)
-        record, block_shape = {"format": FORMAT, "version": VERSION, **job}, list(target.shape)
+        record, block_shape = {"format": FORMAT, "version": VERSION, **job, **_placed(target)}, list(target.shape)
         for (axis, _, step, _), size in zip(target.tracks, job["block"], strict=True):
             block_shape[axis] = size * step
         self.record, self.done, self.drafts.done, self._reads = None, {}, set(), {}
@@ -324,7 +342,7 @@ class Journal:
         self.record = record
 
     def _clear(self) -> None:
-        others = self._folder / CHUNK_LOCK, self._folder / "assembled"
+        others = self._folder / CHUNK_LOCK, *self._folder.glob("assembled*")
         for path in (self._file, self._old, self.drafts.folder, *others, *self._folder.glob("data*")):
             self._remove(path)
 

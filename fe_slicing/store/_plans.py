@@ -78,7 +78,8 @@ def _stable(value: Any) -> str:
 
 def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -> list[str]:
     """How the plan differs from the one in an earlier job's record, in ways that can change the result."""
-    then, harmless = record["plan"], set()
+    then = record["plan"]
+    harmless = {name for name in now if name.startswith("the nodata of") and record["version"] < 3}
     for title, level in _levels(blocks).items():
         arguments, defaults = arguments_of(level.slicer), defaults_of(level.slicer)
         for name in arguments:

@@ -14,7 +14,7 @@ from fe_slicing.errors import SlicingError, require
 from fe_slicing.store._formats import Where
 from fe_slicing.store._journal import Journal
 from fe_slicing.store._targets import Target
-from fe_slicing.store._urls import Url, read_all
+from fe_slicing.store._urls import Url, in_parallel
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
 
@@ -56,10 +56,10 @@ class RemoteJournal(Journal):
                 "credentials, region and endpoint, as in AWS_ACCESS_KEY_ID, AWS_REGION and AWS_ENDPOINT_URL. The "
                 f"store said: {str(error).partition('Debug source')[0].strip()}"
             ) from None
-        if self._moving.exists():  # Killed during the copy, which a resume makes again.
-            if not self._is_array(self.path):
-                self._remove(self.path)
-            self._moving.unlink()
+
+    def _is_taken(self) -> bool:
+        """What an unfinished copy has left there does not count. It is removed before the next one."""
+        return self.path.exists() and (self._is_array(self.path) or not self._moving.exists())
 
     def __exit__(self, *exception: object) -> None:
         """Nothing is held. A file that has vanished is the sign of another job's having finished here."""
@@ -92,7 +92,7 @@ class RemoteJournal(Journal):
         header, lines = super()._read()
         notes = sorted(self._notes.objects(), key=str)
         self._count = len(notes)
-        return header, [*read_all(notes), *lines] if lines else lines
+        return header, [*in_parallel(Url.read_bytes, notes), *lines] if lines else lines
 
     def _drop_torn_line(self) -> None:
         """No line is ever torn. This is where a resume takes the path over."""
@@ -109,16 +109,19 @@ class RemoteJournal(Journal):
         self._count += 1
 
     def _move_into_place(self, whole: Url) -> None:
-        self._moving.write_bytes(b"")
-        self._remove(self.path)
         turns = _in_turns(whole)
+        self._moving.write_bytes(b"")
+        self._check_owner()
+        self._remove(self.path)
         for objects in turns:
             whole.copy_to(self.path, objects)
+            self._check_owner()  # A job that has taken over may have removed these objects again.
         whole.delete(turns[-1])  # Without its metadata it is no array any more, as after a rename.
-        self._moving.unlink()
 
     def _clear(self) -> None:
         self._remove(self._owner)
+        if self._is_array(self.path):
+            self._moving.unlink()
         super()._clear()
         for notes in self._folder.glob("notes.*"):
             self._remove(notes)

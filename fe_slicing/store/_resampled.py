@@ -25,7 +25,7 @@ from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.canvas._finishing import Finisher
 from fe_slicing.slicer._concat import ConcatSlicer
-from fe_slicing.slicer._options import function, numbered, per_axis, sizes
+from fe_slicing.slicer._options import function, number, numbered, per_axis, sizes
 from fe_slicing.sources._chunks import chunk_edges, read_box
 from fe_slicing.sources._described import space_of
 from fe_slicing.sources._locations import Computed, pinned
@@ -47,6 +47,7 @@ def resampled(
     *,
     mode: str | Sequence[str] = "linear",
     finish: Callable[[Any], Any] | None = None,
+    fill: float | None = None,
 ) -> "Resampled":
     """An array resized to another grid over the same extent, as a lazy array that also has `store`.
 
@@ -59,14 +60,18 @@ def resampled(
             For a DataArray it may be a dict by name.
         mode: "linear", or "nearest", which is torch's "nearest-exact" and suits labels. It may have an entry for each
             resized axis. Integers become float32, unless every mode is "nearest".
-        finish: A cell-by-cell function, such as an argmax over channels. It gets the source's kind of array.
+        finish: A cell-by-cell function, such as an argmax over channels. It gets tensors if the source is a tensor in
+            memory, and otherwise NumPy.
+        fill: The value for cells with no data, if the source may have any. By default one is chosen.
 
     Example:
         >>> fs.resampled(np.array([[0.0, 4.0]]), (-1, 4))[0]
         array([0., 1., 3., 4.])
     """
     with blaming("resampled"):
-        return Resampled(source, shape, mode, function(finish, "finish"))
+        return Resampled(
+            source, shape, mode, function(finish, "finish"), None if fill is None else number(fill, "fill")
+        )
 
 
 class _Taps(NamedTuple):
@@ -114,11 +119,16 @@ class Resampled(LazyArray, Computed):
 
     _title = "Resampled array"
 
-    def __init__(self, source: Any, shape: Any, mode: Any, finish: Callable[[Any], Any] | None) -> None:
+    def __init__(self, source: Any, shape: Any, mode: Any, finish: Callable[[Any], Any] | None, fill: Any) -> None:
         dims, (bare, missing) = dims_of(source), missing_in(source)
         bare = bare if (wrapper := wrapper_of(bare)) is None else wrapper.unwrap(bare)
         if not is_array(bare) or dtypes.kind(dtype_when_read(bare)) == "O":
-            raise TypeError(f"it takes an array of numbers, but got a {type(source).__name__}.")
+            raise TypeError(
+                f"it takes an array of numbers, but got a {type(source).__name__}. Of a file or an image, pass the "
+                "array in it, such as image.dataobj."
+            )
+        if isinstance(bare, np.ma.MaskedArray) and not np.ma.is_masked(bare):
+            bare, missing = bare.data, None
         self._holes: Sequence[Any] | None  # The values that mean no data.
         self.inputs, self._holes = (pinned(bare), None) if missing is None else by_value(bare, missing)
         self._old = tuple(map(int, shape_of(bare)))
@@ -142,7 +152,12 @@ class Resampled(LazyArray, Computed):
         self.space = (
             space_of(source, self.ndim).cut_along(self._new).followed(list(map(self._placed, range(self.ndim))))
         )
-        self.nodata = missing and spare_value(dtype, missing.nodata, finish is None)
+        if fill is None:
+            self._marker = Marker(missing and spare_value(dtype, missing.nodata, finish is None), True, True)
+        else:
+            self._marker = Marker(dtypes.representable(fill, dtype, "fill"), dtype != "bool", False)
+        self.nodata = missing and self._marker.declared
+        self.runs_model = isinstance(self.inputs, Computed) and self.inputs.runs_model
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
@@ -219,7 +234,7 @@ class Resampled(LazyArray, Computed):
         if self._finish is not None:
             holes = holes.any(tuple(range(len(taps), holes.ndim)), keepdims=True)
         values = self._finished(values, places).transpose(self._order).astype(self.dtype)
-        return marked(values, holes, Marker(self.nodata, True, True))
+        return marked(values, holes, self._marker)
 
     def _finished(self, values: np.ndarray, places: Sequence[range]) -> np.ndarray:
         """From our order of axes, to the source's."""
@@ -232,7 +247,11 @@ class Resampled(LazyArray, Computed):
             self._finisher = Finisher(
                 self._finish, self, workspace, self._new, MergeContext(key=0, count=1, gradients=False)
             )
-        result = self._finisher(workspace.take(scores), partial(_in_words, places, list(self._new)))
+        try:
+            result = self._finisher(workspace.take(scores), partial(_in_words, places, list(self._new)))
+        except (AttributeError, TypeError) as error:
+            error.add_note(f"fe_slicing: `finish` got a {type(scores).__name__}. A lazy source always gives NumPy.")
+            raise
         self._finisher.flush()
         return snapshot(result)
 

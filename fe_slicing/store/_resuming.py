@@ -87,6 +87,7 @@ class Recorder:
                 raise _refusal(journal, cause, f"To go on as it began, give {' and '.join(steps)}")
             if found := changes(journal.record, self._plans[name], self._blocks):
                 raise _refusal(journal, f"the plan differs: {'; '.join(found)}")
+            journal.check_place(self._blocks.targets[name])
 
     def open_journals(self, sizes: Sizes, labels: Mapping[Name, Any]) -> None:
         """Refuse blocks that another job wrote. Then make each unfinished journal ready for blocks of these sizes."""
@@ -110,6 +111,8 @@ class Recorder:
 
     def _check_same_job(self, name: Name, journal: Journal, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         extremes = []
+        if then["version"] < 3 and self._blocks.job.nodata is not None:
+            self._check_no_holes(journal, then["block"])
         if then["version"] == 2:
             for title, _, leaf in named_leaves(self._blocks.job.data, self._blocks.cut_keys):
                 if title in then["samples"] and has_other_samples(self._blocks.job, leaf, then["samples"][title]):
@@ -120,8 +123,9 @@ class Recorder:
                 total = len(then["weights"])
                 cause = f"the model has other weights than when the job began, in {count} of {total} tensors"
                 raise _refusal(journal, cause, "Load the same weights, and seed any layer that starts at random")
-            if self._job is not None and any(isinstance(x, Computed) for x in nest.leaves(self._blocks.job.data)):
-                return  # Reading such an input again would run its model.
+            inputs = nest.leaves([self._blocks.job.data[key] for key in self.sums.keys])
+            if self._job is not None and all(isinstance(x, Computed) and x.runs_model for x in inputs):
+                return
             noted = then["block"], journal.reads()
             if repr(noted) not in self._extremes:  # The outputs of one job have usually read the same pieces.
                 self._extremes[repr(noted)] = self._check_inputs(name, journal, *noted)
@@ -135,6 +139,13 @@ class Recorder:
                 f"the cells {_index(self._blocks.targets[name].region(part))}, which are already written, come out "
                 "differently now, as with another model, finish or skip",
             )
+
+    def _check_no_holes(self, journal: Journal, sizes: Sizes) -> None:
+        """Before version 3 of the journal, cells with no data were taken for data."""
+        blocks, everything = self._blocks, self._blocks.divided(sizes)
+        with contextlib.closing(blocks.pieces(blocks.needed_by([everything[n] for n in journal.usable()]))) as pieces:
+            if any(piece.holes and piece.holes.bits is not None for piece in pieces):
+                raise _refusal(journal, "its finished work took cells with no data for data", "Keep it as it is")
 
     def _check_inputs(self, name: Name, journal: Journal, sizes: Sizes, reads: Mapping[int, Any]) -> list[Cell]:
         """Read the finished blocks' pieces again. Returns the cells at which each input is greatest and least."""

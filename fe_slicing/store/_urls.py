@@ -2,7 +2,8 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -26,11 +27,11 @@ class Url:
 
     @classmethod
     def parse(cls, text: str) -> "Url":
-        parts, shown = urlsplit(text), text.partition("?")[0]  # A query may hold a key.
-        if parts.scheme not in _SCHEMES or "?" in text or "#" in text:
+        parts, shown = urlsplit(text), re.sub(r"//[^/@]*:.*@", "//", text.partition("?")[0])  # Either may hold a key.
+        if parts.scheme not in _SCHEMES or shown != text or "#" in text:
             raise SlicingError(
                 f"{shown!r} is a URL that store cannot write to. Give a local path, or one like s3://bucket/out.zarr, "
-                "with s3, gs or az and no query. Or make the array with zarr.create_array, and pass that."
+                "with s3, gs or az, and no query or password. Or make the array with zarr.create_array, and pass that."
             )
         key = PurePosixPath(parts.path.strip("/"))
         if not parts.netloc or key.suffix != ".zarr" or ".." in key.parts:
@@ -38,6 +39,8 @@ class Url:
                 f"{shown!r} must name a bucket and end in .zarr, as s3://bucket/out.zarr does. Other formats are "
                 "written locally, and can then be copied."
             )
+        if found := re.search(r"[^A-Za-z0-9/!_.'()=+,@:&$; -]", str(key)):
+            raise SlicingError(f"{shown!r} has a {found[0]!r}, which obstore would escape. Choose another name.")
         require("obstore", "cloud")
         return cls(f"{parts.scheme}://{parts.netloc}", key)
 
@@ -125,13 +128,12 @@ class Url:
     def copy_to(self, target: "Url", objects: Sequence["Url"]) -> None:
         """Copy these objects from under this prefix to under another. The store does it, and no byte passes here."""
         keys = [(str(own.key), str(target.key / own.key.relative_to(self.key))) for own in objects]
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            list(pool.map(lambda pair: self._bucket.copy(*pair), keys))
+        in_parallel(lambda pair: self._bucket.copy(*pair), keys)
 
 
-def read_all(objects: Sequence[Url]) -> list[bytes]:
+def in_parallel(request: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        return list(pool.map(Url.read_bytes, objects))
+        return list(pool.map(request, items))
 
 
 def for_zarr(path: Path | Url, mode: str = "r+") -> Any:

@@ -49,7 +49,7 @@ class MonaiWrapper(Wrapper):
         unit = None if (first == np.eye(len(first))).all() else "millimeter"
         for column, axis in enumerate(spatial):
             step = float(np.linalg.norm(first[:-1, column]))
-            start = float(first[column, -1]) if first[column, column] == step else 0.0
+            start = float(first[:-1, -1] @ first[:-1, column] / (step or 1))  # Measured along the axis itself.
             dimensions[axis] = Dimension(None, "space", step, start, unit)
         return Space(tuple(dimensions), tuple(spatial), affine)
 

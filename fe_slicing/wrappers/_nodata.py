@@ -24,7 +24,7 @@ def nodata_values(x: Any) -> list[Any]:
     NaN counts only in a raster that declares nodata. xarray gives any float variable from a file a `_FillValue` of NaN.
     """
     values = [value for value in _declared(x.attrs, x) if not math.isnan(value)]
-    has_nan = x.dtype.kind == "f" and _is_raster(x) and bool(values or _declares_nan(x))
+    has_nan = x.dtype.kind == "f" and bool(grid_mapping(x) and (values or _declares_nan(x)))
     return [*values, math.nan] if has_nan else values
 
 
@@ -39,8 +39,9 @@ def is_picture_value(nodata: Any, dtype: np.dtype[Any]) -> bool:
     return nodata is not None and (nodata == 0 or dtype == np.uint8)
 
 
-def _is_raster(x: Any) -> bool:
-    return any("crs_wkt" in own.attrs or "GeoTransform" in own.attrs for own in x.coords.values())
+def grid_mapping(x: Any) -> Mapping[str, Any]:
+    """The attributes that place a raster on a map. Any other DataArray has none."""
+    return next((own.attrs for own in x.coords.values() if {"crs_wkt", "GeoTransform"} & own.attrs.keys()), {})
 
 
 def guarded(x: Any) -> Any:
@@ -65,7 +66,7 @@ def pass_on_nan(inputs: Sequence[Any], like: Any, result: Any, axes: Mapping[Has
 
     `axes` says where each of the result's dimensions lies in the input `like`.
     """
-    if not any(map(_is_raster, inputs)):
+    if not any(map(grid_mapping, inputs)):
         return
     floats = [x for x in inputs if x.dtype.kind == "f" and x.size]
     if result.dtype.kind in "fc":
@@ -91,8 +92,9 @@ def _declares_nan(x: Any) -> bool:
 def _ordinary_values(result: Any) -> SlicingError:
     return SlicingError(
         f"the raster has cells with no data, as NaN, and a result of dtype {result.dtype} would give them ordinary "
-        "values. Have the model return floats, with NaN there. If the model deals with those cells, give them a value "
-        "first with fillna. Except for store, it may also give them an integer label of their own, such as 255. "
+        "values. Give `sliced` nodata=np.nan, or have the model return floats, with NaN there. If the model deals "
+        "with those cells, give them a value first with fillna. Except for store, it may also give them an integer "
+        "label of their own, such as 255. "
         "If it skips NaN in some bands, as np.nanmean does, pass x.drop_attrs(deep=False).drop_encoding()."
     )
 

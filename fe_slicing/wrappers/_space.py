@@ -1,5 +1,6 @@
 """Where an array's cells lie in the world, in a form that does not depend on the kind of array."""
 
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -87,6 +88,12 @@ class Space:
         return Space(
             tuple(dimensions), tuple(columns), None if is_map else matrix, matrix if is_map else None, self.crs
         )
+
+    def checksum(self) -> str:
+        """The same for one place, whatever kind of array it was read from."""
+        matrix = self.affine if self.transform is None else self.transform
+        numbers = np.ravel([(own.step, own.start) for own in self.dimensions] if matrix is None else matrix)
+        return f"{zlib.crc32(repr([self.crs, *(f'{own + 0.0:.9g}' for own in numbers)]).encode()):08x}"
 
     def as_json(self) -> dict[str, Any]:
         matrices = {"affine": self.affine, "transform": self.transform}

@@ -84,10 +84,7 @@ class XarrayWrapper(Wrapper):
 
     def _fe_space(self, x: Any) -> Space:
         dimensions = [_dimension(x, name) for name in x.dims]
-        mapping: Mapping[str, Any] = next(
-            (own.attrs for own in x.coords.values() if {"crs_wkt", "GeoTransform"} & own.attrs.keys()), {}
-        )
-        if not (names := _map_dims(x)) or not mapping:
+        if not (names := _map_dims(x)) or not (mapping := nodata.grid_mapping(x)):
             return Space(tuple(dimensions))
         axes = x.dims.index(names[0]), x.dims.index(names[1])
         return Space.of_map(dimensions, axes, _transform(x, names, mapping), mapping.get("crs_wkt"))
@@ -105,7 +102,9 @@ def _dimension(x: Any, name: Hashable) -> Dimension:
     kind = "space" if name in _map_dims(x) else _KINDS.get(str(name).lower())
     if kind == "channel" or (even := _even(x, name)) is None:
         return Dimension(str(name), kind)
-    return Dimension(str(name), kind, abs(even[1]), even[0] * (even[1] > 0), x.coords[name].attrs.get("units"))
+    return Dimension(
+        str(name), kind, abs(even[1]), even[0] * float(np.sign(even[1])), x.coords[name].attrs.get("units")
+    )
 
 
 def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) -> np.ndarray:
@@ -113,8 +112,10 @@ def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) ->
     matrix = np.eye(3)
     if "GeoTransform" in mapping:
         matrix[:2] = np.array(mapping["GeoTransform"].split(), float).reshape(2, 3)[:, [1, 2, 0]]
+    if matrix[0, 1] or matrix[1, 0]:
+        return _rotated(x, names, matrix) if {"xc", "yc"} <= x.coords.keys() else matrix
     for number, name in enumerate(names):
-        if matrix[0, 1] or matrix[1, 0] or name not in x.coords:
+        if name not in x.coords:
             continue
         if (even := _even(x, name) if x.sizes[name] > 1 else (float(x[name][0]), matrix[number, number])) is None:
             return np.eye(3)
@@ -122,6 +123,19 @@ def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) ->
         if np.abs((own - matrix[number, [number, 2]]) * [x.sizes[name], 1]).max() > abs(even[1]) / 100:
             matrix[number, [number, 2]] = own
     return matrix
+
+
+def _rotated(x: Any, names: Sequence[Hashable], stored: np.ndarray) -> np.ndarray:
+    """rioxarray gives each cell of a rotated raster its place, as `xc` and `yc`. Those show which cells are left."""
+    centres = [x.coords[name].transpose(*names).values for name in ("xc", "yc")]
+    to_stored, inverse = np.eye(3), np.linalg.inv(stored)
+    for number, edge in enumerate((np.s_[:, 0], np.s_[0, :])):
+        cells = (inverse[number, :2] @ [own[edge] for own in centres] + inverse[number, 2]).round(4)
+        step = cells[1] - cells[0] if len(cells) > 1 else 1.0
+        if not np.allclose(np.diff(cells), step, atol=0.01):
+            return np.eye(3)
+        to_stored[number, [number, 2]] = step, cells[0] - step / 2
+    return stored @ to_stored
 
 
 def _attributes(like: Any, axes: Axes) -> dict[Any, Any]:

@@ -231,3 +231,16 @@ class Centring(fs.Slicer):
 def test_refusals(run, message):
     with pytest.raises(fs.SlicingError, match=message):
         run(np.ma.MaskedArray(X, ALL))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_skip_sees_what_the_model_would(nested):
+    windows = fs.SlidingSlicer((4,), skip=lambda piece: not (piece & 7).max() > 0)
+    slicer = fs.NestedSlicer(fs.ConcatSlicer(8), windows) if nested else windows
+    result = fs.sliced(lambda piece: piece + 1, slicer)(np.ma.masked_less(np.arange(8), 1))
+    assert result.tolist() == [None, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_a_stack_of_pieces_cannot_show_them():
+    with pytest.raises(fs.SlicingError, match="StackUnslicer cannot leave out"):
+        fs.sliced(np.abs, [fs.ConcatSlicer(4), fs.StackUnslicer()])(np.ma.masked_less(np.arange(12.0), 5))

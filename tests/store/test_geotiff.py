@@ -14,6 +14,7 @@ from distributed import Client
 from scipy import ndimage
 
 import fe_slicing as fs
+from fe_slicing.store._geotiff import GeoTiff
 from tests.store.rasters import CRS, TRANSFORM, holes_in, write_scene
 from tests.support import Recorder, close, same
 
@@ -232,3 +233,67 @@ def test_a_scene_of_twenty_times_the_budget(tmp_path):
         result = dataset.read(2, masked=True)
     same(result.mask, holes)
     assert np.abs(result - ndimage.uniform_filter(row * ~holes, 3)).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_labels_of_64_bits_keep_their_nodata(dtype, tmp_path):
+    write_scene(tmp_path / "in.tif", dtype="uint16", nodata=0)
+    with rasterio.open(tmp_path / "in.tif") as dataset:
+        fs.sliced(lambda x: classes(x).astype(dtype), TILES).store(tmp_path / "out.tif", dataset)
+        with pytest.raises(fs.SlicingError, match="smaller `fill`"):
+            fs.sliced(lambda x: x.astype(dtype), fs.HaloSlicer((-1, 64, 64), 1, fill=2**62)).store(
+                tmp_path / "b.tif", dataset
+            )
+    same(read(tmp_path / "out.tif")[0].mask[0], HOLES)
+
+
+@pytest.mark.parametrize("opened", [rasterio.open, rioxarray.open_rasterio])
+def test_a_nodata_that_is_given_counts_as_a_declared_one(opened, tmp_path):
+    write_scene(tmp_path / "in.tif", dtype="uint8", nodata=None)
+    with rasterio.open(tmp_path / "in.tif", "r+") as dataset:
+        dataset.write(np.uint8([0, 0, 9])[:, None, None] * ~HOLES)
+    with opened(tmp_path / "in.tif") as blue:
+        fs.sliced(classes, TILES, nodata=0).store(tmp_path / "out.tif", blue)
+    same(read(tmp_path / "out.tif")[0].filled(7)[0], np.where(HOLES, 7, 2).astype("uint8"))
+
+
+def test_a_part_of_a_rotated_raster(tmp_path):
+    write_scene(tmp_path / "in.tif", transform=(rotated := TRANSFORM @ rasterio.Affine.rotation(20)))
+    with rioxarray.open_rasterio(tmp_path / "in.tif") as whole:
+        fs.sliced(blur, TILES).store(tmp_path / "out.tif", whole[:, 99:9:-1, 20:])
+    expected = rotated @ rasterio.Affine(1, 0, 20, 0, -1, 100)
+    assert read(tmp_path / "out.tif")[1]["transform"].almost_equals(expected, 1e-6)
+
+
+def test_a_resume_is_refused_if_the_scene_has_moved(tmp_path):
+    write_scene(tmp_path / "a.tif", nodata=None)
+    write_scene(tmp_path / "b.tif", nodata=None, transform=TRANSFORM @ rasterio.Affine.translation(1, 0))
+    for number, job in enumerate([fs.sliced(blur, TILES), fs.layerwise(torch.nn.Conv2d(3, 1, 1))]):
+        with rasterio.open(tmp_path / "a.tif") as first, rasterio.open(tmp_path / "b.tif") as moved:
+            job.store(tmp_path / f"{number}.tif", first)
+            with pytest.raises(fs.SlicingError, match="another affine, spacing, transform or CRS"):
+                job.store(tmp_path / f"{number}.tif", moved, resume=True)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.7, 0.9, 0.999])
+@pytest.mark.parametrize("shape", [(200, 200), (600, 500)])
+def test_a_file_that_a_full_disk_cuts_short_is_not_published(shape, share, tmp_path, monkeypatch):
+    resource, tiled, assembled = pytest.importorskip("resource"), fs.sliced(blur, TILES), GeoTiff.assembled
+
+    def with_little_room(*arguments):
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * (tmp_path / "whole.tif").stat().st_size), usual[1]))
+        try:
+            return assembled(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    write_scene(tmp_path / "in.tif", shape)
+    with rasterio.open(tmp_path / "in.tif") as dataset:
+        expected = tiled.store(tmp_path / "whole.tif", dataset)[...]
+        with monkeypatch.context() as patch:
+            patch.setattr(GeoTiff, "assembled", with_little_room)
+            with pytest.raises(OSError, match="Make room on the disk"):
+                tiled.store(tmp_path / "out.tif", dataset)
+        assert not (tmp_path / "out.tif").exists()
+        same(tiled.store(tmp_path / "out.tif", dataset, resume=True)[...], expected)

@@ -126,9 +126,21 @@ def test_a_plain_array_from_an_earlier_release_still_opens_and_resumes(name, tmp
     x, model = np.arange(40.0).reshape(20, 2), Recorder(lambda piece: piece[:, ::-1].cumsum(1)[:, ::-1] + np.arange(4))
     with pytest.raises(fs.SlicingError, match="pad_mode='spread_end'"):
         fs.sliced(model, fs.SlidingSlicer((2, 4), pad_mode="spread")).store(tmp_path / name, x, resume=True)
-    tiled = fs.sliced(model, fs.SlidingSlicer((2, 4), pad_mode="spread_end"))
-    result = tiled.store(tmp_path / name, x, resume=True)
+    tiled = fs.sliced(model, windows := fs.SlidingSlicer((2, 4), pad_mode="spread_end"))
+    with pytest.raises(fs.SlicingError, match="took cells with no data for data"):
+        fs.sliced(model, windows, nodata=1).store(tmp_path / name, x, resume=True)
+    result = fs.sliced(model, windows, nodata=-1).store(tmp_path / name, x, resume=True)
     same(result[...], tiled(x))
     same(zarr.open_array(tmp_path / name, mode="r")[...], tiled(x))
     tiled.store(tmp_path / name, x, overwrite=True)
     same(np.asarray(levels_of(tmp_path / name)[0].data), tiled(x))
+
+
+def test_parts_of_a_mirrored_scan_line_up(tmp_path):
+    places = []
+    for number, origin in enumerate((90, 86)):
+        affine = torch.tensor([[-2.0, 0, 0, origin], [0, 1, 0, 5], [0, 0, 3, 0], [0, 0, 0, 1]])
+        tiled = fs.sliced(identity, fs.SlidingSlicer((-1, 4, 4, 4)))
+        tiled.store(tmp_path / f"{number}.ome.zarr", MetaTensor(torch.ones(1, 4, 4, 4), affine))
+        places.append([levels_of(tmp_path / f"{number}.ome.zarr")[0].translation[name] for name in "zy"])
+    assert places == [[-90, 5], [-86, 5]]

@@ -194,3 +194,12 @@ def test_a_finish_that_hides_nan_or_filters_is_refused():
     x[1, 20, 5] = np.nan
     with pytest.raises(fs.SlicingError, match=r"NaN at cell \[39, 9\]"):
         fs.resampled(x, (-1, 80, 60), finish=labels)[...]
+
+
+def test_fill_marks_the_holes_where_no_value_is_spare():
+    white = np.ma.MaskedArray(np.full(2, 255, "uint8"), [False, True])
+    with pytest.raises(fs.SlicingError, match="`fill`"):
+        fs.resampled(white, (4,), mode="nearest")[:]
+    assert fs.resampled(white, (4,), mode="nearest", fill=0)[:].tolist() == [255, 255, 0, 0]
+    assert fs.resampled(white > 0, (4,), mode="nearest", fill=0)[:].tolist() == [True, True, False, False]
+    assert fs.resampled(white[:1], (2,), mode="nearest")[:].tolist() == [255, 255]

@@ -1,5 +1,6 @@
 """`store` to an object store, which is a local S3 server with made-up keys; and jobs that are killed."""
 
+import contextlib
 import logging
 import os
 import random
@@ -206,6 +207,8 @@ def test_what_is_not_ours_is_never_replaced(bucket):
         ("{bucket}/out.tif", "end in .zarr"),
         ("{bucket}", "end in .zarr"),
         ("{bucket}/out.zarr?signature=secret", "no query"),
+        ("s3://key:secret/2@bucket/out.zarr", "no query or password"),
+        ("{bucket}/a%20b.zarr", "Choose another name"),
         ("s4://bucket/out.zarr", "cannot write to"),
     ],
 )
@@ -244,3 +247,36 @@ def test_a_named_job_resumes_without_running_finished_pieces(tmp_path):
     for given, place in ((3, out), ("a name", np.empty_like(X))):
         with pytest.raises((TypeError, fs.SlicingError), match="job "):
             fs.sliced(model, SLICER).store(place, X, job=given)
+
+
+def test_a_name_with_every_sign_that_is_allowed(bucket):
+    out = f"{bucket}/a b=1/!_.'()+,@:&$;-.zarr"
+    same(fs.sliced(identity, fs.ConcatSlicer(2)).store(out, x := noise(4))[...], x)
+    assert all(f"{bucket}/{key}".startswith(out + "/") for key in keys_in(bucket))
+
+
+@pytest.mark.parametrize("options", [{}, {"resume": True}, {"overwrite": True}])
+def test_a_second_job_during_the_copy_into_place(bucket, options, monkeypatch):
+    out, x, tiled, copy_to = f"{bucket}/out.zarr", noise(4), fs.sliced(np.negative, fs.ConcatSlicer(2)), Url.copy_to
+
+    def then_another(*arguments):
+        monkeypatch.setattr(Url, "copy_to", copy_to)
+        copy_to(*arguments)
+        with contextlib.nullcontext() if options else pytest.raises(fs.SlicingError, match="unfinished job"):
+            tiled.store(out, x, **options)
+
+    monkeypatch.setattr(Url, "copy_to", then_another)
+    with pytest.raises(fs.SlicingError, match="taken .* over") if options else contextlib.nullcontext():
+        tiled.store(out, x)
+    same(values_at(out), -x)
+
+
+def test_a_named_job_still_checks_inputs_that_cost_no_model(tmp_path):
+    x, first, adding = noise(8), Recorder(np.negative), fs.sliced(np.add, fs.ConcatSlicer(2))
+    stage = fs.sliced(first, fs.ConcatSlicer(2)).lazy(x)
+    adding.store(tmp_path / "sum.zarr", stage, x, job="a")
+    fs.resampled(x, (16,)).store(tmp_path / "fine.zarr", job="a")
+    with pytest.raises(fs.SlicingError, match="other values"):
+        adding.store(tmp_path / "sum.zarr", stage, x + 1, job="a", resume=True)
+    with pytest.raises(fs.SlicingError, match="other values"):
+        fs.resampled(x + 1, (16,)).store(tmp_path / "fine.zarr", job="a", resume=True)

@@ -62,7 +62,7 @@ class Finisher:
         if len(after) != len(before) or any(after[axis] != before[axis] for axis in self._axes):
             raise SlicingError(
                 f"finish must keep the rank and the cut axes {self._axes}, but turned shape {before} "
-                f"into {after}. For a reduction over channels, pass keepdims=True."
+                f"into {after}. Reduce over the axis of the channels, with keepdims=True."
             )
         if self._may_give_labels:
             self._refuse_averaged_labels(result, before)
