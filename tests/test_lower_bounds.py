@@ -1,4 +1,4 @@
-"""The core, Zarr and Dask, at the oldest versions that the package admits. `make test-bounds` does the frameworks."""
+"""The core, Zarr, Dask and rasterio, at their oldest versions. `make test-bounds` does the frameworks."""
 
 import re
 import shutil
@@ -44,7 +44,7 @@ def test_the_oldest_versions(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [
         *project["dependencies"],
-        *(r for extra in ("zarr", "dask") for r in project["optional-dependencies"][extra]),
+        *(r for extra in ("zarr", "dask", "geotiff") for r in project["optional-dependencies"][extra]),
     ]
     assert all(re.fullmatch(r"\S+>=[\d.]+", requirement) for requirement in wanted)
     shutil.copytree(ROOT / "fe_slicing", tmp_path / "source" / "fe_slicing", ignore=shutil.ignore_patterns("*.so"))

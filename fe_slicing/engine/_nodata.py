@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fe_slicing import nest
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import as_tensor, is_array, read, shape_of
@@ -55,7 +56,7 @@ def declarations_in(slicers: Sequence[KeyedSlicer], given: Data, named: ByKey) -
     found = {}
     for slicer in slicers:
         for key in (key for key in slicer.cuts if key in given):
-            is_one = is_array(given[key]) or wrapper_of(given[key]) is not None
+            is_one = not nest.is_nest(given[key]) and (is_array(given[key]) or wrapper_of(given[key]) is not None)
             if named[key] is not None and not (is_one and slicer.cuts_by_plan):
                 raise SlicingError(
                     f"nodata needs one array under a slicer with a plan, but {slicer.name} cuts key {key!r}, a "

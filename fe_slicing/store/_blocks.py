@@ -95,7 +95,8 @@ class Blocks:
         self._fitted: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        job = replace(self.job, given=self.job.data, readers=(), memo=None, reading=ReadOptions(False, seed=draw_seed))
+        reading = ReadOptions(False, seed=draw_seed, for_skip=self.job.reading.for_skip)
+        job = replace(self.job, given=self.job.data, readers=(), memo=None, reading=reading)
         unsent = dict.fromkeys(["first", "model", "cut_leaves", "_sources", "_structures", "_state"])
         return {**vars(self), **unsent, "job": job}
 
@@ -225,8 +226,9 @@ class Blocks:
     def check_any_order(self, cause: str, remedy: str) -> None:
         """Call this before pieces run out of order. Only a model that has changed since `learn` gets extra calls."""
         if self._state is None or self._state.has_changed:
-            model = self.function.model_for(self.job)
-            refuse_state(model.holder, self.job, self._fresh_pieces, model.call, cause, remedy)
+            job = self.job.reopened(self.job.data, self.job.reading)  # An unpickled job has no readers.
+            model = self.function.model_for(job)
+            refuse_state(model.holder, job, self._fresh_pieces, model.call, cause, remedy)
 
     def _fresh_pieces(self, indices: Sequence[int]) -> Pieces:
         return self.pieces(indices, self.with_slabs())

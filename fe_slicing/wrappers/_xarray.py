@@ -92,8 +92,9 @@ class XarrayWrapper(Wrapper):
 
 def _even(x: Any, name: Hashable) -> tuple[float, float] | None:
     """The start and step of a coordinate of evenly spaced numbers."""
-    if name not in x.coords or (values := x.coords[name].values).dtype.kind not in "iuf" or len(values) < 2:
+    if name not in x.coords or x.coords[name].dtype.kind not in "iuf" or x.sizes[name] < 2:
         return None
+    values = x.coords[name].values
     start, step = float(values[0]), (float(values[-1]) - float(values[0])) / (len(values) - 1)
     return (start, step) if np.abs(values - start - step * np.arange(len(values))).max() < abs(step) / 100 else None
 

@@ -1,5 +1,6 @@
 """Cells with no data: masked arrays, rasters and `nodata`."""
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -239,6 +240,11 @@ def test_skip_sees_what_the_model_would(nested):
     slicer = fs.NestedSlicer(fs.ConcatSlicer(8), windows) if nested else windows
     result = fs.sliced(lambda piece: piece + 1, slicer)(np.ma.masked_less(np.arange(8), 1))
     assert result.tolist() == [None, 2, 3, 4, 5, 6, 7, 8]
+    tiled = fs.sliced(lambda piece: piece + 1, slicer, nodata=-8)
+    for _ in range(2):
+        assert tiled(np.array([-8, 1, 2, 3, -8, 0, 0, 0])).tolist() == [0, 2, 3, 4, 0, 0, 0, 0]
+    sent = cloudpickle.loads(cloudpickle.dumps(tiled.lazy(np.ma.masked_less(np.arange(16), 9))))
+    assert sent[9:].tolist() == list(range(10, 17))
 
 
 def test_a_stack_of_pieces_cannot_show_them():

@@ -229,11 +229,16 @@ def test_verify():
 
 @pytest.mark.parametrize("slices_per_call", [1, 4])
 @pytest.mark.parametrize("slicer", [fs.ConcatSlicer(2), fs.SlidingSlicer((-1, 4)), fs.FlipSlicer(1), Halves()])
-def test_masked_arrays_are_refused(slicer, slices_per_call):
-    x = noise(8, 8)
-    for model, given in ((identity, np.ma.masked_less(x, 0)), (lambda piece: np.ma.masked_less(piece, 0), x)):
+def test_a_mask_is_kept_or_refused(slicer, slices_per_call):
+    x, masking = noise(8, 8), lambda piece: np.ma.masked_less(piece, 0.5)
+    with pytest.raises(TypeError, match="lose its mask"):
+        fs.sliced(masking, slicer, slices_per_call=slices_per_call)(x)
+    tiled = fs.sliced(identity, slicer, slices_per_call=slices_per_call)
+    if isinstance(slicer, Halves):
         with pytest.raises(TypeError, match="lose its mask"):
-            fs.sliced(model, slicer, slices_per_call=slices_per_call)(given)
+            tiled(masking(x))
+    else:
+        same(tiled(masking(x)).filled(9), masking(x).filled(9))
 
 
 def test_a_masked_array_is_not_converted_or_batched():

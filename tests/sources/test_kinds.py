@@ -43,7 +43,7 @@ def in_dask(cells):
 
 
 @pytest.mark.parametrize("slicer", SLICERS, ids=lambda slicer: type(slicer).__name__)
-@pytest.mark.parametrize("make", [LikeNetcdf4, InChunks, in_dask])
+@pytest.mark.parametrize("make", [LikeNetcdf4, InChunks])
 def test_masked_pieces_are_refused_only_if_something_is_masked(make, slicer):
     tiled, holed = fs.sliced(np.negative, slicer), X.copy()
     holed[9, 7] = -9999
@@ -52,6 +52,13 @@ def test_masked_pieces_are_refused_only_if_something_is_masked(make, slicer):
         same(call(make(X)), -X)
         with pytest.raises(TypeError, match="masked cells"):
             call(make(holed))
+
+
+@pytest.mark.parametrize("slicer", SLICERS, ids=lambda slicer: type(slicer).__name__)
+def test_a_masked_dask_array_keeps_its_mask(slicer):
+    holed = X.copy()
+    holed[9, 7] = -9999
+    same(fs.sliced(np.negative, slicer)(in_dask(holed)).filled(9999), -holed)
 
 
 @pytest.fixture

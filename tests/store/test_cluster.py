@@ -195,7 +195,7 @@ def test_arrays_keep_their_settings_and_their_directory(client, tmp_path, monkey
 
 
 def test_workers_take_turns_at_a_chunk_that_they_share(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("fe_slicing.store._formats._CHUNK_BYTES", 80)
+    monkeypatch.setattr("fe_slicing.store._zarr._CHUNK_BYTES", 80)
     x = noise(40 * 101)
     result = fs.sliced(np.negative, fs.ConcatSlicer(101)).store(tmp_path / "out.zarr", x, client=client)
     assert result.chunks == (13,)

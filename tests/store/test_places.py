@@ -169,7 +169,7 @@ def test_an_output_that_keeps_what_it_is_given_in_memory_is_refused(group, wrapp
     close(NEGATE.store(opened().p.load(), X).values, -X)
 
 
-@pytest.mark.parametrize("url", ["memory://b/out.zarr", "s3://b/out.zarr", "simplecache::s3://b/out.npy"])
+@pytest.mark.parametrize("url", ["memory://b/out.zarr", "ftp://b/out.zarr", "simplecache::s3://b/out.npy"])
 def test_a_url_is_refused(url, tmp_path):
     with pytest.raises(fs.SlicingError, match="is a URL.*zarr.create_array"):
         NEGATE.store(url, X)

@@ -280,7 +280,7 @@ def test_a_damaged_job_of_the_first_format_is_refused(tmp_path):
 
 
 def test_a_damaged_chunk_that_two_blocks_share_is_done_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("fe_slicing.store._formats._CHUNK_BYTES", 256)
+    monkeypatch.setattr("fe_slicing.store._zarr._CHUNK_BYTES", 256)
     x, slicer = noise(3 * 1009), fs.ConcatSlicer(1009)
     with pytest.raises(ZeroDivisionError):
         fs.sliced(failing_after(2), slicer).store(tmp_path / "out.zarr", x)

@@ -302,7 +302,7 @@ def test_a_geotiff_comes_back_at_half_resolution_with_its_bounds_and_crs(tmp_pat
     y.rio.to_raster(tmp_path / "out.tif")
     with rasterio.open(tmp_path / "in.tif") as source, rasterio.open(tmp_path / "out.tif") as result:
         assert (result.bounds, result.crs, result.res) == (source.bounds, source.crs, (20, 20))
-        assert (result.nodata, result.scales, result.tags()["AUTHORITY"]) == (None, (1,), "a survey")
+        assert (result.nodata, result.scales, result.tags()["AUTHORITY"]) == (255, (1,), "a survey")
         same(result.read(), dark(source.read()))
 
 
@@ -327,32 +327,31 @@ def test_a_transform_that_cannot_follow_is_left_out(tmp_path):
 
 def with_a_hole(path):
     cells = noise(3, 64, 96, dtype="uint16") + 1
-    cells[1, 50, 70] = 0
+    cells[1, 50, 70] = cells[:, 60, 3] = 0  # Where nodata is 0, only the second has no data.
     return geotiff(path, cells=cells)
 
 
 @pytest.mark.parametrize("how", ["file", "dask", "loaded"])
 @pytest.mark.parametrize("window", [{"y": 32, "x": 32}, (-1, 32, 32)])
-def test_nodata_cells_are_refused(tmp_path, how, window):
-    tiled = fs.sliced(identity, fs.HaloSlicer(window, 0))
-    bounded = fs.sliced(identity, fs.HaloSlicer(window, 0), memory="1MB")
+def test_nodata_cells_do_not_reach_the_model(tmp_path, how, window):
+    tiled = fs.sliced(np.float32, fs.HaloSlicer(window, 0, pad_val=7, fill=-1))
+    bounded = fs.sliced(np.float32, fs.HaloSlicer(window, 0, fill=-1), memory="1MB")
     with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), chunks=16 if how == "dask" else None) as x:
+        expected = x.copy().values.astype("float32")
+        expected[:, 60, 3] = -1
         x = x.load() if how == "loaded" else x
         for call in (tiled, bounded, lambda x: tiled.store(tmp_path / "out.zarr", x)):
-            with pytest.raises(fs.SlicingError, match="cells with its nodata value, 0"):
-                call(x)
+            same(np.asarray(call(x)), expected)
         assert x.rio.nodata == 0
-        assert not (tmp_path / "out.zarr").exists()
-        same(np.asarray(tiled(x[:, :48])), x[:, :48].values)
-        same(np.asarray(tiled(x.drop_attrs(deep=False))), x.values)
+        same(np.asarray(tiled(x.drop_attrs(deep=False))), x.values.astype("float32"))
 
 
 @pytest.mark.parametrize("name", ["_FillValue", "missing_value", "nodata"])
-def test_nodata_in_any_key_is_refused(name):
+def test_nodata_in_any_key_counts(name):
     x = scene()
     other = x.where(x.y > 400, -3.4e38).assign_attrs({name: -3.4e38})
-    with pytest.raises(fs.SlicingError, match="nodata value"):
-        fs.sliced(np.add, fs.SlidingSlicer(NAMED))(x, other)
+    y = fs.sliced(np.add, fs.SlidingSlicer(NAMED))(x, other)
+    close(y.values, (2 * x).where(x.y > 400, y.attrs["nodata"]).values)
 
 
 def test_nodata_as_nan_comes_back_as_nodata(tmp_path):
@@ -360,9 +359,9 @@ def test_nodata_as_nan_comes_back_as_nodata(tmp_path):
     with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), masked=True) as x:
         for y in (fs.sliced(np.sqrt, windows)(x), fs.sliced(np.sqrt, windows).store(tmp_path / "out.zarr", x)):
             assert np.isnan(y.rio.nodata)
-            assert np.argwhere(y.isnull().values).tolist() == [[1, 50, 70]]
+            assert np.argwhere(y.isnull().values).tolist() == [[n, *at] for n in range(3) for at in ((50, 70), (60, 3))]
         labelled = fs.sliced(lambda piece: piece > 50, windows)
-        with pytest.raises(fs.SlicingError, match="dtype bool would give them ordinary values"):
+        with pytest.raises(fs.SlicingError, match="dtype bool has no value to spare"):
             labelled(x)
         for whole in (x[:, :48], x.fillna(0)):
             same(labelled(whole).values, whole.values > 50)
@@ -405,11 +404,12 @@ def test_a_label_for_cells_with_no_data_becomes_the_nodata(label, reach, scale):
     assert y.rio.nodata == label
 
 
-def test_nodata_in_one_band_is_refused_for_labels_of_all_bands(tmp_path):
+def test_nodata_in_one_band_counts_for_labels_of_all_bands(tmp_path):
     windows = fs.HaloSlicer({"y": 32, "x": 32}, 0)
     with rioxarray.open_rasterio(with_a_hole(tmp_path / "in.tif"), masked=True) as x:
-        with pytest.raises(fs.SlicingError, match=r"ordinary values.*drop_encoding"):
-            fs.sliced(lambda x: x.argmax(0), windows)(x)
+        y = fs.sliced(lambda x: x.argmax(0), windows)(x)
+        assert np.argwhere(y.values == y.rio.nodata).tolist() == [[50, 70], [60, 3]]
+        x = x[:, :60]
         y = fs.sliced(lambda x: np.nanargmax(x, 0), windows)(x.drop_attrs(deep=False).drop_encoding())
         same(y.values, np.nanargmax(x.values, 0))
         assert y.rio.crs == x.rio.crs
