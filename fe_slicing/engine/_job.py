@@ -22,6 +22,7 @@ from fe_slicing.slicer._options import ByKey
 from fe_slicing.slicer._plain import open_reader
 from fe_slicing.slicer._unwrapping import unwrapped
 from fe_slicing.sources._locations import pinned
+from fe_slicing.sources._missing import refusing_holes
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,7 @@ def resolve(
     lazy_keys = [key for key in cut_keys(cutters, data) if any(map(is_lazy, nest.leaves(data[key])))]
     if lazy_keys:
         data = {**data, **{key: nest.map_leaves(pinned, data[key]) for key in lazy_keys}}
+        data |= {key: nest.map_leaves(refusing_holes, data[key]) for key in lazy_keys if key not in missing}
     skippers = [level for cutter in cutters for level in cutter.flattened if level.skips or level.masks]
     if is_masked := bool(skippers) and any(level.masks for level in skippers):
         reading = replace(reading, bound_for=None)  # What is sent ahead to a device would hold the pieces left out.

@@ -19,6 +19,7 @@ from fe_slicing.layers._graph import Box, Layer, Reader, cropped, index_of, with
 from fe_slicing.layers._layout import overlap
 from fe_slicing.sources._chunks import chunk_edges, in_whole_chunks, read_box
 from fe_slicing.sources._locations import is_zarr, pinned
+from fe_slicing.sources._missing import refusing_holes
 from fe_slicing.wrappers._registry import bare, map_parts, parts_of
 
 
@@ -34,7 +35,7 @@ class Arguments:
         self.data = {key: map_parts(partial(bare, False), value) for key, value in given.items()}
         self._structure, self._leaves = nest.Structure(self.data), nest.leaves(self.data)
         self._places = [at for at, leaf in enumerate(self._leaves) if is_array(leaf) and not np.isscalar(leaf)]
-        self.arrays = [pinned(self._leaves[at]) for at in self._places]
+        self.arrays = [refusing_holes(pinned(self._leaves[at])) for at in self._places]
         if not self.arrays:
             kinds = [type(leaf).__name__ for leaf in self._leaves]
             hint = " store takes its output first, and then the input as an array." if "str" in kinds else ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import cells_of, dtype_when_read, shape_of
+from fe_slicing.backend._places import cells_of, chunks_of, dtype_when_read, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.sources._chunks import chunk_edges, slices_lazily
@@ -110,3 +110,29 @@ class NanCoded:
         coded = part.data.astype(self.dtype)
         np.copyto(coded, np.nan, where=holes | part.mask)
         return coded[(*(0 if isinstance(own, int) else slice(None) for own in cells), ...)]
+
+
+def refusing_holes(x: Any) -> Any:
+    """For a caller that cannot leave cells with no data out. A result of ours that has any is refused as it is read."""
+    return x if (value := stored_nodata(x)) is None else _Refusing(x, value)
+
+
+class _Refusing:
+    def __init__(self, source: Any, nodata: Any) -> None:
+        self._source, self._nodata = source, nodata
+        self.shape, self.dtype, self.ndim, self.chunks = source.shape, source.dtype, source.ndim, chunks_of(source)
+
+    def __getitem__(self, index: Any) -> Any:
+        if holes_in(np.asarray(part := self._source[index]), [self._nodata]).any():
+            raise SlicingError(
+                f"the input has cells with its nodata value, {self._nodata}, which the model would take for data. "
+                "`sliced` leaves such cells out, if the array is an argument of its own under windows, tiles or "
+                "chunks. Here, give them a value first; or to pass them as they are, use dask.array.from_array(x)."
+            )
+        return part
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]

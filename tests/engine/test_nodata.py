@@ -250,3 +250,33 @@ def test_skip_sees_what_the_model_would(nested):
 def test_a_stack_of_pieces_cannot_show_them():
     with pytest.raises(fs.SlicingError, match="StackUnslicer cannot leave out"):
         fs.sliced(np.abs, [fs.ConcatSlicer(4), fs.StackUnslicer()])(np.ma.masked_less(np.arange(12.0), 5))
+
+
+class LeftAndRight(fs.Slicer):
+    def _slice_batch(self, batch):
+        return [batch[..., :4], batch[..., 4:]]
+
+    def _unslice_batch(self, slices, key):
+        return np.concatenate(slices, -1)
+
+
+@pytest.mark.parametrize("fill", [-9999, np.nan])
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("caller", ["layerwise", "Network", "plain hooks", "nest"])
+def test_a_result_with_holes_is_refused_where_they_cannot_be_left_out(caller, is_stored, fill, tmp_path):
+    x, windows = np.arange(64, dtype="float32").reshape(1, 1, 8, 8), {"window_size": (..., 4, 4)}
+    first, model = fs.sliced(np.abs, fs.SlidingSlicer(**windows, fill=fill)), torch.nn.ReLU()
+    network = fs.Network([fs.ModelOp(model, "x", "y")], slicers=fs.SlidingSlicer(**windows, slice="x", unslice="y"))
+    second = {
+        "layerwise": fs.layerwise(model),
+        "Network": lambda own: network.transform({"x": own}, "infer")["y"],
+        "plain hooks": fs.sliced(np.abs, LeftAndRight()),
+        "nest": lambda own: fs.sliced(lambda parts: parts["a"], fs.SlidingSlicer(**windows))({"a": own}),
+    }[caller]
+    inputs = np.ma.MaskedArray(x), np.ma.masked_equal(x, 61)
+    whole, holed = (
+        first.store(tmp_path / f"{n}.zarr", own) if is_stored else first.lazy(own) for n, own in enumerate(inputs)
+    )
+    same(np.asarray(second(whole)), x)
+    with pytest.raises(fs.SlicingError, match="cells with its nodata value"):
+        second(holed)
