@@ -64,6 +64,11 @@ class Job:
     memo: dict[Any, Any] | None = None
 
     @property
+    def may_skip(self) -> bool:
+        """Whether `skip`, a mask or cells with no data may keep a piece from the model."""
+        return bool(self.skippers) or self.nodata is not None
+
+    @property
     def skips_by_value(self) -> bool:
         """Whether a piece has to be read to know if it runs."""
         return self.nodata is not None or any(level.skips for level in self.skippers)

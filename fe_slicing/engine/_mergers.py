@@ -62,7 +62,7 @@ class Mergers:
         context = MergeContext(
             key=key,
             count=len(job.plans[0]),
-            may_skip=may_skip or bool(job.skippers) or job.nodata is not None,
+            may_skip=may_skip or job.may_skip,
             weight=partial(_weight, self._in_hand, owner.declared.weight_key, key),
             fill=skipped_fill(job.skippers, key),
             gradients=job.reading.gradients,

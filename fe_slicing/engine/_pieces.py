@@ -61,9 +61,7 @@ class Pieces:
         self._on_host = None if self._on_read is None else self._for_watching()
         self._position = 0  # How many of `indices` have been advanced past, or have been read into `_waiting`.
         # A grid knows its pieces' shapes, so that a whole group can be cut at once. Other pieces are read one by one.
-        self._knows_shapes = (
-            not job.skippers and job.nodata is None and all(reader.knows_shapes for reader in job.readers)
-        )
+        self._knows_shapes = not job.may_skip and all(reader.knows_shapes for reader in job.readers)
         self._alike_until, self._rows = 0, dict[Key, int]()
         self._unread: Iterator[Read] | None = None
         self._waiting: list[Read] = []

@@ -219,7 +219,7 @@ def sliced(
             row of pieces does not fit, some pieces run twice. Boxes, points and the table of ids come on top.
         nodata: The value, NaN included, that marks cells with no data in the cut arrays; or a dict of those by key. A
             masked array's mask and a raster's own nodata count without it. The model gets `pad_val` for such cells,
-            and no piece that has nothing else. They come back masked, or as the result's nodata, or as `fill`.
+            and a piece with only such cells is not run. They come back masked, as the result's nodata, or as `fill`.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)

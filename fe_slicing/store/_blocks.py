@@ -275,6 +275,7 @@ class Blocks:
                     sweep.run(workers)
 
     def drop_slabs(self) -> None:
+        """Let go of what has been read of the inputs, and give that memory back to the system."""
         for leaf in self.cut_leaves:
             if isinstance(leaf, Slabs):
                 leaf.drop()

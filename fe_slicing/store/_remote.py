@@ -45,7 +45,7 @@ class RemoteJournal(Journal):
         return self._folder / f"notes.{self.data.name}"
 
     def _acquire(self) -> None:
-        """There is no lock to take. Writing one shows, before any work, that the place can be written to."""
+        """There is no lock to take. An empty object is written, to find out before any work whether that is allowed."""
         try:
             self._check_folder()
             (probe := self._folder / "lock").write_bytes(b"")
@@ -62,7 +62,7 @@ class RemoteJournal(Journal):
         return self.path.exists() and (self._is_array(self.path) or not self._moving.exists())
 
     def __exit__(self, *exception: object) -> None:
-        """Nothing is held. A file that has vanished is the sign of another job's having finished here."""
+        """There is no lock to release. If a file has vanished, say whether another job has taken the path over."""
         if self._has_begun and isinstance(exception[1] if exception else None, FileNotFoundError):
             self._check_owner()
 

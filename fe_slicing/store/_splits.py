@@ -50,8 +50,7 @@ def check_streaming(slicers: Sequence[KeyedSlicer], caller: str) -> None:
 
 def new_merger(job: Job, slicer: KeyedSlicer, plan: Plan | None, path: KeyPath) -> Merger:
     """What a slicer's `_merger` makes for one output array, so that it can be asked things. An unslicer has no plan."""
-    may_skip = bool(job.skippers) or job.skips_by_value
-    context = MergeContext(key=path[0], path=path[1:], count=len(job.plans[0]), may_skip=may_skip)
+    context = MergeContext(key=path[0], path=path[1:], count=len(job.plans[0]), may_skip=job.may_skip)
     return leaf_merger(make_merger(slicer, plan, in_run(context, job.plans[0])))
 
 

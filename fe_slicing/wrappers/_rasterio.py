@@ -24,7 +24,7 @@ class Raster:
     A plain file is opened anew for each read. That lets threads and workers read it, and keeps it out of GDAL's cache.
     """
 
-    most_bytes_per_read = 1 << 21  # Bytes. During a read, GDAL holds a second copy of all that it has decoded.
+    most_bytes_per_read = 1 << 21  # During a read, GDAL holds a second copy of all that it has decoded.
 
     def __init__(self, dataset: Any) -> None:
         if dataset.closed:
