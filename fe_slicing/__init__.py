@@ -32,7 +32,7 @@ from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._concat import AxisSlicer, ConcatSlicer
 from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._halo import HaloSlicer
-from fe_slicing.slicer._nested import MaskedSlicer, NestedSlicer
+from fe_slicing.slicer._nested import ChainSlicer, MaskedSlicer, NestedSlicer
 from fe_slicing.slicer._sliding import SlidingSlicer
 from fe_slicing.slicer._unslicers import (
     ConcatUnslicer,
@@ -130,6 +130,7 @@ __all__ = [
     "BestModelSaver",
     "BoxUnslicer",
     "CSVLogger",
+    "ChainSlicer",
     "ConcatSlicer",
     "ConcatUnslicer",
     "CrossEntropy",

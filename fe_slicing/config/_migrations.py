@@ -48,6 +48,7 @@ _STEPS: dict[str, Callable[[Arguments], dict[str, Any]]] = {
     "SlidingSlicer": _sliding,
     "HaloSlicer": _fill_from_pad_val,
     "FlipSlicer": _defaults(unslice_mode="avg"),
+    "BoxUnslicer": _defaults(masks=None),
     # Version 1 recorded these defaults, except for a subclass that passes them on as **kwargs.
     "PointUnslicer": _defaults(format="xy"),
     "UpdateOp": _defaults(merge_grad=1),

@@ -115,7 +115,10 @@ def _largest_difference(key: Key, whole: Any, in_pieces: Any, count: Callable[..
 
 def _record_difference(key: Key, whole: Any, in_pieces: Any) -> float:
     """How far the numbers of any object lie from those of the nearest object on the other side."""
-    ours, theirs = ([rows_of(record) for record in per_sample(value) or [value]] for value in (in_pieces, whole))
+    merged, given = (per_sample(value) or [value] for value in (in_pieces, whole))
+    if len(merged) != len(given):
+        return math.inf
+    ours, theirs = (list(map(rows_of, records, merged)) for records in (merged, given))
     if list(map(len, ours)) != list(map(len, theirs)):
         return math.inf
     pairs = ((a, b) for a, b in zip([*ours, *theirs], [*theirs, *ours], strict=True) if len(a))

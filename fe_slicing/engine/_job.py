@@ -151,7 +151,7 @@ def resolve(
     if lazy_keys:
         data = {**data, **{key: nest.map_leaves(pinned, data[key]) for key in lazy_keys}}
         data |= {key: nest.map_leaves(refusing_holes, data[key]) for key in lazy_keys if key not in missing}
-    skippers = [level for cutter in cutters for level in cutter.flattened if level.skips or level.masks]
+    skippers = [level for cutter in cutters for level in cutter.parts if level.skips or level.masks]
     if is_masked := bool(skippers) and any(level.masks for level in skippers):
         reading = replace(reading, bound_for=None)  # What is sent ahead to a device would hold the pieces left out.
     _check_turns(slicers, origin)
@@ -183,7 +183,7 @@ def _check_side_by_side(cutters: Sequence[KeyedSlicer], readers: Sequence[Any]) 
 
 def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequence[KeyedSlicer]) -> None:
     for level, plan in levels[:-1]:
-        skippers = [other for other in skippers if all(other.slicer is not part.slicer for part in level.flattened)]
+        skippers = [other for other in skippers if all(other.slicer is not part.slicer for part in level.parts)]
         if skippers and level.declared.blends(plan):
             raise SlicingError(
                 f"NestedSlicer: {skippers[0].name} skips inner pieces, and the outer {level.name} would blend their "
@@ -200,8 +200,9 @@ def _check_skippers(levels: Sequence[tuple[KeyedSlicer, Plan]], skippers: Sequen
 
 def _check_turns(slicers: Sequence[KeyedSlicer], origin: str | None) -> None:
     """Refuse whatever would go by the place of a turned piece's cells."""
-    for slicer in (slicer for slicer in slicers if any(level.declared.turns for level in slicer.cutters)):
-        if any(level.declared.turns for level in slicer.cutters[:-1]):
+    for slicer in (slicer for slicer in slicers if any(part.declared.turns for part in slicer.parts)):
+        outers = (level for part in slicer.parts for level in part.cutters[:-1])
+        if any(part.declared.turns for level in outers for part in level.parts):
             raise SlicingError(
                 "NestedSlicer: no slicer can cut inside a FlipSlicer with turns. Put the turns innermost, as in "
                 "NestedSlicer(windows, FlipSlicer(..., turns=True))."

@@ -58,7 +58,7 @@ def spare_value(dtype: str, own: Any, is_alike: bool) -> Any:
 
 def marker_for(job: Job, owner: KeyedSlicer, path: KeyPath, dtype: str, shape: Shape) -> Marker:
     nodata: Any = job.nodata
-    fill = next((own for level in owner.cutters if (own := level.declared.given_fill(path)) is not None), None)
+    fill = next((own for level in owner.leading if (own := level.declared.given_fill(path)) is not None), None)
     if owner.declared.follows_scale:  # Instance ids, where 0 is no object.
         return Marker(0, False, False)
     if fill is not None or nodata.kind == FILLED:

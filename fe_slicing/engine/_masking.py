@@ -11,7 +11,7 @@ from fe_slicing.backend._registry import is_traced
 from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._flips import FlipPlan
 from fe_slicing.geometry._masks import counted, kept_by, mask_axes
-from fe_slicing.geometry._plan import Plan, Shape, input_shape
+from fe_slicing.geometry._plan import Plan, Shape, geometry_of, input_shape
 from fe_slicing.geometry._reader import Data
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._matching import MatchedMask
@@ -28,6 +28,15 @@ def kept_pieces(slicers: Sequence[KeyedSlicer], plans: Sequence[Plan], data: Dat
         for masked in (level for level in slicer.flattened if level.masks):
             with blaming(masked.name):
                 kept &= _kept_by(masked, slicer, plan, data)
+        for chain in (level for level in slicer.cutters if any(part.masks for part in level.parts)):
+            if not (links := geometry_of(plan).links):
+                raise SlicingError(
+                    f"{chain.name}: a slicer in it has a mask, which cannot be placed from inside a nesting or a plain "
+                    "hook. Put the MaskedSlicer around the outermost slicer."
+                )
+            kept &= np.concatenate(
+                [kept_pieces([own], [its], data) for own, its in zip(chain.links, links, strict=True)]
+            )
     return kept
 
 

@@ -97,7 +97,7 @@ class NoData:
             missing = missing if key == first else missing._replace(bands=None)  # Others may have been transposed.
             with blaming(f"{cutter.name}, key {key!r}"):
                 data[key], values = by_value(data[key], missing)
-                dtype, pads = own_dtype(data[key]), (level.declared.pad_for(key) for level in cutter.cutters)
+                dtype, pads = own_dtype(data[key]), (level.declared.pad_for(key) for level in cutter.leading)
                 pad = dtypes.representable(next((own for own in pads if own != 0), 0), dtype, "pad_val")
             keys[key] = _Marked(values, pad, dtype, missing.bands)
         is_numpy = getattr(find(data[first]), "name", "np") == "np"

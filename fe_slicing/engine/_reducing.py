@@ -46,7 +46,9 @@ def check_reduction(
 def surpluses_of(cuts: Sequence[Cut]) -> Iterator[tuple[KeyedSlicer, Surplus]]:
     for slicer, plan in cuts:
         for (level, _), plans in zip(slicer.with_plans(plan), plans_by_level(plan), strict=True):
-            yield from ((level, surplus) for own in plans for surplus in level.declared.surpluses(own))
+            for own in plans:
+                yield from ((level, surplus) for surplus in level.declared.surpluses(own))
+                yield from surpluses_of(list(zip(level.links, geometry_of(own).links, strict=False)))
 
 
 def _refuse_rows_of_cells(axis: int, plan: Plan | None, message: str, index: int, value: Any) -> None:

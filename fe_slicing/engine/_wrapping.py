@@ -43,7 +43,7 @@ def wrapped(job: Job, owner: KeyedSlicer, key: Key, result: Any, holes: Mapping[
         if dims_of(own) == dims_of(like) and len(shape) == len(input_shape(reader.plan)):
             like, first = in_order_of(own, like), key
     wrapper = wrapper_of(like)
-    if wrapper is None or not applies(wrapper, any(level.declared.layout for level in cutter.cutters)):
+    if wrapper is None or not applies(wrapper, any(level.declared.layout for level in cutter.parts)):
         return result
     levels, source = _levels(job, owner, first), shape_of(first_part(job.data[first]))
     parts = (part for name in reader.data for part in parts_of(job.given[name]))
@@ -92,7 +92,8 @@ def _levels(job: Job, owner: KeyedSlicer, key: Key) -> list[tuple[KeyedSlicer, P
     """The levels of a cutter that cut this key, with their plans. An unslicer has the first cutter's plan."""
     if (number := job.numbers.get(owner)) is None:
         return [(owner, job.plans[0])]
-    return [(level, plan) for level, plan in job.cutters[number].with_plans(job.plans[number]) if key in level.cuts]
+    levels = job.cutters[number].with_leading_plans(job.plans[number])
+    return [(level, plan) for level, plan in levels if key in level.cuts]
 
 
 def input_space(job: Job, number: int = 0) -> Space:

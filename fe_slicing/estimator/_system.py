@@ -27,7 +27,7 @@ from fe_slicing.estimator._job import Job
 from fe_slicing.estimator._ledger import Ledger, read_copy
 from fe_slicing.network._build import optimizers_of
 from fe_slicing.network._network import ranks_of
-from fe_slicing.slicer._keys import levels_in
+from fe_slicing.slicer._keys import slicers_in
 
 
 def loggable(value: Any) -> Any:
@@ -322,4 +322,4 @@ def _refuse_other_job(checkpoint_name: str, difference: str | None) -> None:
 
 
 def _with_levels(item: Any) -> list[Any]:
-    return [item, *(part for level in levels_in(item) for part in _with_levels(level))]
+    return [item, *(part for level in slicers_in(item) for part in _with_levels(level))]

@@ -55,9 +55,9 @@ def is_known_to_overlap(plan: Plan) -> bool:
 
 
 def shares_cores(plan: Plan, index: int) -> bool:
-    """Whether, at some level of a piece, a plugin's plan gives one cell to the cores of different windows."""
+    """Whether, at some level of a piece, a chain or a plugin gives one cell to the cores of different windows."""
     levels = (level for level, _ in levels_of(plan, index) if grid_of(level) is None)
-    return any(boxes_of(level).has_shared_cores for level in levels)
+    return any(geometry_of(level).links[1:] or boxes_of(level).has_shared_cores for level in levels)
 
 
 class _Steps(WindowAxis):

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fe_slicing.geometry._chain import ChainPlan
 from fe_slicing.geometry._grid import Axis, GridPlan, grid_of
 from fe_slicing.geometry._nested import NestedPlan
 from fe_slicing.geometry._piece import as_slice
-from fe_slicing.geometry._plan import Plan, Shape, geometry_of
+from fe_slicing.geometry._plan import Plan, Shape, geometry_of, levels_of
 
 # An inner level of a nesting: its plan for each outer piece, and each wanted piece's outer and inner index.
 _Level = tuple[Sequence[Plan], np.ndarray, np.ndarray]
@@ -28,6 +29,8 @@ def footprints(
     if isinstance(plan, NestedPlan):
         outers, inners = plan.split_all(indices)
         return footprints(plan.outer, outers, shape, cuts, [(plan.inner, outers, inners), *inner])
+    if isinstance(plan, ChainPlan):
+        return _chain_footprints(plan, indices, shape, cuts, inner)
     if not cuts[0] and inner:
         return _inner_footprints(inner, np.arange(len(indices)), shape, cuts[1:])
     if cuts[0] and (grid := grid_of(plan)) is not None:
@@ -39,6 +42,19 @@ def footprints(
         windows = [list(map(as_slice, geometry_of(plan).cells(index))) for index in distinct.tolist()]
         for at in (at for at in geometry_of(plan).cut_axes if at < len(shape)):
             boxes[:, at] = np.array([window[at].indices(shape[at])[:2] for window in windows])[choice]
+    return boxes
+
+
+def _chain_footprints(
+    plan: ChainPlan, indices: np.ndarray, shape: Shape, cuts: Sequence[bool], inner: Sequence[_Level]
+) -> np.ndarray:
+    numbers, boxes = np.searchsorted(plan.starts, indices, "right") - 1, np.empty((len(indices), len(shape), 2), int)
+    for rows in _alike(numbers):
+        link, start = plan.links[numbers[rows[0]]], plan.starts[numbers[rows[0]]]
+        rest = [(plans, outers[rows], inners[rows]) for plans, outers, inners in inner]
+        boxes[rows] = footprints(
+            link, indices[rows] - start, shape, [cuts[0]] * len(levels_of(link)) + [*cuts[1:]], rest
+        )
     return boxes
 
 

@@ -14,6 +14,7 @@ from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._boxes import tiling_of
+from fe_slicing.geometry._chain import ChainPlan, shifted
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._parts import Region
 from fe_slicing.geometry._piece import Piece, Window
@@ -202,7 +203,7 @@ class NestedReader(Reader):
                 for key, value in piece.items()
                 if key not in inner.data
             }
-            for index, data, is_skipped in inner.pieces(_shifted(own, -span.start)):
+            for index, data, is_skipped in inner.pieces(shifted(own, -span.start)):
                 yield span.start + index, {**passed, **data}, is_outer_skipped or is_skipped
 
     def _opened(self, outer: int, piece: Data) -> Reader:
@@ -239,6 +240,9 @@ def cutting_levels(plan: Plan, index: int) -> Iterator[tuple[Plan, Piece, Sequen
 
     Each comes with its own piece, and with the input's axis for each axis of the array that it cuts.
     """
+    if isinstance(plan, ChainPlan):
+        yield from cutting_levels(*plan.in_link(index))
+        return
     if not isinstance(plan, NestedPlan):
         yield plan, plan.piece(index), range(len(input_shape(plan)))
         return
@@ -249,10 +253,6 @@ def cutting_levels(plan: Plan, index: int) -> Iterator[tuple[Plan, Piece, Sequen
         kept = [axes[at] for at in geometry_of(level).kept_axes(piece, len(input_shape(plan.inner[outer])))]
         for level, piece, axes in cutting_levels(plan.inner[outer], inner):
             yield level, piece, [kept[at] for at in axes]
-
-
-def _shifted(indices: Sequence[int], by: int) -> Sequence[int]:
-    return range(indices.start + by, indices.stop + by) if isinstance(indices, range) else [n + by for n in indices]
 
 
 def touching(plan: Plan, region: Region) -> Sequence[int]:
@@ -266,7 +266,7 @@ def touching(plan: Plan, region: Region) -> Sequence[int]:
     for outer in touching(plan.outer, region[:depth]):
         if id(own := plan.inner[outer]) not in inner:
             inner[id(own)] = touching(own, region[depth:])
-        parts.append(_shifted(inner[id(own)], plan.indices_in(outer).start))
+        parts.append(shifted(inner[id(own)], plan.indices_in(outer).start))
     if parts and all(parts) and parts[-1][-1] - parts[0][0] < sum(map(len, parts)):
         return range(parts[0][0], parts[-1][-1] + 1)
     return list(itertools.chain(*parts))
@@ -297,9 +297,16 @@ def halos_of(plan: Plan) -> dict[int, int]:
     return halos
 
 
+def _wraps(plan: Plan, index: int) -> bool:
+    return any(
+        _wraps(*level.in_link(own)) if isinstance(level, ChainPlan) else getattr(grid_of(level), "wraps", False)
+        for level, own in levels_of(plan, index)
+    )
+
+
 def wrapped_cells(plan: Plan, index: int, axes: Collection[int]) -> dict[int, range]:
     """See `MergeContext.wrapped`."""
-    if not any(grid.wraps for level, _ in levels_of(plan, index) if (grid := grid_of(level)) is not None):
+    if not _wraps(plan, index):
         return {}
     shape, wrapping = input_shape(plan), set()
     held, origins = [range(length) for length in shape], [0] * len(shape)

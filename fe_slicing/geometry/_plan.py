@@ -166,12 +166,14 @@ class Geometry:
         grid: The plan as a GridPlan, if it is one.
         boxes: The plan as a table of boxes, once `boxes_of` has made the table.
         kept_flags: For each piece, whether the masks keep it; or None if there is no mask.
+        links: For the plan of a ChainSlicer, the plans of its slicers.
         cuts_any_framework: Whether `cut` takes any array. If not, a Network first converts the array for it.
     """
 
     grid: Any = None
     boxes: Any = None
     kept_flags: np.ndarray | None = None
+    links: Sequence[Plan] = ()
     cuts_any_framework = False
 
     def __init__(self, plan: Plan, shape: Shape | None) -> None:
@@ -340,8 +342,11 @@ def has_own_cut(plan: Plan) -> bool:
 
 def has_foreign_cut(plan: Plan) -> bool:
     """Whether any level has a `cut` that a user wrote. Such code may read any part of the array."""
-    levels = (own for level in plans_by_level(plan) for own in level)
-    return any(has_own_cut(own) and not isinstance(own, BuiltInPlan) for own in levels)
+    return any(
+        any(map(has_foreign_cut, own.links)) if isinstance(own, BuiltInPlan) else has_own_cut(own)
+        for level in plans_by_level(plan)
+        for own in level
+    )
 
 
 def has_own_piece(plan: Plan) -> bool:

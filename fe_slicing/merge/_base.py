@@ -13,6 +13,7 @@ from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import shares_cores
+from fe_slicing.geometry._chain import links_of
 from fe_slicing.geometry._nested import cells_in, halos_of, touching, wrapped_cells
 from fe_slicing.geometry._parts import LevelRegion, Placement, Region
 from fe_slicing.geometry._piece import Piece, Window
@@ -30,9 +31,9 @@ class _SharingPiece(Piece):
     def __getattribute__(self, name: str) -> Any:
         if name == "core":
             raise SlicingError(
-                "the merger reads a piece's core, but the plan's windows overlap and form no grid. So their cores "
-                "overlap too, and whatever is kept by its core would come more than once. Give each cell to one core "
-                "in `Plan.piece`. A merger that wants all of a piece's cells can read its `window`."
+                "the merger reads a piece's core, but the plan's windows overlap and form no grid, as in a chain. So "
+                "their cores overlap too, and whatever is kept by its core would come more than once. Give each cell "
+                "to one core in `Plan.piece`. A merger that wants all of a piece's cells can read its `window`."
             )
         return super().__getattribute__(name)
 
@@ -119,6 +120,10 @@ class MergeContext:
     @property
     def halos(self) -> dict[int, int]:
         return halos_of(self._known_plan())
+
+    def links(self, index: int) -> tuple[int, ...]:
+        """For each ChainSlicer that a piece comes from, which of its slicers cut the piece, counted from 0."""
+        return links_of(self._known_plan(), index)
 
     def wrapped(self, index: int, axes: Collection[int]) -> dict[int, range]:
         """The cells that a piece holds on each of `axes` that has pad_mode="wrap". The range may run past both ends.

@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Tensor
-from fe_slicing.backend._places import as_tensor, dtype_of, shape_of
+from fe_slicing.backend._places import as_tensor, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._flips import FlipPlan
 from fe_slicing.geometry._piece import as_range, flipped_axes
 from fe_slicing.geometry._plan import Plan, geometry_of, has_own_cut, has_own_piece, input_shape
 from fe_slicing.merge._base import BlockNeeds, MergeContext, Merger, equal_weight
-from fe_slicing.merge._reductions import MeanMerger, VoteMerger
+from fe_slicing.merge._reductions import MeanMerger, VoteMerger, mean_or_vote
 
 
 class UnflipMerger(Merger):
@@ -33,8 +32,8 @@ class UnflipMerger(Merger):
 
     def _reduction_for(self, value: Tensor) -> Merger:
         if self._reduction is None:
-            votes = dtypes.is_exact(dtype_of(value)) if self._mode is None else self._mode == "vote"
-            self._reduction = (VoteMerger if votes else MeanMerger)(self._context)
+            named = {"vote": VoteMerger, "avg": MeanMerger}.get(self._mode or "")
+            self._reduction = named(self._context) if named else mean_or_vote(value, self._context)
         return self._reduction
 
     def add(self, index: int, value: Tensor) -> None:

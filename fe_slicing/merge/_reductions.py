@@ -9,7 +9,7 @@ import numpy as np
 from fe_slicing.backend import _dtypes as dtypes
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._numpy._arrays import NUMPY
-from fe_slicing.backend._places import Place, Workspace, as_tensor, shape_of
+from fe_slicing.backend._places import Place, Workspace, as_tensor, dtype_of, shape_of
 from fe_slicing.backend._registry import backend_of
 from fe_slicing.backend._rows import shape_mismatch
 from fe_slicing.errors import SlicingError
@@ -179,3 +179,8 @@ class VoteMerger(_Reduction):
                 winner, count = backend.where(count > most, vote, winner), backend.maximum(count, most)
             most = count
         return self._workspace.give(winner)
+
+
+def mean_or_vote(value: Tensor, context: MergeContext) -> Merger:
+    """A merger for values like this one. Floats are averaged. Integers and bools may be labels, so they vote."""
+    return (VoteMerger if dtypes.is_exact(dtype_of(value)) else MeanMerger)(context)

@@ -67,7 +67,7 @@ def loss_check_for(
     op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | None, ranks: Ranks
 ) -> "LossCheck | None":
     """None if the loss is right by construction, or if there is nothing to compare it with."""
-    levels = (level.slicer for cutter in group.job.cutters for level in cutter.flattened)
+    levels = (level.slicer for cutter in group.job.cutters for level in cutter.parts)
     if op.gradients or any(isinstance(slicer, PatchSlicer) for slicer in levels):
         return None  # Random patches are samples of their own, and make no whole.
     last = writer_of(ops, ops.index(op), op.loss_name)

@@ -19,6 +19,7 @@ class Declaration:
 
     Attributes:
         levels: The slicers within a NestedSlicer or a MaskedSlicer.
+        links: The slicers within a ChainSlicer.
         skip: The user's test for a piece that the model should not see.
         mask: An array, or the key of one, that chooses the pieces to run.
         min_share: How much of a piece must lie inside the mask.
@@ -38,6 +39,7 @@ class Declaration:
     """
 
     levels: tuple[Any, ...] = ()
+    links: tuple[Any, ...] = ()
     skip: Callable[[Any], Any] | None = None
     mask: Any = None
     min_share: float = 0.0
@@ -65,7 +67,8 @@ class Declaration:
 
     def fill_for(self, key: Key | KeyPath) -> Any:
         """The value for the cells of pieces that this slicer leaves out."""
-        return next((fill for level in reversed(self.levels) if (fill := level._fe_declared.fill_for(key)) != 0), 0)
+        inner = self.links or reversed(self.levels)
+        return next((fill for level in inner if (fill := level._fe_declared.fill_for(key)) != 0), 0)
 
     def given_fill(self, path: KeyPath) -> Any:
         """The `fill` that the caller gave for an output, or None."""
@@ -127,7 +130,7 @@ class Declaration:
 
     def check_keys(self, cut: Sequence[Key], merged: Sequence[Key], ids: Sequence[Key] = ()) -> None:
         """Refuse any argument that names a key that is neither cut nor merged. `ids` are an InstanceUnslicer's keys."""
-        for level in self.levels:
+        for level in (*self.levels, *self.links):
             level._fe_declared.check_keys(cut, merged, ids)
 
     def check_paths(self, paths: Sequence[KeyPath]) -> None:

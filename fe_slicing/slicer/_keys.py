@@ -14,7 +14,7 @@ from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.config._filters import is_on
 from fe_slicing.errors import MissingKeyError, SlicingError
 from fe_slicing.geometry._nested import cutting_levels
-from fe_slicing.geometry._plan import Plan, Shape, input_shape, levels_of
+from fe_slicing.geometry._plan import Plan, Shape, geometry_of, input_shape, levels_of
 from fe_slicing.geometry._resizing import Resizing
 from fe_slicing.slicer._declaration import Declaration
 from fe_slicing.slicer._hooks import STREAMING, cut_style, is_overridden, merge_style
@@ -29,7 +29,8 @@ class KeyedSlicer:
         slicer: The slicer, for its hooks.
         cuts: The keys that it cuts.
         merges: The keys that it merges.
-        levels: The slicers within it that are on.
+        levels: The slicers that are nested within it, and are on.
+        links: The slicers that it runs one after the other, and are on. Together they count as one level.
         mask: Stands in for the slicer's own mask, if that had to be matched to the input by name.
         declared: What the slicer declares about itself.
         cut_style: Which hook it cuts through, or None; and `merge_style`, likewise.
@@ -44,6 +45,7 @@ class KeyedSlicer:
     cuts: tuple[Key, ...]
     merges: tuple[Key, ...]
     levels: tuple["KeyedSlicer", ...] = ()
+    links: tuple["KeyedSlicer", ...] = ()
     mask: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -60,8 +62,8 @@ class KeyedSlicer:
         self.mask_key = self.declared.mask if isinstance(self.declared.mask, Key) else None
         self.cuts_by_plan: bool = all(keyed.cut_style == STREAMING for keyed in self.flattened)
         self.plans_by_shape = self.cuts_by_plan and self.declared.plans_by_shape and not is_overridden(slicer, "_plan")
-        self.takes_records: bool = bool(self.cutters[-1].slicer.takes_records)
-        self.axis_names: list[Hashable] = list(dict.fromkeys(n for own in self.cutters for n in own.declared.names))
+        self.takes_records: bool = bool(self.leading[-1].slicer.takes_records)
+        self.axis_names: list[Hashable] = list(dict.fromkeys(n for own in self.parts for n in own.declared.names))
 
     @property
     def flattened(self) -> list["KeyedSlicer"]:
@@ -73,10 +75,24 @@ class KeyedSlicer:
         """The levels that do the cutting, outermost first."""
         return [keyed for keyed in self.flattened if not keyed.levels]
 
+    @property
+    def parts(self) -> list["KeyedSlicer"]:
+        """Itself and every slicer within it, in levels and in links."""
+        return [self, *(keyed for inner in (*self.levels, *self.links) for keyed in inner.parts)]
+
+    @property
+    def leading(self) -> list["KeyedSlicer"]:
+        """Like `cutters`, with each chain's first link in place of the chain. All links give results of one form."""
+        return [keyed for level in self.cutters for keyed in (level.links[0].leading if level.links else [level])]
+
+    def within(self, change: Callable[["KeyedSlicer"], "KeyedSlicer"], **fields: Any) -> "KeyedSlicer":
+        """A copy with `change` applied to each level and link, and with other `fields`."""
+        return replace(self, levels=tuple(map(change, self.levels)), links=tuple(map(change, self.links)), **fields)
+
     def cutting(self, keys: Iterable[Key]) -> "KeyedSlicer":
         """A copy in which every level that names no keys to cut takes `keys`, or the keys of the level around it."""
         cuts = self.cuts or tuple(keys)
-        return replace(self, cuts=cuts, levels=tuple(level.cutting(cuts) for level in self.levels))
+        return self.within(lambda inner: inner.cutting(cuts), cuts=cuts)
 
     def cuts_any(self, present: Collection[Key]) -> bool:
         return any(key in present for key in self.cuts)
@@ -84,12 +100,20 @@ class KeyedSlicer:
     def among(self, present: Collection[Key]) -> "KeyedSlicer":
         """The slicer without the keys that are absent, and without any level that is then left with none."""
         levels = tuple(level.among(present) for level in self.levels if level.cuts_any(present))
-        cuts = tuple(key for key in self.cuts if key in present)
-        return replace(self, cuts=cuts, levels=levels) if self.levels or cuts != self.cuts else self
+        cuts, links = tuple(key for key in self.cuts if key in present), tuple(own.among(present) for own in self.links)
+        return replace(self, cuts=cuts, levels=levels, links=links) if self.levels or cuts != self.cuts else self
 
     def with_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
         """Each level that cuts, with its plan for the first piece. A level with its own plain hook stays whole."""
         return list(zip(self._planning(), (inner for inner, _ in levels_of(plan)), strict=True))
+
+    def with_leading_plans(self, plan: Plan) -> list[tuple["KeyedSlicer", Plan]]:
+        """Like `with_plans`, with each chain's first link in place of the chain."""
+        found = []
+        for level, own in self.with_plans(plan):
+            links = geometry_of(own).links
+            found += level.links[0].with_leading_plans(links[0]) if links else [(level, own)]
+        return found
 
     def _planning(self) -> list["KeyedSlicer"]:
         is_whole = not self.levels or self.cut_style != STREAMING
@@ -141,28 +165,28 @@ class KeyedSlicer:
 
     def axes_to_unflip(self, path: KeyPath, rank: int, axes: Sequence[int], shape: Shape) -> Sequence[int] | None:
         """Where flipped axes lie in a result of this shape, if a level of this nesting declares the result's layout."""
-        outside_flips = itertools.takewhile(lambda level: level.declared.cut_sizes(), self.cutters)
+        outside_flips = itertools.takewhile(lambda level: level.declared.cut_sizes(), self.leading)
         if any(level.declared.makes_grid(path) for level in outside_flips):
             return ()  # One value for a whole window does not move with a flip.
-        declared = (level.declared.moved_axes(path, rank, axes, shape) for level in reversed(self.cutters))
+        declared = (level.declared.moved_axes(path, rank, axes, shape) for level in reversed(self.leading))
         return next((places for places in declared if places is not None), None)
 
     def check_joinable(self, plan: Plan) -> None:
         for level, its_plan in self.with_plans(plan):
-            for part in level.flattened:
+            for part in level.parts:
                 part.declared.check_joinable(len(input_shape(its_plan)))
 
     def finishes(self, path: KeyPath) -> list[Callable[[Any], Any]]:
         """The `finish` of each level, in the order in which they are applied."""
-        return [finish for level in reversed(self.cutters) if (finish := level.declared.finish_for(path))]
+        return [finish for level in reversed(self.leading) if (finish := level.declared.finish_for(path))]
 
     def row_scale(self, key: Key, rank: int | None = None) -> Fraction:
         """The model's own output is merged by the innermost level, so that level's scale applies."""
-        return self.cutters[-1].declared.row_scale(key, rank)
+        return self.leading[-1].declared.row_scale(key, rank)
 
     def fill(self, key: Key | KeyPath, skippers: Sequence["KeyedSlicer"]) -> Any:
         """The value of an output's cells where every piece is left out."""
-        level = next((level for level in self.cutters if level.declared.is_tiling), self.cutters[-1])
+        level = next((level for level in self.leading if level.declared.is_tiling), self.leading[-1])
         return level.declared.resolve_fill(key, skipped_fill(skippers, key))
 
 
@@ -182,7 +206,7 @@ def checked_mask(mask: Any) -> Any:
 
 def mask_keys(slicers: Sequence[KeyedSlicer]) -> set[Key]:
     """The keys that are masks, and are not also cut for the model."""
-    masks = {level.mask_key for slicer in slicers for level in slicer.flattened if level.mask_key is not None}
+    masks = {level.mask_key for slicer in slicers for level in slicer.parts if level.mask_key is not None}
     return masks - {key for slicer in slicers for key in slicer.cuts}
 
 
@@ -191,9 +215,10 @@ def skipped_fill(skippers: Sequence[KeyedSlicer], key: Key | KeyPath) -> Any:
     return skippers[0].declared.fill_for(key) if skippers else 0
 
 
-def levels_in(item: Any) -> tuple[Any, ...]:
-    """The slicers within a NestedSlicer or a MaskedSlicer, and none for anything else."""
-    return getattr(item, "_fe_declared", Declaration).levels
+def slicers_in(item: Any) -> tuple[Any, ...]:
+    """The slicers within a NestedSlicer, a MaskedSlicer or a ChainSlicer, and none for anything else."""
+    declared = getattr(item, "_fe_declared", Declaration)
+    return (*declared.levels, *declared.links)
 
 
 def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None = None) -> list[KeyedSlicer]:
@@ -204,12 +229,12 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
             raise TypeError(f"Expected a Slicer, but got the class {slicer.__name__}. Call it: {slicer.__name__}(...).")
         if not hasattr(slicer, "_fe_declared"):
             raise TypeError(f"Expected a Slicer, but got {slicer!r}.")
-        levels = tuple(with_keys(levels_in(slicer), mode, ds_id))
-        if (mode is not None and not is_on(slicer, mode, ds_id)) or (levels_in(slicer) and not levels):
+        inner = tuple(with_keys(slicers_in(slicer), mode, ds_id))
+        if (mode is not None and not is_on(slicer, mode, ds_id)) or (slicers_in(slicer) and not inner):
             continue
-        keyed = KeyedSlicer(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), levels)
-        if len(levels) == 1:  # The one level replaces the nesting, unless the nesting has its own hooks or a mask.
-            level = replace(levels[0].cutting(keyed.cuts), merges=keyed.merges)
+        keyed = _keyed(slicer, tuple(slicer.slice_inputs), tuple(slicer.unslice_inputs), inner)
+        if len(inner) == 1:  # The one level replaces the nesting, unless the nesting has its own hooks or a mask.
+            level = replace(inner[0].cutting(keyed.cuts), merges=keyed.merges)
             is_needed = keyed.masks or not keyed.streams or is_overridden(slicer, "_plan", "_merger")
             keyed = replace(keyed, cuts=level.cuts, levels=(level,)) if is_needed else level
         found.append(keyed)
@@ -218,7 +243,12 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
 
 def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:
     """The slicer, with every level cutting and merging just `key`, whatever keys it was given."""
-    return KeyedSlicer(slicer, (key,), (key,), tuple(for_one_key(level, key) for level in levels_in(slicer)))
+    return _keyed(slicer, (key,), (key,), tuple(for_one_key(inner, key) for inner in slicers_in(slicer)))
+
+
+def _keyed(slicer: Any, cuts: tuple[Key, ...], merges: tuple[Key, ...], inner: tuple[KeyedSlicer, ...]) -> KeyedSlicer:
+    is_chain = slicer._fe_declared.links and len(inner) > 1
+    return KeyedSlicer(slicer, cuts, merges, () if is_chain else inner, inner if is_chain else ())
 
 
 def check_side_by_side(slicers: Sequence[KeyedSlicer]) -> None:

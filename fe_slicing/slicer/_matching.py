@@ -6,7 +6,6 @@ Pieces are paired by position, so this happens first, while the arrays still hav
 import itertools
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +53,7 @@ def _cut_names(slicer: KeyedSlicer, key: Key, part: Any) -> list[Hashable]:
     """The names of the cut axes, outermost first. An axis that one window spans is left out, as are a plugin's."""
     names, cut = list(axes_of(part) or ()), list[Hashable]()
     lengths = dict(zip(names, shape_of(part), strict=False))
-    for level in (level for level in slicer.cutters if key in level.cuts):
+    for level in (level for level in slicer.leading if key in level.cuts):
         windows = level.declared.cut_sizes()
         places = {at % len(names): size for at, size in windows.items() if -len(names) <= at < len(names)}
         cut += [names[at] for at in sorted(places) if lengths.get(names[at]) not in (1, places[at])]
@@ -131,14 +130,13 @@ def _is_unlabelled_series(part: Any) -> bool:
 
 def with_matched_masks(slicer: KeyedSlicer, data: Data, first: Labelled, by_name: bool) -> KeyedSlicer:
     """The slicer, with each mask that has named axes matched to the array `first`."""
-    if not any(level.masks for level in slicer.flattened):
+    if not any(level.masks for level in slicer.parts):
         return slicer
     mask = slicer.mask
     if slicer.masks and mask is None and (slicer.mask_key is None or slicer.mask_key in data):
-        needed = [name for name in slicer.cutters[-1].declared.layout if isinstance(name, str) and name in first.cut]
+        needed = [name for name in slicer.leading[-1].declared.layout if isinstance(name, str) and name in first.cut]
         mask = _matched_mask(slicer.mask_in(data), first, needed, by_name)
-    levels = tuple(with_matched_masks(level, data, first, by_name) for level in slicer.levels)
-    return replace(slicer, levels=levels, mask=mask)
+    return slicer.within(lambda inner: with_matched_masks(inner, data, first, by_name), mask=mask)
 
 
 def _matched_mask(mask: Any, first: Labelled, needed: Sequence[Hashable], by_name: bool) -> MatchedMask | None:

@@ -1,5 +1,6 @@
-"""NestedSlicer and MaskedSlicer, in which other slicers do the cutting and merging."""
+"""NestedSlicer, MaskedSlicer and ChainSlicer, in which other slicers do the cutting and merging."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from fe_slicing.config._arguments import key
@@ -24,7 +25,7 @@ class _NestingSlicer(Slicer):
         return context._fe_plan
 
     def _merger(self, context: MergeContext) -> Merger:
-        if not isinstance(context, SubclassContext) or not context._fe_keyed.levels:
+        if not isinstance(context, SubclassContext) or not context._fe_keyed.parts[1:]:
             raise SlicingError(NOTHING_CUT)
         note_built_in(context)
         return merger_of_levels(context._fe_keyed, context)
@@ -87,13 +88,60 @@ class MaskedSlicer(_NestingSlicer):
     def __init__(self, slicer: Slicer, mask: Any, *, min_share: float = 0.0) -> None:
         if not isinstance(slicer, Slicer):
             raise TypeError(f"slicer must be a Slicer, but got {slicer!r}.")
-        for level in reversed(for_one_key(slicer, 0).flattened):
-            if level.cut_style != STREAMING:
-                remedy = "Give it a _plan." if level.can_cut else "List it beside the MaskedSlicer."
-                raise SlicingError(f"{level.name} has no plan that says where pieces lie. {remedy}")
+        _require_plans(slicer, "MaskedSlicer")
         super().__init__(slicer.slice_inputs or None, () if slicer._fe_takes_the_rest else list(slicer.unslice_inputs))
         self.mode, self.ds_id = slicer.mode, slicer.ds_id
         mask = key(mask, "mask") if isinstance(mask, str | int) else checked_mask(mask)
         self._fe_declared = Declaration(levels=(slicer,), mask=mask, min_share=float(fraction(min_share, "min_share")))
         if not 0 <= min_share <= 1:
             raise SlicingError(f"min_share must be from 0 to 1, but got {min_share!r}. For a tenth, give 0.1.")
+
+
+class ChainSlicer(_NestingSlicer):
+    """Runs the pieces of each slicer in turn: for example small tiles, and then the whole picture.
+
+    Beside a BoxUnslicer, all pieces go into one merge, and each object comes once. An object that a larger piece saw
+    whole replaces its fragments. Without an unslicer, each slicer merges its own pieces, and their results are
+    averaged; integers and bools vote.
+
+    Args:
+        *slicers: Slicers that cut and merge the same keys. One with no keys takes those of the others, and one that is
+            off for a mode or dataset is left out.
+
+    Example:
+        >>> tiles, whole = fs.SlidingSlicer((4,), overlap=0.5), fs.SlidingSlicer((8,))
+        >>> len(fs.sliced(np.sqrt, fs.ChainSlicer(tiles, whole)).plan(np.ones(8)))
+        4
+    """
+
+    def __init__(self, *slicers: Slicer) -> None:
+        if not slicers:
+            raise SlicingError("it needs slicers to run, as in ChainSlicer(tiles, whole).")
+        for slicer in slicers:
+            if not isinstance(slicer, Slicer):
+                raise TypeError(f"each argument must be a Slicer, as in ChainSlicer(tiles, whole), but got {slicer!r}.")
+            _require_plans(slicer, "ChainSlicer")
+        cutting = [slicer.slice_inputs for slicer in slicers if slicer.slice_inputs]
+        merging = [slicer.unslice_inputs for slicer in slicers if not slicer._fe_takes_the_rest]
+        if any(own != cutting[0] for own in cutting) or any(set(own) != set(merging[0]) for own in merging):
+            raise SlicingError(
+                f"its slicers cut {cutting} and merge {merging}. Give them the same `slice` and `unslice`, or give "
+                "keys to the first one only."
+            )
+        super().__init__(list(cutting[0]) if cutting else None, list(merging[0]) if merging else ())
+        self._fe_declared = _Chain(links=slicers)
+        modes = [slicer.mode for slicer in slicers]
+        self.mode = set().union(*modes) if all(modes) else set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Chain(Declaration):
+    def blends(self, plan: Plan) -> bool:
+        return True
+
+
+def _require_plans(slicer: Slicer, outer: str) -> None:
+    for level in reversed(for_one_key(slicer, 0).flattened):
+        if level.cut_style != STREAMING:
+            remedy = "Give it a _plan." if level.can_cut else f"List it beside the {outer}."
+            raise SlicingError(f"{level.name} has no plan that says where pieces lie. {remedy}")

@@ -13,9 +13,9 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._resized import resized
 from fe_slicing.merge.objects._boxes import FORMATS, BoxMerger, BoxOptions
-from fe_slicing.merge.objects._ids import differing_objects
 from fe_slicing.merge.objects._instances import InstanceMerger
 from fe_slicing.merge.objects._points import PointMerger
+from fe_slicing.merge.objects._runs import differing_objects
 from fe_slicing.slicer._base import Keys, Slicer
 from fe_slicing.slicer._declaration import Declaration
 
@@ -23,8 +23,9 @@ from fe_slicing.slicer._declaration import Declaration
 class BoxUnslicer(Slicer):
     """Merges the boxes that a detector finds in overlapping pieces, so that each object comes once.
 
-    Two boxes of one class are one object if they agree inside the region that both their pieces see. An object that
-    some piece saw whole keeps its best-scoring row; otherwise its fragments are united.
+    Two boxes of one class are one object if they agree inside the region that both their pieces see. Where there is a
+    mask, a rotated box or corners, that shape is compared. An object that some piece saw whole keeps its best-scoring
+    row; otherwise its fragments are united.
 
     The model returns a record, or a list with one for each sample. A record is an array with a row for each object
     (its box, then any score and class), or a dict of such arrays. The result has the same form, in the whole input's
@@ -34,14 +35,18 @@ class BoxUnslicer(Slicer):
         unslice: The keys to merge. None, for `sliced` only, means the model's whole output.
         mode: The modes in which it is on.
         ds_id: The datasets for which it is on.
-        format: "xyxy", "xywh" or "cxcywh", with x on the last cut axis; or "ijij", which is the starts and then the
-            stops on any number of cut axes. Coordinates count cells of the piece.
+        format: "xyxy", "xywh" or "cxcywh", with x on the last cut axis. "xywhr" is a rotated box's centre, its size,
+            and its angle in radians, clockwise; it needs Shapely. "ijij" is the starts and then the stops on any number
+            of cut axes. Coordinates count cells of the piece.
         boxes: The entry of a dict that has the boxes.
         scores: The entry that has the scores, if any. By default a usual name such as "confidence" does too. None
             ignores scores.
-        labels: The entry that has the classes, if any. By default a usual name such as "classes" does too. None merges
-            across classes.
-        points: Further entries that are to be shifted with their box. Keypoints and landmarks are shifted unasked.
+        labels: The entry that has the classes, if any. By default a usual name such as "classes" does too, and so does
+            any entry that is text. None merges across classes.
+        masks: The entry that has a piece-sized mask for each box, if any. The result has an object array there, with a
+            NumPy crop for each box that spans floor(start):ceil(stop). None takes the entry for any other.
+        points: Further entries that are to be shifted with their box, such as its four corners. Keypoints and
+            landmarks are shifted unasked.
         threshold: The intersection over union from which two boxes agree. None only shifts the boxes.
         check: Drop rows of padding, and refuse records that show a common mistake, such as normalised coordinates.
             False takes every row as it is.
@@ -65,6 +70,7 @@ class BoxUnslicer(Slicer):
         boxes: Key = "boxes",
         scores: Key | None = "scores",
         labels: Key | None = "labels",
+        masks: Key | None = "masks",
         points: Key | Iterable[Key] = (),
         threshold: float | None = 0.5,
         check: bool = True,
@@ -75,13 +81,15 @@ class BoxUnslicer(Slicer):
             key(boxes, "boxes"),
             None if scores is None else key(scores, "scores"),
             None if labels is None else key(labels, "labels"),
+            None if masks is None else key(masks, "masks"),
             tuple(keys(points, "points")),
             None if threshold is None else _share(threshold),
             _flag(check),
         )
-        names = [name for name in (options.boxes, options.scores, options.labels, *options.points) if name is not None]
+        named = (options.boxes, options.scores, options.labels, options.masks, *options.points)
+        names = [name for name in named if name is not None]
         if len(set(names)) < len(names):
-            raise SlicingError(f"boxes, scores, labels and points name the entries {names}. Name each only once.")
+            raise SlicingError(f"boxes, scores, labels, masks and points name the entries {names}. Name each once.")
 
     def _merger(self, context: MergeContext) -> Merger:
         return BoxMerger(context, self._fe_options)
@@ -90,7 +98,8 @@ class BoxUnslicer(Slicer):
 class PointUnslicer(Slicer):
     """Keeps each point from the one piece whose core holds it, in the whole input's coordinates.
 
-    The model returns records, as for BoxUnslicer: each row begins with a point.
+    The model returns records, as for BoxUnslicer: each row begins with a point. Near a core's border, the points of
+    neighbouring pieces are matched, so an error of under a cell neither doubles nor loses one.
 
     Args:
         unslice: The keys to merge. None, for `sliced` only, means the model's whole output.
@@ -140,9 +149,10 @@ class InstanceUnslicer(Slicer):
         ds_id: The datasets for which it is on.
         threshold: Two ids are one object if, in the region that both pieces see, they share this much of the smaller.
             Ids that touch in a piece's core stay apart even so. With 0, any shared cell joins them, which gives
-            exact connected components.
+            exact connected components. Beside an AxisSlicer, it is the IoU from which the ids of neighbouring planes
+            are one object.
         batch_axes: The result's axes of independent samples, each numbered from 1; or `()`. It must be given if an
-            axis that is not cut is longer than 1.
+            axis that is not cut is longer than 1, or if axis 0 is cut into single planes.
         check: Refuse a model that seems to return a mask in place of ids, and one that finds other objects when
             `store` runs a piece again. False takes the ids as they are.
 

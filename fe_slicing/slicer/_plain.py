@@ -21,14 +21,16 @@ from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._functions import zeros_like
 from fe_slicing.backend._places import in_memory, is_lazy, shape_of
 from fe_slicing.config._arguments import Key
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, blaming
+from fe_slicing.geometry._chain import ChainReader
 from fe_slicing.geometry._derived import UnplacedPlan
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._nested import NestedReader
-from fe_slicing.geometry._plan import Plan, PlanContext, Shape, levels_of
+from fe_slicing.geometry._plan import Plan, PlanContext, Shape, geometry_of, levels_of
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves, make_plan
 from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._chain import ChainMerger
 from fe_slicing.merge._keyed import KeyMerger
 from fe_slicing.merge._nested import NestedMerger
 from fe_slicing.slicer._hooks import BATCHES, PLAIN, STREAMING, has_hook, is_overridden
@@ -48,14 +50,19 @@ def open_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Pla
 def streaming_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan: Plan | None = None) -> Reader:
     """The reader for `_plan`, or for a `plan` that it made earlier."""
     data = {key: batch[key] for key in keyed.cuts if key in batch}
-    if not keyed.levels:
+    if not keyed.levels and not keyed.links:
         plan = make_plan(keyed.slicer._plan, keyed.name, data, batch, options) if plan is None else plan
         return reader_for(keyed.name, plan, data, options, keyed.is_skipped if keyed.skips else None)
-    if len(keyed.levels) == 1:
+    if keyed.links:
+        plans = [None] * len(keyed.links) if plan is None else geometry_of(plan).links
+        readers = [open_reader(link, batch, options, own) for link, own in zip(keyed.links, plans, strict=True)]
+        with blaming(keyed.name):
+            reader: Reader = ChainReader(keyed.name, readers, plan)  # type: ignore[arg-type]
+    elif len(keyed.levels) == 1:
         reader = open_reader(keyed.levels[0], batch, options, plan)
     else:
         outer, inner = (partial(open_reader, level) for level in keyed.levels)
-        is_planned, skips = keyed.levels[1].cuts_by_plan, any(level.skips for level in keyed.flattened)
+        is_planned, skips = keyed.levels[1].cuts_by_plan, any(level.skips for level in keyed.parts)
         reading = replace(options, bound_for=None) if skips else options  # `skip` looks at pieces on the host.
         reader = NestedReader(keyed.name, outer, inner, data, batch, reading, plan, is_planned)
     if plan is not None or not is_overridden(keyed.slicer, "_plan"):
@@ -66,7 +73,7 @@ def streaming_reader(keyed: KeyedSlicer, batch: Data, options: ReadOptions, plan
 
     if (plan := make_plan(hook, keyed.name, reader.data, batch, options)) is reader.plan:
         return reader
-    if len(levels_of(reader.plan)) > 1:
+    if len(levels_of(reader.plan)) > 1 or geometry_of(reader.plan).links:
         raise SlicingError(
             f"{keyed.name}: _plan must return what super()._plan gives, since each level cuts by a plan of its "
             "own. To change where pieces lie, override _plan in a level."
@@ -90,7 +97,7 @@ def _streaming_merger(keyed: KeyedSlicer, context: MergeContext) -> Merger:
     if keyed.has_own_merger:
         return subclass_merger(keyed, keyed.slicer._merger, context)
     note_built_in(context)
-    if keyed.levels:
+    if keyed.levels or keyed.links:
         return merger_of_levels(keyed, context)
     return KeyMerger(keyed.slicer, keyed.slicer._merger, context, keyed.declared.check_paths)
 
@@ -101,6 +108,8 @@ def merger_of_levels(keyed: KeyedSlicer, context: MergeContext) -> Merger:
         return make_merger(keyed.levels[0], plan, context)
     if plan is None:
         raise SlicingError(NOTHING_CUT)
+    if keyed.links:
+        return ChainMerger(keyed.slicer, plan, [partial(make_merger, link) for link in keyed.links], context)
     outer, inner = (partial(make_merger, level) for level in keyed.levels)
     blenders = keyed.levels[0].blenders(plan.outer, context.key, with_plugins=True)
     has_canvas = any(level.declared.is_tiling for level in keyed.levels[0].flattened)
@@ -258,7 +267,7 @@ def _listed(keyed: KeyedSlicer, hook: str, label: str, pieces: Any) -> list[Any]
 
 def _record_from_shapes(keyed: KeyedSlicer, data: Data, batch: Data, options: ReadOptions) -> Record | None:
     """For a plain hook that never called `super()`: how the inherited `_plan` would have cut."""
-    if not has_hook(keyed.slicer, "_plan") or keyed.levels:
+    if not has_hook(keyed.slicer, "_plan") or keyed.parts[1:]:
         return None
     try:
         plan = make_plan(keyed.slicer._plan, keyed.name, data, batch, options)

@@ -104,6 +104,10 @@ def _with_names_placed(slicer: KeyedSlicer, dims: dict[Key, Dims | None], from_e
     """Place each level's names on axes. `dims` has each key's dimensions, and loses those that a level drops."""
     if slicer.levels:
         return replace(slicer, levels=tuple(_with_names_placed(own, dims, from_end) for own in slicer.levels))
+    if slicer.links:  # Each link gets the whole input, and the first decides what later levels get.
+        copies = [dims, *(dict(dims) for _ in slicer.links[1:])]
+        links = (_with_names_placed(link, own, from_end) for link, own in zip(slicer.links, copies, strict=True))
+        return replace(slicer, links=tuple(links))
     keys = [key for key in slicer.cuts if key in dims]
     if keys and slicer.axis_names:
         if (own := dims[keys[0]]) is None or not set(own) >= set(slicer.axis_names):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fe_slicing.errors import SlicingError
-from fe_slicing.merge.objects._ids import Table, run_starts
+from fe_slicing.merge.objects._ids import Table
+from fe_slicing.merge.objects._runs import run_starts
 from fe_slicing.store._urls import put
 
 VERSION = 1

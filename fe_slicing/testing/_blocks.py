@@ -57,7 +57,7 @@ def check_blocks(trial: Trial) -> None:
         return
     if trial.cuts:
         keyed = for_one_key(trial.fresh(), trial.key)
-        if not any(level.skips for level in keyed.flattened):
+        if not any(level.skips for level in keyed.parts):
             _check_sizes([keyed], trial.batch_of(trial.example), trial.key)
     elif leaf_merger(trial.merger(trial.cut())).fills_block:
         for axes in _groups_of_axes(trial):

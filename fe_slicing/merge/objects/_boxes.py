@@ -5,19 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, require
 from fe_slicing.merge._base import MergeContext
+from fe_slicing.merge.objects import _keypoints as keypoints
 from fe_slicing.merge.objects import _mistakes as mistakes
+from fe_slicing.merge.objects import _polygons as polygons
 from fe_slicing.merge.objects._collecting import RecordMerger
-from fe_slicing.merge.objects._entries import kinds_of, scores_of, shifted_points
-from fe_slicing.merge.objects._found import Found
+from fe_slicing.merge.objects._crops import Masks, cropped
+from fe_slicing.merge.objects._entries import entry_of, kinds_of, scores_of, texts_of
+from fe_slicing.merge.objects._found import Found, Part, widened
 from fe_slicing.merge.objects._graphs import meeting
-from fe_slicing.merge.objects._matching import objects_among
+from fe_slicing.merge.objects._matching import Objects, objects_among
+from fe_slicing.merge.objects._placing import Placed
 from fe_slicing.merge.objects._records import Columns
 from fe_slicing.merge.objects._rule import Sightings
-from fe_slicing.merge.objects._seams import axis_without_overlap, windows_of, wrapping_axes
+from fe_slicing.merge.objects._seams import axis_without_overlap, windows_by_pass, wrapping_axes
+from fe_slicing.merge.objects._shapes import Bounds, Shapes
 
-FORMATS = ("xyxy", "xywh", "cxcywh", "ijij")
+FORMATS = ("xyxy", "xywh", "cxcywh", "xywhr", "ijij")
 
 
 class BoxOptions(NamedTuple):
@@ -27,6 +32,7 @@ class BoxOptions(NamedTuple):
     boxes: Any
     scores: Any
     labels: Any
+    masks: Any
     points: Sequence[Any]
     threshold: float | None
     check: bool
@@ -35,66 +41,95 @@ class BoxOptions(NamedTuple):
 class BoxMerger(RecordMerger):
     def __init__(self, context: MergeContext, options: BoxOptions) -> None:
         super().__init__(context, options.format, "boxes", options.boxes, 2, options.check)
-        self._options = options
+        self._options, self._is_rotated = options, options.format == "xywhr"
+        self._taken = [options.boxes, options.scores, options.labels, options.masks, *options.points]
+        self.masks = options.masks
+        if self._is_rotated:  # Say so now, and not after the last piece.
+            require("shapely", "polygons")
+
+    @property
+    def width(self) -> int:
+        return super().width + self._is_rotated
 
     def check_plan(self) -> None:
         if self._options.threshold is None:
             return
-        if (axis := axis_without_overlap(self.context, windows_of(self.context), self.axes)) is not None:
-            raise SlicingError(
-                f"the pieces do not overlap on axis {axis}, so an object on a border would come back in parts. Give "
-                "the slicer an overlap or a halo; or pass threshold=None, which only shifts the boxes."
-            )
+        for windows in windows_by_pass(self.context):
+            if (axis := axis_without_overlap(self.context, windows, self.axes)) is not None:
+                raise SlicingError(
+                    f"the pieces do not overlap on axis {axis}, so an object on a border would come back in parts. "
+                    "Give the slicer an overlap or a halo; or pass threshold=None, which only shifts the boxes."
+                )
         self.wrapping = wrapping_axes(self.context, self.axes)
 
-    def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
-        options, whole = self._options, self.whole
-        low, high = self._corners_of(coordinates)
-        if self.check:
-            mistakes.refuse_normalised_boxes(found, low, high)
-            mistakes.refuse_resized(found, low, high, self.format)
-        if (flips := found.is_flipped).any():
-            low, high = np.where(flips, 1 - high, low), np.where(flips, 1 - low, high)
-        low, high = low + found.origins, high + found.origins
-        (starts, stops), padded = found.windows, found.padded
-        pads_start, pads_stop = padded[0] < starts, padded[1] > stops
-        # A box is clipped to its window where the piece is padded. Elsewhere it may overhang, as far as the input goes.
-        bounds = np.where(pads_start, starts, 0), np.where(pads_stop, stops, whole)
-        is_in_padding = (pads_start & (low < starts)) | (pads_stop & (high > stops))
-        rows, uncut = np.flatnonzero(~_are_outside(low, high, *bounds, is_in_padding)), (low, high)
-        low, high = (corner.clip(*bounds)[rows] for corner in uncut)
-        taken = [options.boxes, options.scores, options.labels, *options.points]
-        if options.threshold is not None and len(rows):
-            kinds, scores = kinds_of(found, options.labels, taken), scores_of(found, options.scores, taken)
-            for axis in self.wrapping:
-                _refuse_crossing(uncut[0][rows], uncut[1][rows], kinds[rows], axis, self.axes.index(axis), whole)
-            columns = (column[rows] for column in (starts, stops, found.part_numbers, found.samples, kinds, scores))
-            chosen, low, high = objects_among(Sightings(low, high, *columns), whole, options.threshold)
-            rows = rows[chosen]
-        return rows, self._formatted(low, high), shifted_points(found, options.points, taken, rows, whole.max())
+    def kept_of(self, columns: Columns, part: Part) -> Columns:
+        """Masks are cropped as they come, so that memory follows the objects and not the pieces."""
+        if self.masks not in columns or None in columns:
+            return columns
+        coordinates = np.nan_to_num(columns[self._options.boxes].astype(float), posinf=0, neginf=0)  # Refused later.
+        crops = cropped(self.masks, columns[self.masks], self._upright(coordinates), part, self.axes)
+        return {**columns, self.masks: crops}
 
-    def _corners_of(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first, second = np.hsplit(coordinates, 2)
+    def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
+        boxes = self._upright(coordinates)
+        if self.check:
+            self._refuse_mistakes(found, coordinates, boxes)
+        points = keypoints.shifted_points(found, self._options.points, self._taken)
+        placed = Placed.of(found, boxes, coordinates if self._is_rotated else None, points, self.whole)
+        masks = None
+        if self.masks is not None and (self.masks in found.columns or self.masks != "masks"):
+            masks = Masks(placed.boxes, self.axes, self.masks, entry_of(found, "masks", self.masks)[placed.rows])
+        objects = self._objects(found, placed, masks or placed.outlines or Shapes(placed.boxes))
+        rotated, changed = placed.united(objects, found.columns, self.whole.max())
+        coordinates = self._formatted(objects.boxes) if rotated is None else rotated
+        if masks is not None:  # A crop spans its box as the caller gets it, which may be rounded to float32.
+            given = coordinates.astype(widened(found.columns[self._options.boxes].dtype, coordinates, self.whole.max()))
+            spans = Bounds(*(corner.clip(0, self.whole) for corner in self._upright(given.astype(float))))
+            changed[self.masks] = masks.united(objects.members, spans)
+        return placed.rows[objects.kept], coordinates, changed
+
+    def _refuse_mistakes(self, found: Found, coordinates: np.ndarray, boxes: Bounds) -> None:
+        mistakes.refuse_normalised_boxes(found, *boxes)
+        if self._is_rotated:  # Its corners may lie far outside a piece that cuts it.
+            mistakes.refuse_degrees(coordinates[:, 4])
+            boxes = Bounds(coordinates[:, :2], coordinates[:, :2])
+        mistakes.refuse_resized(found, *boxes, self.format)
+
+    def _objects(self, found: Found, placed: Placed, shapes: Shapes) -> Objects:
+        options, rows = self._options, placed.rows
+        if options.threshold is None or not len(rows):
+            return Objects(np.arange(len(rows)), placed.boxes, np.arange(len(rows)))
+        kinds, scores = kinds_of(found, options.labels, self._taken), scores_of(found, options.scores, self._taken)
+        for axis in self.wrapping:
+            _refuse_crossing(*placed.unclipped, kinds[rows], axis, self.axes.index(axis), self.whole)
+        texts = texts_of(found, options.labels, self._taken)
+        columns = (*found.windows, found.part_numbers, found.samples, kinds, texts, scores, *self._passes(found))
+        seen = Sightings(*placed.boxes, *(column[rows] for column in columns))
+        return objects_among(seen, shapes, self.whole, options.threshold)
+
+    def _passes(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
+        """The `passes` and the `coarseness` of Sightings."""
+        links, longest = [self.context.links(part.piece.index) for part in found.parts], dict[Any, int]()
+        for link, part in zip(links, found.parts, strict=True):
+            longest[link] = max(longest.get(link, 0), *(part.shape[at] for at in self.axes))
+        order = sorted(longest, key=longest.__getitem__)
+        return found.each(list(map(order.index, links))), found.each([longest[n] / longest[order[0]] for n in links])
+
+    def _upright(self, coordinates: np.ndarray) -> Bounds:
+        """The boxes of rows in this format. For a rotated box, that is the upright one around it."""
+        first, second = np.hsplit(coordinates[:, : 2 * len(self.axes)], 2)
         low = first - second / 2 if self.format == "cxcywh" else first
-        high = low + second if self.format.endswith("wh") else second
+        high = low + second if "wh" in self.format else second
         if len(rows := np.flatnonzero((high < low).any(1))):
             raise SlicingError(
                 f"the box {coordinates[rows[0]].tolist()} ends before it starts, if it has format={self.format!r}. "
                 f"Give the model's format, of {list(FORMATS)}."
             )
-        return low, high
+        return polygons.upright_around(polygons.corners_of(coordinates)) if self._is_rotated else Bounds(low, high)
 
-    def _formatted(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        first = (low + high) / 2 if self.format == "cxcywh" else low
-        return np.hstack([first, high - low if self.format.endswith("wh") else high])
-
-
-def _are_outside(
-    low: np.ndarray, high: np.ndarray, start: np.ndarray, stop: np.ndarray, is_in_padding: np.ndarray
-) -> np.ndarray:
-    """Which boxes lie beyond these bounds; or lie mostly in the padding, with less than a cell inside."""
-    is_sliver = np.minimum(high, stop) - np.maximum(low, start) < np.minimum(1, (high - low) / 2)
-    return np.any((low >= stop) | ((high <= start) & (low < start)) | (is_in_padding & is_sliver), 1)
+    def _formatted(self, boxes: Bounds) -> np.ndarray:
+        first = (boxes.low + boxes.high) / 2 if self.format == "cxcywh" else boxes.low
+        return np.hstack([first, boxes.high - boxes.low if self.format.endswith("wh") else boxes.high])
 
 
 def _refuse_crossing(

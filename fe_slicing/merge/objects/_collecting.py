@@ -33,11 +33,13 @@ class RecordMerger(Merger):
         axes: The input's axes, in the order of the coordinates.
         whole: The input's lengths on those axes.
         wrapping: Those of the axes that wrap around. `check_plan` sets it.
+        masks: The entry that may have a mask for each object, or None.
         sample_span: The field of a Piece, "window" or "core", that holds the samples whose records are kept.
     """
 
     sample_span = "window"
     wrapping: Sequence[int] = ()
+    masks: Any = None
 
     def __init__(self, context: MergeContext, format: str, argument: str, name: Any, corners: int, check: bool):
         self.context, self.format, self.check = context, format, check
@@ -46,6 +48,15 @@ class RecordMerger(Merger):
         self._template: Any = None  # A record whose form the result takes.
         self._parts: list[Part] = []
         self._columns: list[Columns] = []
+
+    @property
+    def width(self) -> int:
+        """How many coordinates a row has."""
+        return self._corners * len(self.axes)
+
+    def kept_of(self, columns: Columns, part: Part) -> Columns:
+        """What is kept of one record until the end."""
+        return columns
 
     @abstractmethod
     def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
@@ -63,6 +74,7 @@ class RecordMerger(Merger):
             columns = records.columns_of(record)
             if (count := self._count(columns)) and not is_empty(piece):
                 part = Part(piece, shape, sample, count)
+                columns = self.kept_of(columns, part)
                 if self.check and len(columns) > 1:
                     mistakes.refuse_masks(columns, part, self.axes, self.context.shape)
                 self._template = self._template if self._parts else record
@@ -134,7 +146,7 @@ class RecordMerger(Merger):
         counts = {name: len(column) for name, column in columns.items()}
         if not any(column.size for column in columns.values()):
             return 0
-        name, width = self.name_in(columns), self._corners * len(self.axes)
+        name, width = self.name_in(columns), self.width
         if len(set(counts.values())) > 1:
             raise SlicingError(f"the record's entries have the lengths {counts}. Each needs a row for each object.")
         shape = columns[name].shape
@@ -155,9 +167,11 @@ class RecordMerger(Merger):
 
     def result(self) -> Any:
         if self._parts:
-            samples, columns = self._merged_columns(Found(records.stacked(self._columns), self._parts, self.axes))
+            found = Found(records.stacked(self._columns), self._parts, self.axes, self.width)
+            samples, columns = self._merged_columns(found)
         else:
             samples, columns = np.zeros(0, int), {n: c[:0] for n, c in records.columns_of(self._template).items()}
+            columns |= {name: np.empty(0, object) for name in columns if name is not None and name == self.masks}
         count = self.context.shape[0] if self._cuts_samples else self._listed
         order = np.argsort(samples, kind="stable")
         made = [
@@ -167,11 +181,11 @@ class RecordMerger(Merger):
         return made[0] if count is None else records.like_samples(self._first, made)
 
     def _merged_columns(self, found: Found) -> tuple[np.ndarray, Columns]:
-        name, width = self.name_in(found.columns), self._corners * len(self.axes)
-        shape = found.columns[name].shape
+        name, width = self.name_in(found.columns), self.width
+        shape, corners = found.columns[name].shape, self._corners * len(self.axes)
         table = found.columns[name].reshape(shape[0], -1)
         found.refuse_nan(title(name), coordinates := table[:, :width].astype(float))
-        if self.check and not (is_real := ~mistakes.are_padding(found, coordinates)).all():
+        if self.check and not (is_real := ~mistakes.are_padding(found, coordinates[:, :corners])).all():
             found, table, coordinates = found.only(is_real), table[is_real], coordinates[is_real]
             if not found.parts:
                 return np.zeros(0, int), found.columns
@@ -184,7 +198,7 @@ class RecordMerger(Merger):
         return found.samples[rows], {n: changed[n] if n in changed else c[rows] for n, c in found.columns.items()}
 
     def _record(self, columns: Columns) -> Any:
-        record = records.like_record(self._template, columns)
+        record = records.like_record(self._template, columns, self.masks)
         if max(self.context.shape) > FLOAT32_REACH:
             for name, column in records.columns_of(record).items():
                 if column.dtype.kind in "if" and not np.allclose(column, columns[name], 0, 0.25, equal_nan=True):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fe_slicing.merge.objects._graphs import counted_out, meeting, pairs_to_compare
-from fe_slicing.merge.objects._ids import run_starts
 from fe_slicing.merge.objects._rule import Rule
+from fe_slicing.merge.objects._runs import run_starts
 from fe_slicing.merge.objects._trees import Forest, Pairs
 
 _FEW_BOXES = 256  # In one piece.
@@ -86,7 +86,7 @@ class Crowd:
         low = np.maximum(rule.low[boxes], np.maximum(seen.starts[boxes], seen.starts[theirs]))
         high = np.minimum(rule.high[boxes], np.minimum(seen.stops[boxes], seen.stops[theirs]))
         groups = (sides // 2 * (seen.kinds.max() + 1) + seen.kinds[boxes]) * 2 + sides % 2
-        is_near = (low <= high + rule.slack.max(0)).all(1)  # A fragment may match a box just outside the region.
+        is_near = (low <= high + rule.slack.max(0) + 2 * rule.blur.max()).all(1)  # A match may lie just outside.
         return _Views(boxes, other[sides], groups, np.hstack([low, high])).at(is_near)
 
     def _still_free(self, views: _Views) -> _Views:
@@ -109,7 +109,7 @@ class Crowd:
         A bundle is one view, or very many that are alike and so would all match equally well.
         """
         rule, marks = self._rule, self._marks(views)
-        keys = (*views.corners.T, rule.is_cut[views.boxes], marks, views.groups)
+        keys = (*views.corners.T, rule.is_cut[views.boxes], rule.seen.texts[views.boxes], marks, views.groups)
         order = np.lexsort(keys)
         twins = np.diff(run_starts(*(key[order] for key in keys)), append=len(order))
         runs, steps = counted_out(twins)
@@ -125,7 +125,7 @@ class Crowd:
             return Pairs(first[matches], second[matches], ious[matches], ranks[matches])
 
         sizes = np.diff(run_starts(groups), append=len(groups))
-        forest = Forest(corners, rule.slack[boxes], marks[order[starts]], sizes)
+        forest = Forest(corners, rule.slack[boxes], rule.blur[boxes], marks[order[starts]], sizes)
         return forest.best_pairs(np.arange(len(sizes)).reshape(-1, 2).T, rule.threshold, count, judged), bundles
 
     def _join_bundles(self, ones: list[int], others: list[int]) -> None:
@@ -150,7 +150,8 @@ class Crowd:
         def agree(x: int, y: int) -> bool:
             return (x, y) == (one, other) or bool(self._rule.matches(np.array([x]), np.array([y]))[0][0])
 
-        if not ours.keys().isdisjoint(theirs) or not self._rule.may_join([*ours.values()], [*theirs.values()], agree):
+        sets = [*ours.values()], [*theirs.values()]
+        if not ours.keys().isdisjoint(theirs) or not self._rule.may_join(*sets, (one, other), agree):
             return False
         larger, smaller = (ours, theirs) if len(ours) >= len(theirs) else (theirs, ours)
         larger.update(smaller)

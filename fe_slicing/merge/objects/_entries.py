@@ -1,20 +1,17 @@
-"""The entries of a record beside its coordinates: scores, classes and keypoints, under their usual names too."""
+"""The entries of a record beside its coordinates: scores, classes and text, under their usual names too."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from fe_slicing.errors import SlicingError
-from fe_slicing.merge.objects._found import Found, widened
-from fe_slicing.merge.objects._records import Columns, title
+from fe_slicing.merge.objects._found import Found
+from fe_slicing.merge.objects._records import title
 
 _SCORES = re.compile("score|conf|prob|logit", re.IGNORECASE)
 _CLASSES = re.compile("label|class|cls|categ|cat_?id", re.IGNORECASE)
-_KEYPOINTS = re.compile(
-    r"(?!n_|num_)(.*(key_?points?|landmarks?)|(.*_)?(kpts?|kps|joints))(_?(xy|[23]d))?|points", re.I
-)
 
 
 def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
@@ -48,6 +45,18 @@ def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
     return kinds
 
 
+def texts_of(found: Found, labels: Any, taken: Collection[Any]) -> np.ndarray:
+    """A number for each object's entries that are text. They count only while `labels` is left at its default."""
+    texts = np.zeros(len(found.lengths), np.int64)
+    for name, column in found.columns.items() if labels == "labels" else ():
+        if name not in taken and _is_single(column, "OSU") and isinstance(column.flat[0], str | bytes):
+            distinct, numbers = np.unique(
+                column.ravel() if column.dtype != object else list(map(repr, column.flat)), return_inverse=True
+            )
+            texts = np.unique(texts * len(distinct) + numbers, return_inverse=True)[1]
+    return texts
+
+
 def _usual_classes(found: Found, taken: Collection[Any]) -> list[np.ndarray]:
     """The class columns of a record without "labels". Several may do, such as "class_id" and "class_name"."""
     columns, names = found.columns, _matching(found, _CLASSES, taken)
@@ -79,50 +88,16 @@ def _named(found: Found, argument: str, name: Any, position: int) -> np.ndarray 
     """
     columns = found.columns
     if None in columns and name == argument:
-        return next(iter(columns[None].T[2 * len(found.axes) + position :]), None)
+        return next(iter(columns[None].T[found.width + position :]), None)
     if name is None or (name == argument and name not in columns):
         return None
-    if (column := _entry(found, argument, name)).size != len(column):
+    if (column := entry_of(found, argument, name)).size != len(column):
         raise SlicingError(f"{title(name)} has rows of shape {column.shape[1:]}. Give each object one value.")
     return column.ravel()
 
 
-def _entry(found: Found, argument: str, name: Any) -> np.ndarray:
+def entry_of(found: Found, argument: str, name: Any) -> np.ndarray:
     if name not in found.columns:
         has = "is a bare array" if None in found.columns else f"has only {list(found.columns)}"
         raise SlicingError(f"`{argument}` names the entry {name!r}, but the record {has}. Correct one or the other.")
     return found.columns[name]
-
-
-def shifted_points(
-    found: Found, named: Sequence[Any], taken: Collection[Any], rows: np.ndarray, longest: int
-) -> Columns:
-    """The chosen `rows` of the `named` entries and of any keypoints, in the whole input's coordinates."""
-    usual = (
-        name
-        for name, column in found.columns.items()
-        if isinstance(name, str) and _KEYPOINTS.fullmatch(name) and name not in taken and column.ndim > 1
-    )
-    return {name: _shifted(found, name, rows, longest) for name in dict.fromkeys([*named, *usual])}
-
-
-def _shifted(found: Found, name: Any, rows: np.ndarray, longest: int) -> np.ndarray:
-    """A point may have one more column, such as its visibility."""
-    given, rank = _entry(found, "points", name), len(found.axes)
-    if found.is_flipped.any():
-        raise SlicingError(
-            f"the points in {name!r} cannot be flipped back: there is no telling whether they count cells or their "
-            "edges, nor which of them would change sides. Leave out the flips, or merge them in the model."
-        )
-    width = given.shape[-1] if given.ndim > 1 else 1
-    is_flat = given.ndim == 2 and width % rank == 0 and width % (rank + 1) != 0
-    if given.dtype.kind in "OSU" or not (is_flat or width in (rank, rank + 1)):
-        raise SlicingError(
-            f"{title(name)} counts as points that move with their object, but has dtype {given.dtype} and rows of "
-            f"shape {given.shape[1:]}. Give it numbers, in the shape (objects, points, {rank}). If they are no "
-            "places in the piece, give the entry another name, and leave it out of `points`."
-        )
-    width = rank if is_flat else width
-    points = given[rows].astype(float).reshape(len(rows), given[0].size // width, width)
-    points[..., :rank] += found.origins[rows, None]
-    return points.astype(widened(given.dtype, points, longest)).reshape(len(rows), *given.shape[1:])

@@ -6,7 +6,7 @@ import numpy as np
 
 from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge.objects._graphs import meeting
-from fe_slicing.merge.objects._ids import compacted, counted_pairs
+from fe_slicing.merge.objects._runs import compacted, counted_pairs
 from fe_slicing.merge.objects._seams import is_empty
 
 SAME_POINT = 4  # In cells, on each axis: two views' points that are nearer than this may be one.

@@ -25,11 +25,15 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Found:
-    """Every object of every piece. Arrays have a row for each object, and a column for each of `axes`."""
+    """Every object of every piece. Arrays have a row for each object, and a column for each of `axes`.
+
+    `width` is the number of coordinates with which a row begins.
+    """
 
     columns: Columns
     parts: Sequence[Part]
     axes: Sequence[int]
+    width: int
 
     def each(self, values: Sequence[Any]) -> np.ndarray:
         """Repeat each part's value for each of its objects."""
@@ -38,7 +42,7 @@ class Found:
     def only(self, is_kept: np.ndarray) -> "Found":
         counts = np.bincount(self.part_numbers[is_kept], minlength=len(self.parts)).tolist()
         parts = [part._replace(objects=count) for part, count in zip(self.parts, counts, strict=True) if count]
-        return Found({name: column[is_kept] for name, column in self.columns.items()}, parts, self.axes)
+        return Found({name: column[is_kept] for name, column in self.columns.items()}, parts, self.axes, self.width)
 
     @property
     def part_numbers(self) -> np.ndarray:

@@ -72,22 +72,31 @@ def connected(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return roots
 
 
+def repeated(roots: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """At least one thing of each set in which two things have the same value."""
+    order = np.lexsort((values, roots))
+    return order[1:][(np.diff(roots[order]) == 0) & (np.diff(values[order]) == 0)]
+
+
 def rejoined(
     roots: np.ndarray,
     doubtful: np.ndarray,
     first: np.ndarray,
     second: np.ndarray,
     strengths: np.ndarray,
-    may_join: Callable[[list[int], list[int]], bool],
+    may_join: Callable[[list[int], list[int], tuple[int, int]], bool],
 ) -> np.ndarray:
-    """`roots`, with the sets of the `doubtful` things joined afresh: best matches first, where `may_join` allows."""
+    """`roots`, with the sets of the `doubtful` things joined afresh: best matches first, where `may_join` allows.
+
+    `may_join` gets the two sets, and the match between them.
+    """
     is_redone = np.isin(roots, roots[doubtful])
     redone, pairs = np.flatnonzero(is_redone), np.flatnonzero(is_redone[first])
     pairs = pairs[np.lexsort((second[pairs], first[pairs], -strengths[pairs], roots[first[pairs]]))]
     sets = {thing: [thing] for thing in redone.tolist()}
     for a, b in zip(first[pairs].tolist(), second[pairs].tolist(), strict=True):
         larger, smaller = sets[a], sets[b]
-        if larger is not smaller and may_join(larger, smaller):
+        if larger is not smaller and may_join(larger, smaller, (a, b)):
             larger, smaller = (larger, smaller) if len(larger) >= len(smaller) else (smaller, larger)
             larger += smaller
             for thing in smaller:

@@ -1,4 +1,4 @@
-"""Arrays of instance ids, and the tables that say which of them are one object.
+"""The tables that say which instance ids are one object.
 
 Each block has a table, with a row for each id of each piece. These columns describe the rows:
 
@@ -7,84 +7,25 @@ Each block has a table, with a row for each id of each piece. These columns desc
 
 The other entries have lengths of their own:
 
-- "matches" and "contacts" hold pairs of rows, and "strengths" has the IoU of each match.
+- "matches" and "contacts" hold pairs of rows, and "strengths" says how sure each match is.
 - "ran" has the index of each piece, and a digest of what it found.
 - "exits" and "ends" join ids across the ends of an axis that wraps, which may lie in different blocks. Both pair a row
   with a flat index into the whole result. "exits" has the cells just beyond an end that a piece, going by its wrapped
   padding, counts to one of its ids. "ends" has the first and last cells of the axis, with the ids of their owners.
+
+The tables of a stack of planes have further entries, which `_planes.py` describes.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fe_slicing.errors import SlicingError
 from fe_slicing.merge.objects._graphs import connected, rejoined
+from fe_slicing.merge.objects._planes import FIRST, LAST, STACKED, matches_in_stack
+from fe_slicing.merge.objects._runs import run_starts, strength
 
 NOWHERE = np.iinfo(np.int64).max
 Table = Mapping[str, np.ndarray]
-_STRIP = 1 << 18
-
-
-def run_starts(*rows: np.ndarray) -> np.ndarray:
-    """The starts of the runs in which all these flat arrays are constant. Ids have long runs, so this saves work."""
-    changes = np.empty(len(rows[0]), bool)
-    changes[:1] = True
-    np.not_equal(rows[0][1:], rows[0][:-1], out=changes[1:])
-    for row in rows[1:]:
-        changes[1:] |= row[1:] != row[:-1]
-    return np.flatnonzero(changes)
-
-
-def compacted(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ids as 1 to n in row-major order of their first cells, and the flat indices of those cells."""
-    starts = run_starts(flat := ids.ravel())
-    values, firsts, inverse = np.unique(flat[starts], return_index=True, return_inverse=True)
-    is_id = values >= 0
-    if ids.dtype.kind in "fV":
-        is_id &= values == np.floor(values.astype(float))
-    if not is_id.all():
-        raise SlicingError(
-            f"the model returned the value {values[~is_id][0]}, which is no id. Return whole numbers, with 0 for the "
-            "background."
-        )
-    order = np.flatnonzero(values)[np.argsort(firsts[values != 0])]
-    numbers = np.zeros(len(values), np.min_scalar_type(len(order)))
-    numbers[order] = np.arange(1, len(order) + 1)
-    return np.repeat(numbers[inverse], np.diff(starts, append=len(flat))).reshape(ids.shape), starts[firsts[order]]
-
-
-def renamed(ids: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Apply to `ids` the renumbering that turned `before` into `after`. An id that `before` lacks becomes 0."""
-    starts = run_starts(before := before.ravel())
-    values, firsts = np.unique(before[starts], return_index=True)
-    places = np.searchsorted(values, ids).clip(max=len(values) - 1)
-    return np.where(values[places] == ids, after.ravel()[starts[firsts]][places], 0)
-
-
-def counted_pairs(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each pair of ids that some cell has in two arrays of one shape, 0 included, and how many cells have it."""
-    starts = run_starts(one := one.ravel(), other := other.ravel())
-    codes, inverse = np.unique(one[starts].astype(np.int64) << 32 | other[starts], return_inverse=True)
-    return codes >> 32, codes & 0xFFFFFFFF, np.bincount(inverse, np.diff(starts, append=len(one)))
-
-
-def contacts(ids: np.ndarray) -> np.ndarray:
-    """The pairs of different ids whose cells share a face."""
-    codes = [np.zeros(0, np.int64)]
-    for axis in range(ids.ndim):
-        one, other = (ids[(slice(None),) * axis + (part,)] for part in (slice(1, None), slice(-1)))
-        touch = (one != other) & (np.minimum(one, other) > 0)
-        if touch.any():
-            codes.append(one[touch].astype(np.int64) << 32 | other[touch])
-    pairs = np.unique(np.concatenate(codes))
-    return np.stack([pairs >> 32, pairs & 0xFFFFFFFF], 1)
-
-
-def strips(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Flat views of a contiguous array, each with the index of its first cell."""
-    return ((start, array.reshape(-1)[start : start + _STRIP]) for start in range(0, math.prod(array.shape), _STRIP))
 
 
 def ids_at_ends(
@@ -110,7 +51,7 @@ def ids_at_ends(
 
 
 def _matches_across(exits: np.ndarray, ends: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of ids that share `threshold` of the smaller's cells there, and the IoU of each pair.
+    """The pairs of ids that share `threshold` of the smaller's cells there, and each pair's strength.
 
     `exits` and `ends` have an id and a cell in each row.
     """
@@ -120,7 +61,7 @@ def _matches_across(exits: np.ndarray, ends: np.ndarray, threshold: float) -> tu
     pairs, shared = np.unique([exits[is_shared, 0], owners], axis=1, return_counts=True)
     sizes = np.bincount(exits[:, 0])[pairs[0]], np.bincount(ends[:, 0])[pairs[1]]
     is_match = shared / np.minimum(*sizes) >= threshold
-    return pairs[:, is_match], (shared / (sizes[0] + sizes[1] - shared))[is_match]
+    return pairs[:, is_match], strength(shared, *sizes)[is_match]
 
 
 def pruned(table: Table) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -158,7 +99,10 @@ def final_ids(tables: Sequence[Table], threshold: float) -> tuple[list[np.ndarra
     if len(exits := with_cells("exits")):
         across, their_strengths = _matches_across(exits, with_cells("ends"), threshold)
         matches, strengths = np.hstack([matches, across]), np.append(strengths, their_strengths)
-    roots = _joined(count, matches, strengths, pairs("contacts"))[nodes]
+    roots = _joined(count, matches, strengths, touching := pairs("contacts"))
+    if STACKED in tables[0]:
+        roots = _joined(count, *_through_stack(shifted, roots[nodes], count, threshold), roots[touching])[roots]
+    roots = roots[nodes]
     firsts, samples = np.full(count, NOWHERE), np.zeros(count, column("samples").dtype)
     np.minimum.at(firsts, roots, column("firsts"))
     samples[roots] = column("samples")
@@ -168,6 +112,20 @@ def final_ids(tables: Sequence[Table], threshold: float) -> tuple[list[np.ndarra
     ids[order] = np.arange(1, len(order) + 1) - np.searchsorted(samples, samples)
     ran = np.unique(column("ran"), axis=0)[:, 0]
     return [np.append(0, ids[part]) for part in np.split(roots, offsets[1:-1])], len(ran) == len(np.unique(ran))
+
+
+def _through_stack(
+    tables: Sequence[tuple[Table, int]], objects: np.ndarray, count: int, threshold: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The matches between planes. Each table comes with its first row in `objects`, which are those within planes."""
+
+    def entry(name: str, rows: int) -> np.ndarray:
+        return np.concatenate(
+            [np.hstack([objects[own[name][:, :rows] + at], own[name][:, rows:]]) for own, at in tables]
+        )
+
+    areas = sum(np.bincount(objects[at : at + len(own["areas"])], own["areas"], count) for own, at in tables)
+    return matches_in_stack(np.asarray(areas), entry(STACKED, 2), entry(FIRST, 1), entry(LAST, 1), threshold)
 
 
 def _numbered(pieces: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -189,15 +147,8 @@ def _joined(count: int, matches: np.ndarray, strengths: np.ndarray, touching: np
         rivals.setdefault(one, []).append(other)
         rivals.setdefault(other, []).append(one)
 
-    def may_join(ones: list[int], others: list[int]) -> bool:
+    def may_join(ones: list[int], others: list[int], match: tuple[int, int]) -> bool:
         smaller, larger = sorted((ones, others), key=len)
         return not any(rival in larger for one in smaller for rival in rivals.get(one, ()))
 
     return rejoined(roots, fused[0], matches[0], matches[1], strengths, may_join)
-
-
-def differing_objects(one: np.ndarray, other: np.ndarray) -> int:
-    """How many objects have no twin with the same cells in the other array, counted in the array that has more."""
-    a, b, _ = counted_pairs(compacted(one)[0], compacted(other)[0])
-    twins = (a > 0) & (b > 0) & (np.bincount(a)[a] == 1) & (np.bincount(b)[b] == 1)
-    return int(max(a.max(initial=0), b.max(initial=0)) - twins.sum())

@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,50 +14,20 @@ from fe_slicing.geometry._piece import Piece
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge.objects._flips import agreed_ids, flipped_in
 from fe_slicing.merge.objects._graphs import meeting
-from fe_slicing.merge.objects._ids import (
-    NOWHERE,
-    compacted,
-    contacts,
-    counted_pairs,
-    final_ids,
-    ids_at_ends,
-    pruned,
-    renamed,
-    run_starts,
-    strips,
-)
+from fe_slicing.merge.objects._ids import NOWHERE, final_ids, ids_at_ends, pruned
 from fe_slicing.merge.objects._layout import fits, layout_of
 from fe_slicing.merge.objects._masks import refuse_mask, sign_of
-from fe_slicing.merge.objects._seams import axis_without_overlap, is_empty, windows_of, wrapping_axes
+from fe_slicing.merge.objects._pairing import Box, Seen, common, counted_from, matches
+from fe_slicing.merge.objects._planes import counts_of
+from fe_slicing.merge.objects._runs import compacted, contacts, renamed, run_starts, strips
+from fe_slicing.merge.objects._seams import axis_without_overlap, is_empty, refuse_chain, windows_of, wrapping_axes
 
-Box = tuple[slice, ...]
 _EMPTY: dict[str, np.ndarray] = {
     **dict.fromkeys(("pieces", "cells", "samples"), np.zeros(0, np.int64)),
     **dict.fromkeys(("ran", "matches", "contacts", "exits"), np.zeros((0, 2), np.int64)),
     "strengths": np.zeros(0, np.float32),
     "signs": np.zeros(0, np.uint8),
 }
-
-
-class _Seen(NamedTuple):
-    """One piece's ids in one sample, as 1 to n. The table's rows for them begin at `first_row`."""
-
-    ids: np.ndarray
-    window: Box
-    core: Box
-    first_row: int
-
-    def within(self, box: Box) -> np.ndarray:
-        return self.ids[_from(box, [part.start for part in self.window])]
-
-
-def _from(box: Box, corner: Sequence[int]) -> Box:
-    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, corner, strict=True))
-
-
-def _common(one: Box, other: Box) -> Box | None:
-    box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
-    return box if all(part.start < part.stop for part in box) else None
 
 
 class InstanceMerger(Merger):
@@ -88,7 +58,7 @@ class InstanceMerger(Merger):
         self._views: list[tuple[Piece, np.ndarray]] = []  # One piece's ids, and those of its flips.
         self.context, self._threshold, self._batch_axes, self._check = context, threshold, batch_axes, check
         self._columns = {name: [column] for name, column in _EMPTY.items()}
-        self._held: dict[int, dict[int, _Seen]] = {}  # By index and sample.
+        self._held: dict[int, dict[int, Seen]] = {}  # By index and sample.
         self._table: dict[str, np.ndarray] = {}
         self._rows, self._like = 0, None
 
@@ -100,6 +70,7 @@ class InstanceMerger(Merger):
                 f"expected an array of ids, but got {came}. Return just the ids, such as scipy.ndimage.label(mask)[0]; "
                 "for a dict, name their key in `unslice`."
             )
+        refuse_chain(context, "ids")
         axes = context.piece(index).axes
         if self._resized is not None and not fits(ids.shape, context.piece_shape(index), axes):
             context = self.context = self._resized
@@ -109,7 +80,8 @@ class InstanceMerger(Merger):
         self.out_axes, self._like = layout.cut, value
         windows = windows_of(context)
         spatial = [axis for axis, at in layout.cut.items() if at not in layout.batch]
-        if (axis := axis_without_overlap(context, windows, set(spatial) - set(self._cropped))) is not None:
+        self._stack = self._stack_axis(windows, spatial)
+        if (axis := axis_without_overlap(context, windows, {*spatial} - {*self._cropped, self._stack})) is not None:
             raise SlicingError(
                 f"the pieces do not overlap on axis {axis}, so their ids cannot be matched. Give the slicer an overlap "
                 "or a halo there; or, if that axis holds independent samples, name it in batch_axes."
@@ -122,6 +94,17 @@ class InstanceMerger(Merger):
         self._block = self._box(context.block)
         dtype = ids.dtype if ids.dtype.kind in "iu" and ids.dtype.itemsize >= 4 else np.dtype(np.int32)
         self._ids = np.zeros([part.stop - part.start for part in self._block], dtype)
+
+    def _stack_axis(self, windows: np.ndarray, spatial: Sequence[int]) -> int | None:
+        """The input's axis along which the model gets one plane at a time, if there is just one."""
+        is_thin = (windows[1] - windows[0] <= 1).all(0)
+        axes = [at for at in spatial if is_thin[at] and self.context.shape[at] > 1 and at not in self._cropped]
+        if axes == [0] and self._batch_axes is None:
+            raise SlicingError(
+                "the pieces do not overlap on axis 0, which may be a batch or a stack of planes. Pass batch_axes=0 to "
+                "number each sample apart, or batch_axes=() to join the ids of neighbouring planes."
+            )
+        return axes[0] if len(axes) == 1 else None
 
     def _find_neighbours(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self._earlier: dict[int, list[int]] = defaultdict(list)
@@ -170,7 +153,9 @@ class InstanceMerger(Merger):
         index, digest = piece.index, 0
         held = self._held[index] = {}
         for sample, ids, window, corner in () if is_empty(piece) else self._by_sample(piece, values):
-            if seen := self._record_ids(index, sample, ids[_from(window, corner)], window, self._box(piece.core)):
+            if seen := self._record_ids(
+                index, sample, ids[counted_from(window, corner)], window, self._box(piece.core)
+            ):
                 held[sample], digest = seen, zlib.crc32(self._columns["cells"][-1].astype("<i8").tobytes(), digest)
                 for earlier in self._earlier[index]:
                     if other := self._held.get(earlier, {}).get(sample):
@@ -203,22 +188,22 @@ class InstanceMerger(Merger):
             )
         return ids.reshape(expected)
 
-    def _note_exits(self, index: int, seen: _Seen, ids: np.ndarray, corner: Sequence[int]) -> None:
+    def _note_exits(self, index: int, seen: Seen, ids: np.ndarray, corner: Sequence[int]) -> None:
         """Note where the objects of `seen` go on into wrapped padding. `ids` are the model's, and begin at `corner`."""
         wraps = {self._layout.cut[axis]: own for axis, own in self.context.wrapped(index, self._wrapping).items()}
         held = [wraps.get(at, range(part.start, part.stop)) for at, part in enumerate(seen.window)]
-        padded = ids[_from(tuple(slice(own.start, own.stop) for own in held), corner)]
+        padded = ids[counted_from(tuple(slice(own.start, own.stop) for own in held), corner)]
         values, cells = ids_at_ends(padded, held, self._layout.shape, wraps, beyond=1)
         if len(values):
-            numbers = renamed(values, ids[_from(seen.window, corner)], seen.ids).astype(np.int64)
+            numbers = renamed(values, ids[counted_from(seen.window, corner)], seen.ids).astype(np.int64)
             self._columns["exits"].append(np.stack([numbers + seen.first_row - 1, cells], 1)[numbers > 0])
 
-    def _record_ids(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> _Seen | None:
+    def _record_ids(self, index: int, sample: int, ids: np.ndarray, window: Box, core: Box) -> Seen | None:
         """Give one sample's ids their rows in the table, and write the core. None if there is only background."""
         compact, firsts = compacted(ids)
         if not (count := len(firsts)):
             return None
-        seen, columns = _Seen(compact, window, core, self._rows), self._columns
+        seen, columns = Seen(compact, window, core, self._rows, np.zeros(count + 1, bool)), self._columns
         self._rows += count
         columns["signs"].append(np.full(count, sign_of(ids, count), np.uint8))
         columns["pieces"].append(np.full(count, index))
@@ -226,9 +211,11 @@ class InstanceMerger(Merger):
         columns["samples"].append(np.full(count, sample))
         if self._rows > np.iinfo(self._ids.dtype).max:
             self._ids = self._ids.astype(np.int64)
-        if (owned := _common(core, window)) and (written := _common(owned, self._block)):
+        if (owned := common(core, window)) and (written := common(owned, self._block)):
             numbers = np.append(0, np.arange(seen.first_row, self._rows) + 1).astype(self._ids.dtype)
-            self._ids[_from(written, [part.start for part in self._block])] = numbers.take(seen.within(written))
+            self._ids[counted_from(written, [part.start for part in self._block])] = numbers.take(seen.within(written))
+        if owned and self._threshold:
+            seen.in_core[(flat := seen.within(owned).ravel())[run_starts(flat)]] = True
         if owned and self._threshold and count > 1 and self._is_ours(owned):
             to_next_core = tuple(slice(part.start, part.stop + 1) for part in owned)
             columns["contacts"].append(contacts(seen.within(to_next_core)) + seen.first_row - 1)
@@ -243,21 +230,19 @@ class InstanceMerger(Merger):
         inner = np.unravel_index(cells, [part.stop - part.start for part in box])
         return np.ravel_multi_index([at + part.start for at, part in zip(inner, box, strict=True)], self._layout.shape)
 
-    def _match(self, one: _Seen, other: _Seen) -> None:
+    def _match(self, one: Seen, other: Seen) -> None:
         # Cropped results only touch. So move the earlier one by a cell, to compare the cells on both sides of the seam.
         for at in (self._layout.cut[axis] for axis in self._cropped):
             if (part := one.window[at]).stop == other.window[at].start:
                 moved = slice(part.start + 1, part.stop + 1)
                 one = one._replace(window=(*one.window[:at], moved, *one.window[at + 1 :]))
                 break
-        if (both := _common(one.window, other.window)) is None or not self._is_ours(both):
+        if (both := common(one.window, other.window)) is None or not self._is_ours(both):
             return
-        a, b, shared = counted_pairs(one.within(both), other.within(both))
-        a_size, b_size = np.bincount(a, shared)[a], np.bincount(b, shared)[b]
-        matches = (a > 0) & (b > 0) & (shared / np.minimum(a_size, b_size) >= self._threshold)
-        if matches.any():
-            self._columns["matches"].append(np.stack([a + one.first_row, b + other.first_row], 1)[matches] - 1)
-            self._columns["strengths"].append((shared / (a_size + b_size - shared))[matches].astype(np.float32))
+        rows, strengths = matches(one, other, both, self._threshold)
+        if len(rows):
+            self._columns["matches"].append(rows)
+            self._columns["strengths"].append(strengths)
 
     def table(self) -> dict[str, np.ndarray]:
         return self._table
@@ -287,9 +272,15 @@ class InstanceMerger(Merger):
         shape, held = self._layout.shape, [range(part.start, part.stop) for part in self._block]
         ids, cells = ids_at_ends(self._ids, held, shape, [self._layout.cut[axis] for axis in self._wrapping], beyond=0)
         self._table, lookup = pruned(table | {"ends": np.stack([ids.astype(np.int64) - 1, cells], 1)})
-        if self._ids.shape == shape:  # There is no other block.
-            lookup = self.renumber([self._table])[0][lookup]
+        if self._stack is not None:
+            self._look_up(lookup)
+            self._table |= counts_of(self._ids, self._block, shape, self._layout.cut[self._stack])
+            lookup = np.arange(len(self._table["pieces"]) + 1)
+        is_whole = self._ids.shape == shape  # There is no other block.
+        self._look_up(self.renumber([self._table])[0][lookup] if is_whole else lookup)
+        return to_tensor(self._ids, self._like)
+
+    def _look_up(self, lookup: np.ndarray) -> None:
         lookup = lookup.astype(self._ids.dtype)
         for _, strip in strips(self._ids):
             strip[:] = lookup.take(strip)
-        return to_tensor(self._ids, self._like)

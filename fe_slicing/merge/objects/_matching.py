@@ -1,41 +1,66 @@
 """Which boxes of different pieces are one object."""
 
+from dataclasses import dataclass
+from functools import cached_property, partial
+
 import numpy as np
 
 from fe_slicing.merge.objects._crowds import Crowd, is_crowded
-from fe_slicing.merge.objects._graphs import connected, meeting, rejoined
+from fe_slicing.merge.objects._graphs import connected, meeting, rejoined, repeated
+from fe_slicing.merge.objects._passes import across_passes
 from fe_slicing.merge.objects._rule import Rule, Sightings
+from fe_slicing.merge.objects._shapes import Bounds, Shapes
 
-_A_LITTLE = 1 / 32  # Of a window.
+
+@dataclass(frozen=True)
+class Objects:
+    """The result of matching.
+
+    Attributes:
+        kept: For each object, the box whose row it keeps.
+        boxes: For each object, its upright box.
+        owners: For each box, the object that it is a part of; or -1 if a better box stands for that object.
+    """
+
+    kept: np.ndarray
+    boxes: Bounds
+    owners: np.ndarray
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """For each object, the boxes that are united in it. The kept one is first."""
+        found = [[box] for box in self.kept.tolist()]
+        for box, owner in enumerate(self.owners.tolist()):
+            if owner >= 0 and box != found[owner][0]:
+                found[owner].append(box)
+        return found
 
 
-def objects_among(seen: Sightings, shape: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each object, by falling score: the box whose row it keeps, and its corners."""
-    lengths = seen.stops - seen.starts
-    margins = np.minimum(lengths / 16, np.maximum(2, lengths / 100))  # How far off a detector's sides may be.
-    at_start, at_stop = _at_edges(seen, shape, margins)
-    near_start, near_stop = _at_edges(seen, shape, np.maximum(margins, lengths * _A_LITTLE))
-    is_cut = (at_start | at_stop).any(1)
-    rule = Rule(seen, margins, is_cut, ~(near_start | near_stop).any(1), threshold)
-    roots = Crowd(rule).roots() if is_crowded(rule) else _joined(rule)
-    low, high = seen.low.copy(), seen.high.copy()
-    np.minimum.at(low, roots, seen.low)
-    np.maximum.at(high, roots, seen.high)
-    low, high = low[roots], high[roots]
+def objects_among(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold: float) -> Objects:
+    """The objects, by falling score. `whole` has the input's lengths."""
+    count = int(seen.passes.max()) + 1
+    rule = Rule(seen._replace(kinds=seen.kinds * count + seen.passes), shapes, whole, threshold)
+    roots = Crowd(rule).roots() if shapes.are_boxes and is_crowded(rule) else _joined(rule)
+    roots = across_passes(rule, roots, seen.kinds) if count > 1 else roots
+    extents = seen.boxes.around_sets(roots)
     # A real detector's box for part of an object may stop a little short of the edge, and its matches then show that
-    # there is more. One that stops well short is believed, since a fragment's box may also be far too long.
-    is_cut |= ((near_start & (low < seen.starts - margins)) | (near_stop & (high > seen.stops + margins))).any(1)
-    order = np.lexsort((-(seen.high - seen.low).prod(1) * is_cut, -seen.scores, is_cut, roots))
-    chosen = np.sort(order[np.diff(roots[order], prepend=-1) != 0])
-    chosen = chosen[np.argsort(-seen.scores[chosen], kind="stable")]
-    unites = is_cut[chosen, None]
-    return chosen, np.where(unites, low[chosen], seen.low[chosen]), np.where(unites, high[chosen], seen.high[chosen])
-
-
-def _at_edges(seen: Sightings, shape: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """On each axis, whether a box is within reach of its window's start, and of its stop, where the input goes on."""
-    at_start = (seen.low <= seen.starts + reach) & (seen.starts > 0)
-    return at_start, (seen.high >= seen.stops - reach) & (seen.stops < shape)
+    # there is more. One that stops well short is believed, since a fragment's box may also be far too long. That cannot
+    # happen to a mask, which ends with its piece.
+    goes_before = (rule.near_start | shapes.have_parts) & (extents.low < seen.starts - rule.margins)
+    goes_past = (rule.near_stop | shapes.have_parts) & (extents.high > seen.stops + rule.margins)
+    is_cut = rule.is_cut | (goes_before | goes_past).any(1)
+    # Of the whole boxes, one from a smaller piece is the more precise.
+    order = np.lexsort((-seen.boxes.volumes() * is_cut, -seen.scores, seen.passes * ~is_cut, is_cut, roots))
+    kept = np.sort(order[np.diff(roots[order], prepend=-1) != 0])
+    kept = kept[np.argsort(-seen.scores[kept], kind="stable")]
+    owners, unites = np.full(len(roots), -1), is_cut[kept]
+    owners[roots[kept[unites]]] = np.flatnonzero(unites)
+    owners = owners[roots]
+    owners[kept] = np.arange(len(kept))
+    corners = (
+        np.where(unites[:, None], own[kept], alone[kept]) for own, alone in zip(extents, seen.boxes, strict=True)
+    )
+    return Objects(kept, Bounds(*corners), owners)
 
 
 def _joined(rule: Rule) -> np.ndarray:
@@ -43,8 +68,8 @@ def _joined(rule: Rule) -> np.ndarray:
     seen, is_cut, is_clear = rule.seen, rule.is_cut, rule.is_clear
     a, b = meeting(rule.wide_low, rule.wide_high, seen.kinds)
     a, b = a[differ := seen.pieces[a] != seen.pieces[b]], b[differ]
-    matches, ious = rule.matches(a, b)
-    a, b, strengths = a[matches], b[matches], ious[matches]
+    matches, strengths = rule.matches(a, b)
+    a, b, strengths = a[matches], b[matches], strengths[matches]
     roots = connected(len(is_cut), a, b)
     doubtful = _in_conflict(roots, seen.pieces, is_cut, a[is_whole := ~is_cut[a] & ~is_cut[b]])
     # A fragment that is far too long can lead from one object to the next, which would then be lost.
@@ -58,7 +83,7 @@ def _joined(rule: Rule) -> np.ndarray:
     def agree(x: int, y: int) -> bool:
         return (x, y) in agreeing or (y, x) in agreeing
 
-    return rejoined(roots, doubtful, a, b, strengths, lambda ones, others: rule.may_join(ones, others, agree))
+    return rejoined(roots, doubtful, a, b, strengths, partial(rule.may_join, agree=agree))
 
 
 def _in_conflict(roots: np.ndarray, pieces: np.ndarray, is_cut: np.ndarray, agreeing: np.ndarray) -> np.ndarray:
@@ -66,7 +91,5 @@ def _in_conflict(roots: np.ndarray, pieces: np.ndarray, is_cut: np.ndarray, agre
 
     `agreeing` has one box of each pair of whole ones that do.
     """
-    order = np.lexsort((pieces, roots))
-    twice = order[1:][(np.diff(roots[order]) == 0) & (np.diff(pieces[order]) == 0)]
     wholes, pairs = (np.bincount(own, minlength=len(roots)) for own in (roots[~is_cut], roots[agreeing]))
-    return np.concatenate([twice, np.flatnonzero(wholes * (wholes - 1) // 2 != pairs)])
+    return np.concatenate([repeated(roots, pieces), np.flatnonzero(wholes * (wholes - 1) // 2 != pairs)])

@@ -83,6 +83,14 @@ def refuse_resized(found: Found, low: np.ndarray, high: np.ndarray, format: str)
         )
 
 
+def refuse_degrees(angles: np.ndarray) -> None:
+    if abs(largest := angles[np.abs(angles).argmax()]) > 2 * np.pi + 0.01:
+        raise SlicingError(
+            f"a box has the angle {largest:.4g}, which is more than a full turn in radians, so the angles look like "
+            f"degrees. Convert them in the model, with np.radians. {_IF_MEANT}"
+        )
+
+
 def refuse_uncut_axes(table: np.ndarray, cut: Sequence[int], whole: Sequence[int], corners: int) -> None:
     """A bare array's further columns may be coordinates too, as from np.argwhere on a volume with two cut axes."""
     further = table[:, corners * len(cut) :]
@@ -120,8 +128,8 @@ def refuse_masks(columns: Columns, part: Part, cut: Sequence[int], whole: Sequen
         # On one axis, or in a tiny piece, other entries have such a shape by chance.
         if re.search("mask|seg", str(name), re.IGNORECASE) or (len(lengths) > 1 and min(lengths) > 4):
             raise SlicingError(
-                f"{title(name)} has a piece-sized mask for each object, and masks are neither moved nor joined. "
-                f"Leave it out of the record; or paint the masks into ids, and use InstanceUnslicer. {_IF_MEANT}"
+                f"{title(name)} has a piece-sized mask for each object, which would be neither moved nor joined. "
+                f"Use BoxUnslicer(masks={name!r}), or leave the entry out of the record. {_IF_MEANT}"
             )
 
 

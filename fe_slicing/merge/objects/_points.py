@@ -9,13 +9,16 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.objects import _mistakes as mistakes
 from fe_slicing.merge.objects._collecting import RecordMerger
-from fe_slicing.merge.objects._entries import shifted_points
 from fe_slicing.merge.objects._flips import SAME_POINT, agreed_points, flipped_in
 from fe_slicing.merge.objects._found import Found
+from fe_slicing.merge.objects._graphs import connected, meeting, rejoined, repeated
+from fe_slicing.merge.objects._keypoints import as_given, shifted_points
 from fe_slicing.merge.objects._records import Columns
-from fe_slicing.merge.objects._seams import axis_with_bare_cores, wrapping_axes
+from fe_slicing.merge.objects._seams import axis_with_bare_cores, refuse_chain, wrapping_axes
+from fe_slicing.merge.objects._shapes import Bounds
 
 _FEWEST_TO_JUDGE = 8
+_ERROR = 1  # In cells, on each axis: a piece may place a point less than this far from where it is.
 
 
 class PointMerger(RecordMerger):
@@ -25,6 +28,7 @@ class PointMerger(RecordMerger):
         super().__init__(context, format, "points", name, 1, check)
 
     def check_plan(self) -> None:
+        refuse_chain(self.context, "points")
         halos = self.context.halos
         axes = [axis for axis in sorted(self.axes) if halos.get(axis) != 0]  # halo=0 says that no context is needed.
         if (axis := axis_with_bare_cores(self.context, axes)) is not None:
@@ -41,29 +45,54 @@ class PointMerger(RecordMerger):
             mistakes.refuse_resized(found, coordinates, coordinates, self.format)
             mistakes.refuse_boxes_beside_points(found, self.name_in(found.columns))
         points, whole = found.origins + np.where(found.is_flipped, -coordinates, coordinates), self.whole
-        (starts, stops), (padded_starts, padded_stops) = found.bounds("core"), found.padded
-        # A point beyond the input belongs to the nearest cell, unless it lies in the piece's padding.
-        is_padding = ((points <= -0.5) & (padded_starts < 0)) | ((points >= whole) & (padded_stops > whole))
-        for column in map(self.axes.index, self.wrapping):
-            is_padding[:, column] |= points[:, column] < 0  # The piece at the other end has it.
-        cells = points.clip(0, whole - 1)
-        rows = np.flatnonzero(((starts <= cells) & (cells < stops) & ~is_padding).all(1))
-        rows = self._agreed(found, points, rows)
-        is_index = found.columns[name := self.name_in(found.columns)].dtype.kind in "iu"
-        return rows, points[rows].clip(0, whole - is_index), shifted_points(found, (), [name], rows, whole.max())
-
-    def _agreed(self, found: Found, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Under flips, keep one row for each point that at least half of the views found."""
         views = list(dict.fromkeys(flipped_in(self.context.piece(index)) for index in self.context.indices))
+        numbers = found.each([views.index(flipped_in(part.piece)) for part in found.parts])
+        rows = self._once_each(found, points, self._real(found, points), numbers)
+        wraps = np.isin(self.axes, self.wrapping)
+        points = np.where(wraps, points % whole, points)
+        rows = self._agreed(found, points, rows, numbers, len(views))
+        is_index = found.columns[name := self.name_in(found.columns)].dtype.kind in "iu"
+        others = shifted_points(found, (), [name]).items()
+        changed = {other: as_given(own[rows], found.columns[other], whole.max()) for other, own in others}
+        return rows, points[rows].clip(0, whole - is_index), changed
+
+    def _real(self, found: Found, points: np.ndarray) -> np.ndarray:
+        """The rows that do not lie in padding, unless that wraps around."""
+        (starts, stops), padded = found.windows, found.padded
+        is_padding = ((points <= starts - 0.5) & (padded[0] < starts)) | ((points >= stops) & (padded[1] > stops))
         # A flip of an axis of length 1 repeats another view. Only the first piece at each place counts.
         firsts: dict[str, int] = {}
         pieces = [part.piece for part in found.parts]
         is_first = [firsts.setdefault(repr(replace(piece, index=0)), piece.index) == piece.index for piece in pieces]
-        rows = rows[found.each(is_first)[rows].astype(bool)]
-        if len(views) == 1 or not len(rows):
+        return np.flatnonzero(found.each(is_first) & ~(is_padding & ~np.isin(self.axes, self.wrapping)).any(1))
+
+    def _once_each(self, found: Found, points: np.ndarray, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
+        """Of these rows, one for each point and view: that of the piece whose core holds the point.
+
+        Near a core's border, two pieces may each put a point on their own side, or each on the other's. So points
+        there are matched first.
+        """
+        wraps = np.isin(self.axes, self.wrapping)
+        windows = Bounds(*np.where(wraps, found.padded, found.windows))
+        # A point beyond its window belongs to the nearest cell, since no other piece need have seen it.
+        cells, cores = points.clip(windows.low, windows.high - 0.5), Bounds(*found.bounds("core"))
+        is_owned = np.all((cores.low <= cells) & (cells < cores.high), 1)
+        depths = np.minimum(cells - cores.low, cores.high - 0.5 - cells).min(1)
+        is_near = (np.abs(depths) <= 2 * _ERROR + 1)[rows]
+        near, kinds = rows[is_near], found.samples * (views.max() + 1) + views
+        roots = _same_points(found, near, points, windows, kinds, self.whole * wraps)
+        order = np.lexsort((-depths[near], ~is_owned[near], roots))
+        best = order[np.diff(roots[order], prepend=-1) != 0]
+        # One piece alone may have seen a point that it put just outside its core.
+        is_kept = is_owned[near[best]] | (np.bincount(roots)[roots[best]] > 1)
+        is_kept |= np.all((cores.low - _ERROR < cells) & (cells < cores.high), 1)[near[best]]
+        return np.sort(np.concatenate([rows[~is_near & is_owned[rows]], near[best[is_kept]]]))
+
+    def _agreed(self, found: Found, points: np.ndarray, rows: np.ndarray, views: np.ndarray, count: int) -> np.ndarray:
+        """Under flips, keep one row for each point that at least half of the `count` views found."""
+        if count == 1 or not len(rows):
             return rows
-        numbers = found.each([views.index(flipped_in(part.piece)) for part in found.parts])
-        kept, share = agreed_points(points[rows], numbers[rows], found.samples[rows], len(views))
+        kept, share = agreed_points(points[rows], views[rows], found.samples[rows], count)
         if self.check and share < 0.5 and len(rows) >= _FEWEST_TO_JUDGE:
             raise SlicingError(
                 f"most points are not found within {SAME_POINT} cells of the same place when the piece is flipped, so "
@@ -71,3 +100,32 @@ class PointMerger(RecordMerger):
                 "agree on, pass check=False."
             )
         return rows[kept]
+
+
+def _same_points(
+    found: Found, rows: np.ndarray, points: np.ndarray, windows: Bounds, kinds: np.ndarray, periods: np.ndarray
+) -> np.ndarray:
+    """For each of `rows`, the position of one row that stands for its point. The nearest points match first.
+
+    `periods` has the length of each axis that wraps around, and 0 for the others.
+    """
+    turns = periods * (points[rows] > periods - 2 * _ERROR - 2)  # Those at the end are moved to before the start.
+    points, windows = points[rows] - turns, Bounds(*(corner[rows] - turns for corner in windows))
+    pieces = found.part_numbers[rows] * 2 ** len(periods) + (turns > 0) @ 2 ** np.arange(len(periods))
+    a, b = meeting(points - _ERROR, points + _ERROR, kinds[rows])
+    low, high = windows.at(a).common(windows.at(b))
+    is_shared = (
+        (low < high)
+        & (low - _ERROR < np.minimum(points[a], points[b]))
+        & (np.maximum(points[a], points[b]) < high + _ERROR / 2)
+    )
+    a, b = np.array([a, b])[:, is_shared.all(1) & (pieces[a] != pieces[b])]
+    # Two objects of different classes may lie at one place, so rows that have the same classes go first.
+    classes = (own[rows] for own in found.columns.values() if own.ndim == 1 and own.dtype.kind in "biuSU")
+    strengths = 100 * sum(own[a] == own[b] for own in classes) - np.square(points[a] - points[b]).sum(1)
+    roots, listed = connected(len(rows), a, b), pieces.tolist()
+
+    def may_join(ones: list[int], others: list[int], match: tuple[int, int]) -> bool:
+        return {listed[x] for x in ones}.isdisjoint([listed[y] for y in others])
+
+    return rejoined(roots, repeated(roots, pieces), a, b, strengths, may_join)

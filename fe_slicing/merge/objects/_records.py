@@ -83,22 +83,37 @@ def stacked(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def like_record(template: Any, columns: Columns) -> Any:
-    """The columns in the form and the framework of the record `template`."""
+def like_record(template: Any, columns: Columns, masks: Any) -> Any:
+    """The columns in the form and the framework of the record `template`. Its entry `masks` stays an object array."""
 
-    def like(entry: Any, column: np.ndarray) -> Any:
+    def like(name: Any, entry: Any, column: np.ndarray) -> Any:
+        if name is not None and name == masks:
+            return column
         if isinstance(entry, list | tuple):
             return column.tolist() if column.dtype.kind in "OSU" else column
         return to_tensor(column, entry)
 
     entries = _entries(template)
-    made = [like(entry, columns[name]) if name in columns else None for name, entry in entries.items()]
+    made = [like(name, entry, columns[name]) if name in columns else None for name, entry in entries.items()]
     return (
         made[0] if None in entries else nest.rebuilder(template)(dict(zip(nest.children(template), made, strict=True)))
     )
 
 
-def rows_of(record: Any) -> np.ndarray:
-    """All the numbers of each object, as one row."""
-    columns = [column for column in columns_of(record).values() if column.size and column.dtype.kind not in "OSU"]
+def rows_of(record: Any, like: Any) -> np.ndarray:
+    """All the numbers of each object, as one row. An entry that has crops in the record `like` gives masks' areas."""
+    cropped = [name for name, own in columns_of(like).items() if own.dtype == object and any(map(_is_array, own[:1]))]
+    columns = [
+        np.array([_area(mask) for mask in column]) if name in cropped else column
+        for name, column in columns_of(record).items()
+    ]
+    columns = [column for column in columns if column.size and column.dtype.kind not in "OSU"]
     return np.hstack([column.reshape(len(column), -1).astype(float) for column in columns] or [np.zeros((0, 1))])
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
+
+
+def _area(mask: Any) -> int:
+    return int(np.count_nonzero(np.asarray(mask) > 0.5))

@@ -20,6 +20,22 @@ def windows_of(context: MergeContext) -> np.ndarray:
     return _bounds_of(context.piece(index).window for index in context.indices)
 
 
+def windows_by_pass(context: MergeContext) -> list[np.ndarray]:
+    """`windows_of`, apart for each slicer of a chain."""
+    windows, passes = windows_of(context), dict[tuple[int, ...], list[int]]()
+    for position, index in enumerate(context.indices):
+        passes.setdefault(context.links(index), []).append(position)
+    return [windows[:, positions] for positions in passes.values()]
+
+
+def refuse_chain(context: MergeContext, what: str) -> None:
+    if context.links(0):
+        raise SlicingError(
+            f"each slicer of a ChainSlicer gives its own {what} for the whole input, and there is no telling "
+            "which are right. Use one slicer; or give each object a box or a mask, and use BoxUnslicer."
+        )
+
+
 def is_empty(piece: Piece) -> bool:
     """Whether the piece holds no real cell. An inner piece may lie wholly in the padding of an outer one."""
     return any(piece.window[axis].start == piece.window[axis].stop for axis in piece.axes)

@@ -31,18 +31,22 @@ class Forest:
     Args:
         corners: A row for each box: its low corner, and then its high one. A group's boxes are consecutive.
         slack: For each box, by how much others count as widened when it is matched as a fragment. 0 if it is none.
+        blur: For each box, how far off its sides may be.
         marks: For each box, some bits. Two boxes that share one are never a pair.
         sizes: The number of boxes in each group. Node n is the root of group n.
     """
 
-    def __init__(self, corners: np.ndarray, slack: np.ndarray, marks: np.ndarray, sizes: np.ndarray) -> None:
+    def __init__(
+        self, corners: np.ndarray, slack: np.ndarray, blur: np.ndarray, marks: np.ndarray, sizes: np.ndarray
+    ) -> None:
         boxes, levels, nodes = np.arange(len(corners)), [], 0
         while len(sizes):
             starts, own, is_split = np.cumsum(sizes) - sizes, corners[boxes], sizes > 1
             least, most = np.minimum.reduceat(own, starts), np.maximum.reduceat(own, starts)
             nodes += len(sizes)
             children = nodes + 2 * (np.cumsum(is_split) - 1)
-            shared = np.maximum.reduceat(slack[boxes], starts), np.bitwise_and.reduceat(marks[boxes], starts)
+            widest = (np.maximum.reduceat(own[boxes], starts) for own in (slack, blur))
+            shared = *widest, np.bitwise_and.reduceat(marks[boxes], starts)
             levels.append((least, most, *shared, sizes, np.where(is_split, children, boxes[starts])))
             node = np.repeat(np.arange(len(sizes)), sizes)
             along = own[np.arange(len(own)), (most - least).argmax(1)[node]]
@@ -50,7 +54,7 @@ class Forest:
             sizes = np.stack([sizes // 2, sizes - sizes // 2], 1)[is_split].ravel()
         columns = (np.ascontiguousarray(np.concatenate(column).T) for column in zip(*levels, strict=True))
         # `_below` has the first of a node's two children, or for a leaf its box.
-        self._least, self._most, self._slack, self._marks, self._sizes, self._below = columns
+        self._least, self._most, self._slack, self._blur, self._marks, self._sizes, self._below = columns
 
     def best_pairs(
         self, roots: np.ndarray, threshold: float, count: int, judged: Callable[[np.ndarray, np.ndarray], Pairs]
@@ -91,6 +95,10 @@ class Forest:
             for node, fragment, holder in ((a, one, other), (b, other, one)):
                 slack = self._slack.take(node, 1)
                 may_match |= slack.any(0) & (_least_ratio(fragment, holder, slack) * MOSTLY <= _ROUNDING)
+            may_match |= (highest > 0) & self._slack[:, a].any(0) & self._slack[:, b].any(0)  # Two fragments.
+            if (reach := self._blur[a] + self._blur[b]).any():
+                gaps = np.maximum(self._least[:, a] - self._most[:, b], self._least[:, b] - self._most[:, a])
+                may_match |= gaps.max(0) < reach
         return may_match & (highest >= least_iou) & (self._marks[a] & self._marks[b] == 0)
 
 
