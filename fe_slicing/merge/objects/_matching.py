@@ -38,10 +38,8 @@ class Objects:
 
 def objects_among(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold: float) -> Objects:
     """The objects, by falling score. `whole` has the input's lengths."""
-    count = int(seen.passes.max()) + 1
-    rule = Rule(seen._replace(kinds=seen.kinds * count + seen.passes), shapes, whole, threshold)
-    roots = Crowd(rule).roots() if shapes.are_boxes and is_crowded(rule) else _joined(rule)
-    roots = across_passes(rule, roots, seen.kinds) if count > 1 else roots
+    rule = Rule(seen, shapes, whole, threshold)
+    roots = across_passes(rule, _roots) if seen.passes.any() else _roots(rule)
     extents = seen.boxes.around_sets(roots)
     # A real detector's box for part of an object may stop a little short of the edge, and its matches then show that
     # there is more. One that stops well short is believed, since a fragment's box may also be far too long. That cannot
@@ -61,6 +59,10 @@ def objects_among(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold:
         np.where(unites[:, None], own[kept], alone[kept]) for own, alone in zip(extents, seen.boxes, strict=True)
     )
     return Objects(kept, Bounds(*corners), owners)
+
+
+def _roots(rule: Rule) -> np.ndarray:
+    return Crowd(rule).roots() if rule.shapes.are_boxes and is_crowded(rule) else _joined(rule)
 
 
 def _joined(rule: Rule) -> np.ndarray:

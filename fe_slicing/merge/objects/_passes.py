@@ -1,8 +1,11 @@
 """Joining the objects that the slicers of a chain found, such as tiles and then the whole picture.
 
-Each pass has put its own objects together first. That shows which of them are complete, so that a small object is not
-taken for a fragment of a large one that lies around it.
+A fragment that looks just like its part of a whole box from a larger piece belongs to that box. The other boxes are
+joined within each pass first. That shows which objects are complete, so that a small object is not taken for a fragment
+of a large one that lies around it.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,19 +14,34 @@ from fe_slicing.merge.objects._rule import MOSTLY, Rule
 from fe_slicing.merge.objects._shapes import Shapes, share
 
 
-def across_passes(rule: Rule, roots: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """For each box, one box that stands for its object. `roots` has those within each pass.
-
-    `kinds` has a number for each box's sample and class, which is the same in all passes.
-    """
-    passes = rule.seen.passes
+def across_passes(rule: Rule, joined: Callable[[Rule], np.ndarray]) -> np.ndarray:
+    """For each box, one box that stands for its object. `joined` gives those for boxes of pieces that are alike."""
+    passes, kinds = rule.seen.passes, rule.seen.kinds
     a, b = meeting(rule.wide_low, rule.wide_high, kinds)
     a, b = np.where(passes[a] < passes[b], [a, b], [b, a])[:, passes[a] != passes[b]]
     matches, strengths = rule.matches(a, b)
+    a, b, strengths = a[matches], b[matches], strengths[matches]
+    wholes = _wholes_of(rule, a, b, strengths)
+    is_free, kinds = wholes == np.arange(len(wholes)), kinds * (passes.max() + 1) + passes
+    roots = joined(rule.with_kinds(np.where(is_free, kinds, kinds.max() + np.cumsum(~is_free))))[wholes]
     for number in range(1, passes.max() + 1):
-        own = matches & (passes[b] == number)
+        own = is_free[a] & is_free[b] & (passes[b] == number)
         roots = _with_pass(rule, roots, a[own], b[own], strengths[own], passes == number)
     return roots
+
+
+def _wholes_of(rule: Rule, fine: np.ndarray, coarse: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """For each fragment, the whole box that has the same sides in its piece. For any other box, itself."""
+    reach = rule.blur[coarse, None] + rule.margins[fine]
+    is_alike = np.all(rule.shapes.offsets(fine, coarse, rule.regions(fine, coarse)) <= reach, (0, 2))
+    pairs = np.flatnonzero(is_alike & rule.is_cut[fine] & ~rule.is_cut[coarse])
+    pairs = pairs[np.argsort(-strengths[pairs], kind="stable")]
+    wholes, taken = list(range(len(rule.is_cut))), set[tuple[int, int]]()
+    for fragment, piece, whole in np.array([fine, rule.seen.pieces[fine], coarse]).T[pairs].tolist():
+        if wholes[fragment] == fragment and (piece, whole) not in taken:
+            wholes[fragment] = whole
+            taken.add((piece, whole))
+    return np.array(wholes)
 
 
 def _with_pass(

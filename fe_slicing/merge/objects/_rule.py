@@ -1,5 +1,6 @@
 """The rule that says whether two boxes of different pieces can be one object."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -86,6 +87,12 @@ class Rule:
             lengths = (seen.stops - seen.starts)[:, 0]
             return np.maximum(blur, np.minimum(lengths / 16, np.maximum(_JITTER, lengths / 100)))
         return blur if self.shapes.are_boxes else np.maximum(blur, 0.5)  # A thin shape has little IoU to spare.
+
+    def with_kinds(self, kinds: np.ndarray) -> "Rule":
+        """A copy in which only boxes of one of these kinds are compared."""
+        rule = copy.copy(self)
+        rule.seen = self.seen._replace(kinds=kinds)
+        return rule
 
     def regions(self, a: Any, b: Any) -> Bounds:
         """What both pieces see."""
