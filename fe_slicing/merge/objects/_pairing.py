@@ -46,28 +46,32 @@ def matches(one: Seen, other: Seen, both: Box, threshold: float) -> tuple[np.nda
     ours, theirs = one.within(both), other.within(both)
     a, b, shared = counted_pairs(ours, theirs)
     a_size, b_size = np.bincount(a, shared)[a], np.bincount(b, shared)[b]
-    is_match = (a > 0) & (b > 0)
+    is_match, strengths = (a > 0) & (b > 0), strength(shared, a_size, b_size)
     if threshold:
         smaller = np.minimum(a_size, b_size)
-        is_mutual = _is_best(a, shared * is_match) & _is_best(b, shared * is_match)
+        is_partner = _partners(a, b, strengths * is_match)
         # An id with no cell in its core is not in the result. It could only chain others together.
         is_match &= one.in_core[a] & other.in_core[b]
         is_enough = shared / smaller >= threshold
-        at = np.flatnonzero(is_match & is_mutual & ~is_enough & (smaller >= _THICK ** sum(n > 1 for n in ours.shape)))
+        at = np.flatnonzero(is_match & is_partner & ~is_enough & (smaller >= _THICK ** sum(n > 1 for n in ours.shape)))
         is_enough[at] = _nearly_shared(ours, theirs, a[at], b[at], a_size[at] <= b_size[at]) >= threshold * smaller[at]
         is_match &= is_enough
-        # Several ids may match one, as the arms of a U do. But each must then reach the border between the cores.
-        at = np.flatnonzero(is_match & ~is_mutual)
+        # A small id may lie within a larger one, as each arm of a U does. But so may a sliver of its neighbour. Only
+        # the arm reaches the border between the cores.
+        at = np.flatnonzero(is_match & ~is_partner)
         is_match[at] = _meet_at_border(one, other, both, a[at], b[at])
     rows = np.stack([a + one.first_row, b + other.first_row], 1)[is_match] - 1
-    return rows, strength(shared, a_size, b_size)[is_match]
+    return rows, strengths[is_match]
 
 
-def _is_best(ids: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """For each pair, whether no other pair of its id shares more cells."""
-    most = np.zeros(ids.max() + 1)
-    np.maximum.at(most, ids, shared)
-    return shared == most[ids]
+def _partners(a: np.ndarray, b: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """Which pairs are chosen if each id gets one partner, and the strongest pairs go first."""
+    chosen, free = np.zeros(len(a), bool), np.argsort(-strengths, kind="stable")[: np.count_nonzero(strengths)]
+    while len(free):
+        best = free[np.intersect1d(*(np.unique(ids[free], return_index=True)[1] for ids in (a, b)))]
+        chosen[best] = True
+        free = free[~np.isin(a[free], a[best]) & ~np.isin(b[free], b[best])]
+    return chosen
 
 
 def _nearly_shared(ours: np.ndarray, theirs: np.ndarray, a: np.ndarray, b: np.ndarray, is_a: np.ndarray) -> np.ndarray:
