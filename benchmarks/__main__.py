@@ -20,6 +20,8 @@ SUITES = (
     "reading",
     "storing",
     "objects",
+    "shapes",
+    "mosaic",
 )
 
 if unknown := set(sys.argv[1:]) - {*SUITES, "gpu"}:

@@ -26,21 +26,21 @@ SAHI_SETTINGS = list(
 class Detections:
     """Each window's boxes, found beforehand, so that both libraries get the same and only merging is timed."""
 
-    def __init__(self, shape, detect):
-        self.image = np.broadcast_to(np.uint8(0), shape)
-        windows = fs.sliced(np.sum, WINDOWS).plan(self.image).windows
+    def __init__(self, shape, detect, slicer=WINDOWS):
+        self.image, self.slicer = np.broadcast_to(np.uint8(0), shape), slicer
+        windows = fs.sliced(np.sum, slicer).plan(self.image).windows
         self.found = [detect((x.start, y.start, x.stop, y.stop)) for y, x in windows]
         self.corners = [(x.start, y.start) for y, x in windows]
 
-    def ours(self):
+    def ours(self, **options):
         """The whole sliced call: cutting the windows and shifting the boxes count too."""
         answers = iter(self.found)
-        return fs.sliced(lambda window: next(answers), [WINDOWS, fs.BoxUnslicer()])(self.image)
+        return fs.sliced(lambda window: next(answers), [self.slicer, fs.BoxUnslicer(**options)])(self.image)
 
     def for_sahi(self):
         shifted = (boxes[:, :4] + np.tile(corner, 2) for boxes, corner in zip(self.found, self.corners, strict=True))
-        pairs = zip(np.vstack(list(shifted)).tolist(), np.vstack(self.found)[:, 4].tolist(), strict=True)
-        return [ObjectPrediction(box, 0, "object", score=score) for box, score in pairs]
+        pairs = zip(np.vstack(list(shifted)).tolist(), np.vstack(self.found)[:, 4:].tolist(), strict=True)
+        return [ObjectPrediction(box, int(label), "object", score=score) for box, (score, label) in pairs]
 
 
 def sahi(predictions, setting=SAHI_DEFAULT):
@@ -53,24 +53,30 @@ def of_crowd(seed, **options):
     return Detections(SHAPE, lambda window: seen_in(window, boxes, rng, **options))
 
 
+def beside_sahi(scenes):
+    """Our mean and worst F1, and SAHI's by default and at its best. A scene is our F1, and SAHI's for any setting."""
+    ours, theirs = zip(*scenes, strict=True)
+    means = {setting: np.mean([score(setting) for score in theirs]) for setting in SAHI_SETTINGS}
+    kind, threshold, metric = best = max(means, key=means.get)
+    figures = (np.mean(ours), min(ours), means[SAHI_DEFAULT], means[best])
+    return *(f"{one:.3f}" for one in figures), f"{kind.__name__.removesuffix('Postprocess')}, {metric} {threshold}"
+
+
+def _in_crowd(seed, **options):
+    scene = of_crowd(seed, **options)
+    predictions = scene.for_sahi()
+
+    def theirs(setting):
+        return f1(np.array([one.bbox.to_xyxy() for one in sahi(predictions, setting)]), crowd(seed))
+
+    return f1(scene.ours(), crowd(seed)), theirs
+
+
 def accuracy():
     header("F1, mean of 10 crowds", "ours", "our worst", "SAHI's default", "SAHI's best", "which is")
     for are_ellipses, noise in itertools.product((False, True), (0, 1.5)):
-        ours, theirs = [], {setting: [] for setting in SAHI_SETTINGS}
-        for seed in range(10):
-            scene = of_crowd(seed, are_ellipses=are_ellipses, noise=noise)
-            ours.append(f1(scene.ours(), crowd(seed)))
-            predictions = scene.for_sahi()
-            for setting, scores in theirs.items():
-                scores.append(f1(np.array([one.bbox.to_xyxy() for one in sahi(predictions, setting)]), crowd(seed)))
-        best = max(theirs, key=lambda setting: np.mean(theirs[setting]))
-        figures = (np.mean(ours), min(ours), np.mean(theirs[SAHI_DEFAULT]), np.mean(theirs[best]))
         name = f"{'ellipses' if are_ellipses else 'rectangles'}, {f'sides up to {noise} off' if noise else 'exact'}"
-        row(
-            name,
-            *(f"{one:.3f}" for one in figures),
-            f"{best[0].__name__.removesuffix('Postprocess')}, {best[2]} {best[1]}",
-        )
+        row(name, *beside_sahi(_in_crowd(seed, are_ellipses=are_ellipses, noise=noise) for seed in range(10)))
 
 
 def field(side):
@@ -92,12 +98,6 @@ def merging():
         predictions = scene.for_sahi()
         time = seconds({"ours": scene.ours, "SAHI": lambda predictions=predictions: sahi(predictions)})
         row(objects, len(predictions), time["ours"], time["SAHI"], time.ratio("SAHI", "ours"))
-    print()
-    header("objects", "boxes", "merged", "ours, s", "µs a box")
-    for side in (100, 316, 1000):
-        scene, merged = field(side), []
-        time = seconds({"ours": lambda scene=scene, merged=merged: merged.append(len(scene.ours()))}, rounds=3)["ours"]
-        row(side**2, boxes := sum(map(len, scene.found)), merged[0], time, 1e6 * time / boxes)
 
 
 def blobs(shape):

@@ -86,7 +86,9 @@ class Ships:
 def polygons_of(rows):
     """From "xywhr" rows."""
     upright = (shapely.box(x - w / 2, y - h / 2, x + w / 2, y + h / 2) for x, y, w, h in rows[:, :4])
-    return np.array([affinity.rotate(one, turn, use_radians=True) for one, turn in zip(upright, rows[:, 4], strict=True)])
+    return np.array(
+        [affinity.rotate(one, turn, use_radians=True) for one, turn in zip(upright, rows[:, 4], strict=True)]
+    )
 
 
 def rotated_rows(polygons):
@@ -156,7 +158,10 @@ def seen_shrunk(window, boxes, rng, least_share=1.0):
     half of such a cell off.
     """
     cell = max(window[2] - window[0], window[3] - window[1]) / 256
-    sizes, seen = boxes[:, 2:] - boxes[:, :2], np.minimum(boxes[:, 2:], window[2:]) - np.maximum(boxes[:, :2], window[:2])
+    sizes, seen = (
+        boxes[:, 2:] - boxes[:, :2],
+        np.minimum(boxes[:, 2:], window[2:]) - np.maximum(boxes[:, :2], window[:2]),
+    )
     is_found = (sizes.min(1) >= 4 * cell) & (seen.clip(0).prod(1) >= least_share * sizes.prod(1))
     return seen_in(window, boxes[is_found], rng, noise=cell / 2)
 
