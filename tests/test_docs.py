@@ -79,6 +79,7 @@ def test_a_built_wheel_works_in_a_clean_environment(tmp_path, monkeypatch, compi
         "zarr": "tiled.store('out.zarr', x)",
         "dask": "tiled.store('out.npy', x, client=1)",
         "plot": "fs.plot_plan(tiled.plan(x))",
+        "polygons": "fs.sliced(abs, [fs.ConcatSlicer(2), fs.BoxUnslicer(format='xywhr')])(x)",
         "tensorflow": "fs.to_tensor(x, 'tf')",
     }.items():
         assert f'pip install ".[{extra}]"' in run(start + code).stderr

@@ -23,6 +23,7 @@ WINDOW = {"window_size": (3, 4), "overlap": 0.5}
         fs.HaloSlicer((2, 2), 1, pad_mode="mirror"),
         fs.FlipSlicer((0, 1)),
         fs.NestedSlicer(fs.ConcatSlicer(2), fs.FlipSlicer(1)),
+        fs.ChainSlicer(fs.ConcatSlicer(2), fs.FlipSlicer(1)),
         *(cls() for cls in (fs.MeanUnslicer, fs.SumUnslicer, fs.MaxUnslicer, fs.MinUnslicer)),
         fs.ConcatUnslicer("y"),
         fs.StackUnslicer("y", axis=1),

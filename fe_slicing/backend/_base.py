@@ -209,8 +209,8 @@ class Backend(ABC):
         """Like `from_numpy`, for an array that nobody will write to again, which saves the copy."""
         return self.from_numpy(array, device)
 
-    def _holds(self, dtype: np.dtype[Any]) -> bool:
-        return dtype.kind not in "OSUTMm" and dtype.names is None
+    def _holds(self, array: np.ndarray) -> bool:
+        return array.dtype.kind not in "OSUTMm" and array.dtype.names is None
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:
         """A source of `x` for one call after another, through which no call can change it."""

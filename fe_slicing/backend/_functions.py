@@ -145,7 +145,7 @@ def to_tensor(data: Any, target_type: Any) -> Any:
         if leaf is None or kind_of(leaf) is not None:
             return leaf
         tensor = as_tensor(leaf)
-        if find(tensor) is NUMPY and not target._holds(tensor.dtype):
+        if find(tensor) is NUMPY and not target._holds(tensor):
             return leaf
         return place.put(tensor)
 

@@ -235,7 +235,7 @@ class Place:
         ours = ours and array.flags.writeable
         if not ours and (private or not target.mutable or not array.flags.writeable):
             array, ours = copied(array, target), True
-        if not target._holds(array.dtype):
+        if not target._holds(array):
             return array
         convert = target._adopt if ours else target.from_numpy
         if self.device is not None and self._narrows(NUMPY.dtype(array)):

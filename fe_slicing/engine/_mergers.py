@@ -5,6 +5,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from fe_slicing import nest
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import find
@@ -70,7 +72,9 @@ class Mergers:
         resizing = partial(job.cutters[0].resizing, job.plans[0])
         memo = job.memo if owner.streams and not owner.has_own_merger and not self._region else None
         known = {"home": self._home, "region": self._region, "note": note, "resizing": resizing, "memo": memo}
-        context = in_run(context, job.plans[0], has_nodata=job.nodata is not None, **known)
+        context = in_run(
+            context, job.plans[0], has_nodata=job.nodata is not None, has_skippers=bool(job.skippers), **known
+        )
         if self._blenders is not None:
             context = blended(context, *self._blenders(key))
         if (number := job.numbers.get(owner)) is not None:
@@ -113,10 +117,19 @@ class Mergers:
 
     def results(self) -> dict[Key, Any]:
         """Each output's values; or nothing, if no piece of the region has run."""
-        results = {key: nest.map_leaves(self.at_home, merger.result()) for key, merger in self.by_key.items()}
+        results = {
+            key: nest.map_leaves(
+                self._entry_at_home if self._owners[key].takes_records else self.at_home, merger.result()
+            )
+            for key, merger in self.by_key.items()
+        }
         if self._loose is not None:
             self._loose.check(results)
         return results
+
+    def _entry_at_home(self, leaf: Any) -> Any:
+        """A record's object array stays one. If it is empty, TensorFlow would take it for text."""
+        return leaf if isinstance(leaf, np.ndarray) and leaf.dtype == object and not leaf.size else self.at_home(leaf)
 
     def at_home(self, leaf: Any) -> Any:
         backend, home = find(leaf), self._home

@@ -87,6 +87,7 @@ class MergeContext:
     _axes_to_unflip: Callable[..., Sequence[int] | None] | None = field(default=None, repr=False)  # See NestedMerger.
     _resizing: Callable[[KeyPath], dict[int, Resizing]] | None = field(default=None, repr=False)  # See `resized`.
     _has_nodata: bool = field(default=False, repr=False)  # If so, what a skipped piece leaves is overwritten.
+    _has_skippers: bool = field(default=False, repr=False)  # Whether a `skip` or a mask may leave pieces out.
     _memo: dict[Any, Any] | None = field(default=None, repr=False)  # Kept for later calls with the same plan.
     _region: Region = field(default=(), repr=False)  # The block to merge, at this level and each level inside it.
     # Set only in a trial merge, which learns how the whole output is laid out.

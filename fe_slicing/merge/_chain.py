@@ -47,11 +47,11 @@ class ChainMerger(Merger):
             self._results.add(self._number, link.result())
 
     def _refuse_gap(self, expected: int) -> None:
-        if self._added != expected and not self._context._has_nodata:
+        if self._added != expected and (self._context._has_skippers or not self._context._has_nodata):
             raise SlicingError(
                 f"{self._name}, key {self._context.key!r}: a skip or a mask left out piece {self._added}, so its fill "
-                "would be averaged with what the other slicers computed there. Put the skip or the mask on an outer "
-                "level, as in NestedSlicer(masked_tiles, chain)."
+                "would be averaged with what the other slicers computed there. Cut larger tiles first, and give "
+                "them the skip or the mask, as in NestedSlicer(MaskedSlicer(tiles, mask), chain)."
             )
 
     def add(self, index: int, value: Any) -> None:

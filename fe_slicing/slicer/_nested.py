@@ -119,7 +119,9 @@ class ChainSlicer(_NestingSlicer):
             raise SlicingError("it needs slicers to run, as in ChainSlicer(tiles, whole).")
         for slicer in slicers:
             if not isinstance(slicer, Slicer):
-                raise TypeError(f"each argument must be a Slicer, as in ChainSlicer(tiles, whole), but got {slicer!r}.")
+                raise TypeError(
+                    f"each argument must be a Slicer, as in ChainSlicer(a, b), but one is a {type(slicer).__name__}."
+                )
             _require_plans(slicer, "ChainSlicer")
         cutting = [slicer.slice_inputs for slicer in slicers if slicer.slice_inputs]
         merging = [slicer.unslice_inputs for slicer in slicers if not slicer._fe_takes_the_rest]

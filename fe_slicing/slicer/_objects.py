@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from fe_slicing.config._arguments import Key, choice, integer, key, keys, listed
 from fe_slicing.config._filters import Filter
-from fe_slicing.errors import SlicingError
+from fe_slicing.errors import SlicingError, require
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._resized import resized
 from fe_slicing.merge.objects._boxes import FORMATS, BoxMerger, BoxOptions
@@ -45,8 +46,8 @@ class BoxUnslicer(Slicer):
             any entry that is text. None merges across classes.
         masks: The entry that has a piece-sized mask for each box, if any. The result has an object array there, with a
             NumPy crop for each box that spans floor(start):ceil(stop). None takes the entry for any other.
-        points: Further entries that are to be shifted with their box, such as its four corners. Keypoints and
-            landmarks are shifted unasked.
+        points: Further entries that are to be shifted with their box, such as its four corners. Entries named
+            "keypoints", "landmarks" or "corners" are shifted unasked.
         threshold: The intersection over union from which two boxes agree. None only shifts the boxes.
         check: Drop rows of padding, and refuse records that show a common mistake, such as normalised coordinates.
             False takes every row as it is.
@@ -92,7 +93,7 @@ class BoxUnslicer(Slicer):
             raise SlicingError(f"boxes, scores, labels, masks and points name the entries {names}. Name each once.")
 
     def _merger(self, context: MergeContext) -> Merger:
-        return BoxMerger(context, self._fe_options)
+        return BoxMerger(context, self._fe_options, partial(require, "shapely", "polygons"))
 
 
 class PointUnslicer(Slicer):
@@ -152,7 +153,7 @@ class InstanceUnslicer(Slicer):
             exact connected components. Beside an AxisSlicer, it is the IoU from which the ids of neighbouring planes
             are one object.
         batch_axes: The result's axes of independent samples, each numbered from 1; or `()`. It must be given if an
-            axis that is not cut is longer than 1, or if axis 0 is cut into single planes.
+            axis that is not cut is longer than 1, or if one is cut into single planes.
         check: Refuse a model that seems to return a mask in place of ids, and one that finds other objects when
             `store` runs a piece again. False takes the ids as they are.
 

@@ -19,6 +19,8 @@ SLICERS = [
     fs.SlidingSlicer((-1, 4), overlap=0.5, scale={0: Fraction(1, 2)}, fill=float("nan")),
     fs.HaloSlicer((4, 4), halo=(1, 2), valid=True),
     fs.NestedSlicer(fs.ConcatSlicer(2), fs.FlipSlicer(range(2))),
+    fs.ChainSlicer(fs.ConcatSlicer(2), fs.FlipSlicer(0), fs.ConcatSlicer(3)),
+    fs.BoxUnslicer(format="xywhr", masks="pred_masks"),
     fs.MeanUnslicer("loss", weight="n"),
     fs.StackUnslicer("a", axis=1),
     Halves(slice="x"),

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
+import fe_slicing as fs
+
 CLASSES = 3
 
 
@@ -47,3 +49,28 @@ def label(mask):
 
 def label_each(masks):
     return np.stack([label(mask) for mask in masks])
+
+
+def segment(mask):
+    """A box, as "ijij", and a mask of the piece's shape for each connected component."""
+    ids, count = ndimage.label(mask)
+    boxes = [[part.start for part in box] + [part.stop for part in box] for box in ndimage.find_objects(ids)]
+    masks = ids == np.arange(1, count + 1).reshape(-1, *[1] * ids.ndim)
+    return {"boxes": np.reshape(boxes, (-1, 2 * ids.ndim)).astype(int), "masks": masks}
+
+
+def objects_in(record):
+    """Each object's "ijij" box with its cropped mask, in order. The record's masks may be cropped or whole."""
+    found = []
+    for box, mask in zip(np.asarray(record["boxes"]).astype(int).tolist(), record["masks"], strict=True):
+        cells = () if record["masks"].dtype == object else tuple(map(slice, box[: mask.ndim], box[mask.ndim :]))
+        found.append((box, mask[cells].tolist()))
+    return sorted(found)
+
+
+def replaying(scene_of, slicer, unslicer, shape):
+    """Merge the records that `scene_of` gives for each "xyxy" window."""
+    image = np.broadcast_to(np.uint8(0), shape)
+    windows = fs.sliced(np.sum, slicer).plan(image).windows
+    answers = (scene_of((x.start, y.start, x.stop, y.stop)) for y, x in windows)
+    return fs.sliced(lambda piece: next(answers), [slicer, unslicer])(image)

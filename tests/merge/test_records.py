@@ -174,15 +174,18 @@ def test_beside_points_keypoints_are_shifted_and_boxes_refused():
         points(*[{**record, "boxes": BOX}] * 2)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("masks", (1, 1, 100, 100)), ("heat", (1, 100, 100))])
-def test_masks_of_a_pieces_size_are_refused_unless_the_piece_is_the_input(name, shape):
-    record = {"boxes": BOX, name: np.ones(shape)}
-    with pytest.raises(fs.SlicingError, match="piece-sized mask"):
-        replayed([record, record])
-    same(replayed([record], shape=(100, 100))[name], record[name])
-    assert len(replayed([record, record], check=False)[name]) == 2
+@pytest.mark.parametrize(("name", "options"), [("masks", {"masks": None}), ("heat", {})])
+def test_masks_that_are_not_named_are_refused_unless_the_piece_is_the_input(name, options):
+    record = {"boxes": BOX, name: np.ones((1, 1, 100, 100))}
+    with pytest.raises(fs.SlicingError, match=f"piece-sized mask.*masks='{name}'"):
+        replayed([record, record], **options)
+    same(replayed([record], shape=(100, 100), **options)[name], record[name])
+    assert len(replayed([record, record], check=False, **options)[name]) == 2
 
 
-def test_masks_within_their_boxes_follow_them():
+def test_masks_within_their_boxes_follow_them_on_request_and_in_an_old_config():
     record = {"boxes": BOX, "masks": np.ones((1, 28, 28)), "embedding": np.ones((1, 100))}
-    assert replayed([record, record])["masks"].shape == (2, 28, 28)
+    assert replayed([record, record], masks=None)["masks"].shape == (2, 28, 28)
+    assert fs.from_config({"version": 1, "class": "fe_slicing.BoxUnslicer", "arguments": {}}) == fs.BoxUnslicer(
+        masks=None
+    )

@@ -84,7 +84,7 @@ class NumpyBackend(InPlaceBackend):
     def _address(self, x: Tensor) -> int:
         return x.ctypes.data if isinstance(x, np.ndarray) and not x.dtype.hasobject else 0
 
-    def _holds(self, dtype: np.dtype[Any]) -> bool:
+    def _holds(self, array: np.ndarray) -> bool:
         return True
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:

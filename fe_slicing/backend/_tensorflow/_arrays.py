@@ -121,8 +121,10 @@ class TensorFlowBackend(Backend):
             return self.move(tf.experimental.dlpack.from_dlpack(array.__dlpack__()), device)
         return self.from_numpy(array, device)
 
-    def _holds(self, dtype: np.dtype[Any]) -> bool:
-        return dtype.kind in "SUO" or super()._holds(dtype)
+    def _holds(self, array: np.ndarray) -> bool:
+        if array.dtype == object:  # Text becomes a tensor, but records and cropped masks cannot.
+            return not array.size or isinstance(array.flat[0], str | bytes)
+        return array.dtype.kind in "SU" or super()._holds(array)
 
     def largest(self, x: Tensor) -> float:
         return float(tf.reduce_max(x))

@@ -1,11 +1,11 @@
 """The merger of boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe_slicing.errors import SlicingError, require
+from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.objects import _keypoints as keypoints
 from fe_slicing.merge.objects import _mistakes as mistakes
@@ -39,13 +39,15 @@ class BoxOptions(NamedTuple):
 
 
 class BoxMerger(RecordMerger):
-    def __init__(self, context: MergeContext, options: BoxOptions) -> None:
+    """`shapely` imports that module, or says how to install it."""
+
+    def __init__(self, context: MergeContext, options: BoxOptions, shapely: Callable[[], Any]) -> None:
         super().__init__(context, options.format, "boxes", options.boxes, 2, options.check)
         self._options, self._is_rotated = options, options.format == "xywhr"
         self._taken = [options.boxes, options.scores, options.labels, options.masks, *options.points]
-        self.masks = options.masks
-        if self._is_rotated:  # Say so now, and not after the last piece.
-            require("shapely", "polygons")
+        self.masks, self._shapely = options.masks, shapely
+        if self._is_rotated:  # If Shapely is missing, say so now, and not after the last piece.
+            shapely()
 
     @property
     def width(self) -> int:
@@ -75,7 +77,7 @@ class BoxMerger(RecordMerger):
         if self.check:
             self._refuse_mistakes(found, coordinates, boxes)
         points = keypoints.shifted_points(found, self._options.points, self._taken)
-        placed = Placed.of(found, boxes, coordinates if self._is_rotated else None, points, self.whole)
+        placed = Placed.of(found, boxes, coordinates if self._is_rotated else None, points, self.whole, self._shapely)
         masks = None
         if self.masks is not None and (self.masks in found.columns or self.masks != "masks"):
             masks = Masks(placed.boxes, self.axes, self.masks, entry_of(found, "masks", self.masks)[placed.rows])
@@ -90,6 +92,10 @@ class BoxMerger(RecordMerger):
 
     def _refuse_mistakes(self, found: Found, coordinates: np.ndarray, boxes: Bounds) -> None:
         mistakes.refuse_normalised_boxes(found, *boxes)
+        if self._options.threshold is not None:
+            mistakes.refuse_seconds(found, boxes.high)
+        if self.masks in found.columns and self.masks is not None:
+            mistakes.refuse_stray_masks(self.masks, np.array([crop.is_stray for crop in found.columns[self.masks]]))
         if self._is_rotated:  # Its corners may lie far outside a piece that cuts it.
             mistakes.refuse_degrees(coordinates[:, 4])
             boxes = Bounds(coordinates[:, :2], coordinates[:, :2])

@@ -15,14 +15,17 @@ from fe_slicing.merge.objects._found import Part
 from fe_slicing.merge.objects._records import title
 from fe_slicing.merge.objects._shapes import Bounds, Shapes, share
 
-_STRAY = 0.1  # A part is separate if at most this share of the cells around it belong to either mask.
+_STRAY = 0.1  # What two masks share is a separate part if at most this share of the cells around it is in either.
 Cells = Sequence[int]
 
 
 @dataclass(slots=True)
 class Crop:
+    """Part of a mask, and where it starts. `is_stray` says that the mask had cells, but none in its box."""
+
     values: np.ndarray
     start: Cells
+    is_stray: bool = False
 
     @property
     def stop(self) -> Cells:
@@ -63,8 +66,9 @@ def cropped(name: Any, masks: np.ndarray, boxes: Bounds, part: Part, axes: Seque
         start, stop = given.common(start, stop)
         corner = [at + 1 - stop[n] if n in flipped else at + start[n] for n, at in enumerate(origin)]
         crop = Crop(np.flip(given.view(start, stop), flipped) if flipped else given.view(start, stop), corner)
+        is_stray = crop.values.max(initial=0) <= 0.5 < given.values.max(initial=0)
         start, stop = crop.common(*window)
-        crops[row] = Crop(crop.view(start, stop).copy(), start)
+        crops[row] = Crop(crop.view(start, stop).copy(), start, is_stray)
     return crops
 
 
@@ -129,7 +133,8 @@ class Masks(Shapes):
                 found[row] = np.count_nonzero(cells & grown), np.count_nonzero(cells)
         return share(*found.T)
 
-    def share_a_part(self, a: np.ndarray, b: np.ndarray, regions: Bounds) -> np.ndarray:
+    def fit_as_fragments(self, a: np.ndarray, b: np.ndarray, regions: Bounds) -> np.ndarray:
+        """Whether both have one and the same separate part in the region, whatever else they have there."""
         found = np.zeros(len(a), bool)
         for row, (one, other, start, stop) in enumerate(self._pairs(a, b, regions)):
             low, high = other.common(*one.common(start, stop))

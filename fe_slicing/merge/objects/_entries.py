@@ -12,6 +12,8 @@ from fe_slicing.merge.objects._records import title
 
 _SCORES = re.compile("score|conf|prob|logit", re.IGNORECASE)
 _CLASSES = re.compile("label|class|cls|categ|cat_?id", re.IGNORECASE)
+_WORDS = re.compile("text|word|token|transcri", re.IGNORECASE)
+_IDS = re.compile("(^|_)(uu|gu)?ids?$", re.IGNORECASE)  # These may differ for each box, and so say nothing.
 
 
 def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
@@ -34,7 +36,9 @@ def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
 def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
     """A number for each pair of a sample and a class."""
     kinds, named = found.samples, _named(found, "labels", name, 1)
-    for labels in [] if name is None else _usual_classes(found, taken) if named is None else [named]:
+    for labels in (
+        [] if name is None or _is_words(found, name) else _usual_classes(found, taken) if named is None else [named]
+    ):
         if labels.dtype.kind in "fV" and len(odd := labels[labels.astype(float) % 1 != 0]):
             raise SlicingError(
                 f"an object has the class {odd[0]}, which is no whole number. In an array, the box comes first, then "
@@ -46,15 +50,25 @@ def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
 
 
 def texts_of(found: Found, labels: Any, taken: Collection[Any]) -> np.ndarray:
-    """A number for each object's entries that are text. They count only while `labels` is left at its default."""
+    """A number for each object's text. Every entry of text counts, unless `labels` names another entry or is None."""
+    names = [name for name in found.columns if labels == "labels" and name not in taken and not _IDS.search(str(name))]
     texts = np.zeros(len(found.lengths), np.int64)
-    for name, column in found.columns.items() if labels == "labels" else ():
-        if name not in taken and _is_single(column, "OSU") and isinstance(column.flat[0], str | bytes):
-            distinct, numbers = np.unique(
-                column.ravel() if column.dtype != object else list(map(repr, column.flat)), return_inverse=True
-            )
+    for name in [labels] if _is_words(found, labels) else names:
+        if _is_text(column := found.columns[name]):
+            # A recogniser's capitals and punctuation depend on where its piece begins.
+            plain = [re.sub(r"^\W+|\W+$", "", text.casefold()) or text for text in map(str, column.ravel().tolist())]
+            distinct, numbers = np.unique(plain, return_inverse=True)
             texts = np.unique(texts * len(distinct) + numbers, return_inverse=True)[1]
     return texts
+
+
+def _is_text(column: np.ndarray) -> bool:
+    return _is_single(column, "OSU") and isinstance(column.flat[0], str | bytes)
+
+
+def _is_words(found: Found, name: Any) -> bool:
+    """Whether an entry has what a model read or heard. Unlike a class, that may be wrong in a fragment."""
+    return name in found.columns and bool(_WORDS.search(str(name))) and _is_text(found.columns[name])
 
 
 def _usual_classes(found: Found, taken: Collection[Any]) -> list[np.ndarray]:

@@ -76,11 +76,11 @@ class InstanceMerger(Merger):
             context = self.context = self._resized
         else:
             self._cropped = ()
+        planes = self._plane_axes(windows := windows_of(context), axes)
         self._layout = layout = layout_of(ids.shape, context.piece_shape(index), axes, context.shape, self._batch_axes)
         self.out_axes, self._like = layout.cut, value
-        windows = windows_of(context)
         spatial = [axis for axis, at in layout.cut.items() if at not in layout.batch]
-        self._stack = self._stack_axis(windows, spatial)
+        self._stack = next((axis for axis in planes if axis in spatial), None)
         if (axis := axis_without_overlap(context, windows, {*spatial} - {*self._cropped, self._stack})) is not None:
             raise SlicingError(
                 f"the pieces do not overlap on axis {axis}, so their ids cannot be matched. Give the slicer an overlap "
@@ -95,16 +95,17 @@ class InstanceMerger(Merger):
         dtype = ids.dtype if ids.dtype.kind in "iu" and ids.dtype.itemsize >= 4 else np.dtype(np.int32)
         self._ids = np.zeros([part.stop - part.start for part in self._block], dtype)
 
-    def _stack_axis(self, windows: np.ndarray, spatial: Sequence[int]) -> int | None:
-        """The input's axis along which the model gets one plane at a time, if there is just one."""
+    def _plane_axes(self, windows: np.ndarray, axes: Sequence[int]) -> list[int]:
+        """The input's axes along which the model gets one plane at a time."""
         is_thin = (windows[1] - windows[0] <= 1).all(0)
-        axes = [at for at in spatial if is_thin[at] and self.context.shape[at] > 1 and at not in self._cropped]
-        if axes == [0] and self._batch_axes is None:
+        found = [at for at in axes if is_thin[at] and self.context.shape[at] > 1 and at not in self._cropped]
+        if found and self._batch_axes is None:
             raise SlicingError(
-                "the pieces do not overlap on axis 0, which may be a batch or a stack of planes. Pass batch_axes=0 to "
-                "number each sample apart, or batch_axes=() to join the ids of neighbouring planes."
+                f"the pieces do not overlap on axis {found[0]}, which may be a stack of planes or a batch. To join the "
+                "ids of neighbouring planes, pass batch_axes=(). If an axis holds independent samples, name it, as in "
+                "batch_axes=0."
             )
-        return axes[0] if len(axes) == 1 else None
+        return found
 
     def _find_neighbours(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self._earlier: dict[int, list[int]] = defaultdict(list)

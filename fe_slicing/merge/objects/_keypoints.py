@@ -12,15 +12,14 @@ from fe_slicing.merge.objects._found import Found, widened
 from fe_slicing.merge.objects._records import title
 from fe_slicing.merge.objects._shapes import Bounds
 
-_KEYPOINTS = re.compile(
-    r"(?!n_|num_)(.*(key_?points?|landmarks?)|(.*_)?(kpts?|kps|joints))(_?(xy|[23]d))?|points", re.I
-)
+_KEYPOINTS = re.compile(r"(?!n_|num_)(.*(key_?points?|landmarks?)|(.*_)?(kpts?|kps|joints))(_?(xy|[23]d))?", re.I)
+_OTHER_POINTS = re.compile("points|corners|xyxyxyxy", re.I)
 _AT_EDGE = 1  # In cells. A detector puts a point that it cannot see at its piece's edge, or beyond.
 
 
 def are_keypoints(name: Any) -> bool:
     """Whether the name says that the points are no corners."""
-    return isinstance(name, str) and name != "points" and bool(_KEYPOINTS.fullmatch(name))
+    return isinstance(name, str) and bool(_KEYPOINTS.fullmatch(name))
 
 
 def shifted_points(found: Found, named: Sequence[Any], taken: Collection[Any]) -> dict[Any, np.ndarray]:
@@ -28,7 +27,7 @@ def shifted_points(found: Found, named: Sequence[Any], taken: Collection[Any]) -
     usual = (
         name
         for name, column in found.columns.items()
-        if isinstance(name, str) and _KEYPOINTS.fullmatch(name) and name not in taken and column.ndim > 1
+        if (are_keypoints(name) or _OTHER_POINTS.fullmatch(str(name))) and name not in taken and column.ndim > 1
     )
     return {name: _shifted(found, name) for name in dict.fromkeys([*named, *usual])}
 

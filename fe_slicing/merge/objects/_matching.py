@@ -42,8 +42,8 @@ def objects_among(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold:
     roots = across_passes(rule, _roots) if seen.passes.any() else _roots(rule)
     extents = seen.boxes.around_sets(roots)
     # A real detector's box for part of an object may stop a little short of the edge, and its matches then show that
-    # there is more. One that stops well short is believed, since a fragment's box may also be far too long. That cannot
-    # happen to a mask, which ends with its piece.
+    # there is more. A box that stops well short is believed, since it is the matches that may be far too long. A mask
+    # never reaches beyond its piece, so with masks the matches are always believed.
     goes_before = (rule.near_start | shapes.have_parts) & (extents.low < seen.starts - rule.margins)
     goes_past = (rule.near_stop | shapes.have_parts) & (extents.high > seen.stops + rule.margins)
     is_cut = rule.is_cut | (goes_before | goes_past).any(1)

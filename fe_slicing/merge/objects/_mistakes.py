@@ -83,6 +83,24 @@ def refuse_resized(found: Found, low: np.ndarray, high: np.ndarray, format: str)
         )
 
 
+def refuse_seconds(found: Found, high: np.ndarray) -> None:
+    """In several long pieces that overlap, every span lies at the very start."""
+    lengths = found.lengths
+    if len(found.axes) == 1 and len(found.parts) > 1 and lengths.min() >= 1000 and (high <= lengths / 16).all():
+        raise SlicingError(
+            f"no span ends after {high.max():.4g}, in pieces of {lengths.max()} cells, so the times look like "
+            f"seconds. Give them in cells of the input: multiply them by the sample rate in the model. {_IF_MEANT}"
+        )
+
+
+def refuse_stray_masks(name: object, is_stray: np.ndarray) -> None:
+    if 3 * is_stray.sum() > len(is_stray):
+        raise SlicingError(
+            f"in {title(name)}, {is_stray.sum()} of {len(is_stray)} masks lie wholly outside their boxes. See that the "
+            f"boxes have the right `format`, and that the masks come in their order and are not transposed. {_IF_MEANT}"
+        )
+
+
 def refuse_degrees(angles: np.ndarray) -> None:
     if abs(largest := angles[np.abs(angles).argmax()]) > 2 * np.pi + 0.01:
         raise SlicingError(

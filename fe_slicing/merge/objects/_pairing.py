@@ -68,7 +68,8 @@ def _partners(a: np.ndarray, b: np.ndarray, strengths: np.ndarray) -> np.ndarray
     """Which pairs are chosen if each id gets one partner, and the strongest pairs go first."""
     chosen, free = np.zeros(len(a), bool), np.argsort(-strengths, kind="stable")[: np.count_nonzero(strengths)]
     while len(free):
-        best = free[np.intersect1d(*(np.unique(ids[free], return_index=True)[1] for ids in (a, b)))]
+        for_a, for_b = (np.unique(ids[free], return_index=True)[1] for ids in (a, b))
+        best = free[np.intersect1d(for_a, for_b)]
         chosen[best] = True
         free = free[~np.isin(a[free], a[best]) & ~np.isin(b[free], b[best])]
     return chosen

@@ -1,5 +1,6 @@
 """Moving boxes into the whole input with their angles and points, and uniting those for each object."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +42,15 @@ class Placed:
 
     @classmethod
     def of(
-        cls, found: Found, boxes: Bounds, rotated: np.ndarray | None, points: dict[Any, np.ndarray], whole: np.ndarray
+        cls,
+        found: Found,
+        boxes: Bounds,
+        rotated: np.ndarray | None,
+        points: dict[Any, np.ndarray],
+        whole: np.ndarray,
+        shapely: Callable[[], Any],
     ) -> "Placed":
-        """`boxes` and `rotated` count cells of their pieces. `points` are shifted already."""
+        """`boxes` and `rotated` count cells of their pieces. `points` are shifted already. `shapely` imports that."""
         (low, high), flips, origins = boxes, found.is_flipped, found.origins
         unclipped = Bounds(np.where(flips, 1 - high, low) + origins, np.where(flips, 1 - low, high) + origins)
         (starts, stops), padded = found.windows, found.padded
@@ -58,7 +65,7 @@ class Placed:
         rotated = None if rotated is None else _rotated_in_whole(rotated, flips, origins)
         corners = polygons.corners_of(rotated) if rotated is not None else points[names[0]] if names else None
         if corners is not None:
-            is_kept &= ~polygons.lie_beyond(corners, limits)
+            is_kept &= ~polygons.lie_beyond(shapely(), corners, limits)
         rows = np.flatnonzero(is_kept)
         windows = Bounds(np.where(starts > 0, starts, -np.inf), np.where(stops < whole, stops, np.inf))
         return cls(
@@ -66,7 +73,7 @@ class Placed:
             None if rotated is None else rotated[rows],
             {name: own[rows] for name, own in points.items()},
             names,
-            None if corners is None else polygons.Polygons(boxes.at(rows), corners[rows], limits.at(rows)),
+            None if corners is None else polygons.Polygons(shapely(), boxes.at(rows), corners[rows], limits.at(rows)),
         )
 
     def united(self, objects: Objects, given: Columns, longest: int) -> tuple[np.ndarray | None, Columns]:
@@ -92,7 +99,7 @@ class Placed:
 
     def _keypoints(self, name: Any, objects: Objects, given: Columns, changed: Columns) -> np.ndarray:
         """Each point from the fragment that saw it best. Any entry with the points' scores is added to `changed`."""
-        points, scores = self.points[name], given.get(scores_name := f"{name}_scores")
+        points, scores = self.points[name], given.get(scores_name := "_".join([str(name), "scores"]))
         scores = scores[self.rows] if scores is not None and scores.shape[1:] == points.shape[1:2] else None
         sources = keypoints.best_sources(points, scores, self.origins, self.windows, objects.members)
         if scores is not None:

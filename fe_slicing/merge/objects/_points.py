@@ -14,7 +14,7 @@ from fe_slicing.merge.objects._found import Found
 from fe_slicing.merge.objects._graphs import connected, meeting, rejoined, repeated
 from fe_slicing.merge.objects._keypoints import as_given, shifted_points
 from fe_slicing.merge.objects._records import Columns
-from fe_slicing.merge.objects._seams import axis_with_bare_cores, refuse_chain, wrapping_axes
+from fe_slicing.merge.objects._seams import axis_with_bare_cores, bare_ends, refuse_chain, wrapping_axes
 from fe_slicing.merge.objects._shapes import Bounds
 
 _FEWEST_TO_JUDGE = 8
@@ -78,15 +78,28 @@ class PointMerger(RecordMerger):
         cells, cores = points.clip(windows.low, windows.high - 0.5), Bounds(*found.bounds("core"))
         is_owned = np.all((cores.low <= cells) & (cells < cores.high), 1)
         depths = np.minimum(cells - cores.low, cores.high - 0.5 - cells).min(1)
-        is_near = (np.abs(depths) <= 2 * _ERROR + 1)[rows]
+        is_near = (np.abs(depths) <= 4 * _ERROR)[rows]
         near, kinds = rows[is_near], found.samples * (views.max() + 1) + views
-        roots = _same_points(found, near, points, windows, kinds, self.whole * wraps)
+        roots, a, b = _same_points(found, near, points, windows, kinds, self.whole * wraps)
         order = np.lexsort((-depths[near], ~is_owned[near], roots))
         best = order[np.diff(roots[order], prepend=-1) != 0]
-        # One piece alone may have seen a point that it put just outside its core.
-        is_kept = is_owned[near[best]] | (np.bincount(roots)[roots[best]] > 1)
-        is_kept |= np.all((cores.low - _ERROR < cells) & (cells < cores.high), 1)[near[best]]
+        # A point that no piece claims is real if the piece whose core holds it saw it too, or could not have seen it.
+        is_real = np.zeros(len(near), bool)
+        for one, other in ((a, b), (b, a)):
+            own, (low, high) = np.where(wraps, cells[near[one]] % self.whole, cells[near[one]]), cores.at(near[other])
+            is_real[roots[one[(roots[one] == roots[other]) & np.all((low <= own) & (own < high), 1)]]] = True
+        low, high = self._with_unseen_cells(cores.at(near[best]))
+        is_kept = is_real[roots[best]] | np.all((low <= cells[near[best]]) & (cells[near[best]] < high), 1)
         return np.sort(np.concatenate([rows[~is_near & is_owned[rows]], near[best[is_kept]]]))
+
+    def _with_unseen_cells(self, cores: Bounds) -> Bounds:
+        """The cores, made wider by the model's error wherever the neighbour does not see across the border."""
+        starts, stops = bare_ends(self.context)
+        low, high = (
+            np.transpose([np.isin(own[:, n], ends[at]) for n, at in enumerate(self.axes)])
+            for own, ends in ((cores.low, stops), (cores.high, starts))
+        )
+        return Bounds(cores.low - 0.999 * _ERROR * low, cores.high + 0.5 * _ERROR * high)
 
     def _agreed(self, found: Found, points: np.ndarray, rows: np.ndarray, views: np.ndarray, count: int) -> np.ndarray:
         """Under flips, keep one row for each point that at least half of the `count` views found."""
@@ -104,12 +117,13 @@ class PointMerger(RecordMerger):
 
 def _same_points(
     found: Found, rows: np.ndarray, points: np.ndarray, windows: Bounds, kinds: np.ndarray, periods: np.ndarray
-) -> np.ndarray:
-    """For each of `rows`, the position of one row that stands for its point. The nearest points match first.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each of `rows`, the position of one row that stands for its point; and the pairs of positions that are near.
 
-    `periods` has the length of each axis that wraps around, and 0 for the others.
+    The nearest points match first. `periods` has the length of each axis that wraps around, and 0 for the others.
     """
-    turns = periods * (points[rows] > periods - 2 * _ERROR - 2)  # Those at the end are moved to before the start.
+    # On an axis that wraps, the points near its end are moved to just before its start.
+    turns = periods * (points[rows] > periods - 5 * _ERROR)
     points, windows = points[rows] - turns, Bounds(*(corner[rows] - turns for corner in windows))
     pieces = found.part_numbers[rows] * 2 ** len(periods) + (turns > 0) @ 2 ** np.arange(len(periods))
     a, b = meeting(points - _ERROR, points + _ERROR, kinds[rows])
@@ -128,4 +142,4 @@ def _same_points(
     def may_join(ones: list[int], others: list[int], match: tuple[int, int]) -> bool:
         return {listed[x] for x in ones}.isdisjoint([listed[y] for y in others])
 
-    return rejoined(roots, repeated(roots, pieces), a, b, strengths, may_join)
+    return rejoined(roots, repeated(roots, pieces), a, b, strengths, may_join), a, b

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fe_slicing.errors import require
-from fe_slicing.merge.objects._shapes import THINNEST, Bounds, Shapes, share
+from fe_slicing.merge.objects._shapes import MOSTLY, THINNEST, Bounds, Shapes, share
 
 _UNIT_CORNERS = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
+_SAME_ANGLE = np.radians([2, 12])  # How far a precise detector's angles differ, and a rough one's.
 
 
 def corners_of(rows: np.ndarray) -> np.ndarray:
@@ -38,11 +38,11 @@ def are_corners(points: np.ndarray, boxes: Bounds) -> bool:
     return bool(fits.mean() >= 0.9 and turns.any())
 
 
-def lie_beyond(corners: np.ndarray, limits: Bounds) -> np.ndarray:
+def lie_beyond(shapely: Any, corners: np.ndarray, limits: Bounds) -> np.ndarray:
     """Which polygons reach beyond their limits, and have less than half a cell inside."""
     spans, found = upright_around(corners), np.zeros(len(corners), bool)
     at = np.flatnonzero(((spans.low < limits.low) | (spans.high > limits.high)).any(1))
-    found[at] = Polygons(spans.at(at), corners[at], limits.at(at)).areas < 0.5
+    found[at] = Polygons(shapely, spans.at(at), corners[at], limits.at(at)).areas < 0.5
     return found
 
 
@@ -50,6 +50,7 @@ class Polygons(Shapes):
     """Takes an object to be the polygon between its corners.
 
     Args:
+        shapely: That module.
         boxes: The objects' upright boxes.
         corners: Their corners, with the shape (objects, 4, 2).
         limits: For each object, the bounds beyond which its piece has only padding.
@@ -57,10 +58,10 @@ class Polygons(Shapes):
 
     are_boxes = False
 
-    def __init__(self, boxes: Bounds, corners: np.ndarray, limits: Bounds) -> None:
+    def __init__(self, shapely: Any, boxes: Bounds, corners: np.ndarray, limits: Bounds) -> None:
         super().__init__(boxes)
-        self._shapely = shapely = require("shapely", "polygons")
-        self._polygons = shapely.convex_hull(shapely.linestrings(corners))
+        self._shapely = shapely
+        self._corners, self._polygons = corners, shapely.convex_hull(shapely.linestrings(corners))
         is_flat = shapely.area(self._polygons) == 0
         self._polygons[is_flat] = shapely.buffer(self._polygons[is_flat], THINNEST, cap_style="square")
         self._spans = upright_around(corners).thickened()
@@ -92,27 +93,57 @@ class Polygons(Shapes):
         found[at] = share(shapely.area(shapely.intersection(own, grown)), shapely.area(own))
         return found
 
+    def fit_as_fragments(self, a: np.ndarray, b: np.ndarray, regions: Bounds) -> np.ndarray:
+        """Whether one lies in the other, and spans it. A piece may cut off a triangle, which fills half its box."""
+        a_size, b_size, shared = self.sizes(a, b, regions)
+        one, other = (Bounds(*np.hsplit(self._shapely.bounds(self._within(own, regions)), 2)) for own in (a, b))
+        reaches = 2 * one.common(other).volumes() >= np.maximum(one.volumes(), other.volumes())
+        return reaches & (shared >= MOSTLY * np.minimum(a_size, b_size))
+
     def rectangles(self, members: Sequence[Sequence[int]], windows: Bounds) -> dict[int, np.ndarray]:
-        """By their positions in `members`, the corners of the objects that are united, or clipped to their padding."""
+        """By position in `members`, the corners of each object that is united, or has lost a part in padding."""
         changed = (row for row, own in enumerate(members) if len(own) > 1 or self._is_clipped[own[0]])
         found = ((row, self._around(np.array(members[row]), windows.at(np.array(members[row])))) for row in changed)
         return {row: corners for row, corners in found if corners is not None}
 
     def _around(self, rows: np.ndarray, windows: Bounds) -> np.ndarray | None:
-        """The corners of the smallest rectangle around some fragments.
+        """The corners of the rectangle that best agrees with some fragments, each inside its piece's window.
 
-        The rectangle of a small fragment often has another angle than its object, and sticks out of it. So the largest
-        fragment goes first, and each other one adds only what lies outside the windows before it.
+        The box of a fragment may have another angle than its object, and then sticks out of it. So beside the smallest
+        rectangle around all fragments, rectangles at the angles of the largest ones are tried.
         """
         shapely = self._shapely
         parts = self._within(rows, windows) if len(rows) > 1 else self._polygons[rows]
-        order, seen, added = np.argsort(-shapely.area(parts), kind="stable"), shapely.Polygon(), []
-        low, high = windows.common(Bounds(self._spans.low[rows].min(0) - 1, self._spans.high[rows].max(0) + 1))
-        for part, window in zip(parts[order], shapely.box(*low[order].T, *high[order].T), strict=True):
-            added.append(shapely.difference(part, seen))
-            seen = shapely.union(seen, window)
-        rectangle = shapely.oriented_envelope(shapely.geometrycollections(added))
-        return shapely.get_coordinates(rectangle)[:4] if rectangle.area else None
+        if not (smallest := shapely.oriented_envelope(shapely.geometrycollections(parts))).area:
+            return None
+        points, owners = shapely.get_coordinates(parts, return_index=True)
+        tried, corners = [shapely.get_coordinates(smallest)[:4]], self._corners[rows]
+        for largest in np.argsort(-shapely.area(parts), kind="stable")[:6] if len(rows) > 1 else ():
+            tried += [_along(corners[largest], corners, points, owners, most) for most in _SAME_ANGLE]
+        low, high = windows.common(Bounds(points.min(0) - np.ptp(points), points.max(0) + np.ptp(points)))
+        seen = shapely.intersection(shapely.polygons(np.array(tried))[:, None], shapely.box(*low.T, *high.T))
+        errors = (shapely.area(seen) - 2 * shapely.area(shapely.intersection(seen, parts))).sum(1)
+        return tried[int(errors.argmin())]
+
+
+def _along(leader: np.ndarray, corners: np.ndarray, points: np.ndarray, owners: np.ndarray, most: float) -> np.ndarray:
+    """The corners of a rectangle that is parallel to the box `leader`, and spans some fragments.
+
+    A fragment whose box is turned by at most `most` against it counts with all its points. Of any other it is only
+    known that the object touches each side of its box somewhere, so the rectangle must just reach each side.
+
+    `corners` has the fragments' boxes. `points` are the vertices of their parts inside their windows, and `owners` has
+    the fragment of each vertex.
+    """
+    sides = np.vstack([leader[1] - leader[0], corners[:, 1] - corners[:, 0]])
+    angle, *angles = np.arctan2(sides[:, 1], sides[:, 0])
+    is_parallel = np.abs((np.array(angles) - angle + np.pi / 4) % (np.pi / 2) - np.pi / 4) <= most
+    axes = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    own, turned = points[is_parallel[owners]] @ axes.T, corners[~is_parallel] @ axes.T
+    following = np.roll(turned, 1, 1)
+    low = np.vstack([own, *np.maximum(turned, following)]).min(0)
+    high = np.vstack([own, *np.minimum(turned, following)]).max(0)
+    return ((low + high) / 2 + _UNIT_CORNERS * (high - low)) @ axes
 
 
 def row_like(corners: np.ndarray, angle: float, given: np.ndarray) -> np.ndarray:

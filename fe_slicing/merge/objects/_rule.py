@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fe_slicing.merge.objects._shapes import Bounds, Shapes, share
+from fe_slicing.merge.objects._shapes import MOSTLY, Bounds, Shapes, share
 
-MOSTLY = 0.7  # A fragment matches a box that holds this share of it.
 _JITTER = 3  # In cells: how far off a span on one axis may be, at the least.
 
 
@@ -63,7 +62,7 @@ class Rule:
         near_start, near_stop: On each axis, whether it lies near enough to such an edge that it might be a fragment.
         is_clear: Whether it lies so far from those edges that it is surely whole.
         slack: The margins of the fragments, and 0 for other boxes.
-        blur: For each box, by how many cells it may be off as a whole. An IoU allows for enough in most boxes.
+        blur: For each box, by how many cells it may be off as a whole. It is 0 where the IoU is lenient enough.
         wide_low, wide_high: The corners, moved outward by the slack and the blur.
     """
 
@@ -86,7 +85,7 @@ class Rule:
         if seen.low.shape[1] == 1:  # Words and events are often shorter than the error in their times.
             lengths = (seen.stops - seen.starts)[:, 0]
             return np.maximum(blur, np.minimum(lengths / 16, np.maximum(_JITTER, lengths / 100)))
-        return blur if self.shapes.are_boxes else np.maximum(blur, 0.5)  # A thin shape has little IoU to spare.
+        return blur if self.shapes.are_boxes else np.maximum(blur, 0.5)  # Half a cell ruins a thin shape's IoU.
 
     def with_kinds(self, kinds: np.ndarray) -> "Rule":
         """A copy in which only boxes of one of these kinds are compared."""
@@ -107,8 +106,8 @@ class Rule:
         for one, other, size in ((a, b, a_size), (b, a, b_size)):
             at = np.flatnonzero(~matches & cut[one] & (size > 0))
             matches[at] = shapes.held(one[at], other[at], regions.at(at), self.slack[one[at]]) >= MOSTLY
-        at = np.flatnonzero(~matches & (shared > 0) & cut[a] & cut[b])
-        goes_on = self._both_cross if shapes.are_boxes else shapes.share_a_part
+        at = np.flatnonzero(~matches & (shared > 0) & (cut[a] | cut[b]))
+        goes_on = self._both_cross if shapes.are_boxes else shapes.fit_as_fragments
         matches[at] = goes_on(a[at], b[at], regions.at(at))
         # A word that a piece cuts off may be misread. So a fragment may match other text, if nothing else suits.
         differ = self.seen.texts[a] != self.seen.texts[b]
@@ -129,7 +128,8 @@ class Rule:
         (starts, stops), margins = self.seen.windows, np.maximum(self.margins[a], self.margins[b])
         follows = (starts[a] - starts[b]) * (stops[a] - stops[b]) > 0
         both = self.shapes.boxes.at(a).common(self.shapes.boxes.at(b))
-        return np.any(follows & (both.low <= regions.low + margins) & (both.high >= regions.high - margins), 1)
+        crosses = follows & (both.low <= regions.low + margins) & (both.high >= regions.high - margins)
+        return self.is_cut[a] & self.is_cut[b] & crosses.any(1)
 
     def are_apart(self, a: Any, b: Any) -> Any:
         return ((self.wide_low[a] >= self.wide_high[b]) | (self.wide_low[b] >= self.wide_high[a])).any(-1)
@@ -149,7 +149,7 @@ class Rule:
             return False
         if not all(cut[x] or cut[y] or agree(x, y) for x in ones for y in others):
             return False
-        if self.shapes.have_parts:  # A part need not touch the rest, and no mask is too long for its piece.
+        if self.shapes.have_parts:  # An object's mask may be in several parts, which need not touch.
             return True
         return not any(self.are_apart(x, y) for x in ones for y in others if clear[x] != clear[y])
 
@@ -161,7 +161,9 @@ class Rule:
             return False
         a, b = np.array(match)[:, None]
         a_size, b_size, shared = shapes.sizes(a, b, region := self.regions(a, b))
-        return bool(shared[0] and (shared >= MOSTLY * np.minimum(a_size, b_size)) | shapes.share_a_part(a, b, region))
+        return bool(
+            shared[0] and (shared >= MOSTLY * np.minimum(a_size, b_size)) | shapes.fit_as_fragments(a, b, region)
+        )
 
 
 def _at_edges(seen: Sightings, whole: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

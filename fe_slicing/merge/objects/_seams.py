@@ -57,15 +57,18 @@ def axis_without_overlap(context: MergeContext, windows: np.ndarray, axes: Itera
     return None
 
 
-def axis_with_bare_cores(context: MergeContext, axes: Iterable[int]) -> int | None:
-    """An axis on which two cores meet, and neither piece sees a cell beyond that border."""
+def bare_ends(context: MergeContext) -> list[list[np.ndarray]]:
+    """For each axis, the starts of the cores whose pieces see no cell before them; and likewise the stops."""
     pieces = [context.piece(index) for index in context.indices]
     windows, cores = _bounds_of(piece.window for piece in pieces), _bounds_of(piece.core for piece in pieces)
     is_bare = (windows == cores) & _have_cells(cores)[:, None]
-    for axis in axes:
-        if len(np.intersect1d(cores[0, is_bare[0, :, axis], axis], cores[1, is_bare[1, :, axis], axis])):
-            return axis
-    return None
+    return [[cores[end, is_bare[end, :, axis], axis] for axis in range(cores.shape[2])] for end in (0, 1)]
+
+
+def axis_with_bare_cores(context: MergeContext, axes: Iterable[int]) -> int | None:
+    """An axis on which two cores meet, and neither piece sees a cell beyond that border."""
+    starts, stops = bare_ends(context)
+    return next((axis for axis in axes if len(np.intersect1d(starts[axis], stops[axis]))), None)
 
 
 def wrapping_axes(context: MergeContext, axes: Collection[int], needs_both_ends: bool = False) -> list[int]:

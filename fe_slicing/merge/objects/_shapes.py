@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+MOSTLY = 0.7  # A fragment matches a box that holds this share of it.
 THINNEST = 1e-3  # A box without extent would agree with nothing, not even with itself.
 
 
@@ -74,8 +75,8 @@ class Shapes:
         are_near[at] = self.held(b[at], a[at], regions.at(at), reach[at]) >= least
         return are_near
 
-    def share_a_part(self, a: np.ndarray, b: np.ndarray, regions: Bounds) -> np.ndarray:
-        """Whether both have one and the same separate part in the region, whatever else they have there."""
+    def fit_as_fragments(self, a: np.ndarray, b: np.ndarray, regions: Bounds) -> np.ndarray:
+        """Whether the shapes fit in a way that their sizes do not show, given that a piece has cut one of them."""
         return np.zeros(len(a), bool)
 
     def touch(self, a: int, b: int) -> bool:

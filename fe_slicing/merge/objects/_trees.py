@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fe_slicing.merge.objects._graphs import counted_out
-from fe_slicing.merge.objects._rule import MOSTLY
+from fe_slicing.merge.objects._shapes import MOSTLY
 
 _AT_ONCE = 1 << 13  # Pairs of nodes in one step of the search.
 _ROUNDING = 1 + 1e-9
