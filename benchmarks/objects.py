@@ -45,7 +45,7 @@ class Detections:
 
 def sahi(predictions, setting=SAHI_DEFAULT):
     kind, threshold, metric = setting
-    return kind(threshold, metric, class_agnostic=False)(predictions)
+    return kind(threshold, metric, class_agnostic=False)(list(predictions))  # It writes merged boxes into the list.
 
 
 def of_crowd(seed, **options):

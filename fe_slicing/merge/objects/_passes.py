@@ -21,7 +21,7 @@ _LARGE = 4  # A box is large if it is this many times longer than it may be off.
 
 
 def across_passes(rule: Rule, joined: Callable[[Rule], np.ndarray]) -> np.ndarray:
-    """For each box, one box that stands for its object. `joined` gives those for boxes of pieces that are alike."""
+    """For each box, one box that stands for its object. `joined` does the same within one pass."""
     passes, kinds = rule.seen.passes, rule.seen.kinds
     a, b = meeting(rule.wide_low, rule.wide_high, kinds)
     a, b = np.where(passes[a] < passes[b], [a, b], [b, a])[:, passes[a] != passes[b]]
@@ -79,8 +79,8 @@ def _with_pass(
     is_part = (shared > 0) & ((is_inside & is_open[fine]) | (holds & is_open[coarse]))
     fits = (ious >= rule.threshold) | (is_inside & holds) | is_part
     is_fine, is_seen_whole = ~is_coarse, ~is_coarse & np.isin(roots, roots[rule.is_clear])
-    # An object of the first kind in a pair is never joined to one of the second. Where a smaller piece saw an object
-    # whole, the other boxes of its pass have been judged against that already.
+    # The kinds of object that never join: two complete ones from one side; and one that a smaller piece saw whole with
+    # any other from the smaller pieces, since step 2 has compared those already.
     rivals = [
         (is_fine & ~is_open,) * 2,
         (is_coarse & ~is_open,) * 2,

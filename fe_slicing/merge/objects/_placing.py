@@ -50,17 +50,19 @@ class Placed:
         whole: np.ndarray,
         shapely: Callable[[], Any],
     ) -> "Placed":
-        """`boxes` and `rotated` count cells of their pieces. `points` are shifted already. `shapely` imports that."""
+        """Place the boxes that were found.
+
+        `boxes` and `rotated` count cells of their pieces, while `points` are shifted already. `whole` has the input's
+        lengths. `shapely` imports Shapely, and is called only if there are polygons.
+        """
         (low, high), flips, origins = boxes, found.is_flipped, found.origins
         unclipped = Bounds(np.where(flips, 1 - high, low) + origins, np.where(flips, 1 - low, high) + origins)
         (starts, stops), padded = found.windows, found.padded
         # A box is clipped to its window where the piece is padded. Elsewhere it may overhang, as far as the input goes.
         limits = Bounds(np.where(padded[0] < starts, starts, -np.inf), np.where(padded[1] > stops, stops, np.inf))
         bounds = limits.common(Bounds(0 * whole, whole))
-        boxes, is_kept = (
-            Bounds(*(corner.clip(*bounds) for corner in unclipped)),
-            ~_are_outside(unclipped, bounds, limits),
-        )
+        boxes = Bounds(*(corner.clip(*bounds) for corner in unclipped))
+        is_kept = ~_are_outside(unclipped, bounds, limits)
         names = [n for n, own in points.items() if not keypoints.are_keypoints(n) and polygons.are_corners(own, boxes)]
         rotated = None if rotated is None else _rotated_in_whole(rotated, flips, origins)
         corners = polygons.corners_of(rotated) if rotated is not None else points[names[0]] if names else None

@@ -19,6 +19,7 @@ from fe_slicing.merge.objects._shapes import Bounds
 
 _FEWEST_TO_JUDGE = 8
 _ERROR = 1  # In cells, on each axis: a piece may place a point less than this far from where it is.
+_BAND = 4 * _ERROR  # Points this near a core's border are matched. That takes in the twin of each one in doubt.
 
 
 class PointMerger(RecordMerger):
@@ -78,7 +79,7 @@ class PointMerger(RecordMerger):
         cells, cores = points.clip(windows.low, windows.high - 0.5), Bounds(*found.bounds("core"))
         is_owned = np.all((cores.low <= cells) & (cells < cores.high), 1)
         depths = np.minimum(cells - cores.low, cores.high - 0.5 - cells).min(1)
-        is_near = (np.abs(depths) <= 4 * _ERROR)[rows]
+        is_near = (np.abs(depths) <= _BAND)[rows]
         near, kinds = rows[is_near], found.samples * (views.max() + 1) + views
         roots, a, b = _same_points(found, near, points, windows, kinds, self.whole * wraps)
         order = np.lexsort((-depths[near], ~is_owned[near], roots))
@@ -93,13 +94,17 @@ class PointMerger(RecordMerger):
         return np.sort(np.concatenate([rows[~is_near & is_owned[rows]], near[best[is_kept]]]))
 
     def _with_unseen_cells(self, cores: Bounds) -> Bounds:
-        """The cores, made wider by the model's error wherever the neighbour does not see across the border."""
+        """The cores, made wider by the model's error wherever the neighbour does not see across the border.
+
+        A core's first cell is at its start, so a point may lie just under the error before that. Its last cell is at
+        least half a cell before its stop.
+        """
         starts, stops = bare_ends(self.context)
         low, high = (
             np.transpose([np.isin(own[:, n], ends[at]) for n, at in enumerate(self.axes)])
             for own, ends in ((cores.low, stops), (cores.high, starts))
         )
-        return Bounds(cores.low - 0.999 * _ERROR * low, cores.high + 0.5 * _ERROR * high)
+        return Bounds(cores.low - 0.999 * _ERROR * low, cores.high + (_ERROR - 0.5) * high)
 
     def _agreed(self, found: Found, points: np.ndarray, rows: np.ndarray, views: np.ndarray, count: int) -> np.ndarray:
         """Under flips, keep one row for each point that at least half of the `count` views found."""
@@ -123,15 +128,15 @@ def _same_points(
     The nearest points match first. `periods` has the length of each axis that wraps around, and 0 for the others.
     """
     # On an axis that wraps, the points near its end are moved to just before its start.
-    turns = periods * (points[rows] > periods - 5 * _ERROR)
+    turns = periods * (points[rows] > periods - _BAND - 1)
     points, windows = points[rows] - turns, Bounds(*(corner[rows] - turns for corner in windows))
     pieces = found.part_numbers[rows] * 2 ** len(periods) + (turns > 0) @ 2 ** np.arange(len(periods))
     a, b = meeting(points - _ERROR, points + _ERROR, kinds[rows])
-    low, high = windows.at(a).common(windows.at(b))
+    low, high = windows.at(a).common(windows.at(b))  # Both pieces must be able to have seen both points.
     is_shared = (
         (low < high)
         & (low - _ERROR < np.minimum(points[a], points[b]))
-        & (np.maximum(points[a], points[b]) < high + _ERROR / 2)
+        & (np.maximum(points[a], points[b]) < high + _ERROR - 0.5)
     )
     a, b = np.array([a, b])[:, is_shared.all(1) & (pieces[a] != pieces[b])]
     # Two objects of different classes may lie at one place, so rows that have the same classes go first.
