@@ -27,9 +27,7 @@ class Unfit(SlicingError):
 
 def refusal(slicer: KeyedSlicer, caller: str) -> Unfit:
     if slicer.takes_records:
-        return Unfit(
-            f"{caller} cannot use {slicer.name}, whose result is no map. Use a plain call: it keeps only the rows."
-        )
+        return Unfit(f"{caller} cannot use {slicer.name}, whose result is no map; a plain call with `memory` gives it.")
     remedy = "Put it in an inner sliced(...), as the model." + " Or leave memory out." * (caller == BOUNDED)
     if not slicer.can_cut:
         remedy += " Or discard that output with DropUnslicer; a plain call with `memory` gives it, from any input."
