@@ -128,7 +128,7 @@ class Mergers:
         return results
 
     def _entry_at_home(self, leaf: Any) -> Any:
-        """A record's object array stays one. If it is empty, TensorFlow would take it for text."""
+        """`at_home` for an entry of a record. An empty array of masks stays NumPy: TensorFlow would make it text."""
         return leaf if isinstance(leaf, np.ndarray) and leaf.dtype == object and not leaf.size else self.at_home(leaf)
 
     def at_home(self, leaf: Any) -> Any:

@@ -247,6 +247,7 @@ def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:
 
 
 def _keyed(slicer: Any, cuts: tuple[Key, ...], merges: tuple[Key, ...], inner: tuple[KeyedSlicer, ...]) -> KeyedSlicer:
+    """`inner` are a chain's links, or else levels. A chain with just one slicer on is a nesting of one level."""
     is_chain = slicer._fe_declared.links and len(inner) > 1
     return KeyedSlicer(slicer, cuts, merges, () if is_chain else inner, inner if is_chain else ())
 

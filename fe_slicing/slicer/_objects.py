@@ -45,7 +45,7 @@ class BoxUnslicer(Slicer):
         labels: The entry that has the classes, if any. By default a usual name such as "classes" does too, and so does
             any entry that is text. None merges across classes.
         masks: The entry that has a piece-sized mask for each box, if any. The result has an object array there, with a
-            NumPy crop for each box that spans floor(start):ceil(stop). None takes the entry for any other.
+            NumPy crop for each box that spans floor(start):ceil(stop). None means that there are no such masks.
         points: Further entries that are to be shifted with their box, such as its four corners. Entries named
             "keypoints", "landmarks" or "corners" are shifted unasked.
         threshold: The intersection over union from which two boxes agree. None only shifts the boxes.

@@ -39,7 +39,7 @@ class BoxOptions(NamedTuple):
 
 
 class BoxMerger(RecordMerger):
-    """`shapely` imports that module, or says how to install it."""
+    """Merges boxes with their masks and points. `shapely` is a function that imports Shapely, which is optional."""
 
     def __init__(self, context: MergeContext, options: BoxOptions, shapely: Callable[[], Any]) -> None:
         super().__init__(context, options.format, "boxes", options.boxes, 2, options.check)
@@ -114,7 +114,7 @@ class BoxMerger(RecordMerger):
         return objects_among(seen, shapes, self.whole, options.threshold)
 
     def _passes(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
-        """The `passes` and the `coarseness` of Sightings."""
+        """For each box, the rank by size of the slicer that cut its piece; and that size, relative to the smallest."""
         links, longest = [self.context.links(part.piece.index) for part in found.parts], dict[Any, int]()
         for link, part in zip(links, found.parts, strict=True):
             longest[link] = max(longest.get(link, 0), *(part.shape[at] for at in self.axes))

@@ -1,6 +1,6 @@
 """A mask for each box: cropping it to its box, comparing crops, and uniting them.
 
-A crop's axes are in the input's order, and so are the corners here. They count cells of the whole input.
+A crop's axes are in the input's order, whatever the boxes' format. Its start counts cells of the whole input.
 """
 
 import math
@@ -15,7 +15,8 @@ from fe_slicing.merge.objects._found import Part
 from fe_slicing.merge.objects._records import title
 from fe_slicing.merge.objects._shapes import Bounds, Shapes, share
 
-_STRAY = 0.1  # What two masks share is a separate part if at most this share of the cells around it is in either.
+# The cells that two masks share are a separate part if the masks hold at most this share of the cells around them.
+_MOST_AROUND = 0.1
 Cells = Sequence[int]
 
 
@@ -141,7 +142,7 @@ class Masks(Shapes):
             box = [max(at - 1, end) for at, end in zip(low, start, strict=True)], list(map(min, np.add(high, 1), stop))
             own, theirs = one.spanning(*box), other.spanning(*box)
             around = _with_neighbours(shared := own & theirs) & ~shared
-            found[row] = np.count_nonzero(around & (own | theirs)) <= _STRAY * np.count_nonzero(around)
+            found[row] = np.count_nonzero(around & (own | theirs)) <= _MOST_AROUND * np.count_nonzero(around)
         return found
 
     def touch(self, a: int, b: int) -> bool:

@@ -13,7 +13,7 @@ from fe_slicing.merge.objects._records import title
 _SCORES = re.compile("score|conf|prob|logit", re.IGNORECASE)
 _CLASSES = re.compile("label|class|cls|categ|cat_?id", re.IGNORECASE)
 _WORDS = re.compile("text|word|token|transcri", re.IGNORECASE)
-_IDS = re.compile("(^|_)(uu|gu)?ids?$", re.IGNORECASE)  # These may differ for each box, and so say nothing.
+_IDS = re.compile("(^|_)(uu|gu)?ids?$", re.IGNORECASE)  # Names of ids, which may differ between two views.
 
 
 def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
@@ -36,9 +36,9 @@ def scores_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
 def kinds_of(found: Found, name: Any, taken: Collection[Any]) -> np.ndarray:
     """A number for each pair of a sample and a class."""
     kinds, named = found.samples, _named(found, "labels", name, 1)
-    for labels in (
-        [] if name is None or _is_words(found, name) else _usual_classes(found, taken) if named is None else [named]
-    ):
+    if name is None or _is_words(found, name):  # Words are compared more leniently, through `texts_of`.
+        return kinds
+    for labels in _usual_classes(found, taken) if named is None else [named]:
         if labels.dtype.kind in "fV" and len(odd := labels[labels.astype(float) % 1 != 0]):
             raise SlicingError(
                 f"an object has the class {odd[0]}, which is no whole number. In an array, the box comes first, then "

@@ -18,7 +18,7 @@ _AT_EDGE = 1  # In cells. A detector puts a point that it cannot see at its piec
 
 
 def are_keypoints(name: Any) -> bool:
-    """Whether the name says that the points are no corners."""
+    """Whether an entry has a usual name for keypoints. Such an entry is never taken for a box's corners."""
     return isinstance(name, str) and bool(_KEYPOINTS.fullmatch(name))
 
 

@@ -50,7 +50,7 @@ class Polygons(Shapes):
     """Takes an object to be the polygon between its corners.
 
     Args:
-        shapely: That module.
+        shapely: The Shapely module.
         boxes: The objects' upright boxes.
         corners: Their corners, with the shape (objects, 4, 2).
         limits: For each object, the bounds beyond which its piece has only padding.
