@@ -9,7 +9,8 @@ from fe_slicing.backend._numpy._arrays import NUMPY
 from fe_slicing.backend._places import as_tensor
 from fe_slicing.backend._registry import backend_of
 
-# Fractions of the values' range or size. Another batch size or device may pick kernels that use TF32 or 16 bits.
+# Relative tolerances: the first of the values' range, the second of their largest magnitude. They are loose because
+# another batch size or device may pick kernels that use TF32 or 16 bits.
 _TOLERANCE = 5e-3
 _TOLERANCE_IN_16_BITS = 5e-2
 
@@ -17,7 +18,8 @@ _TOLERANCE_IN_16_BITS = 5e-2
 def snapshot(x: Any) -> np.ndarray:
     """A copy on the host, in a dtype that NumPy has. float32 holds every bfloat16 exactly."""
     backend = backend_of(x := as_tensor(x))
-    array = backend.to_numpy(backend.copy(x))  # A torch tensor that NumPy has seen can never be resized.
+    # Copy first: a torch tensor whose memory NumPy has shared can never be resized.
+    array = backend.to_numpy(backend.copy(x))
     return array.astype("float32") if NUMPY.dtype(array) == "bfloat16" else array
 
 
@@ -39,7 +41,7 @@ def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return differs
     with np.errstate(all="ignore"):
         spread, size = 2 * np.abs(finite - finite.mean()).max(), np.abs(finite).max()
-        spread = spread if spread > 1e-5 * size else size  # Equal values have no range to go by.
+        spread = spread if spread > 1e-5 * size else size  # Nearly constant values have no useful range.
         slack = _TOLERANCE_IN_16_BITS * size if is_narrow else _TOLERANCE * spread + 1e-5 * size
         return differs & ~(np.abs(a - b) <= slack)
 

@@ -15,7 +15,11 @@ Shape = tuple[int, ...]
 
 
 class Download(NamedTuple):
-    """A tensor on its way to the host. `is_due` says whether to take the `result` now, which otherwise may wait."""
+    """A copy to the host that has been started.
+
+    `result()` returns the tensor, and waits for the copy if it must. `is_due()` says whether now is a good time to call
+    `result`.
+    """
 
     is_due: Callable[[], bool]
     result: Callable[[], Tensor]
@@ -30,7 +34,7 @@ class Backend(ABC):
     Attributes:
         name: What `to_tensor` calls this framework.
         xp: A namespace with NumPy's functions.
-        mutable: Whether its arrays can be written to, so that a model needs a copy of its own.
+        mutable: Whether its arrays can be written to. If so, a model gets a copy, so it cannot change the input.
 
     Example:
         >>> class Tagged(np.ndarray): ...
@@ -118,7 +122,7 @@ class Backend(ABC):
         return self.xp.sum(x, axis=tuple(axes), keepdims=keepdims)
 
     def largest(self, x: Tensor) -> float:
-        """Of all the values of `x`; NaN if any is."""
+        """The maximum of `x`, or NaN if `x` contains a NaN."""
         return float(self.xp.max(self.detached(x)))
 
     def smallest(self, x: Tensor) -> float:
@@ -139,22 +143,22 @@ class Backend(ABC):
         return True
 
     def is_traced(self, x: Tensor) -> bool:
-        """Whether `x` is a compiler's stand-in, which has no values yet."""
+        """Whether `x` is a symbolic tensor, as under `tf.function` or `jax.jit`, and so has no values yet."""
         return False
 
     def is_tracing(self) -> bool:
         return False
 
     def _hides_values(self, x: Tensor) -> bool:
-        """Whether the checks must do without reading `x`."""
+        """Whether the values of `x` cannot be read, so that checks on them must be skipped."""
         return self.is_traced(x)
 
     def is_live(self, x: Tensor, gradients: bool) -> bool:
-        """Whether a graph, compiled or recorded for gradients, must see what is done to `x`."""
+        """Whether `x` is being traced or differentiated, so that operations on it must stay in its framework."""
         return self.is_traced(x)
 
     def detached(self, x: Tensor) -> Tensor:
-        """`x` without the graph that it keeps alive, if tensors do that."""
+        """`x` detached from its autograd graph, in frameworks whose tensors keep that graph alive."""
         return x
 
     def stop_gradient(self, x: Tensor) -> Tensor:
@@ -164,7 +168,7 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        """Note the modes that belong to this thread, such as autocast. Each of `workers` enters them by the result."""
+        """Record this thread's modes, such as autocast. The result makes a context that applies them in a worker."""
         return contextlib.nullcontext
 
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
@@ -174,7 +178,10 @@ class Backend(ABC):
         )
 
     def user_code(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn` as the framework's tracer would treat it if no code of ours stood in between."""
+        """`fn`, converted as the framework's tracer would convert it if it called `fn` directly.
+
+        TensorFlow's AutoGraph does not rewrite our code, and so would not reach a user's function that we call.
+        """
         return fn
 
     def require_all(self, condition: Tensor, message: str) -> None:
@@ -183,7 +190,7 @@ class Backend(ABC):
             raise SlicingError(message)
 
     def raise_pending_errors(self, x: Tensor) -> None:  # noqa: B027 - most frameworks raise at once.
-        """Raise any out-of-memory error that the making of `x` has yet to report."""
+        """Wait until `x` is computed, so that an asynchronous framework raises any out-of-memory error here."""
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, MemoryError)
@@ -206,14 +213,14 @@ class Backend(ABC):
         return True
 
     def _adopt(self, array: np.ndarray, device: Any = None) -> Tensor:
-        """Like `from_numpy`, for an array that nobody will write to again, which saves the copy."""
+        """Like `from_numpy`, but may skip the copy. Nobody may write to `array` afterwards."""
         return self.from_numpy(array, device)
 
     def _holds(self, array: np.ndarray) -> bool:
         return array.dtype.kind not in "OSUTMm" and array.dtype.names is None
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:
-        """A source of `x` for one call after another, through which no call can change it."""
+        """A function that returns `x` for each call of a model. No call can change what later calls get."""
         return lambda: self.copy(x)
 
     def _team(self) -> Team:
@@ -221,15 +228,18 @@ class Backend(ABC):
         return new_threads()
 
     def _uploader(self, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> Any:
-        """A host array as a source of pieces for `device`. They lie in `box`, and are taken in order along `axis`."""
+        """Wrap a host array so that its slices are read onto `device`. By default it is returned as it is.
+
+        All the slices must lie inside `box`, and they are read in order along `axis`.
+        """
         return array
 
     def _download(self, x: Tensor) -> Download | None:
-        """Start to copy `x` to the host, without waiting. None if it is there already, or cannot go without waiting."""
+        """Start an asynchronous copy of `x` to the host. None if `x` is on the host, or the copy would block."""
         return None
 
     def _sending(self, x: Tensor, device: Any) -> Callable[[], Tensor]:
-        """Start to move `x` to another device. The thread that is to use it gets it by calling the result."""
+        """Start to move `x` to another device. Call the result, in the thread that will use the tensor, to get it."""
         moved = self.move(x, device)
         return lambda: moved
 
@@ -238,16 +248,19 @@ class Backend(ABC):
         return contextlib.nullcontext
 
     def _highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
-        """The cell of `axes` with a NaN or else the highest value, and its flat index; if that takes no waiting."""
+        """Find the position on `axes` of a NaN, or else of the maximum, without making the host wait.
+
+        Returns the values of `x` at that position and its flat index, or None if the backend cannot do this.
+        """
         return None
 
 
 class InPlaceBackend(Backend):
-    """NumPy and torch, in whose arrays pieces are gathered and results are merged without copies."""
+    """A framework whose arrays can be written in place (NumPy, torch), so gathering and merging need fewer copies."""
 
     @abstractmethod
     def buffer(self, shape: Shape, value: Any, dtype: str, device: Any = None) -> Tensor:
-        """An array to write into: filled with `value`, or left as it is for None."""
+        """An array to write into. It is filled with `value`, or uninitialised if `value` is None."""
 
     @abstractmethod
     def combine_into(self, op: str, target: Tensor, x: Tensor, weight: Tensor = None) -> None:
@@ -255,12 +268,15 @@ class InPlaceBackend(Backend):
 
     @abstractmethod
     def host_view(self, x: Tensor) -> np.ndarray | None:
-        """A short-lived view of `x` for the compiled loops, or None if they are absent or must not touch it."""
+        """A short-lived NumPy view of `x` for the C loops. None if they are not built, or cannot safely use `x`."""
 
     @abstractmethod
     def window_view(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         """A view of the windows along `axis`, numbered by a new first axis."""
 
     def channels_innermost(self, cut_axes: Sequence[int]) -> Callable[[Tensor], Tensor]:
-        """A function that lays values out as suits a reduction over the other axes. It may reuse its memory."""
+        """A function that reorders a tensor's memory to speed up a reduction over the uncut axes, such as argmax.
+
+        Each call of that function may overwrite the result of the call before.
+        """
         return lambda x: x

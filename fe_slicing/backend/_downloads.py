@@ -16,10 +16,10 @@ class _Pending(NamedTuple):
 
 
 class Downloads:
-    """A queue of downloads, each with what is to be done with it. Call `flush` at the end.
+    """A queue of copies to the host, each with a callback. Call `flush` at the end.
 
-    The host waits only if more than `most_bytes` are on their way, and never for the latest download. So the device
-    always has work queued.
+    The host waits only if more than `most_bytes` are in flight, and never for the latest download. So the device always
+    has work queued.
     """
 
     def __init__(self, backend: Backend, most_bytes: float = _MOST_BYTES) -> None:
@@ -28,7 +28,10 @@ class Downloads:
         self._bytes = 0
 
     def then(self, use: Callable[..., Any], *tensors: Tensor) -> None:
-        """Call `use` with these tensors, in turn, once they can be read without waiting. It must not keep them."""
+        """Call `use(*tensors)` once they can be read without waiting.
+
+        Callbacks run in the order in which they were queued. `use` must not keep the tensors.
+        """
         downloads: list[Any] = list(map(self._backend._download, tensors))
         if None in downloads:
             self.flush()

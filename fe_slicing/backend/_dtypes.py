@@ -27,7 +27,10 @@ def is_exact(dtype: str) -> bool:
 
 
 def may_bend(dtype: str, other: str) -> bool:
-    """Whether some framework, in finding a dtype for both, may round or wrap the integers of `dtype`."""
+    """Whether promoting `dtype` and `other` to a common dtype may round or wrap the integers of `dtype`.
+
+    Promotion rules differ, so this is true if it can happen in any framework.
+    """
     is_crossing = (kind(dtype) in "iu" and kind(other) in "fc") or (kind(dtype), kind(other)) == ("u", "i")
     return is_crossing and bits(dtype) >= bits(other) // (2 if kind(other) == "c" else 1)
 

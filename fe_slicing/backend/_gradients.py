@@ -9,7 +9,7 @@ from fe_slicing import nest
 from fe_slicing.backend import _registry as registry
 from fe_slicing.backend._numpy._arrays import NUMPY
 
-# A Sliced inside a differentiable one must not cut the gradient off.
+# True during a call that needs gradients, so that a Sliced nested inside that call keeps them too.
 wants_gradients: ContextVar[bool] = ContextVar("wants_gradients", default=False)
 
 
@@ -30,7 +30,7 @@ def recomputed(fn: Callable[[Any], Any], data: Any) -> Any:
     backends = [backend for leaf in leaves if (backend := registry.find(leaf))]
 
     def call(leaves: list[Any]) -> Any:
-        with differentiable(True):  # The replay comes long after the call that asked for gradients has ended.
+        with differentiable(True):  # The replay runs in the backward pass, after the outer context has ended.
             return fn(structure.build(leaves))
 
     return next((backend for backend in backends if backend is not NUMPY), NUMPY).recomputed(call, leaves)

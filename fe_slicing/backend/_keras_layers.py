@@ -17,7 +17,7 @@ def owns(model: Any) -> bool:
 
 
 def input_floats(model: Any, weights: str) -> str | None:
-    """The dtype for float inputs: the weights', or None if the model declares another, and so casts for itself."""
+    """The dtype for float inputs: the weights' dtype, or None if the model declares another and casts them itself."""
     declared = [x.dtype for x in getattr(model, "inputs", None) or ()]
     if declared:
         return weights if set(declared) == {weights} else None
@@ -42,7 +42,7 @@ def _last_to_first(layer: Any) -> Iterator[Any]:
 
 
 def mask_of(x: Any) -> Tensor | None:
-    """Which cells of a layer's output count. The mask covers the output's leading axes."""
+    """The Keras mask of a layer's output, or None. It covers the leading axes, and is True for the valid cells."""
     return getattr(x, _MASK, None)
 
 
@@ -55,7 +55,7 @@ def with_mask(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def attached_to(x: Any) -> dict[str, Tensor]:
-    """Its mask and its logits, by attribute. Any operation on the tensor loses them."""
+    """The Keras mask and logits of `x`, by attribute name. Any operation on the tensor loses them."""
     return {name: value for name in (_MASK, _LOGITS) if (value := getattr(x, name, None)) is not None}
 
 
@@ -66,12 +66,12 @@ def attach(x: Tensor, attached: Mapping[str, Tensor]) -> Tensor:
 
 
 def keeping_attached(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`convert`, for a copy or a cast that is to keep the tensor's mask and logits."""
+    """Wrap `convert`, a copy or a cast, so that its result keeps the tensor's mask and logits."""
     return lambda x: attach(convert(x), attached_to(x))
 
 
 def added_losses(model: Any) -> list[Tensor]:
-    """The terms that the model's last call added."""
+    """The loss terms that the model's layers added during its last call, as with `add_loss`."""
     return [term for layer in model._flatten_layers() for term in layer._get_own_losses()]
 
 
@@ -81,19 +81,23 @@ def has_batch_norm(model: Any) -> bool:
 
 
 def apply_constraints(model: Any) -> None:
-    """For an optimizer that is not Keras's own."""
+    """Apply the weights' constraints. A Keras optimizer does this itself, but a torch optimizer does not."""
     for weight in model.trainable_variables:
         if weight.constraint is not None:
             weight.assign(weight.constraint(weight))
 
 
 class _Losses:
-    """The terms of `model.losses` in one step. Keras forgets a call's terms at the next, and makes a weight's anew."""
+    """Collects the terms of `model.losses` over one training step.
+
+    `model.losses` itself cannot be used: Keras drops a call's terms at the next call, and computes a new tensor for a
+    weight's penalty each time it is asked.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.regularized = [(weight, weight.regularizer) for weight in model.trainable_variables if weight.regularizer]
-        self.penalties: list[tuple[Any, Tensor]] = []  # Those that the user's ops have asked for.
+        self.penalties: list[tuple[Any, Tensor]] = []  # Each penalty that a user's op computed, with its weight.
         self.added: list[Tensor] = []
         self._seen = {id(term): term for term in added_losses(model)}
 
@@ -145,11 +149,11 @@ def note_call(model: Any, counts: bool) -> None:
 
 
 def losses_left(model: Any, others: Sequence[tuple[Any, bool]], is_counted: Callable[[Tensor], bool]) -> list[Tensor]:
-    """What Keras would add to the loss, less the terms that an op of the user's has added to it already.
+    """The terms that Keras would add to the loss, except for any that a user's op has added already.
 
     Args:
         model: The model that is being updated.
-        others: As for `Trainer.gradients`. Models that share a loss are parts of one, and share its terms.
+        others: As for `Trainer.gradients`. Models with the same loss count as one model, and share their terms.
         is_counted: Whether the loss depends on a term.
     """
     noted = _step.get() or {}
@@ -157,7 +161,7 @@ def losses_left(model: Any, others: Sequence[tuple[Any, bool]], is_counted: Call
         return []
     parts = [own, *(noted[id(other)] for other, shares_loss in others if shares_loss and id(other) in noted)]
     for part in parts:
-        part.note_call(True)  # It may have been called by some other op.
+        part.note_call(True)  # Another op may have called the model.
     added = {id(term): term for part in parts for term in part.added}.values()
     counted = {id(weight) for weight, term in own.penalties if is_counted(term)}
     weights = [weight for weight in model.trainable_variables if weight.regularizer and id(weight) not in counted]

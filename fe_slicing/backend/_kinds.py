@@ -37,12 +37,12 @@ class Kind(ABC):
         return x
 
     def as_tensor(self, x: Any) -> Any:
-        """`x` in the framework's tensor type, if it also has a type for plain values."""
+        """`x` as a tensor. This converts TensorFlow's `SparseTensorValue` and `RaggedTensorValue`."""
         return x
 
 
 class Sparse(Kind):
-    """A sparse type. It is cut and joined as coordinates, on the host, and values, which stay in their framework."""
+    """A sparse type. To cut or join it, its coordinates go to the host, while its values stay in their framework."""
 
     name = "sparse"
 
@@ -53,7 +53,7 @@ class Sparse(Kind):
 
     @abstractmethod
     def entries(self, x: Any) -> tuple[np.ndarray, Tensor]:
-        """One row of coordinates for each stored value, in order of their first axis; and those values."""
+        """The coordinates (one row for each stored value) and the stored values, sorted by their position on axis 0."""
 
     @abstractmethod
     def make(self, coordinates: np.ndarray, values: Tensor, shape: tuple[int, ...], like: Any) -> Any: ...
@@ -82,7 +82,7 @@ class Sparse(Kind):
             length += 1 if stack else self.shape(x)[0]
             all_coordinates.append(coordinates)
             all_values.append(values)
-        # Callers have checked the shapes. They differ only if zeros are to pad them.
+        # Callers have checked the shapes. Any that still differ are padded with zeros to the largest.
         rest = map(max, zip(*(self.shape(x)[not stack :] for x in xs), strict=True))
         return self.make(np.concatenate(all_coordinates), self.backend.concat(all_values, 0), (length, *rest), xs[0])
 
@@ -96,7 +96,10 @@ class Ragged(Kind):
 
 
 def mark_ragged_row(row: Tensor, kind: Ragged | None) -> Tensor:
-    """A row of a ragged tensor is a plain tensor in both frameworks. The mark lets a join restore the type."""
+    """Mark `row` as cut from a ragged tensor, so that joining such rows gives a ragged tensor again.
+
+    In both torch and TensorFlow, the row itself is a plain dense tensor.
+    """
     if kind is not None:
         setattr(row, _RAGGED_ROW, kind)
     return row
@@ -117,18 +120,24 @@ class Datasets(ABC):
         """Whether a Pipeline should take what it yields as batches, not as samples."""
 
     def is_stream(self, x: Any) -> bool:
-        """Whether it can only be iterated, though its class may have indexing."""
+        """Whether `x` must be iterated rather than indexed, even if its class defines `__getitem__`."""
         return True
 
     def set_epoch(self, x: Any, epoch: int) -> None:  # noqa: B027 - only torch's samplers ask to be told.
         """Called before each pass over `x`."""
 
     def own_samples(self, x: Any) -> int | None:
-        """For one rank's loader that is padded with repeats of other ranks' samples, how many samples are its own."""
+        """The number of samples in this rank's loader, without the repeats that a DistributedSampler pads it with.
+
+        None for any other kind of loader.
+        """
         return None
 
     def declared_spec(self, x: Any, make: Callable[..., Any]) -> Any:
-        """A nest of `make(kind, framework, shape, dtype, element_spec)`, if it is known without reading."""
+        """A nest with `make(kind, framework, shape, dtype, element_spec)` for each leaf of an element of `x`.
+
+        None if `x` does not declare this, so that an element must be read to find out.
+        """
         return None
 
     def iterate(self, x: Any) -> Any:

@@ -19,7 +19,7 @@ class TrainingMode:
         can_train: Whether the caller has a `gradients` argument for the error to point to.
 
     Attributes:
-        is_on: Whether there are any, so that an extra call of the function could change the model.
+        is_on: Whether there are any such layers. If so, an extra call of the function could change the model.
     """
 
     def __init__(self, fn: Callable[..., Any], gradients: bool, workers: int, can_train: bool = True) -> None:
@@ -28,7 +28,8 @@ class TrainingMode:
         self._part: Any = next(parts, None)
         layers = [] if self._part is None else self._part.layers_in_training(fn)
         self.is_on, self._gradients = bool(layers), gradients
-        # Training is what gradients are for. But threads would update running statistics at the same time.
+        # With gradients, training mode is intended, and so allowed. The exception is running statistics with several
+        # workers, whose threads would update them at the same time.
         self._refused = [layer for layer in layers if not gradients or (workers > 1 and layer.keeps_statistics)]
 
     def watching(self) -> contextlib.AbstractContextManager[None]:

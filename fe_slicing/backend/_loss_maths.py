@@ -3,11 +3,11 @@
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._registry import part_of
 
-TINIEST = 1e-30  # Down to this probability, the gradient of its log is still finite under a loss scale.
+TINIEST = 1e-30  # The smallest probability whose log still has a finite gradient under loss scaling.
 
 
 class LossMaths:
-    """Written against NumPy's functions. A framework that departs from them has a subclass in its folder."""
+    """The default implementation, for a NumPy-like API. Other frameworks have a subclass in their own folder."""
 
     channels_first = False
 
@@ -25,7 +25,7 @@ class LossMaths:
         return shifted - self.xp.log(self.xp.sum(self.xp.exp(shifted), axis=axis, keepdims=True))
 
     def logs_from_logits(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Tensor] | None:
-        """A way to the gradient of probabilities that have rounded to 0 or 1, through the logits that they came from.
+        """Recover the gradient of probabilities that have rounded to 0 or 1, from the logits that they came from.
 
         Args:
             probabilities: What a softmax or a sigmoid gave.
@@ -33,7 +33,8 @@ class LossMaths:
 
         Returns:
             None if the logits cannot be found. Otherwise a tensor with the gradient of `log(p)`, one with the gradient
-            of a sigmoid's `log(1 - p)`, and a mask of the cells where those hold. The first two may have any values.
+            of a sigmoid's `log(1 - p)`, and a mask of the cells where both gradients are right. Only the gradients of
+            the first two tensors matter, not their values.
         """
         return None
 

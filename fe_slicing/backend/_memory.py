@@ -1,4 +1,4 @@
-"""Refusing an array that this machine could never hold. The system might grant it, and kill the process later."""
+"""Refusing an array larger than memory plus swap. The system might allocate it, and kill the process later."""
 
 import contextlib
 import math

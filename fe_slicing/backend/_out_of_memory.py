@@ -2,7 +2,8 @@
 
 import re
 
-# Many come as a plain RuntimeError, and from a compiled JAX function as a ValueError, so only their words tell.
+# These errors are recognised by their text, since many are a plain RuntimeError, and a compiled JAX function raises a
+# ValueError.
 _WORDS = (
     "out of memory",  # The allocators of CUDA, ROCm, MPS and XLA.
     "can't allocate memory|not enough memory",  # torch on the CPU, on Linux and on Windows.

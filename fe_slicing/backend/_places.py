@@ -21,7 +21,7 @@ from fe_slicing.kernels._compiled import Team
 
 
 def is_lazy(x: Any) -> bool:
-    """Whether `x` is an array only in that it can be sliced, as Zarr, h5py and Dask arrays can."""
+    """Whether `x` is an array that is read by slicing and has no backend, such as a Zarr, h5py or Dask array."""
     return (
         find(x) is None and kind_of(x) is None and all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
     )
@@ -59,7 +59,7 @@ def chunks_of(x: Any) -> Any:
 
 
 def dtype_when_read(x: Any, cell: Sequence[int] = ()) -> str:
-    """A lazy array may state the dtype on disk, and give scaled floats when it is read, as nibabel's do."""
+    """The dtype that reading `x` gives. nibabel's arrays, for one, report the dtype on disk but give scaled floats."""
     if isinstance(chunks_of(x), tuple):  # Chunked arrays state the true dtype, and a read costs a whole chunk.
         return dtype_of(x)
     return dtype_of(read(x, tuple(slice(at, at + 1) for at in cell or [0] * len(x.shape))) if is_lazy(x) else x)
@@ -89,7 +89,10 @@ def as_tensor(x: Any) -> Tensor:
 
 
 def without_mask(part: Any) -> Any:
-    """A part that was read from a lazy array. netCDF4 gives a masked array even where nothing is masked."""
+    """The plain data of a part read from a lazy array. Raises if any cell is masked.
+
+    netCDF4 gives a masked array even when nothing is masked, so such arrays must be accepted.
+    """
     if not isinstance(part, np.ma.MaskedArray):
         return part
     if np.ma.is_masked(part):
@@ -156,7 +159,7 @@ def index_within(index: Any, shape: Shape, firsts: Sequence[int]) -> tuple[Any, 
 
 @dataclass(frozen=True)
 class Place:
-    """Where values should be. A field of None leaves that aspect of a value as it is."""
+    """A target backend, device and float dtype for values. A field that is None leaves that property unchanged."""
 
     backend: Backend | None = None
     device: Any = None
@@ -184,7 +187,7 @@ class Place:
         return backend is NUMPY or backend.is_on_host(backend.full((), 0, "float32", self.device))
 
     def put(self, x: Any, *, private: bool = False, ours: bool = False) -> Any:
-        """`x` in this place. What is not a tensor, or cannot live here (strings in torch), stays as it is.
+        """`x` in this place. A non-tensor, or an array that the backend cannot hold (strings in torch), is not moved.
 
         Args:
             x: Any leaf.
@@ -216,7 +219,7 @@ class Place:
             and self.backend in (None, backend)
             and (self.device is None or self.device == backend.device(whole))
             and self.floats in (None, backend.dtype(whole))
-            and dtypes.kind(backend.dtype(whole)) != "O"  # Its rows may be anything.
+            and dtypes.kind(backend.dtype(whole)) != "O"  # The rows of an object array may be of any type.
         ):
             return backend.copy
         return partial(nest.map_leaves, partial(self.put, private=True))
@@ -256,7 +259,7 @@ class Place:
         return array if target is None or self.device is None else target._uploader(array, axis, self.device, box)
 
     def sending(self, x: Any) -> Callable[[], Any]:
-        """Start to move a leaf here from another device. The thread that is to use it calls the result."""
+        """Start to move a leaf to this device. Call the result, in the thread that will use the leaf, to get it."""
         backend = find(x)
         if backend is None:
             return partial(self.put, x)
@@ -284,10 +287,11 @@ class Place:
 class Workspace:
     """The backend and device on which a merger computes, for values like `sample`.
 
-    Immutable arrays in host memory are worked on through NumPy views, where writing in place is possible.
-    So are torch's integers, because NumPy has every operation for every width. Values that are being
-    traced or differentiated, and immutable arrays on an accelerator, stay where they are and are only
-    ever combined into new arrays.
+    Immutable arrays in host memory are merged in NumPy, which can write in place. So are torch's integers on the host,
+    because NumPy has every operation for every integer width.
+
+    Values that are being traced or differentiated, and immutable arrays on an accelerator, stay in their framework.
+    They are never written in place: each operation makes a new array.
     """
 
     def __init__(self, sample: Tensor, gradients: bool) -> None:
@@ -305,7 +309,7 @@ class Workspace:
         self.in_place = isinstance(self.backend, InPlaceBackend) and not live
 
     def take(self, x: Tensor) -> Tensor:
-        """`x`, which must be like the sample, ready to be worked on. It is borrowed, not copied."""
+        """`x`, converted for this workspace without a copy. It must have the sample's framework and dtype."""
         if find(x) is not self.origin:
             x = as_tensor(x)
             if (other := backend_of(x)) is not self.origin:
@@ -340,14 +344,14 @@ class Workspace:
         return self.origin.resolved_device(home.device)
 
     def highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
-        """On a device that can find them without the host: the cell of `axes` with NaN if any, and its flat index."""
+        """Look for a NaN in `x` without making the host wait for the device. See `Backend._highest_cell`."""
         return self.backend._highest_cell(x, axes)
 
     def supported(self, dtype: str) -> str:
         return self.backend.supported_dtype(dtype, self.device)
 
     def constant(self, array: np.ndarray, dtype: str) -> Tensor:
-        """A host array as an operand."""
+        """A NumPy array as a tensor of this workspace's backend and device."""
         return self.backend.from_numpy(array.astype(self.supported(dtype)), self.device)
 
     def scalar(self, value: Any, dtype: str) -> Tensor:

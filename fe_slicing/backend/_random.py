@@ -37,7 +37,7 @@ def set_global_states(states: Mapping[str, Any], datasets: Sequence[Any] = ()) -
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """Put the global generators back afterwards, so that a seeded run draws the same with a check as without."""
+    """Restore the global random state afterwards, so that a check does not change what a seeded run draws."""
     before = global_states()
     try:
         yield

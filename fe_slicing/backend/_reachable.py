@@ -16,7 +16,10 @@ _PLAIN = (str, bytes, int, float, complex, type(None), types.ModuleType, types.B
 
 
 def reachable(start: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    """The wanted objects that `start` refers to, nearest first. It runs no code, and stops at each wanted object."""
+    """The wanted objects that are reachable from `start`, nearest first.
+
+    The search runs none of the objects' code, and does not look inside a wanted object.
+    """
     found, seen, waiting = [], {id(start)}, deque([start])
     while waiting:
         if is_wanted(item := waiting.popleft()):
@@ -48,7 +51,7 @@ def _referents(item: Any) -> Iterable[Any]:
         return list(islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS))
     if isinstance(item, type):
         return [*vars(item).values(), *item.__bases__] if _is_users(item) else ()
-    if hasattr(type(item), "__array__"):  # Data, which may be a large graph.
+    if hasattr(type(item), "__array__"):  # An array is data, and may refer to a large graph of objects.
         return ()
     try:
         return [*vars(item).values(), type(item)]

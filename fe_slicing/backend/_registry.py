@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def register_backend(backend: Backend) -> None:
-    """Add a framework. It is asked before the built-in ones, and replaces an added one of the same name.
+    """Add a framework. It takes priority over the built-in backends, and replaces a registered one of the same name.
 
     Args:
         backend: An instance of a `Backend` subclass. That class has a full example.
@@ -57,7 +57,7 @@ def _built_in(framework: str) -> Backend:
 
 
 def part_of(backend: Backend | None, part: str) -> Any:
-    """The file of that name in the backend's folder, or None if it has none."""
+    """The module called `part` in the backend's folder, or None if there is no such module."""
     return _module(_MODULES[backend.name], part) if backend and backend.name in _PARTS[part] else None
 
 

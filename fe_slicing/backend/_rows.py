@@ -27,9 +27,10 @@ def reader(x: Any, axis: int) -> Reader:
 
 
 def join(values: Sequence[Any], axis: int, stack: bool, may_be_ragged: bool = False) -> Any:
-    """A new leaf: the values along a new axis if `stack`, else along an existing one.
+    """Join the values into a new leaf: along a new axis if `stack`, else along an existing axis.
 
-    Rows of a ragged tensor stack to a ragged tensor again. With `may_be_ragged`, so do any of unequal lengths.
+    Rows that were cut from a ragged tensor stack to a ragged tensor again. With `may_be_ragged`, so do any other rows
+    of unequal lengths.
     """
     first = values[0]
     if all(value is None for value in values):

@@ -27,7 +27,7 @@ def thread_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 
 def handed_over(leaf: Any, gradients: bool) -> Any:
-    """A copy of a result, for another thread. It keeps its layout, which may decide how it is rounded."""
+    """A copy of a result, for another thread. It keeps its memory layout, which can affect later rounding."""
     backend = find(leaf)
     if backend is not None and not backend._graph_spans_threads and backend.is_live(leaf, gradients):
         raise SlicingError(

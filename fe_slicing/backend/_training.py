@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 def without_wrappers(name: str) -> str:
-    """A weight's name without the steps that torch.compile, DataParallel and DistributedDataParallel add to it."""
+    """A weight's name without the prefixes that torch.compile, DataParallel and DistributedDataParallel add."""
     return re.sub(r"(?<![^.])(?:_orig_mod|module)\.", "", name)
 
 
 class Ranks:
-    """The processes that train one model together. This class stands for one that is alone.
+    """The processes that train one model together. This base class is the case of a single process.
 
     Every rank must call the same methods in the same order.
     """
@@ -27,11 +27,19 @@ class Ranks:
     rank, size, is_shared = 0, 1, False
 
     def gather(self, value: T, is_users: bool = False) -> list[T]:
-        """Every rank's value. If only some `is_users`, the ranks are out of step, which is an error on all."""
+        """The `value` of every rank.
+
+        `is_users` marks a call from the user's `system.gather`. If it is set on only some ranks, they are out of step,
+        and all of them raise.
+        """
         return [value]
 
     def refuse(self, message: str) -> NoReturn:
-        """Raise here, and on the other ranks too. Their next exchange must be a `gather`, as it is before an update."""
+        """Raise a SlicingError on this rank and on all the others.
+
+        The other ranks get the error from their next collective call, which must be `gather`. That holds just before an
+        update.
+        """
         raise SlicingError(message)
 
     def from_first(self, fn: Callable[[], T]) -> T:
@@ -39,18 +47,18 @@ class Ranks:
         return fn()
 
     def apart(self) -> contextlib.AbstractContextManager[Any]:
-        """In here, no call of a model and no backward pass waits for another rank."""
+        """A context in which forward and backward passes do not synchronise with the other ranks."""
         return contextlib.nullcontext()
 
     def share_weights(self, model: Any) -> None:
         """Give every rank's model the weights of rank 0's."""
 
     def share_buffers(self) -> None:
-        """Likewise for the running statistics of all the models."""
+        """Give every rank the buffers of rank 0, such as running statistics, for all the models."""
 
 
 class Accumulator(ABC):
-    """A weighted mean of gradients that one optimizer steps on."""
+    """Accumulates a weighted mean of gradients for one optimizer's step."""
 
     @abstractmethod
     def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
@@ -62,7 +70,7 @@ class Accumulator(ABC):
 
     @abstractmethod
     def additions(self) -> int:
-        """How often `add` has begun to change anything, even in a step that then failed. It is never reset."""
+        """The number of calls of `add` that began to change the totals, even in a failed step. It is never reset."""
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -87,14 +95,14 @@ class Trainer(ABC):
         return False
 
     def keeping_state(self, model: Any) -> contextlib.AbstractContextManager[Any]:
-        """Undoes what calls without gradients do to the model, as to its running statistics."""
+        """A context that undoes any changes that forward passes make to the model, such as to running statistics."""
         return contextlib.nullcontext()
 
     def start_inference(self, model: Any) -> None:  # noqa: B027 - a Keras model is told its mode at each call.
         """Put the model in inference mode, if it has modes."""
 
     def keeping_mode(self, model: Any) -> contextlib.AbstractContextManager[Any]:
-        """Puts every part of the model back in the mode that it is in now."""
+        """A context that restores the training or eval mode of every submodule on exit."""
         return contextlib.nullcontext()
 
     @abstractmethod
@@ -105,7 +113,7 @@ class Trainer(ABC):
         """Put the model's weights on `device`."""
 
     def copy_on(self, model: Any, device: Any) -> Any:
-        """The model for calls on `device`, which leaves this one as it is. Keras reads its weights from anywhere."""
+        """A model that runs on `device`; `model` itself is not moved. Keras needs no copy to run on another device."""
         return model
 
     @abstractmethod
@@ -128,11 +136,11 @@ class Trainer(ABC):
 
     @abstractmethod
     def learning_rates(self, optimizer: Any) -> list[float]:
-        """One for each group of weights."""
+        """The learning rate of each parameter group."""
 
     @abstractmethod
     def set_learning_rate(self, optimizer: Any, rate: float) -> None:
-        """The group that began with the highest rate gets `rate`, and the others keep their ratio to it."""
+        """Set the group with the highest initial rate to `rate`. The other groups keep their ratio to that group."""
 
     def ranks(self, models: Sequence[Any]) -> Ranks:
         return Ranks()
@@ -142,25 +150,29 @@ class Trainer(ABC):
         """Raise if the model is spread over devices or processes in a way that would be trained wrongly."""
 
     def trained_weights(self, model: Any, optimizer: Any) -> list[Tensor]:
-        """Those that all ranks must have alike."""
+        """The weights that the optimizer trains, which must be equal on all ranks."""
         return []
 
     @abstractmethod
     def caller(self, model: Any, *, training: bool, frozen: bool, gradients: bool) -> Callable[[list[Any]], Any]:
-        """Runs the model on a list of inputs. `frozen` keeps gradients from its weights; no `gradients`, from all."""
+        """A function that runs the model on a list of inputs.
+
+        With `frozen`, gradients flow to the inputs but not to the weights. With `gradients=False`, none flow at all.
+        """
 
     @abstractmethod
     def recording(self, trained: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """The context of one step, which updates these models. What it yields is the `tape` of `gradients`."""
+        """The context of one training step that updates the models `trained`. It yields the `tape` for `gradients`."""
 
     @abstractmethod
     def gradients(
         self, model: Any, optimizer: Any, loss: Tensor, tape: Any, keep: bool, others: Sequence[tuple[Any, bool]]
     ) -> Gradients:
-        """The gradient for each trainable weight, free of any loss scale. `keep` allows another call.
+        """The gradient for each trainable weight, with any loss scale removed.
 
-        The loss includes what a Keras model adds to it. Weights that only the optimizer has come after the model's.
-        `others` are the models that have an UpdateOp of their own, each with whether that is for the same loss.
+        The loss includes the terms that a Keras model adds, such as regularizers. The model's weights come first, and
+        then any that only the optimizer holds. `keep` retains the graph for another call. `others` lists the other
+        models that have an UpdateOp, each with a flag that says whether its UpdateOp uses the same loss.
         """
 
     @abstractmethod
@@ -169,7 +181,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def step(self, model: Any, optimizer: Any, gradients: Gradients, clip_norm: float | None) -> None:
-        """Gradients are first scaled down together, if their norm is above `clip_norm`."""
+        """Take one optimizer step. If the gradients' global norm is above `clip_norm`, they are first scaled down."""
 
     @abstractmethod
     def prepare(self, model: Any, optimizer: Any) -> None:
@@ -180,10 +192,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def accumulator(self, model: Any, optimizer: Any, clip_norm: float | None) -> Accumulator:
-        """For a model that has several ranks, its mean is over them all."""
+        """A new accumulator. For a distributed model, its mean is over all the ranks."""
 
     def recipe(self, optimizer: Any) -> Callable[[], Any] | None:
-        """A way to make the optimizer anew, if a copy of its model does not bring it along."""
+        """A function that rebuilds the optimizer, or None if copying the model copies its optimizer too."""
         return None
 
     @abstractmethod
@@ -196,21 +208,24 @@ class Trainer(ABC):
 
     @abstractmethod
     def non_finite(self, model: Any, optimizers: Sequence[Any]) -> set[str]:
-        """The names of the weights that are not finite, and the statistics that hold a NaN. A mask may be infinite."""
+        """The names of the trainable weights that are not finite, and of the other tensors that hold a NaN.
+
+        Infinity is allowed in a tensor that is not trained, since an attention mask may hold it.
+        """
 
     def is_built(self, model: Any) -> bool:
         return True
 
     @abstractmethod
     def layout(self, model: Any) -> list[str]:
-        """A line for each weight. Two models can exchange their state if these are equal.
+        """A line of text that describes each weight. Two models can exchange their state if their lines are equal.
 
-        A line that ends in a space stands for any line that begins so.
+        A line that ends in a space is a prefix: it matches any line that starts with it.
         """
 
     @abstractmethod
     def state(self, model: Any, optimizers: Sequence[Any]) -> Any:
-        """All that training changes, as plain data and tensors."""
+        """Everything that training changes in the model and its optimizers, as plain data and tensors."""
 
     @abstractmethod
     def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None: ...
@@ -220,13 +235,13 @@ class Trainer(ABC):
         return step
 
     def compile_call(self, model: Any, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-        """Likewise for what `caller` returned, in a step that is not compiled as a whole."""
+        """Compile a function from `caller` on its own, for use in a step that is not compiled as a whole."""
         return call
 
     def can_compile(self, fn: Any) -> bool:
-        """Whether a user's function is sure to do in a compiled step what it does when it is called each time."""
+        """Whether a user's function is certain to behave the same in a compiled step as it does eagerly."""
         return True
 
     def operand(self, value: Any) -> Any:
-        """A Python value in a form whose changes do not make `compile` trace again."""
+        """Convert a Python value to an argument of a compiled step, so that a new value causes no retracing."""
         return value

@@ -1,4 +1,4 @@
-"""Recognising the models and weights of each framework. A framework that the program has not imported has none."""
+"""Recognising the models and weights of each framework. Only frameworks that are already imported are checked."""
 
 import sys
 from typing import Any
@@ -42,7 +42,7 @@ def opened_model(x: Any) -> tuple[list[Any], list[Any]] | None:
 def _has_value(weight: Any) -> bool:
     if _is(weight, "torch", "Tensor"):
         return not sys.modules["torch"].nn.parameter.is_lazy(weight) and not weight.is_meta
-    return getattr(weight, "_value", True) is not None  # Keras leaves that unset until the layer is built.
+    return getattr(weight, "_value", True) is not None  # Keras leaves `_value` unset until the layer is built.
 
 
 def values_of(weight: Any) -> np.ndarray:

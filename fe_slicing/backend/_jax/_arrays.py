@@ -17,7 +17,7 @@ from fe_slicing.backend._out_of_memory import says_out_of_memory
 from fe_slicing.errors import SlicingError
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True) first."
-# Older releases have only the second.
+# Older releases of JAX have this only in `jax.experimental`.
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
@@ -42,7 +42,7 @@ class JaxBackend(Backend):
         if self.is_traced(x) or len(devices := x.devices()) > 1:
             return None
         [device] = devices
-        # An uncommitted array goes wherever it is needed, and so must its pieces.
+        # JAX moves an uncommitted array to whichever device needs it. None keeps its pieces uncommitted too.
         is_free = not x.committed and device == (_resolve(jax.config.jax_default_device) or jax.local_devices()[0])
         return None if is_free else device
 
@@ -91,7 +91,7 @@ class JaxBackend(Backend):
             x.block_until_ready()
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        """Such as `default_device` and `default_matmul_precision`, which are all of one class."""
+        """JAX's modes, such as `default_matmul_precision`, are found by type: they share `default_device`'s class."""
         values = {mode: mode.value for mode in list(vars(jax).values()) if isinstance(mode, type(jax.default_device))}
         is_eager, is_wide = jax.config.jax_disable_jit, jax.config.jax_enable_x64
 
@@ -118,7 +118,8 @@ class JaxBackend(Backend):
         if self.is_on_host(x):
             return None
         x.copy_to_host_async()
-        return Download(lambda: True, lambda: x)  # It holds device memory, so it goes as soon as another is queued.
+        # Always due: `x` holds device memory, so it should leave the queue as soon as another download joins it.
+        return Download(lambda: True, lambda: x)
 
     def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         return partial(jax.default_device, device)

@@ -42,7 +42,7 @@ def native(array: np.ndarray) -> np.ndarray:
 
 
 def copied(array: np.ndarray, user: Backend) -> np.ndarray:
-    """A copy in C order and native byte order, for a model of that backend."""
+    """A copy in C order and native byte order. It is made on the threads that suit the backend `user`."""
     if array.nbytes < 1 << 14 and array.dtype.isnative:
         return np.array(array, order="C")
     result = aligned(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
@@ -78,7 +78,8 @@ class NumpyBackend(InPlaceBackend):
         return copied(x, self)
 
     def thread_modes(self) -> Callable[[], np.errstate]:
-        modes: dict[str, Any] = {"call": np.geterrcall(), **np.geterr()}  # Only NumPy 2 keeps them in the context.
+        # Before NumPy 2, the error settings belong to the thread, so copying the context does not carry them.
+        modes: dict[str, Any] = {"call": np.geterrcall(), **np.geterr()}
         return partial(np.errstate, **modes)
 
     def _address(self, x: Tensor) -> int:

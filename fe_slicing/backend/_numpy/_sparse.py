@@ -28,7 +28,7 @@ class _ScipySparse(Sparse):
         return made.asformat(like.format) if len(shape) == 2 or (len(shape), like.format) == (1, "csr") else made
 
     def join(self, xs: Sequence[Any], stack: bool) -> Any:
-        # The matrix classes have no vectors: a matrix of one row is how they write one.
+        # SciPy's matrix classes are always 2-D, so a matrix of one row stands for a vector.
         are_rows = all(sparse.isspmatrix(x) and x.shape[0] == 1 for x in xs)
         return super().join(xs, stack and not are_rows)
 

@@ -152,7 +152,7 @@ class TensorFlowBackend(Backend):
         return partial(_apply_with_autograph(), fn) if tf.inside_function() else fn
 
     def thread_modes(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        device = tf.identity(0.0).device  # No public call names the scope that is on.
+        device = tf.identity(0.0).device  # No public API gives the active device scope, so run an op to find it.
         return lambda: _on(device if device != tf.identity(0.0).device else None)
 
     def recomputed(self, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:

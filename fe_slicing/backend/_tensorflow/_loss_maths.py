@@ -25,5 +25,5 @@ class Maths(LossMaths):
             return None
         logits = tf.cast(logits, probabilities.dtype)
         logs = -self.softplus(-logits) if axis is None else self.log_softmax(logits, axis)
-        # Keras keeps the logits of a sigmoid and of a softmax under one name.
+        # Keras stores a sigmoid's and a softmax's logits under one name, so check that these give the probabilities.
         return logs, logs - logits, tf.abs(tf.exp(logs) - probabilities) < 1e-2

@@ -34,7 +34,7 @@ def _with(leaves: Sequence[Any], positions: Sequence[int], values: Sequence[Any]
 
 
 def _fingerprint(tensors: Sequence[Any]) -> Any:
-    """A sum that tells two dropout masks apart, and a bound on its rounding."""
+    """A checksum that changes if a dropout mask changes, and the tolerance to allow for rounding."""
     flat = tf.concat([tf.reshape(tf.cast(tensor, tf.float32), [-1]) for tensor in tensors], 0)
     terms = flat * tf.sin(tf.range(tf.size(flat), dtype=tf.float32) + 1)
     return tf.reduce_sum(terms), 1e-2 * tf.norm(terms)
@@ -77,6 +77,6 @@ class _Call:
 
 def recomputed(backend: Backend, fn: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Any:
     call = _Call(backend, fn, leaves)
-    # It needs one float argument at least, which a model of token ids does not have.
+    # `recompute_grad` needs a float argument, and a model of token ids has none, so a dummy zero goes first.
     floats = tf.recompute_grad(lambda *args: call(*args))(tf.zeros(()), *(leaves[n] for n in _floats(leaves)))
     return call.structure.build(_with(call.others, call.positions, floats))

@@ -97,7 +97,8 @@ def _known_form(spec: Any, leaf: Any) -> Any:
         return mark_ragged_row(leaf, RAGGED)
     if not isinstance(spec, tf.data.DatasetSpec) or isinstance(leaf, tf.data.Dataset):
         return leaf
-    inner = list(DATASETS.iterate(tf.data.Dataset.from_tensors(leaf).unbatch()))  # A batch of datasets is opaque.
+    # A batch of datasets cannot be indexed or iterated, so take it apart with `unbatch`.
+    inner = list(DATASETS.iterate(tf.data.Dataset.from_tensors(leaf).unbatch()))
     return np.stack(inner) if isinstance(inner[0], np.ndarray) else np.fromiter(inner, object)
 
 

@@ -1,4 +1,4 @@
-"""What may go into a `tf.function`. Tracing runs Python code once, and keeps whatever values it gave that time."""
+"""Deciding what is safe in a `tf.function`. Tracing runs Python code once, and freezes the values that it gave."""
 
 import dis
 import re
@@ -33,7 +33,7 @@ def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def can_trace(fn: Any) -> bool:
-    """Whether `fn` belongs to TensorFlow or Keras, or is a function that uses nothing but those and its arguments."""
+    """Whether `fn` is part of TensorFlow or Keras, or is a function that uses only those and its own arguments."""
     if isinstance(fn, tf.types.experimental.GenericFunction):  # The caller has asked for tracing.
         return True
     if (wrapped := getattr(fn, "__wrapped__", None)) is not None and not can_trace(wrapped):

@@ -33,7 +33,7 @@ def _widened(x: Any) -> Any:
 
 
 def _without_gradient(x: Any) -> Any:
-    """It keeps its mask. Its logits would be a way round to the weights."""
+    """Stop the gradient. The Keras mask is kept, but the logits are dropped, as gradients could flow through them."""
     return keras_layers.with_mask(tf.stop_gradient(x), keras_layers.mask_of(x)) if _is_float(x) else x
 
 
@@ -79,10 +79,14 @@ class KerasTrainer(Trainer):
         return keras_layers.has_batch_norm(model)
 
     def mix_precision(self, model: Any) -> None:
-        """A layer that was given no dtype holds the global policy itself, and any other has one of its own."""
+        """Switch the layers to mixed_float16, except for those whose dtype the user chose.
+
+        A layer that was given no dtype holds the global policy object itself. Any other layer has a policy of its own.
+        """
         layers = [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
         chosen = {id(layer) for layer in layers if layer.dtype_policy is not keras.config.dtype_policy()}
-        for layer in layers:  # It clones the layer that it is given, and a clone always names its dtype.
+        # Bidirectional clones its layer, and a clone always has an explicit dtype, which the user did not choose.
+        for layer in layers:
             if isinstance(layer, keras.layers.Bidirectional) and id(layer) not in chosen:
                 chosen -= set(map(id, layer._flatten_layers()))
         inner = [layer for layer in layers if not isinstance(layer, keras.Model)]
@@ -296,7 +300,8 @@ class _KerasAccumulator(Accumulator):
                 self._stores.append(tf.Variable(_widened(tf.zeros(weight.shape, weight.dtype)), trainable=False))
 
     def add(self, gradients: Gradients, weight: Tensor | float, pieces: int) -> None:
-        # A graph runs whatever it can before it fails. So nothing may change ahead of the gradients, or the count.
+        # A failing graph still runs the ops that do not depend on the failure. So enforce an order: compute the
+        # gradients, then count the addition, and only then change the totals.
         dense = [None if gradient is None else _widened(tf.convert_to_tensor(gradient)) for gradient in gradients]
         with tf.control_dependencies([gradient for gradient in dense if gradient is not None]):
             counted = self._additions.assign_add(1, read_value=False)

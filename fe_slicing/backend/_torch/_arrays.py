@@ -20,11 +20,11 @@ from fe_slicing.backend._torch._memory import is_transformed, is_watched, memory
 from fe_slicing.backend._torch._threads import thread_modes
 from fe_slicing.kernels import _compiled as compiled
 
-# NumPy asks the kernel for huge pages, which makes first touch several times cheaper. Smaller blocks than
-# this are recycled by malloc, and so have been touched already.
+# Buffers of this many bytes or more are allocated by NumPy. It asks the kernel for huge pages, which makes the first
+# write several times cheaper. Smaller blocks gain nothing, as malloc recycles them with their pages already mapped.
 _HUGE = 1 << 25
 _WORTH_A_VIEW = 1 << 15
-# torch stores these, but implements few operations for them.
+# torch implements few operations for these dtypes, so they are viewed as signed integers of the same width.
 _SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -39,7 +39,10 @@ def _rearranged(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _by_order(fn: Callable[..., Tensor], *xs: Tensor) -> Tensor:
-    """A function that picks values by their order, as a maximum does. Flipping the top bit keeps that order."""
+    """Apply `fn`, which picks values by their order (a maximum, a sort), to tensors that may be unsigned.
+
+    Unsigned values are viewed as signed with the top bit flipped, which keeps their order.
+    """
     if (twin := _SIGNED_TWIN.get(xs[0].dtype)) is None:
         return fn(*xs)
     top = torch.iinfo(twin).min
@@ -47,7 +50,7 @@ def _by_order(fn: Callable[..., Tensor], *xs: Tensor) -> Tensor:
 
 
 def _is_just_values(x: Tensor) -> bool:
-    """Whether `x` may be moved on another stream, where no graph, tracer or transform would follow it."""
+    """Whether `x` can safely be copied on a side stream: it is not quantized, and no autograd or tracer follows it."""
     return not x.requires_grad and not x.is_quantized and not is_transformed()
 
 
@@ -113,7 +116,8 @@ class TorchBackend(InPlaceBackend):
         return _rearranged(x, lambda t: t.flip(tuple(axes)))
 
     def swap_axes(self, x: Tensor, one: int, other: int) -> Tensor:
-        return x.transpose(one, other).contiguous()  # A copy would keep these strides, and a model may call `view`.
+        # Made contiguous because a model may call `view`, and a later clone would keep the transposed strides.
+        return x.transpose(one, other).contiguous()
 
     def take(self, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
         return _rearranged(x, lambda t: t.index_select(axis, self.from_numpy(indices, x.device)))
@@ -125,7 +129,7 @@ class TorchBackend(InPlaceBackend):
         return torch.where(condition, a.view(twin), b.view(twin)).view(a.dtype)
 
     def sum(self, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
-        return x.sum(tuple(axes), keepdim=keepdims) if len(axes) else x  # No axes means all, to torch.
+        return x.sum(tuple(axes), keepdim=keepdims) if len(axes) else x  # Given no axes, torch would sum them all.
 
     def supported_dtype(self, dtype: str, device: Any = None) -> str:
         return "float32" if dtype == "float64" and getattr(device, "type", None) == "mps" else dtype
@@ -149,7 +153,8 @@ class TorchBackend(InPlaceBackend):
         return x.detach() if x.requires_grad else x
 
     def _lender(self, x: Tensor) -> Callable[[], Tensor]:
-        # The version below misses a write through `.data` or `.numpy()`, so it serves only where a copy costs much.
+        # `lend` reuses one copy until torch's version counter shows a write. The counter misses a write through `.data`
+        # or `.numpy()`, so `lend` is used only for tensors that are costly to copy.
         if x.requires_grad or x.nbytes <= CHEAP_TO_COPY or torch.is_inference_mode_enabled():
             return x.clone
         own = threading.local()  # One worker's change must not reach another's call.
@@ -204,7 +209,7 @@ class TorchBackend(InPlaceBackend):
 
     def channels_innermost(self, cut_axes: Sequence[int]) -> Callable[[Tensor], Tensor]:
         """On the CPU, argmax over a few channels is up to 20 times faster this way, which repays the copy."""
-        scratch = np.empty(0, np.uint8)  # A new one for each region would leave holes all over the heap.
+        scratch = np.empty(0, np.uint8)  # Reused, as a new buffer for each region would fragment the heap.
 
         def laid_out(x: Tensor) -> Tensor:
             nonlocal scratch
@@ -237,7 +242,8 @@ class TorchBackend(InPlaceBackend):
     def _working_on(self, device: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         if not cuda.is_cuda(device):
             return contextlib.nullcontext
-        return partial(torch.cuda.stream, torch.cuda.current_stream(device))  # It makes the device the current one too.
+        # Entering the stream also makes `device` the current device.
+        return partial(torch.cuda.stream, torch.cuda.current_stream(device))
 
     def _highest_cell(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
         if not cuda.is_cuda(x.device):

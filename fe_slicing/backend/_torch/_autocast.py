@@ -15,7 +15,7 @@ Modes = Callable[[], contextlib.AbstractContextManager[Any]]
 
 @contextlib.contextmanager
 def no_gradients() -> Iterator[None]:
-    """`torch.no_grad`, which leaves none of its casts to the calls with gradients that follow."""
+    """`torch.no_grad`, which also clears autocast's cache on exit so that later calls get casts with gradients."""
     try:
         with torch.no_grad():
             yield
@@ -25,7 +25,10 @@ def no_gradients() -> Iterator[None]:
 
 
 def with_own_casts(modes: Modes) -> Modes:
-    """A worker's modes, without the cache if it records gradients: another thread may be under `no_grad` meanwhile."""
+    """`modes`, with autocast's cache turned off if gradients are being recorded.
+
+    Another thread may be under `no_grad` at the same time, and fill the cache with casts that have no gradient.
+    """
     if not torch.is_grad_enabled():
         return modes
 

@@ -1,4 +1,4 @@
-"""Gradients by torch's usual route, `backward` into `.grad`, on which checkpoints, hooks and optimizers all count."""
+"""Computing gradients with `backward` and `.grad`, since checkpoints, hooks and optimizers rely on that route."""
 
 import contextlib
 import warnings
@@ -17,7 +17,10 @@ _is_cut_off: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 @contextlib.contextmanager
 def watching_checkpoints(model: Any) -> Iterator[None]:
-    """Such a checkpoint leaves no trace in the graph. The only sign of it is a warning of torch's."""
+    """On a model's first training call, note whether a reentrant checkpoint had no input that requires a gradient.
+
+    Such a checkpoint leaves no trace in the graph, so the only sign of it is torch's warning.
+    """
     if model in _is_cut_off:
         yield
         return
@@ -46,10 +49,11 @@ def _hides_weights(nodes: set[Any], leaves: Sequence[Tensor], weights: Sequence[
 
 
 def gradients_of(model: Any, loss: Tensor, weights: Sequence[Tensor], keep: bool) -> list[Tensor | None]:
-    """Every `.grad` in the graph is left as it was."""
+    """The gradient of `loss` for each weight. Every `.grad` in the graph is restored afterwards."""
     nodes = graph_of(loss)
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    # Where it can, the pass goes to these weights only: another model may have stepped since it was called.
+    # If possible, backpropagate to these weights only. Another model in the graph may have been updated since its
+    # forward pass, and computing its gradients would then fail.
     is_full = _hides_weights(nodes, leaves, weights)
     before = [(tensor, tensor.grad) for tensor in ((*weights, *leaves) if is_full else weights)]
     try:

@@ -12,7 +12,10 @@ from fe_slicing.errors import SlicingError
 
 
 def copy_on(model: Any, device: Any) -> Any:
-    """The model itself, if all its weights are there already. Each weight is copied straight to the device."""
+    """A copy of the model on `device`, or the model itself if all its weights are there already.
+
+    Each weight is copied straight to `device`, with no second copy on the device that it comes from.
+    """
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return copy_on(model.module, device)
     weights = list(itertools.chain(model.parameters(), model.buffers()))
@@ -34,7 +37,8 @@ def copy_on(model: Any, device: Any) -> Any:
     for value in held:
         if isinstance(value, torch.optim.Optimizer):
             copies[id(value)] = value
-        elif isinstance(value, torch.Tensor) and id(value) not in copies:  # It moves only if its owner had moved it.
+        # A plain tensor attribute stays on the CPU if the user left it there, and otherwise goes to `device`.
+        elif isinstance(value, torch.Tensor) and id(value) not in copies:
             copies[id(value)] = value.detach().to(value.device if value.is_cpu else device, copy=True)
     try:
         made = copy.deepcopy(model, copies)
@@ -46,11 +50,14 @@ def copy_on(model: Any, device: Any) -> Any:
         raise
     for number, old in closures.items():
         _point_at_copies(copies[number], old, copies)
-    return made.to(device)  # A scripted module copies itself, and still has to move.
+    return made.to(device)  # A scripted module ignores `copies`, and so still has to be moved.
 
 
 def _with_new_cells(fn: Any) -> Any:
-    """`deepcopy` shares functions, so a hook that refers to its module would go on writing to the original."""
+    """A copy of `fn` with empty closure cells, which `_point_at_copies` fills.
+
+    `deepcopy` does not copy functions, so a hook that refers to its module would go on writing to the original module.
+    """
     new = FunctionType(
         fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, tuple(CellType() for _ in fn.__closure__)
     )

@@ -23,7 +23,7 @@ def is_cuda(device: Any) -> bool:
 
 @cache
 def _side_stream(device: Any, direction: str) -> Any:
-    """Each direction has its own, or an upload would queue behind a download that waits for the model."""
+    """A stream for each direction, so that an upload never queues behind a download that waits for the model."""
     return torch.cuda.Stream(device)
 
 
@@ -60,7 +60,10 @@ def download(x: Tensor) -> Download:
 
 
 def sending(x: Tensor, device: Any) -> Callable[[], Tensor]:
-    """A plain `to` would make each device's main stream wait for the other's, so that the two would take turns."""
+    """Start a copy between two CUDA devices on side streams. Call the result to get the tensor.
+
+    A plain `to` would make each device's main stream wait for the other's, so the devices would take turns.
+    """
     leaving, arriving = _side_stream(x.device, f"to {device}"), _side_stream(device, f"from {x.device}")
     leaving.wait_stream(torch.cuda.current_stream(x.device))
     with torch.cuda.stream(leaving), torch.cuda.stream(arriving):
@@ -78,9 +81,10 @@ def sending(x: Tensor, device: Any) -> Callable[[], Tensor]:
 
 
 class SlabUploader:
-    """A host array whose slices come back on the device. As a sweep moves along `axis`, each row goes up once.
+    """Wraps a host array so that its slices come back on the device.
 
-    Only the part of a row that lies in `box` goes up, and nothing outside it may be asked for.
+    It keeps a slab of rows on the device and slides it along `axis`, so each row is uploaded once. Only the part of a
+    row inside `box` is uploaded, and every index must lie inside `box`.
     """
 
     def __init__(self, backend: Backend, array: Any, axis: int, device: Any, box: tuple[slice, ...]) -> None:

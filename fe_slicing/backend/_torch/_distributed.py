@@ -1,7 +1,8 @@
 """Models in DistributedDataParallel.
 
-Its own reducer takes the plain mean of the ranks' gradients during each backward pass, and so needs every rank to make
-equally many passes over equally many targets. Here it is held back, and the merged gradients are exchanged once.
+The wrapper's reducer takes the unweighted mean of the ranks' gradients during each backward pass. That needs every rank
+to make the same number of passes, over the same number of targets. So the reducer is turned off here, and the merged
+gradients are exchanged once for each optimizer step.
 """
 
 import contextlib
@@ -24,13 +25,13 @@ _SHARDING = re.compile(r"torch\.distributed\._?(fsdp|tensor|shard|composable)")
 
 
 def wrapper_of(model: Any) -> Any:
-    """The DistributedDataParallel that the model is, compiled or not; or None."""
+    """The model's DistributedDataParallel wrapper, looking through torch.compile; or None."""
     model = model._orig_mod if "_orig_mod" in model._modules else model  # torch.compile's wrapper.
     return model if isinstance(model, DistributedDataParallel) else None
 
 
 def bare(model: Any) -> Any:
-    """Checkpoints hold the weights under their own names, so that they load with or without the wrapper."""
+    """The model without DistributedDataParallel. Checkpoints use its names, to load with or without the wrapper."""
     return model if (wrapper := wrapper_of(model)) is None else wrapper.module
 
 
@@ -122,7 +123,7 @@ class TorchRanks(Ranks):
             self._broadcast([*model.parameters(), *model.buffers()])
 
     def share_buffers(self) -> None:
-        """Rank 0's running statistics count, as in DistributedDataParallel itself."""
+        """Every rank takes rank 0's buffers, as in DistributedDataParallel itself."""
         for wrapper in (wrapper for wrapper in self._wrappers if wrapper.broadcast_buffers):
             buffers = wrapper.module.named_buffers()
             self._broadcast([buffer for name, buffer in buffers if name not in wrapper.parameters_to_ignore])
@@ -133,13 +134,14 @@ class TorchRanks(Ranks):
             flat = _flattened(alike)
             distributed.broadcast(flat, self._first, self._group)
             for tensor, part in zip(alike, _unflattened(flat, alike), strict=True):
-                tensor.data.copy_(part)  # Through `data`, since a graph that is still to be used may hold it.
+                # Write through `data`, or autograd would refuse a pending graph that holds this tensor.
+                tensor.data.copy_(part)
 
     @torch.no_grad()
     def mean(
         self, totals: Sequence[Tensor | None], weight: float, weights: Sequence[Tensor]
     ) -> list[Tensor | None] | None:
-        """From each rank's weighted sum of gradients, their mean over all; or None if no rank has anything."""
+        """The weighted mean of the gradients over all ranks, from each rank's sums. None if the total weight is 0."""
         found = self.gather((weight, {at: total.is_sparse for at, total in enumerate(totals) if total is not None}))
         if not (whole := sum(own for own, _ in found)):
             return None
@@ -161,7 +163,7 @@ class TorchRanks(Ranks):
         return [results[at].to_sparse(1) if is_sparse.get(at) else results.get(at) for at in range(len(weights))]
 
     def _averaged(self, bucket: "_Bucket") -> Tensor:
-        for hook, state in self._wrappers[0]._comm_hooks:  # Such as one that compresses. There is at most one.
+        for hook, state in self._wrappers[0]._comm_hooks:  # At most one hook, such as gradient compression.
             return hook(state, bucket).wait()
         distributed.all_reduce(flat := bucket.buffer().div_(self.size), group=self._group)
         return flat

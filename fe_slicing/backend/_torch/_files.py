@@ -13,7 +13,7 @@ from fe_slicing.backend._training import without_wrappers
 
 
 def save_weights(model: Any, path: str) -> None:
-    """The names leave out torch.compile, DataParallel and DistributedDataParallel, so the plain model loads them."""
+    """Save without the prefixes of torch.compile and (Distributed)DataParallel, so that the plain model can load it."""
     state = model.state_dict()
     weights = OrderedDict((_plain_name(model, name), value) for name, value in state.items())
     for attribute, versions in getattr(state, "__dict__", {}).items():  # torch keeps each module's version there.
@@ -28,7 +28,7 @@ def _plain_name(model: Any, name: str) -> str:
         if step != ("module" if is_parallel else "_orig_mod"):
             steps.append(step)
         children = getattr(model, "_modules", {})
-        model = children[step] if step in children else None  # noqa: SIM401 - A scripted module's has no `get`.
+        model = children[step] if step in children else None  # noqa: SIM401 - TorchScript's dict has no `get`.
     return ".".join(steps)
 
 
@@ -36,14 +36,14 @@ def set_weights(model: Any, saved: Mapping[str, Any]) -> None:
     """Load a state dict, whichever wrappers the model has now and had when it was saved."""
     own = model.state_dict()
     weights = OrderedDict(zip(_names_for(model, own, saved), saved.values(), strict=True))
-    # Without the versions of its modules, torch takes a state for one from its early releases.
+    # A state dict carries a version for each module. Without those, torch assumes the format of its early releases.
     has_versions = getattr(saved, "__dict__", None) and list(weights) == list(saved)
     vars(weights).update(getattr(saved if has_versions else own, "__dict__", {}))
     model.load_state_dict(weights)
 
 
 def _names_for(model: Any, own: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
-    """The model's name for each saved entry. An entry that has none keeps its own, for torch to report."""
+    """The model's name for each saved entry. An entry with no match keeps its saved name, for torch to report."""
     if own.keys() == saved.keys():
         return list(saved)
     if keras_layers.owns(model) and _shapes(own) == _shapes(saved):
@@ -66,7 +66,7 @@ def save_optimizer(optimizer: Any, path: str) -> None:
 
 
 def _without_numpy(value: Any) -> Any:
-    """A schedule that is written with NumPy leaves its numbers in the optimizer, and torch would not read them back."""
+    """Convert NumPy values, which a learning rate schedule may leave in the optimizer and torch refuses to load."""
     if isinstance(value, np.generic | np.ndarray):
         return torch.tensor(value) if value.ndim else value.item()
     if type(value) is dict:
@@ -79,11 +79,13 @@ def read(path: str) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        if "multiarray.scalar" not in str(error) or torch.__version__ < "2.6":  # It cannot take a stand-in.
+        # Before 2.6, torch cannot substitute `_number` for NumPy's function.
+        if "multiarray.scalar" not in str(error) or torch.__version__ < "2.6":
             raise
     kinds = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
     needed = [np.dtype, *kinds, *((_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core"))]
-    allowed = torch.serialization.get_safe_globals()  # On leaving, torch takes all that it was given off this list.
+    # On exit, `safe_globals` removes everything that it was given, so leave out what is allowed already.
+    allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([item for item in needed if item not in allowed]):
         return torch.load(path, map_location="cpu", weights_only=True)
 

@@ -25,9 +25,10 @@ class Maths(LossMaths):
         return torch.log_softmax(x, axis)
 
     def logs_from_logits(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Tensor] | None:
-        """torch keeps no logits, so the activation's own backward step is corrected.
+        """torch does not keep the logits, so a hook corrects the backward step of the softmax or sigmoid instead.
 
-        That step multiplies by p, which cancels the 1 / p that comes from the log. Both now take p as TINIEST or more.
+        That step multiplies by p, which should cancel the 1 / p from the log, but cannot if p has rounded to 0. So the
+        hook and the returned tensors both treat p as at least TINIEST.
         """
         nodes = _sources(probabilities.grad_fn)
         kinds = ("SoftmaxBackward0", "SigmoidBackward0")
@@ -43,7 +44,7 @@ class Maths(LossMaths):
 
 
 def _sources(node: Any) -> list[Any]:
-    """The nodes that computed the values which `node` hands on."""
+    """The nodes that computed the values of `node`, looking through nodes that only move or copy cells."""
     if node is None or not node.name().startswith(_MOVES):
         return [] if node is None else [node]
     return [source for before, _ in node.next_functions for source in _sources(before)]

@@ -1,4 +1,4 @@
-"""Reaching a torch tensor's memory without torch, where nothing is lost by that."""
+"""Viewing a torch tensor's memory as a NumPy array, in the cases where it is safe to bypass torch."""
 
 from functools import cache
 
@@ -30,7 +30,10 @@ def _numpy_code(dtype: torch.dtype) -> str | None:
 
 
 class _Exposed:
-    """`Tensor.numpy` would serve, but leaves the tensor unable ever to grow, and it may be the caller's."""
+    """Exposes a tensor's memory to NumPy.
+
+    `Tensor.numpy` does so too, but the tensor can never be resized afterwards, and it may be the caller's.
+    """
 
     def __init__(self, x: Tensor, code: str, address: int) -> None:
         size = x.itemsize
@@ -45,7 +48,10 @@ class _Exposed:
 
 
 def memory_of(x: Tensor) -> np.ndarray | None:
-    """A view that must be dropped before any user's code can reach `x`, or None if `x` is more than its memory."""
+    """A NumPy view of `x`. Drop the view before any user code can reach `x`, as that code might resize `x`.
+
+    None unless `x` is a plain CPU tensor that nothing tracks, and whose memory holds exactly its values.
+    """
     if is_watched(x) or type(x) is not torch.Tensor or not x.is_cpu or (code := _numpy_code(x.dtype)) is None:
         return None
     if x.requires_grad or x.is_neg() or x.is_conj() or forward_ad.unpack_dual(x).tangent is not None:

@@ -18,9 +18,9 @@ def start_inference(model: Any) -> None:
 
 
 def start_training(model: Any) -> None:
-    """A part that its owner has put in eval mode, such as a frozen batch norm, stays in eval mode.
+    """Switch to training mode. A submodule that the user put in eval mode, such as a frozen batch norm, stays so.
 
-    If the owner put the whole model in eval mode, all of it trains, as after torch's own `train()`.
+    If the user put the whole model in eval mode, all of it trains, as after torch's own `train()`.
     """
     if getattr(model, "training", True):
         return

@@ -9,7 +9,7 @@ _KINDS = {"Dropout": torch.nn.modules.dropout._DropoutNd, "BatchNorm": torch.nn.
 
 
 def of_kind(model: Any, *kinds: str) -> list[Any]:
-    """The parts that are a "Dropout" or a "BatchNorm". A scripted part has lost its class, and kept its name."""
+    """The submodules of the given kinds, "Dropout" or "BatchNorm". A scripted one is matched by its class name."""
     classes = tuple(_KINDS[kind] for kind in kinds)
     return [
         part
@@ -22,7 +22,7 @@ def of_kind(model: Any, *kinds: str) -> list[Any]:
 def set_mode(model: Any, training: bool) -> None:
     try:
         model.train(training)
-    except NotImplementedError:  # An exported module has its mode built in. Those around it do not.
+    except NotImplementedError:  # An exported module's mode is fixed, but the modules around it can still be set.
         model.training = training
         for child in model.children():
             set_mode(child, training)

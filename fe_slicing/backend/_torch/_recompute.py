@@ -26,7 +26,7 @@ def _copies(buffers: Buffers) -> Buffers:
 
 @contextlib.contextmanager
 def _noting(before: dict[Any, Buffers]) -> Iterator[None]:
-    """Note the buffers of each training module that runs. A hook finds them inside any function."""
+    """Copy into `before` the buffers of each training module that runs. A global hook finds the modules."""
     thread = threading.get_ident()
 
     def note(module: Any, args: Any) -> None:
@@ -38,7 +38,7 @@ def _noting(before: dict[Any, Buffers]) -> Iterator[None]:
 
 
 class _Replay:
-    """Runs on copies of the noted buffers, so that running statistics count each piece once."""
+    """A context that gives the replay copies of the saved buffers, so running statistics count each piece once."""
 
     def __init__(self, before: dict[Any, Buffers]) -> None:
         self._before = before

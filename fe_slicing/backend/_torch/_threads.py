@@ -20,7 +20,7 @@ def thread_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
     @contextlib.contextmanager
     def entered() -> Iterator[None]:
-        torch.get_num_threads()  # Until it is asked, a new thread's convolutions ignore set_num_threads.
+        torch.get_num_threads()  # A new thread's convolutions ignore set_num_threads until this is called.
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(is_inference))
             stack.enter_context(torch.set_grad_enabled(has_gradients))
@@ -36,7 +36,11 @@ def thread_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 
 def _refuse_watchers() -> None:
-    """These cannot be shared between threads, and would silently miss the model. torch has no public test for some."""
+    """Raise if a tracer, transform, mode or saved-tensor hook is active.
+
+    Each sees only its own thread, and so would silently miss a model that runs in a worker. Some can be detected only
+    through torch's private API.
+    """
     modes = [type(mode).__name__ for mode in torch.overrides._get_current_function_mode_stack()]
     watchers = {
         "a torch tracer": torch.compiler.is_compiling() or torch.jit.is_tracing(),

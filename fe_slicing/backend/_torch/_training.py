@@ -40,7 +40,10 @@ def _trained(model: Any, optimizer: Any) -> list[Tensor]:
 
 
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
-    """A copy, as optimizers write to it. The fused ones pair its memory with the weight's, whatever its strides."""
+    """A copy of `gradient` with the weight's dtype and strides.
+
+    Optimizers write to the gradient, and fused ones assume that it has the same memory layout as the weight.
+    """
     if gradient.shape != weight.shape:
         raise SlicingError(
             f"Got a gradient of shape {tuple(gradient.shape)} for a weight of shape {tuple(weight.shape)}. Give them "
@@ -52,7 +55,7 @@ def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _clip(gradients: Sequence[Tensor], most: float) -> None:
-    """As `clip_grad_norm_` does, which takes no sparse gradient."""
+    """Clip the global norm in place. torch's `clip_grad_norm_` does the same, but rejects sparse gradients."""
     values = (_widened(own.coalesce().values() if own.is_sparse else own) for own in gradients)
     norms = torch.stack([torch.linalg.vector_norm(own).to(gradients[0].device) for own in values])
     factor = (most / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1)
@@ -61,7 +64,10 @@ def _clip(gradients: Sequence[Tensor], most: float) -> None:
 
 
 def _bring_state_along(optimizer: Any) -> None:
-    """Moving a model leaves its optimizer's state behind. torch keeps counters on the host, unless a step is fused."""
+    """Move the optimizer's state to its weights' device, which `model.to` does not do.
+
+    Step counters stay on the host, where torch expects them, unless the optimizer is fused or capturable.
+    """
     for group in optimizer.param_groups:
         moves_counters = group.get("fused") or group.get("capturable")
         for weight in group["params"]:
@@ -182,7 +188,7 @@ class TorchTrainer(Trainer):
         highest = max(firsts)
         for group, first in zip(optimizer.param_groups, firsts, strict=True):
             own = rate * (first / highest) if highest else rate
-            # A compiled or captured step holds on to a tensor.
+            # A compiled or captured step keeps a reference to a tensor rate, so change that tensor in place.
             group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], torch.Tensor) else own
 
     def ranks(self, models: Sequence[Any]) -> Ranks:
@@ -287,7 +293,8 @@ class TorchTrainer(Trainer):
             else:
                 scaler.step(optimizer)
                 scaler.update()
-            if optimizer.defaults.get("fused"):  # It leaves autograd unaware that a graph's weights have changed.
+            # A fused step does not bump the weights' version counters, so autograd would miss that they changed.
+            if optimizer.defaults.get("fused"):
                 for weight in (weight for weight in weights if weight.grad is not None and id(weight) in held):
                     torch.autograd.graph.increment_version(weight)
         finally:
@@ -325,7 +332,8 @@ class TorchTrainer(Trainer):
         return bare(model).state_dict(), states, scaler and scaler.state_dict(), _outside(model, optimizers)
 
     def restore(self, model: Any, optimizers: Sequence[Any], state: Any) -> None:
-        weights, optimizer_states, scaler_state, *outside = state  # The first version has no weights outside.
+        # The first version of this state lacks the last item, the weights that only the optimizers hold.
+        weights, optimizer_states, scaler_state, *outside = state
         files.set_weights(model, weights)
         with torch.no_grad():
             for weight, saved in zip(_outside(model, optimizers), outside[0] if outside else (), strict=False):

@@ -1,4 +1,4 @@
-"""The layers of torch modules that have been left in training mode, and would act on it."""
+"""Finding the torch layers that were left in training mode, and that behave differently in that mode."""
 
 import contextlib
 import functools
@@ -15,12 +15,12 @@ _WRAPPERS = (torch.jit.ScriptModule, torch.nn.DataParallel)
 
 
 class Layer(NamedTuple):
-    """One such layer.
+    """A layer that was left in training mode.
 
     Attributes:
         module: The layer itself.
         name: Its class and its place in its model, for an error.
-        keeps_statistics: Whether a call would change it.
+        keeps_statistics: Whether a call would update its running statistics.
         is_hidden: Whether it runs where a hook cannot see it: scripted, compiled, or on other threads.
     """
 
@@ -31,7 +31,10 @@ class Layer(NamedTuple):
 
 
 def layers_in_training(fn: Any) -> list[Layer]:
-    """In any module that `fn` can reach. Dropout that is on inside a module in eval mode is meant, and is left out."""
+    """The layers in training mode, in every module that `fn` can reach.
+
+    Dropout that is switched on inside a module in eval mode is taken to be deliberate, and is left out.
+    """
     models = reachable(fn, lambda item: isinstance(item, torch.nn.Module))
     inside = {id(part) for model in models for part in model.modules() if part is not model} if models[1:] else ()
     roots = (model for model in models if id(model) not in inside)
@@ -65,14 +68,21 @@ def _follows_mode(module: Any, kind: str, is_scripted: bool) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _reads_mode(cls: Any) -> bool:
-    """Whether its `forward` looks at `training`, as stochastic depth does. torch's transformers do, only for speed."""
+    """Whether the class's `forward` reads `training`, as stochastic depth does.
+
+    torch's transformer encoders are excluded, since they read it only to choose a faster path.
+    """
     code = getattr(vars(next(own for own in cls.__mro__ if "forward" in vars(own)))["forward"], "__code__", None)
     return code is not None and "training" in code.co_names and not cls.__name__.startswith("TransformerEncoder")
 
 
 @contextlib.contextmanager
 def watching(layers: list[Layer], refuse: Callable[[Layer], None]) -> Iterator[None]:
-    """Call `refuse` just before this thread runs one of the layers in training mode. A function may call eval first."""
+    """Call `refuse` just before this thread runs one of the layers in training mode.
+
+    The check is made that late because the user's function may call `eval()` first. Layers that a hook cannot see are
+    checked at once.
+    """
     thread = threading.get_ident()
 
     def hook(layer: Layer, module: Any, arguments: Any) -> None:
