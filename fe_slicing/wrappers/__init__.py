@@ -1,1 +1,1 @@
-"""Arrays that come wrapped in metadata: taking it off the inputs, and putting on the results what still holds."""
+"""Arrays with metadata: removing it from the inputs, and giving the results the part that is still valid."""

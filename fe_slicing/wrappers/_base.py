@@ -17,8 +17,9 @@ class ResultAxis:
 
     Attributes:
         length: Its number of cells.
-        source: The axis of the input that it stands for, or None.
-        start: The centre of its first cell. It is None, as `step` is, if the cells are uneven or their places unknown.
+        source: The axis of the input that it corresponds to, or None.
+        start: The centre of its first cell. Both `start` and `step` are None if the cells are unevenly spaced, or if
+            their positions are unknown.
         step: The distance from one cell's centre to the next.
         is_unchanged: Whether its cells are exactly the input's cells.
         centres: The centre of each cell, or None if that is unknown, as where the model has changed the channels.
@@ -43,7 +44,7 @@ class ResultAxis:
 
 
 def axis_through(source: int, centres: np.ndarray, step: float) -> ResultAxis:
-    """The axis whose cells have these centres. `step` is the expected spacing, which a single cell cannot show."""
+    """The axis whose cells have these centres. `step` is the spacing to report if there is only one cell."""
     if len(gaps := np.unique(np.diff(centres))) > 1:
         return ResultAxis(len(centres), source, _centres=centres)
     return ResultAxis(len(centres), source, float(centres[0]), float(gaps[0]) if len(gaps) else step)
@@ -68,7 +69,8 @@ class Wrapper(ABC):
     """
 
     _fe_needs_names = False  # Whether its arrays are unwrapped only for windows that are given by name.
-    _fe_is_picture = False  # Whether, beside other arrays, its arrays are cut only if `slice` names them.
+    # Whether its arrays are images, which may be passed uncut if the call has other arrays too. See `arrays_among`.
+    _fe_is_picture = False
 
     @abstractmethod
     def owns(self, x: Any) -> bool:
@@ -79,14 +81,15 @@ class Wrapper(ABC):
         """The array in `x`, of any framework or lazy. It is never written to."""
 
     def wrap(self, result: Any, like: Any, axes: Sequence[ResultAxis]) -> Any:
-        """One merged array with whatever metadata of the input `like` still holds; or bare, if too little does.
+        """`result`, a merged array, with the metadata of the input `like` that is still valid for it.
 
-        It is not asked about records, nor about the sums and means of pieces.
+        Return `result` as it is if too little of the metadata is valid. `axes` says where each axis of the result lies
+        in the input. This is not called for records, or for the sums and means of pieces.
         """
         return result
 
     def axis_names(self, x: Any) -> Sequence[Hashable] | None:
-        """The names by which windows may be given."""
+        """The names of the axes of `x`, by which a slicer can refer to them; or None if they have no names."""
         return None
 
     def transpose(self, x: Any, names: Sequence[Hashable]) -> Any:
@@ -97,19 +100,19 @@ class Wrapper(ABC):
         )
 
     def _fe_checked(self, x: Any) -> Any:
-        """`x` as it is to be cut, still wrapped. Raise here if the model must not be given its cells."""
+        """Check `x` before it is cut, and return it still wrapped. Raise here if the model must not get its values."""
         return x
 
     def _fe_marked(self, result: Any, like: Any, inputs: Sequence[Any], axes: Sequence[ResultAxis]) -> Any:
-        """The result of `wrap`, with its nodata declared. `inputs` are all the cut arrays of this kind."""
+        """Work out the nodata value of a result of `wrap`, and set it. `inputs` are all the cut arrays of this kind."""
         return result
 
     def _fe_declaring(self, result: Any, nodata: Any) -> Any:
-        """The result of `wrap`, which has this value wherever it has no data."""
+        """Record, in the metadata of a result of `wrap`, that the value `nodata` marks its cells with no data."""
         return result
 
     def _fe_space(self, x: Any) -> Space | None:
-        """Where the cells of `x` lie, for a format that can keep that."""
+        """Where the cells of `x` lie in the world, for output formats that can store this. None if unknown."""
         return None
 
 

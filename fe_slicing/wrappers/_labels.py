@@ -57,7 +57,7 @@ def transposed(part: Any, order: Dims) -> Any:
 
 
 def in_order_of(part: Any, first: Any) -> Any:
-    """`part`, reordered along each axis on which it has the labels of `first` in another order."""
+    """`part`, reordered to match `first` along each axis on which they have the same labels in a different order."""
     for name in axes_of(part) or ():
         ours, theirs = labels_of(part, name), labels_of(first, name)
         if ours is None or theirs is None or len(ours) != len(theirs) or agree(ours, theirs):
@@ -80,7 +80,8 @@ def positions_of(wanted: Any, among: Any) -> np.ndarray | None:
 def agree(ours: Any, theirs: Any) -> bool:
     """Whether two sets of labels name the same cells in the same order.
 
-    Numbers may be up to half a cell apart, as they are after rounding, or if one set marks corners and one centres.
+    Numbers may be up to half a cell apart, as they are after rounding, or if one set marks the corners of cells and the
+    other their centres.
     """
     if ours.equals(theirs):
         return True
@@ -90,7 +91,7 @@ def agree(ours: Any, theirs: Any) -> bool:
 
 
 def on_one_line(ours: Any, theirs: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """Both as floats in one unit, if both are numbers or times that only rise or only fall. Otherwise None."""
+    """Both sets of labels as floats in one unit. None unless both are monotonic, and both numbers or both times."""
     kinds = {ours.dtype.kind, theirs.dtype.kind}
     if not (kinds <= set("iuf") or kinds in ({"M"}, {"m"})) or min(len(ours), len(theirs)) < 2:
         return None
@@ -108,7 +109,7 @@ def run_opposite_ways(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def span_one_extent(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Whether labels at two resolutions cover one extent: at each end, their edges are within a coarse cell."""
+    """Whether labels at two resolutions cover the same extent, to within one coarse cell at each end."""
     edges = [own[[0, -1]] + (own[[0, -1]] - own[[1, -2]]) / 2 for own in (ours, theirs)]
     fine, coarse = sorted(np.abs(np.diff(own)).max() for own in (ours, theirs))
     return bool(np.abs(edges[0] - edges[1]).max() <= coarse - fine * 0.499)

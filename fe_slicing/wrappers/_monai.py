@@ -16,8 +16,9 @@ from fe_slicing.wrappers._space import Dimension, Space
 
 _MOST_CHANNELS = 4
 _MARK = "_fe_has_other_cells"
-_MOST_FRAMES = 16  # From the copy of an attribute up to Invertd, there are about 8.
-_BY_AFFINE = ("SpatialResample", "Spacing", "ResampleToMatch")  # Undoing these works on any grid of cells.
+_MOST_FRAMES = 16  # How far up the call stack to look for Invertd. It is about 8 frames above `__deepcopy__`.
+# These are inverted through the affine, so their inverses work at any resolution or crop.
+_BY_AFFINE = ("SpatialResample", "Spacing", "ResampleToMatch")
 _SHAPE_INDEPENDENT = ("Flip", "Orientation", "Rotate90")
 
 
@@ -63,19 +64,20 @@ def _spatial_axes(x: Any) -> list[int]:
     if on_disk:
         count = min(count, len(on_disk))
     elif (x.ndim, count) == (4, 3) and x.shape[1] <= _MOST_CHANNELS and not _has_depth(x.affine):
-        count = 2  # A batch of pictures, put together by hand.
+        count = 2  # Taken to be a batch of 2-D images that was stacked without MONAI's collate function.
     return list(range(x.ndim - count, x.ndim))
 
 
 def _has_depth(affine: Any) -> bool:
-    """Whether the affine says anything of a third axis."""
+    """Whether the affine's row for a third spatial axis differs from that of the identity."""
     return affine.shape[-1] > 3 and bool((np.asarray(affine[..., 2, :]) != np.eye(affine.shape[-1])[2]).any())
 
 
 def _in_space(like: Any, spatial: Sequence[int], axes: Sequence[ResultAxis]) -> Sequence[ResultAxis] | None:
-    """The result's spatial axes in its own order; or None if the model has made it something that lies nowhere known.
+    """The result's spatial axes, in the result's order; or None if the position of its cells is unknown.
 
-    That is so if it has resized an axis that no slicer declares, or has put another axis among the spatial ones.
+    It is unknown if the model resized an axis without a slicer declaring so, or put another axis among the spatial
+    ones.
     """
     own = axes[like.is_batch :][: len(spatial)] if like.ndim - 1 not in spatial else axes[-len(spatial) :]
     if {axis.source for axis in own} != set(spatial) or any(axis.centres is None for axis in own):
@@ -121,17 +123,22 @@ def _guard_inverses(result: Any) -> None:
 
 
 def _can_be_undone(operations: Sequence[Any]) -> bool:
-    """Crops and pads are recorded in the input's cells, so undoing them would misplace other cells."""
+    """Whether MONAI can invert these transforms on a result whose cells differ from the input's.
+
+    Crops and pads are recorded in the input's cells, so inverting them would misplace the result. The last transform
+    that depends on the shape must therefore be one that is inverted through the affine.
+    """
     names = (operation.get("class") if isinstance(operation, Mapping) else None for operation in reversed(operations))
     return next((name in _BY_AFFINE for name in names if name not in _SHAPE_INDEPENDENT), True)
 
 
 class _OtherCells:
-    """An attribute of a result whose cells differ from the input's. It raises when `Invertd` copies it.
+    """Marks a result whose cells differ from the input's, so that `Invertd` raises rather than misplacing it.
 
-    `Invertd` replaces a tensor's metadata with the input's, without comparing their shapes. Nothing in the metadata
-    can therefore stop it, and a subclass of MetaTensor would not survive `Activations`. But MONAI copies every other
-    attribute to each tensor that it derives, as `Invertd` does when it starts. So each copy checks who asked for it.
+    `Invertd` replaces a tensor's metadata with the input's, without comparing their shapes. So nothing in the metadata
+    can stop it, and a subclass of MetaTensor would not survive `Activations`. But MONAI deep-copies every other
+    attribute to each tensor that it derives, and `Invertd` derives one when it starts. So `__deepcopy__` looks for
+    `Invertd` on the call stack, and compares the shapes if it is there.
     """
 
     def __deepcopy__(self, memo: Any) -> "_OtherCells":

@@ -14,14 +14,15 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers._base import ResultAxis
 from fe_slicing.wrappers._labels import in_order_of
 
-_NAMES = ("_FillValue", "missing_value", "fill_value", "nodata", "nodatavals")  # Those that rioxarray reads.
+_NAMES = ("_FillValue", "missing_value", "fill_value", "nodata", "nodatavals")  # The attributes that rioxarray reads.
 _SLAB_CELLS = 1 << 22
 
 
 def nodata_values(x: Any) -> list[Any]:
-    """The values that mean no data, the declared one first.
+    """The values that mean no data: the declared values first, and then NaN.
 
-    NaN counts only in a raster that declares nodata. xarray gives any float variable from a file a `_FillValue` of NaN.
+    NaN is included only for a raster that declares nodata. A `_FillValue` of NaN is not enough by itself, since xarray
+    gives one to every float variable from a file.
     """
     values = [value for value in _declared(x.attrs, x) if not math.isnan(value)]
     has_nan = x.dtype.kind == "f" and bool(grid_mapping(x) and (values or _declares_nan(x)))
@@ -35,7 +36,7 @@ def without_nodata(x: Any) -> Any:
 
 
 def is_picture_value(nodata: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether one band alone may well have this value in a real pixel, as red is 0 in a blue one."""
+    """Whether a valid pixel may well have `nodata` in one of its bands, as a blue pixel has 0 in its red band."""
     return nodata is not None and (nodata == 0 or dtype == np.uint8)
 
 
@@ -45,9 +46,9 @@ def grid_mapping(x: Any) -> Mapping[str, Any]:
 
 
 def guarded(x: Any) -> Any:
-    """`x`, unless it has cells with its nodata value. A lazy array is checked part by part, as it is read.
+    """Raise if any cell of `x` has its nodata value. A lazy array is checked part by part, as it is read.
 
-    What comes back declares no such value, so that it is not checked a second time.
+    Returns `x` without its nodata attributes, so that it is not checked a second time.
     """
     if not (values := [value for value in _declared(x.attrs, x) if not math.isnan(value)]):
         return x
@@ -62,9 +63,10 @@ def guarded(x: Any) -> Any:
 
 
 def pass_on_nan(inputs: Sequence[Any], like: Any, result: Any, axes: Mapping[Hashable, ResultAxis]) -> None:
-    """Set the result's nodata to the value that it has where a raster has NaN. Refuse it if that is an ordinary label.
+    """Set the result's nodata to the value that the result has where an input raster has NaN.
 
-    `axes` says where each of the result's dimensions lies in the input `like`.
+    Raises if that value is also an ordinary label. `axes` says where each of the result's dimensions lies in the input
+    `like`.
     """
     if not any(map(grid_mapping, inputs)):
         return
@@ -102,7 +104,8 @@ def _ordinary_values(result: Any) -> SlicingError:
 def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, ResultAxis]) -> Iterator[np.ndarray]:
     """The result's values, part by part, at the holes: the cells for which an input has no data.
 
-    Where the result has no bands, NaN in one band makes a hole if it is declared as nodata. Else all must be NaN.
+    An input may have bands that the result lacks. If that input declares NaN as nodata, a NaN in any band makes a hole.
+    Otherwise all its bands must be NaN.
     """
     if not inputs or not result.size:
         return
@@ -127,9 +130,10 @@ def _at_holes(inputs: Sequence[Any], result: Any, axes: Mapping[Hashable, Result
 
 
 def _is_set_apart(label: int, holes: int, result: Any) -> bool:
-    """Whether the label, which all the holes have, means "no data" and nothing else.
+    """Whether `label`, which all the holes have, means "no data" and nothing else. `holes` is their number.
 
-    A model may spread NaN, so other cells may share a label such as 255 or -1; but not in a mask of two values.
+    A label from 0 to 254 must appear only in the holes. A label such as 255 or -1 may appear elsewhere too, since a
+    model may spread NaN to nearby cells. The exception is a result with only two values, which is taken for a mask.
     """
     count, others = 0, set()
     for part in _slabs(result):
@@ -149,7 +153,7 @@ def _declared(attrs: Any, x: Any) -> list[Any]:
 
 
 def _parts(sizes: Mapping[Hashable, int], cells: int) -> Iterator[dict[Hashable, slice]]:
-    """Slices along the longest dimension that divide this many cells into a few million each."""
+    """Slices along the longest dimension that split an array of `cells` cells into parts of about `_SLAB_CELLS`."""
     if not sizes:
         yield {}
         return

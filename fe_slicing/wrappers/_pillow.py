@@ -11,11 +11,11 @@ import numpy as np
 from fe_slicing.errors import SlicingError
 from fe_slicing.wrappers._base import Wrapper
 
-_ONE_PICTURE = ("MPO", "PSD")  # Their further frames are a camera's previews, or layers of the first.
+_ONE_PICTURE = ("MPO", "PSD")  # Formats whose later frames are only camera previews, or layers of the first frame.
 
 
 class PillowWrapper(Wrapper):
-    """An image is its array: any frames, then rows, columns and any bands. Results stay arrays."""
+    """An image becomes an array of shape ([frames,] rows, columns[, bands]). Results are plain arrays."""
 
     _fe_is_picture = True
 
@@ -23,7 +23,8 @@ class PillowWrapper(Wrapper):
         return isinstance(x, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
     def unwrap(self, x: Any) -> Any:
-        is_whole_file = hasattr(x, "fp") and not x.tell()  # A caller who has moved to a later frame means that frame.
+        # If the caller has moved to a later frame, only that frame is used.
+        is_whole_file = hasattr(x, "fp") and not x.tell()
         if not is_whole_file or x.format in _ONE_PICTURE or not (later := _later_frames(x)):
             return _array(_without_palette(x))
         frames = [_without_palette(x), *later]
@@ -45,7 +46,7 @@ def _without_palette(image: Any) -> Any:
         return image
     if image.has_transparency_data:
         return image.convert("RGBA")
-    if not (palette := image.getpalette()):  # Nothing says that the indices stand for anything else.
+    if not (palette := image.getpalette()):  # With no palette, the indices are the values.
         return image
     return image.convert("L" if palette[0::3] == palette[1::3] == palette[2::3] else "RGB")
 
@@ -53,7 +54,8 @@ def _without_palette(image: Any) -> Any:
 def _later_frames(image: Any) -> list[Any]:
     """The frames after the first. There are none if all are smaller, as a pyramid's levels and thumbnails are."""
     frames, (width, height), other_sizes = [], image.size, set()
-    if not vars(image).get("is_animated", hasattr(type(image), "is_animated")):  # Most formats know this at once.
+    # For most formats, this needs no seeking.
+    if not vars(image).get("is_animated", hasattr(type(image), "is_animated")):
         return []
     with _for_seeking(image) as file:
         for number in range(1, getattr(file, "n_frames", 1)):
@@ -69,7 +71,7 @@ def _later_frames(image: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _for_seeking(image: Any) -> Iterator[Any]:
-    """A second handle on the image's file where there can be one, so that the caller's stays as it is."""
+    """An image on which to seek. The file is reopened if possible, so that the caller's image is unchanged."""
     if os.path.isfile(getattr(image, "filename", "")):
         with sys.modules["PIL.Image"].open(image.filename) as file:
             yield file

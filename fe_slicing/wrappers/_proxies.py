@@ -10,11 +10,11 @@ from fe_slicing import nest
 from fe_slicing.backend._places import is_tensor_like, read
 from fe_slicing.wrappers._base import Wrapper
 
-_NOT_A_PROXY = ("dtype", "columns", "dataobj")  # The last two mark tables, and nibabel's images.
+_NOT_A_PROXY = ("dtype", "columns", "dataobj")  # `columns` marks a table, and `dataobj` a nibabel image.
 
 
 class Typed:
-    """Gives such an array a dtype, which is read from its first cell."""
+    """Adds a dtype to a lazy array that has none, by reading its first cell."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.shape = array, tuple(map(int, array.shape))

@@ -19,9 +19,9 @@ _shared_handles = threading.Lock()  # GDAL lets only one thread at a time use a 
 
 
 class Raster:
-    """If the dataset has a nodata value or a mask, what is read is a masked array.
+    """A dataset as a lazy array. Reads give masked arrays if the dataset has a nodata value or a mask.
 
-    A plain file is opened anew for each read. That lets threads and workers read it, and keeps it out of GDAL's cache.
+    A plain file is reopened for each read. That lets threads and workers read it, and keeps it out of GDAL's cache.
     """
 
     most_bytes_per_read = 1 << 21  # During a read, GDAL holds a second copy of all that it has decoded.

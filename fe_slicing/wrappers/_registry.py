@@ -15,7 +15,7 @@ _by_type: dict[type, Wrapper | None] = {}
 
 
 def register_wrapper(wrapper: Wrapper) -> None:
-    """Add a kind of wrapped array. It is asked before the built-in ones, and replaces an added one of its class.
+    """Add a kind of wrapped array. It takes priority over the built-in ones, and replaces a wrapper of the same class.
 
     Args:
         wrapper: An instance of a `Wrapper` subclass. That class has a full example.
@@ -70,14 +70,17 @@ def arrays_among(arguments: Mapping[Any, Any]) -> list[Any]:
 
 
 def bare(by_name: bool, x: Any) -> Any:
-    """A wrapped array as it is to be cut: checked, and unwrapped if its wrapper applies."""
+    """Prepare a wrapped array for cutting: check it, and unwrap it if its wrapper applies."""
     wrapper: Any = wrapper_of(x)
     x = wrapper._fe_checked(x)
     return wrapper.unwrap(x) if applies(wrapper, by_name) else x
 
 
 def map_parts(fn: Callable[[Any], Any], value: Any, is_chosen: Callable[[Any], Any] = wrapper_of) -> Any:
-    """Apply `fn` to the chosen parts of a nest, by default the wrapped arrays. A nest with none is not rebuilt."""
+    """Apply `fn` to the chosen parts of a nest, by default the wrapped arrays.
+
+    A nest with no chosen part is returned as it is, without being rebuilt.
+    """
     parts = parts_of(value)
     if not any(map(is_chosen, parts)):
         return value

@@ -13,8 +13,9 @@ class Dimension(NamedTuple):
 
     Attributes:
         kind: "space", "time", "channel", or None if that is unknown.
-        step: The distance between two cells; and `start`, the position of the first one's centre.
-        is_cut: Whether windows were cut along it, or it was resampled. That suggests space, if `kind` is unknown.
+        step: The distance between two cells.
+        start: The position of the first cell's centre.
+        is_cut: Whether windows were cut along it, or it was resampled. If `kind` is unknown, this suggests "space".
     """
 
     name: str | None = None
@@ -27,7 +28,7 @@ class Dimension(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """An array has a scan's `affine`, a map's `transform`, or neither.
+    """Where an array's cells lie. A medical scan has an `affine`, a map has a `transform`, and others have neither.
 
     Attributes:
         dimensions: One for each axis.
@@ -49,7 +50,7 @@ class Space:
 
     @classmethod
     def of_map(cls, dimensions: Sequence[Dimension], axes: tuple[int, int], transform: Any, crs: str | None) -> "Space":
-        """`axes` are those of x and y. GDAL gives the identity for a picture that lies nowhere."""
+        """The space of a raster with x and y on `axes`. To GDAL, an identity transform means not georeferenced."""
         matrix, own = np.reshape(np.array(transform, float), (3, 3)), list(dimensions)
         for number, (axis, name) in enumerate(zip(axes, "xy", strict=True)):
             own[axis] = Dimension(name, "space", float(np.hypot(*matrix[:2, number])), 0.0, own[axis].unit)
@@ -90,7 +91,7 @@ class Space:
         )
 
     def checksum(self) -> str:
-        """The same for one place, whatever kind of array it was read from."""
+        """A checksum of the cells' positions. It does not depend on the kind of array that they were read from."""
         matrix = self.affine if self.transform is None else self.transform
         numbers = np.ravel([(own.step, own.start) for own in self.dimensions] if matrix is None else matrix)
         return f"{zlib.crc32(repr([self.crs, *(f'{own + 0.0:.9g}' for own in numbers)]).encode()):08x}"

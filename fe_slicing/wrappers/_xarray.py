@@ -16,12 +16,12 @@ from fe_slicing.wrappers import _nodata as nodata
 from fe_slicing.wrappers._base import ResultAxis, Wrapper
 from fe_slicing.wrappers._space import Dimension, Space
 
-Axes = Mapping[Hashable, ResultAxis]  # By the input's dimensions.
+Axes = Mapping[Hashable, ResultAxis]  # Keyed by the names of the input's dimensions.
 # These describe the input's values, which the model has replaced: a result's 0 is no longer "no data".
 _VALUE_ATTRS = re.compile(
     r"_FillValue|missing_value|fill_value|nodata(vals)?|_Unsigned|scales|offsets|valid_(range|min|max)|actual_range|flag_\w+|STATISTICS_\w+"
 )
-# These say what was measured. Nothing shows whether the model's output is still that quantity.
+# These name the measured quantity. They are dropped too, as the model's output may be another quantity.
 _QUANTITY_ATTRS = re.compile(
     r"units?|units_metadata|standard_name|long_name|cell_methods|GRIB_(units|name|shortName|cfName|cfVarName|paramId)",
     re.IGNORECASE,
@@ -109,7 +109,11 @@ def _dimension(x: Any, name: Hashable) -> Dimension:
 
 
 def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) -> np.ndarray:
-    """The stored transform is exact, but goes stale when the array is cropped or flipped. The coordinates do not."""
+    """The transform from a column and a row to the map.
+
+    The stored transform is exact, but goes stale when the array is cropped or flipped. So where the coordinates
+    disagree with it, the coordinates are used.
+    """
     matrix = np.eye(3)
     if "GeoTransform" in mapping:
         matrix[:2] = np.array(mapping["GeoTransform"].split(), float).reshape(2, 3)[:, [1, 2, 0]]
@@ -127,7 +131,11 @@ def _transform(x: Any, names: Sequence[Hashable], mapping: Mapping[str, Any]) ->
 
 
 def _rotated(x: Any, names: Sequence[Hashable], stored: np.ndarray) -> np.ndarray:
-    """rioxarray gives each cell of a rotated raster its place, as `xc` and `yc`. Those show which cells are left."""
+    """The transform of a rotated raster, corrected for any crop or flip.
+
+    rioxarray stores each cell's position in the coordinates `xc` and `yc`, which show which of the original cells
+    remain.
+    """
     centres = [x.coords[name].transpose(*names).values for name in ("xc", "yc")]
     to_stored, inverse = np.eye(3), np.linalg.inv(stored)
     for number, edge in enumerate((np.s_[:, 0], np.s_[0, :])):
@@ -234,7 +242,10 @@ def _map_dims(like: Any) -> list[Hashable]:
 
 
 def _georeferenced(attrs: Mapping[Any, Any], like: Any, axes: Axes) -> dict[Any, Any]:
-    """The attributes of a grid mapping. Its CRS always holds, and GDAL's transform goes by the corners of cells."""
+    """A grid mapping's attributes, updated for the result.
+
+    The CRS stays valid. GDAL's transform refers to the corners of cells, while a ResultAxis refers to their centres.
+    """
     own = [axes.get(name, ResultAxis(0)) for name in _map_dims(like) or like.dims]
     if all(axis.is_unchanged for axis in own):
         return dict(attrs)
