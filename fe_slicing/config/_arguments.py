@@ -10,7 +10,7 @@ from typing import Any
 from fe_slicing.errors import SlicingError
 
 Key = str | int
-KeyPath = tuple[Any, ...]  # A key, and then the way into the nest that it holds.
+KeyPath = tuple[Any, ...]  # A key, followed by the path to a leaf of the nest under that key.
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
@@ -39,7 +39,7 @@ def is_many(value: Any) -> bool:
 
 
 def listed(value: Any) -> list[Any]:
-    """None as no items, a collection as its items, and anything else as one item."""
+    """`value` as a list: None gives no items, a collection gives its items, and anything else is one item."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return [] if value is None else list(value) if is_many(value) else [value]

@@ -1,4 +1,4 @@
-"""Plain data as JSON and back. What JSON lacks is written as an object with one `$`-prefixed tag."""
+"""Plain data to JSON and back. A type that JSON lacks is written as an object with one key, such as `$tuple`."""
 
 import math
 import os

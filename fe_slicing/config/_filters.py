@@ -60,7 +60,7 @@ def scheduled(items: Iterable[Any], epoch: int) -> list[Any]:
 
 
 def ever_scheduled(items: Iterable[Any]) -> list[Any]:
-    """The items with each scheduler replaced by all that it holds."""
+    """The items with each scheduler replaced by its values for all epochs."""
     return [one for item in items for value in ever(item) for one in listed(value)]
 
 

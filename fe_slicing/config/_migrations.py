@@ -1,4 +1,4 @@
-"""Config version 1, whose defaults have since changed. Each step names the old behaviour, so that it stays."""
+"""Loading configs of version 1, which had other defaults. Each step sets the arguments that keep its behaviour."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ Arguments = Mapping[str, Any]
 
 
 def _fill_from_pad_val(given: Arguments) -> dict[str, Any]:
-    """`fill` defaulted to `pad_val`, whose dict could therefore name outputs too."""
+    """In version 1, `fill` defaulted to `pad_val`, so a `pad_val` dict could name outputs as well as inputs."""
     pad_val, fill = given.get("pad_val", 0), given.get("fill")
     if fill is not None and not isinstance(fill, Mapping):
         fills = {...: fill}
@@ -25,7 +25,7 @@ def _fill_from_pad_val(given: Arguments) -> dict[str, Any]:
 
 
 def _averaged(mode: Any) -> Any:
-    """A key without a mode was averaged, and a weight of 0 counted as a very small one."""
+    """In version 1, a key without a mode was averaged, and a weight of 0 counted as a very small weight."""
     if isinstance(mode, Mapping):
         return {...: "avg", **{key: _averaged(own) for key, own in mode.items()}}
     if is_many(mode) and not (weights := np.asarray(mode, "float64")).all():
@@ -49,7 +49,7 @@ _STEPS: dict[str, Callable[[Arguments], dict[str, Any]]] = {
     "HaloSlicer": _fill_from_pad_val,
     "FlipSlicer": _defaults(unslice_mode="avg"),
     "BoxUnslicer": _defaults(masks=None),
-    # Version 1 recorded these defaults, except for a subclass that passes them on as **kwargs.
+    # Version 1 configs already hold the arguments below, unless they come from a subclass that takes **kwargs.
     "PointUnslicer": _defaults(format="xy"),
     "UpdateOp": _defaults(merge_grad=1),
     "EarlyStopping": _defaults(compare="min"),

@@ -17,11 +17,11 @@ class Scheduler(ABC):
 
     @abstractmethod
     def get_all_values(self) -> list[Any]:
-        """Every value that some epoch has."""
+        """The values of all epochs."""
 
 
 class EpochScheduler(Scheduler):
-    """Switches to a value at each given epoch. Before the first, and where the value is None, it is off.
+    """Switches to a value at each given epoch. It is off before the first of them, and while the value is None.
 
     Args:
         epoch_dict: The value that starts at each epoch, counted from 1.
@@ -47,10 +47,10 @@ class EpochScheduler(Scheduler):
 
 
 class RepeatScheduler(Scheduler):
-    """Cycles through values, one an epoch. Where the value is None, it is off.
+    """Cycles through values, one for each epoch. It is off in an epoch whose value is None.
 
     Args:
-        repeat_list: The values, starting with that of epoch 1.
+        repeat_list: The values. The first is for epoch 1.
 
     Example:
         >>> [fs.RepeatScheduler(["a", None]).get_current_value(epoch) for epoch in (1, 2, 3)]
@@ -72,5 +72,5 @@ class RepeatScheduler(Scheduler):
 
 
 def ever(value: Any) -> list[Any]:
-    """All that a scheduler holds, or else the value itself, without any None."""
+    """All the values of a scheduler, or any other value as a list of one. None is left out."""
     return [one for one in (value.get_all_values() if isinstance(value, Scheduler) else [value]) if one is not None]

@@ -65,8 +65,8 @@ def _name(cls: type) -> str:
 
 def _register(cls: Any) -> None:
     _classes[_name(cls)] = cls
-    # A dataclass gets its __init__ after the class is made, and only if it has none yet. Reading the
-    # arguments in __new__ serves those too.
+    # The arguments are recorded in __new__ so that dataclasses work too. A dataclass gets its __init__ after the
+    # class is made, and only if it has none yet, so its __init__ cannot be wrapped here.
     if not hasattr(cls.__new__, "_fe_records"):
         cls.__new__ = _recording(cls.__new__, cls.__init__)
     is_built_in = cls.__module__.startswith("fe_slicing.")
@@ -87,12 +87,12 @@ def _recording(new: Callable[..., Any], init: Callable[..., None]) -> Any:
 
 
 def record_call(item: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Note the arguments that make an object like this one."""
+    """Record the constructor arguments that would rebuild `item`."""
     vars(item)["_fe_call"] = (_snapshot(args), _snapshot(kwargs))
 
 
 def _signing(init: Callable[..., None]) -> Callable[..., None]:
-    """Have a built-in's complaints name the class, and note which attributes are its configuration."""
+    """Wrap a built-in's `__init__` so that its errors name the class, and the attributes that it sets are recorded."""
 
     @functools.wraps(init)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -105,7 +105,7 @@ def _signing(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_state(*names: str) -> Callable[[T], T]:
-    """Mark the attributes that a built-in's constructor sets, and that change as it runs."""
+    """Mark attributes as state, not configuration: a built-in's constructor sets them, but they change as it runs."""
 
     def mark(cls: Any) -> Any:
         cls._fe_state = names
@@ -241,7 +241,8 @@ def _rebuild(body: Any, version: int) -> Any:
         )
     arguments = {name: _rebuild_argument(cls, name, data, version) for name, data in body["arguments"].items()}
     changes = changes_since_version_1(cls, arguments) if version == 1 else {}
-    # A subclass may lack an argument that the changes add, or may give it to its base class itself.
+    # A subclass may not accept an added argument, or may pass it to its base class itself. So each argument that the
+    # config lacks is tried, and is kept only if the constructor accepts it.
     arguments.update({name: value for name, value in changes.items() if name in arguments})
     for name in [name for name in changes if name not in arguments]:
         with contextlib.suppress(TypeError):
