@@ -1,1 +1,1 @@
-"""The C loops that copy and blend windows, and what stands in for them where they are not built."""
+"""The C loops that copy and blend windows, and the fallbacks that are used when the loops are not built."""

@@ -1,4 +1,4 @@
-"""The compiled loops, whose source is in `c/`. They are optional: each caller has a slower way to do without."""
+"""The compiled loops, whose source is in `c/`. They are optional: every caller has a slower fallback."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ _is_forked = False
 
 
 class Team(NamedTuple):
-    """The threads that a loop may use, of which each needs `least_cells` to be worth its start."""
+    """The threads that a loop may use: at most `size`, and one for every `least_cells` cells, to repay starting it."""
 
     size: int
     least_cells: int
@@ -37,7 +37,7 @@ def new_threads() -> Team:
 
 @cache
 def openmp_team(library: str, size: int) -> Team:
-    """A library's own OpenMP threads. They spin between its operations, and would hold up any others."""
+    """Use a library's own OpenMP threads. They busy-wait between its operations, and would slow down new threads."""
     openmp = None if loops is None or _is_forked else loops.openmp_of(os.fsencode(library))
     return Team(size, 1 << 15, openmp) if openmp else new_threads()._replace(size=min(size, _MOST_NEW_THREADS))
 
@@ -74,8 +74,12 @@ def gather(pieces: np.ndarray, whole: np.ndarray, corners: np.ndarray, team: Tea
 def blend(
     whole: np.ndarray, pieces: np.ndarray, corners: np.ndarray, first: np.ndarray, second: np.ndarray, team: Team
 ) -> None:
-    """Add `pieces * (first * second)` to those windows. It is fastest if `first` is constant along a row."""
-    # A dtype that spells out the native byte order, as those read from files do, is equal but exported differently.
+    """Add `pieces * (first * second)` to the windows of `whole` that start at `corners`.
+
+    It is fastest if `first` is constant along a row.
+    """
+    # Arrays from files may have a dtype that spells out the native byte order. It compares equal to the plain dtype,
+    # but has another format in the buffer protocol, so view it as the plain one.
     is_readable = pieces.dtype == whole.dtype and pieces.flags.aligned
     pieces = pieces.view(whole.dtype) if is_readable else pieces.astype(whole.dtype)
     loops.blend(whole, pieces, corners, first, second, team.threads_for(pieces.size), team.openmp)

@@ -1,4 +1,4 @@
-"""NumPy's multiply-add, in blocks that fit the cache and on several cores, for where the compiled one does not serve.
+"""A multiply-add in NumPy, for when the C loop cannot be used. It works in cache-sized blocks, on several cores.
 
 NumPy has no fused multiply-add and runs on one core. Adding a window into a large array waits on memory at
 every short row, so a second core nearly halves the time; NumPy releases the GIL for it.

@@ -1,6 +1,7 @@
-"""Keeping the pages that a model frees for its next call, and giving back those that it leaves behind.
+"""Two workarounds for glibc's malloc.
 
-Both work around glibc's malloc. Neither changes a setting of it, and nothing is left of either after a sweep.
+`Reserve` keeps the pages that a model frees, for its next call. `Trimmer` returns unused pages to the kernel. Neither
+changes a setting of malloc, and neither has any effect after the sweep.
 """
 
 import ctypes
@@ -22,7 +23,10 @@ if _glibc is not None:
 
 
 def _far_block(room: int) -> int:
-    """The address of a new block with free room before it. Only a page of each small block is ever touched."""
+    """Allocate a block with about `room` bytes of free heap before it, and return its address.
+
+    It allocates many small blocks, and frees all but the highest. Only one page of each is ever touched.
+    """
     *others, last = sorted(_glibc.malloc(_SMALL_BLOCK) or 0 for _ in range(room // _SMALL_BLOCK))
     for block in others:
         _glibc.free(block)
@@ -33,7 +37,8 @@ class Reserve:
     """Room in the heap for a model's activations. Close it after the sweep.
 
     glibc gives the free end of its heap back to the kernel, so each call of a model would take a page fault for every
-    page of its activations. While we hold one block that lies further on, the room before it is reused instead.
+    page of its activations. Holding one block at a higher address prevents that: the free room below the block stays in
+    the heap, and is reused.
 
     Args:
         memo: Remembers, from one sweep to the next, how much room the model needs.
@@ -47,7 +52,10 @@ class Reserve:
         self._has_faulted = False
 
     def watched(self, call: Callable[[Any], Any], group: Any) -> Any:
-        """Call the model, and double the room if two calls in a row take many faults. One may just fill new room."""
+        """Call the model, and double the room if two calls in a row take many page faults.
+
+        One such call is not enough, since it may just be touching new room for the first time.
+        """
         if not self._calls_left:
             return call(group)
         self._calls_left, before = self._calls_left - 1, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -73,13 +81,13 @@ def resident_bytes() -> int:
 class Trimmer:
     """Gives the heap's free pages back to the kernel whenever the process has grown by more than `room` bytes.
 
-    glibc often cannot put an aligned block, as torch asks for, where the last one was freed. Arrays then wander
-    through the heap, and every page that they leave stays resident, which would break a memory budget.
+    torch asks for aligned blocks, and glibc often cannot put one where the last was freed. New arrays then land at
+    new addresses, while the pages of the old arrays stay resident, which would break a memory budget.
 
     Args:
-        room: It counts from when the trimmer is made, or is unpickled in another process.
-        period: It looks once in this many checks.
-        slack: It trims again only once the process has grown by this much since the last time.
+        room: The growth allowed, in bytes, since the trimmer was made or was unpickled in another process.
+        period: Memory is measured on one in this many calls of `check`.
+        slack: The least growth, in bytes, between one trim and the next.
     """
 
     def __init__(self, room: float = math.inf, period: int = 1, slack: float = 0) -> None:
