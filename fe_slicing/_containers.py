@@ -1,6 +1,7 @@
-"""Taking one container apart, and making another like it.
+"""Taking one container apart, and making another of the same type with new entries.
 
-A class is not called to make it: a constructor that scales or converts its arguments would do so a second time.
+The new container is made without its constructor where possible, since a constructor that scales or converts its
+arguments would do so a second time.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ def is_standard(kind: type) -> bool:
 
 
 def as_pytree(value: Any) -> tuple[Entries, Rebuild] | None:
-    """The entries of a class that is registered with torch or JAX, and the way back. Neither is imported for this."""
+    """The entries of a torch or JAX pytree, and a function that rebuilds it; else None. It imports neither library."""
     torch, jax = sys.modules.get("torch.utils._pytree"), sys.modules.get("jax.tree_util")
     if torch is not None and (node := torch.SUPPORTED_NODES.get(type(value))) is not None:
         parts, context = node.flatten_fn(value)
@@ -51,7 +52,8 @@ def children(container: Any) -> Entries:
     fields = {f.name: getattr(container, f.name) for f in dataclasses.fields(container) if hasattr(container, f.name)}
     if pytree is None:
         return fields
-    dynamic = set(map(id, pytree[0].values()))  # What the registration leaves out is a setting, and no data.
+    # A field that the pytree leaves out is a setting, unless it holds an array.
+    dynamic = set(map(id, pytree[0].values()))
     return {name: value for name, value in fields.items() if id(value) in dynamic or _has_array(value)}
 
 
@@ -79,7 +81,7 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 
 def _own(item: Any, name: str, default: Any = _ABSENT) -> Any:
-    """Past any `__getattr__`, which in a dict with attribute access raises KeyError, or makes a value up."""
+    """Read an attribute without `__getattr__`, which in an attribute dict may raise KeyError or invent a value."""
     try:
         return object.__getattribute__(item, name)
     except AttributeError:
@@ -87,7 +89,7 @@ def _own(item: Any, name: str, default: Any = _ABSENT) -> Any:
 
 
 def bare(kind: Any, entries: Entries) -> Any:
-    """An instance that holds the entries if it is a dict, a list or a tuple, made with none of its class's own code."""
+    """An instance of `kind`, made without running the class's own code. A dict, list or tuple gets the entries."""
     base = next(owner for owner in kind.__mro__ if isinstance(vars(owner).get("__new__"), BuiltinFunctionType))
     if issubclass(kind, tuple):
         return base.__new__(kind, tuple(entries.values()))
@@ -102,7 +104,15 @@ def bare(kind: Any, entries: Entries) -> Any:
 
 
 class _Rebuilder:
-    """An attribute is an entry, a dict of all the entries, derived from them by the constructor, or else kept."""
+    """Rebuilds a container of a custom class around new entries.
+
+    Each attribute of the original is one of four things:
+
+    - a mirror, which is one of the entries, and is set to the new entry;
+    - a store, which is a dict of all the entries, and is filled with the new entries;
+    - derived from the entries by the constructor, and so computed again;
+    - anything else, which is kept as it is.
+    """
 
     def __init__(self, container: Any) -> None:
         self._kind, entries, attributes = type(container), children(container), _attributes(container)
@@ -119,9 +129,12 @@ class _Rebuilder:
             isinstance(container, dict) or self._stores or len(self._mirrors) == len(entries) > 0
         )
         self._derived: list[str] = []
-        self._doubtful: list[str] = []  # They may have been computed from the entries, and not fit others.
-        self._computed: list[str] = []  # They were, and the constructor cannot compute them again.
-        self._renewed: list[str] = []  # They may have been, but the constructor starts them afresh.
+        # Kept attributes that may have been computed from the old entries, and so may not fit the new entries.
+        self._doubtful: list[str] = []
+        # Attributes that were computed from the entries, and that the constructor cannot compute again.
+        self._computed: list[str] = []
+        # Attributes, such as caches, that are reset to the constructor's value when the entries' shapes change.
+        self._renewed: list[str] = []
         self._alters_entries = False
         fields = getattr(self._kind, "__dataclass_fields__", ())
         extras = [n for n, v in self._kept.items() if v is not None and n not in fields and n != "default_factory"]
@@ -129,9 +142,10 @@ class _Rebuilder:
             self._sort_out(extras, entries)
 
     def _sort_out(self, extras: list[str], entries: Entries) -> None:
-        """Only the constructor knows what it derives, so it is tried on copies of the entries."""
+        """Find which `extras` depend on the entries, by running the constructor on copies of the entries."""
         self._shapes, made, alike = _shapes(entries), None, []
-        with contextlib.suppress(Exception):  # It may want other arguments, or write to an array that is read-only.
+        # The constructor may need other arguments, or may write to a read-only array.
+        with contextlib.suppress(Exception):
             trial = self._constructed(_protected(entries))
             found, self._alters_entries = _attributes(trial), not _same(children(trial), entries)
             alike, made = [name for name in extras if name in found and _same(found[name], self._kept[name])], found
@@ -140,15 +154,19 @@ class _Rebuilder:
         left = [name for name in extras if name in self._kept and not isinstance(self._kept[name], str | bool)]
         arrays = [name for name in left if _has_array(self._kept[name])]
         arguments = inspect.signature(self._kind.__init__).parameters
-        own = [name for name in left if name.lstrip("_") not in arguments]  # The others are settings.
+        # An attribute that is named after an argument is a setting.
+        own = [name for name in left if name.lstrip("_") not in arguments]
         if made is not None:
-            later = [name for name in own if _is_blank(made.get(name))]  # They were set after the constructor ran.
+            # Blank in the trial, so they were set after construction.
+            later = [name for name in own if _is_blank(made.get(name))]
             self._renewed = [name for name in later if self._is_cache(name, made.get(name))]
             if self._alters_entries:
-                # It acts on the entries again, so it is trusted only for what that leaves alone, such as a length.
+                # The constructor transforms the entries a second time, so trust it only for attributes that came out
+                # the same, such as a length.
                 built = [name for name in own if name not in later]
                 self._renewed += [name for name in built if name in alike and name not in arrays]
-                if len(arguments) <= len(entries) + 1:  # It takes only the entries, so what differs came from them.
+                # If the constructor takes only the entries, any attribute that differs was computed from them.
+                if len(arguments) <= len(entries) + 1:
                     self._computed = [name for name in built if name not in alike]
             else:
                 own = later
@@ -165,7 +183,7 @@ class _Rebuilder:
         )
 
     def _refuse_stale(self, entries: Entries) -> None:
-        """An attribute with a length that the entries no longer have was made for the old entries."""
+        """Raise if a kept attribute was made for the old entries, as when it has a length that the new entries lack."""
         lost = _lost_lengths(self._shapes, _shapes(entries))
         stale = [name for name in self._doubtful if name in self._computed or _lengths_in(self._kept[name]) & lost]
         if stale and lost:
@@ -185,7 +203,7 @@ class _Rebuilder:
         return kind(*entries.values()) if hasattr(kind, "_fields") else kind(list(entries.values()))
 
     def __call__(self, entries: Entries) -> Any:
-        if self._is_opaque:  # Nothing shows where this mapping keeps its entries.
+        if self._is_opaque:  # Where this mapping keeps its entries is unknown, so its constructor must be used.
             return self._constructed(entries)
         is_stale = bool(self._doubtful or self._renewed) and self._shapes != _shapes(entries)
         anew = [*self._derived, *(self._renewed if is_stale else ())]

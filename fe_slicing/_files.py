@@ -26,7 +26,7 @@ def local_path(value: str | os.PathLike[str], remedy: str = "Give a local path, 
 
 
 def is_litter(path: Path) -> bool:
-    """Whether a file manager left this in a folder that it showed, as macOS's Finder and Windows's Explorer do."""
+    """Whether this is a file that a file manager creates by itself, such as `.DS_Store` or `desktop.ini`."""
     return bool(_LITTER.fullmatch(path.name))
 
 
@@ -52,7 +52,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`. It keeps the suffixes, as Keras needs."""
+    """Yield a temporary path to write to, which then replaces `path`. It has the same suffixes, as Keras needs."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial.{path.name}")
     try:

@@ -1,4 +1,4 @@
-"""The errors and the warning, and the one way in which each is raised."""
+"""The library's exceptions and its warning, and the helpers that raise them."""
 
 import contextlib
 import importlib
@@ -63,7 +63,10 @@ def settled(owner: object) -> set[Hashable]:
 
 
 def warn(owner: object, doubt: Hashable, message: str) -> None:
-    """Issue a SlicingWarning at the caller's own line, once for each owner and doubt. An owner of None always warns."""
+    """Issue a SlicingWarning that points at the user's line.
+
+    `doubt` identifies the warning, which each `owner` issues only once. An owner of None always warns.
+    """
     known = set() if owner is None else settled(owner)
     if doubt in known:
         return
@@ -76,12 +79,12 @@ def warn(owner: object, doubt: Hashable, message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, SlicingWarning, stacklevel=level)
-    known.add(doubt)  # Only now: where warnings are errors, the next call must not get through.
+    known.add(doubt)  # Recorded last, so that if a filter makes the warning an error, the next call raises too.
 
 
 @contextlib.contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
-    """For a worker, whose warnings are to be issued where the user is."""
+    """Collect warnings in a list instead of issuing them, so that a worker can send them back to its caller."""
     token = _collected.set(messages := list[str]())
     try:
         yield messages

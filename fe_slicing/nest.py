@@ -1,7 +1,7 @@
 """Nested containers: mappings, tuples, lists, dataclasses, and the registered pytrees of torch and JAX.
 
-Tree libraries treat an unregistered dict subclass (what Hugging Face models return) as a leaf and split a
-list of strings into its items. Batches need the opposite on both counts, so the walk is done here.
+Tree libraries treat an unregistered dict subclass (what Hugging Face models return) as a leaf, and split a list of
+strings into its items. In a batch, the dict must be a container and the list a leaf, so this module does its own walk.
 """
 
 import sys
@@ -18,7 +18,7 @@ from fe_slicing.errors import SlicingError
 
 @lru_cache(maxsize=256)
 def _is_container_type(kind: type) -> bool | None:
-    """None for a class that is one only if it has been registered, which can happen at any time."""
+    """Whether a class is a container. None if that depends on the pytree registries, which can change at any time."""
     if hasattr(kind, "shape") and not issubclass(kind, tuple):  # A SciPy DOK matrix is a dict.
         return False
     if is_standard(kind):
@@ -34,7 +34,7 @@ def _is_plain_list(value: Any) -> bool:
 
 
 def is_nest(value: Any) -> bool:
-    """Whether to look inside. A list of numbers or strings is data, like an array, and so is a leaf."""
+    """Whether `value` is a container to walk into. A list of numbers or strings is a leaf, like an array."""
     kind: type = type(value)
     if not (is_container := _is_container_type(kind)):
         return is_container is None and as_pytree(value) is not None

@@ -17,7 +17,7 @@ _PIECE, _CORE, _PADDING, _LEFT_OUT = "#1f6feb", "#f0883e", "#cf222e", "#8250df"
 
 
 class _Layout(NamedTuple):
-    """A plan on the one or two axes that are shown. `plane` fixes any other cut axis.
+    """A plan on the one or two axes that are shown. `plane` has the position shown on each other cut axis.
 
     `pieces` and `cores` have a start and a stop for each piece and axis. `is_kept` says which pieces a mask lets run.
     """
@@ -35,14 +35,15 @@ class _Layout(NamedTuple):
 
 
 def plot_plan(plan: Plan, image: Any = None) -> Any:
-    """Draw a plan's pieces, halos and padding and what a mask leaves out, and beside them how many cover each cell.
+    """Draw a plan in two panels.
 
-    With three or more cut axes, it shows the last two, on the plane through the middle of the others.
+    One panel shows the pieces, their halos and padding, and what a mask leaves out. The other shows how many pieces
+    count for each cell. With three or more cut axes, the last two are shown, at the middle of the others.
 
     Args:
         plan: What `Sliced.plan` returned.
-        image: A backdrop: an array of the input's shape, or of the two shown axes with optional colours last, which
-            may be a thumbnail.
+        image: An array to draw behind the pieces. It has either the input's shape, or just the two shown axes and an
+            optional last axis of colours. In the second form it may be a thumbnail.
 
     Returns:
         A Matplotlib figure.
@@ -91,7 +92,10 @@ def _layout(plan: Plan) -> _Layout:
 
 
 def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
-    """Counted between the pieces' edges, so that the cost does not depend on the input's size."""
+    """The edges of the pieces' cores on each axis, and the number of cores that cover each box between those edges.
+
+    Counting by box, not by cell, keeps the cost independent of the input's size.
+    """
     cores = layout.cores[layout.is_kept]
     edges = [np.union1d([0, length], cores[:, n]) for n, length in enumerate(layout.lengths)]
     counts = np.zeros([len(found) - 1 for found in edges], int)
@@ -101,7 +105,7 @@ def _coverage(layout: _Layout) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def _backdrop(image: Any, layout: _Layout) -> np.ndarray:
-    """The shown axes first, thinned to what a screen can hold, and then any colours."""
+    """The image as floats from 0 to 1, subsampled to fit a screen, with the shown axes first and any colours last."""
     image = image if is_array(image) else np.asarray(image)
     shape, axes, plane = shape_of(image), layout.axes, layout.plane
     if shape[: len(layout.shape)] != layout.shape:
