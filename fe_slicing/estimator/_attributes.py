@@ -9,7 +9,7 @@ from fe_slicing.estimator._checkpoint import checksum, is_plain_data
 
 
 def own_attributes(item: Any) -> dict[str, Any]:
-    """What our own constructors set is configuration, which the program decides afresh."""
+    """The attributes that may hold state. Those that built-in constructors set are configuration, and are left out."""
     configured = configuration_of(item)
     return {name: value for name, value in vars(item).items() if name not in configured and not name.startswith("_fe_")}
 
@@ -19,7 +19,7 @@ def plain_attributes(item: Any) -> dict[str, Any]:
 
 
 def put_back(item: Any, name: str, current: Any, value: Any) -> None:
-    """A list or dict is refilled in place, because the program may hold it too."""
+    """Set an attribute to `value`. A list or dict is refilled in place, because other code may refer to it too."""
     if isinstance(current, list) and isinstance(value, list):
         current[:] = value
     elif isinstance(current, dict) and isinstance(value, dict):
@@ -41,7 +41,8 @@ class AsMade:
         self._item, self._arguments = item, {}
         with contextlib.suppress(TypeError):  # A copy of an object may not have the arguments that made it.
             self._arguments = _checksums(arguments_of(item))
-        # A built-in's private state is never a setting. A saver's says which metric its saved `best` belongs to.
+        # A built-in's private state is always restored, never treated as a setting. For example, a saver's private
+        # state says which metric its saved `best` belongs to.
         private = {name for name in state_of(item) if name.startswith("_")}
         self._attributes = _checksums({k: v for k, v in own_attributes(item).items() if k not in private})
 

@@ -47,7 +47,7 @@ def is_plain_data(value: Any) -> bool:
 
 
 def checksum(value: Any) -> int:
-    """For plain data."""
+    """A CRC of the value and its tensors. The value must pass `is_plain_data`."""
     tensors = list[Any]()
     found = zlib.crc32(json.dumps(encode(value, _encoder(tensors))).encode())
     for tensor in tensors:
@@ -69,7 +69,7 @@ def write(directory: Path, state: dict[str, Any]) -> None:
 
 
 def run_of(state: dict[str, Any]) -> str:
-    """What tells one run's checkpoints from another's. Before version 3, only the shuffle seed does."""
+    """The id of the run that wrote a checkpoint. Before version 3 there was no id, so the shuffle seed serves."""
     return str(state.get("run", state.get("shuffle_seed")))
 
 
@@ -114,7 +114,7 @@ def read(directory: Path) -> dict[str, Any]:
                 number, framework, dtype = body
                 with archive.open(f"{number}.npy") as file:
                     array = np.lib.format.read_array(file, allow_pickle=False)
-                    file.read()  # The checksum is compared at the end of the member.
+                    file.read()  # zipfile verifies a member's checksum only when it is read to the end.
                 backend = registry.named(framework)
                 return (
                     backend.cast(backend.from_numpy(array), dtype) if dtype == "bfloat16" else backend.from_numpy(array)

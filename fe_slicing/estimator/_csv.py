@@ -66,7 +66,8 @@ class CSVLogger(Trace):
                     raise SlicingError(
                         f"CSVLogger: {self._path} holds something other than a log. Choose another file."
                     )
-                limit = csv.field_size_limit(2**31 - 1)  # It has no limit for writing, and one for the whole process.
+                # csv writes fields of any length, but limits those it reads. The limit is global, so restore it.
+                limit = csv.field_size_limit(2**31 - 1)
                 try:
                     self._rows = list(reader)
                 finally:
@@ -75,7 +76,7 @@ class CSVLogger(Trace):
 
     def _after_begin(self) -> None:
         if self._filled(self._found) == self._filled(self._rows)[: len(self._found)]:
-            self._found = []  # Nothing is lost by writing over them.
+            self._found = []  # The rows to be written include those in the file, so overwriting it loses nothing.
         elif not self.system.rank:
             self.system._ledger.adopt(self._path)
 

@@ -10,22 +10,27 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.estimator._system import System, loggable
 from fe_slicing.network._update_op import UpdateOp
 
-_MOST_SKIPPED = 30  # A loss scale that has been halved this often was not the cause.
+_MOST_SKIPPED = 30  # If the loss is still not finite after its scale was halved this often, the scale is not the cause.
 _REMEDY = "Nothing has been saved since. Look for NaN in the data, or lower the learning rate."
 
 
 class Divergence:
-    """A loss that is not finite is harmless while the weights are: a loss scaler skips that step, and torch's losses
-    give NaN but no gradient for a batch in which every target is ignored.
+    """Checks the losses after each training step, and the weights after each epoch and each non-finite loss.
+
+    A non-finite loss is harmless as long as the weights stay finite. A loss scaler skips such a step, and torch's
+    losses give NaN but no gradient for a batch in which every target is ignored.
     """
 
     def __init__(self, system: System) -> None:
         self._system = system
-        self._before = self._non_finite()  # A CRF rules transitions out with weights of minus infinity.
+        # Some weights are infinite on purpose, as when a CRF forbids a transition with minus infinity.
+        self._before = self._non_finite()
         self._first: str | None = None
         self._streaks: dict[str, int] = {}
         self._steps: dict[str, list[bool]] = {}
-        self._weighted: set[str] = set()  # A piece of weight 0 may make these NaN at every step, and train nothing.
+        # The losses whose UpdateOp has a `weight`. A piece of weight 0 adds no gradient, but may make such a loss NaN
+        # at every step.
+        self._weighted: set[str] = set()
 
     def _non_finite(self) -> set[str]:
         return {
@@ -36,7 +41,7 @@ class Divergence:
         }
 
     def check(self, updates: Sequence[UpdateOp], data: Mapping[str, Any]) -> None:
-        """After each training batch and its traces, which may themselves stop the run or roll it back."""
+        """Check one training batch's losses. This runs after the traces, which may stop the run or roll it back."""
         for op in (op for op in updates if op.loss_name in data and op.model.current_optimizer is not None):
             key, value = op.loss_name, np.asarray(loggable(data[op.loss_name]), "float64")
             is_finite = bool(np.isfinite(value).all())
@@ -62,7 +67,10 @@ class Divergence:
             raise SlicingError(f"{cause}, and {spoiled[0]} is no longer finite. {_REMEDY}")
 
     def is_sound_after_epoch(self) -> bool:
-        """False if a trace has stopped a run that diverged, which then ends without an error and is not saved."""
+        """Raise if the run has diverged, or return False if a trace has already stopped the diverged run.
+
+        After False, the run ends without an error, and the epoch is not saved.
+        """
         if self._system.stop_training:
             return not self._non_finite() - self._before
         self._refuse_spoiled_weights()

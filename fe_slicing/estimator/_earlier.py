@@ -30,6 +30,6 @@ def renamed_from(stem: Path, suffix: str) -> list[Path]:
 
 
 def move_earlier(folder: Path, files: Sequence[Path]) -> None:
-    """Move files into a new `<folder>/earlier_<n>`, for readers that would find them under any name."""
+    """Move files into a new `<folder>/earlier_<n>`. TensorBoard would still read them if they were only renamed."""
     home = next(own for n in itertools.count(1) if not (own := folder / f"earlier_{n}").exists())
     _move({path: home / path.relative_to(folder) for path in files})

@@ -67,7 +67,7 @@ class Estimator:
         eval_steps_per_epoch: Likewise, for evaluation.
         traces: Traces, or schedulers of them.
         log_steps: Log every this many training steps. 0 logs only epochs, and None prints nothing.
-        eval_log_steps: The evaluation batches, counted from 1, after which to print progress. [-1] names none.
+        eval_log_steps: The evaluation batches, counted from 1, after which to print progress. [-1] prints none.
         monitor_names: Keys to log beside the losses.
 
     Example:
@@ -119,14 +119,14 @@ class Estimator:
             summary: A name for the run.
             warmup: Check every mode, dataset and scheduled epoch before the first step.
             eager: Run TensorFlow's steps without `tf.function`, so that ops can be debugged. torch always does.
-            allow_changes: Go on from a checkpoint even though the data, the loss or the layers have changed, or a
-                trace of your own had stopped the run.
+            allow_changes: Resume from a checkpoint even if the data, the loss or the layers have changed, or if a trace
+                of your own had stopped the run.
 
         Returns:
             If `summary` names the run, an object with `history[mode][key][step]`. Otherwise None.
 
         Raises:
-            SlicingError: Also at the end, if no weight was updated or every evaluation gave NaN.
+            SlicingError: If a check fails; or at the end, if no weight was updated or every evaluation gave NaN.
         """
         system = self.system
         if "train" not in self.pipeline.data:
@@ -173,7 +173,10 @@ class Estimator:
                 trace._after_epoch()
 
     def test(self, summary: str | None = None) -> Summary | None:
-        """Run once over the test data. The summary, if this run or `fit` named one, includes that of `fit`."""
+        """Run once over the test data.
+
+        Returns a summary if this call or `fit` gave the run a name. It includes what `fit` logged.
+        """
         system = self.system
         system.summary.name = summary or system.summary.name
         system.epoch_idx = system.epoch_idx or system.total_epochs
@@ -242,7 +245,8 @@ class Estimator:
             trace.on_epoch_end(data)
             agree_on_outputs(system, trace, data, system._gathers > gathers)
         system._stops()
-        # In training, the losses at this step are those of one batch. The epoch's means are only printed.
+        # In training, the history at this step is for the losses of single batches. So the epoch's means are printed
+        # but not recorded, as they would overwrite those losses.
         kept_apart = set(means.results()) if mode == "train" and self._log_steps else set()
         self._log({"epoch": system.epoch_idx, **data.read_logs()}, mode, kept_apart, time.perf_counter() - started)
 
@@ -276,7 +280,7 @@ class Estimator:
         stage.flush()
 
     def _batches(self, where: tuple[str, int, str], steps: int | None, share: Share) -> Iterator[dict[str, Any]]:
-        """This rank's. For a step in which only others have rows, that is a batch of none."""
+        """This rank's batches. At a joint step in which only other ranks have rows, the batch has zero rows."""
         system, mode = self.system, where[0]
         batches = self.pipeline._batches(*where, mode == "train", steps, share=share)
         if share.size > 1:
@@ -299,7 +303,7 @@ class Estimator:
     def _run_batch(
         self, stage: Any, batch: Mapping[str, Any], traces: Sequence[Trace], rows: int, is_joint: bool
     ) -> tuple[Data, set[str]]:
-        """Its data, and the keys that have no value to average."""
+        """Run the Network and the traces on one batch. Returns the data, and the keys that have no value to average."""
         system, data = self.system, Data(batch)
         for trace in traces:
             trace.on_batch_begin(data)

@@ -1,4 +1,4 @@
-"""The random generators that datasets and ops hold, as MONAI's transforms do: finding them, and seeding them anew."""
+"""Finding and reseeding the random generators that datasets and ops hold, as MONAI's transforms do."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from fe_slicing.backend._registry import find, of_model
 from fe_slicing.sources._locations import is_users
 
 _MOST_OBJECTS = 20_000
-_MOST_ITEMS = 256  # A longer list or dict holds samples.
+_MOST_ITEMS = 256  # A longer list or dict is assumed to hold samples, and is not searched.
 _METHODS = ("__getitem__", "__iter__", "__call__", "forward")
 
 
@@ -41,13 +41,13 @@ def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
 
 
 def generators_in(roots: Mapping[Any, Any]) -> dict[str, Any]:
-    """Those that can be reached from the values, nearest first, each under its path."""
+    """The generators that can be reached from the values of `roots`, by path, in breadth-first order."""
     found, seen, waiting = {}, dict[int, Any](), deque((str(name), root) for name, root in roots.items())
     while waiting and len(seen) < _MOST_OBJECTS:
         path, item = waiting.popleft()
         if item is None or isinstance(item, str | bytes | Number | np.ndarray | ModuleType | type) or id(item) in seen:
             continue
-        seen[id(item)] = item  # Held, or its id could pass to another object.
+        seen[id(item)] = item  # Keep the object alive, so that its id is not reused.
         if generator_access(item) is not None:
             found[path] = item
         elif find(item) is None:
@@ -65,7 +65,7 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
         yield "__self__", item.__self__
     elif isinstance(item, FunctionType):
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is empty.
+            with contextlib.suppress(ValueError):  # The closure's cell is empty.
                 yield name, cell.cell_contents
         yield "__defaults__", item.__defaults__
         yield from ((name, item.__globals__.get(name)) for name in item.__code__.co_names if is_users(item))
@@ -82,10 +82,10 @@ def _parts(item: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def reseeder(generators: Sequence[Any], all_alike: bool = False) -> Callable[[int], None]:
-    """A function that seeds them, and the global ones, for one task.
+    """A function that seeds these generators, and the global ones, for one task.
 
-    Those that are alike now stay alike, as for an image and its label. With `all_alike`, their present state
-    plays no part, so that every process draws the same.
+    Generators that have the same state now get the same seed, so that an image and its label keep getting the same
+    augmentation. With `all_alike`, the current states are ignored, so that every process draws the same numbers.
     """
     marks = [0 if all_alike else zlib.crc32(repr(_first_draw(own)).encode()) for own in generators]
 
@@ -106,7 +106,7 @@ def reseeder(generators: Sequence[Any], all_alike: bool = False) -> Callable[[in
 
 
 def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: Sequence[Any]) -> Callable[[Any], Any]:
-    """`work`, seeded for each task as in a worker. The global generators are left as they were."""
+    """Wrap `work` so that each task is seeded as it would be in a worker. The global generators are restored after."""
     reseed, seeds = reseeder(generators), np.random.default_rng(seed)
 
     def seeded(task: Any) -> Any:
@@ -119,9 +119,9 @@ def with_own_draws(work: Callable[[Any], Any], seed: Sequence[int], generators: 
 
 @contextlib.contextmanager
 def drawing_apart(rank: int, step: int) -> Iterator[None]:
-    """Around one rank's training step, so that ranks that were seeded alike do not repeat each other's dropout.
+    """Seed the frameworks by rank for one training step, so that ranks with the same seed get different dropout.
 
-    The frameworks' generators are then put back, since samplers may rely on the ranks having them alike.
+    The generators are restored afterwards, since a sampler may rely on all ranks having the same random state.
     """
     before = random_states()
     mark = sum(zlib.crc32(snapshot(leaf).tobytes()) for leaf in nest.leaves(before))

@@ -14,11 +14,13 @@ from fe_slicing.estimator._recipe import Recipe, is_alike, leading_to_updates, s
 from fe_slicing.estimator._sources import is_indexed
 from fe_slicing.network._ops import Op
 
-_PASSES_BEFORE_REFUSING = 12  # A transform that is rarely applied, and cannot be seeded, may hide in two.
+# A fingerprint leaves out whatever differs between passes over the data. Two passes can miss a random transform that is
+# rarely applied and cannot be seeded, so more passes are made before a checkpoint is refused.
+_PASSES_BEFORE_REFUSING = 12
 
 
 class _Use(NamedTuple):
-    """A dataset in one mode, with the ops that it meets from `epoch` on."""
+    """A dataset in one mode, with the ops that lead to an update. `epoch` is when this combination first runs."""
 
     mode: str
     ds_id: str
@@ -28,7 +30,10 @@ class _Use(NamedTuple):
 
 
 class Job:
-    """Made when `fit` starts. Data is read only once a checkpoint is saved or resumed."""
+    """Records what a run trains on, and compares that with a checkpoint's record.
+
+    It is made when `fit` starts, but reads data only when a checkpoint is saved or resumed.
+    """
 
     def __init__(self, system: Any) -> None:
         self._system = system
@@ -37,11 +42,11 @@ class Job:
         self._rates = self._current_rates()
         self._uses: list[_Use] = []
         self._numbers: dict[Any, int] = {}
-        self._epochs: list[list[int]] = []  # For each epoch, the numbers of its uses.
+        self._epochs: list[list[int]] = []  # For each epoch, the indices into `_uses` of the datasets that it runs.
         self._fingerprints: dict[int, Fingerprint] = {}
 
     def _optimizers(self) -> Iterator[tuple[str, Any, Any]]:
-        """Each one's name in a checkpoint, its model, and itself."""
+        """For each optimizer: its name in a checkpoint, its model, and the optimizer."""
         for number, (_, model, optimizers) in enumerate(self._system._trained()):
             yield from ((f"optimizer {at} of model {number}", model, own) for at, own in enumerate(optimizers))
 
@@ -86,8 +91,12 @@ class Job:
         return self._fingerprints[number]
 
     def record(self, epochs: int) -> dict[str, Any]:
-        """For a checkpoint. A setting that has changed since the start, such as an annealed weight, is left out."""
-        self._reach(max(epochs, 1))  # The first checkpoint reads the data before any trace can have changed it.
+        """The job as plain data, for a checkpoint.
+
+        A setting that has changed since the start, such as an annealed weight, is left out.
+        """
+        # Include epoch 1 even at the start, so that its data is read before a trace can change it.
+        self._reach(max(epochs, 1))
         uses = [
             {
                 "mode": use.mode,
@@ -102,9 +111,9 @@ class Job:
         return {"ranks": self._system.world_size, "rates": rates, "uses": uses, "epochs": self._epochs[:epochs]}
 
     def difference(self, saved: Mapping[str, Any], with_rates: bool) -> str | None:
-        """The first way in which the epochs that a checkpoint has finished would now be different."""
+        """Describe the first difference between the checkpoint's finished epochs and the same epochs of this job."""
         if self._system.rank and saved["ranks"] != self._system.world_size:
-            return None  # This rank's part of the job has changed, and rank 0 checks what has not.
+            return None  # With another number of ranks, each rank's share differs, so only rank 0 compares.
         self._reach(max(len(saved["epochs"]), 1))
         found = itertools.chain(self._in_epochs(saved), self._in_rates(saved["rates"]) if with_rates else ())
         return next(found, None)

@@ -1,4 +1,4 @@
-"""The files that a run has written, known by their checksums, so that it replaces its own and no other run's."""
+"""The checksums of the files that a run has written, so that it overwrites its own files and never another run's."""
 
 import contextlib
 import hashlib
@@ -22,12 +22,13 @@ def _keys(content: Path, *names: str) -> list[str]:
 
 
 class Ledger:
-    """Only rank 0 uses it.
+    """The record of the files that one run has written. Only rank 0 uses it.
 
     Attributes:
-        notes: By a file's name and checksum, what its writer noted about it.
+        notes: For each file, by its name and checksum, a note from its writer, such as the value of a metric.
         is_complete: False after resuming from a checkpoint of version 1 or 2, which has no checksums.
-        directory: That of a RestoreWizard. A copy there covers the files that are newer than the last checkpoint.
+        directory: A RestoreWizard's directory. The ledger keeps a copy of its notes there, so that a resumed run also
+            knows the files that were written after the last checkpoint.
     """
 
     def __init__(self, notes: dict[str, list[Any]] | None = None, is_complete: bool = True) -> None:
@@ -36,7 +37,7 @@ class Ledger:
         self._latest: dict[Path, str] = {}
 
     def note_of(self, path: Path, name: str | None = None) -> list[Any] | None:
-        """None unless this run wrote the file. `name` is another name that it may have had then."""
+        """The file's note, or None if this run did not write it. `name` is its original name, if it was renamed."""
         if not path.is_file():
             return None
         own, other = _keys(path, path.name, name or path.name)
@@ -46,14 +47,14 @@ class Ledger:
         return path.exists() and self.note_of(path) is None
 
     def adopt(self, path: Path, note: Sequence[Any] = ()) -> None:
-        """Where the checkpoint has no checksums, count a file that it names as this run's."""
+        """Count a file that the checkpoint names as this run's, if the checkpoint is too old to have checksums."""
         if not self.is_complete and self.is_foreign(path):
             [key] = _keys(path, path.name)
             self.notes[key] = list(note)
 
     @contextlib.contextmanager
     def writing(self, path: Path, note: Sequence[Any] = ()) -> Iterator[Path]:
-        """Like `replacing`. The file is recorded before it is published, so a kill never leaves it unknown."""
+        """Like `replacing`, but records the file before it gets its final name, in case the run is killed between."""
         with replacing(path) as partial:
             yield partial
             [key] = _keys(partial, path.name)
@@ -64,7 +65,7 @@ class Ledger:
             del self.notes[before]
 
     def keep_copy_in(self, directory: Path) -> None:
-        """For a new run. A copy that is there already belongs to a checkpoint that has been deleted."""
+        """Keep a new run's notes in `directory`. Any notes already there are from a deleted checkpoint."""
         self.directory = directory
         if read_copy(directory) != self.notes:
             self._write_copy()
@@ -78,7 +79,10 @@ class Ledger:
 
 
 def read_copy(directory: Path) -> dict[str, list[Any]]:
-    """A copy that is missing or damaged counts as empty. A few files are then kept that could have been replaced."""
+    """The notes that were saved in `directory`.
+
+    A missing or damaged copy counts as empty. That is safe: at worst, a few files are renamed instead of overwritten.
+    """
     path = directory / FILE_NAME
     try:
         document = json.loads(path.read_bytes())

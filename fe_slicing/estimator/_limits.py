@@ -43,7 +43,7 @@ def file_name(value: Any, name: str) -> str:
 
 
 def folder(path: Path, name: str) -> Path:
-    """A folder that exists or can be made. Otherwise the first write would fail, a whole epoch later."""
+    """Check now that the folder exists or can be made. Otherwise the first write would fail, an epoch later."""
     for part in path.parts:
         if "\0" in part or len(os.fsencode(part)) > 255:
             raise SlicingError(f"{name} has the part {part[:40]!r}. The limit is 255 bytes, with no null character.")

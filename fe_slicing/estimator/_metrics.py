@@ -1,4 +1,4 @@
-"""Traces that measure: over all datasets as `name`, and for each as `name|ds_id`."""
+"""Metric traces. Each reports its value over all datasets as `name`, and for each dataset as `name|ds_id`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -43,14 +43,14 @@ class Means:
             self._sums[key][1] += float(weight)
 
     def pooled(self, ranks: Ranks) -> "Means":
-        """Over all ranks."""
+        """The totals and weights, summed over all ranks."""
         pooled = Means()
         for name, sums in (item for own in ranks.gather(dict(self._sums)) for item in own.items()):
             pooled.add(name, "", *sums)
         return pooled
 
     def has_nan(self) -> bool:
-        """Whether NaN was added. A name with no weight has a result of NaN too."""
+        """Whether any total is NaN. `results` cannot tell, since it also gives NaN for a name whose weight is 0."""
         return any(np.isnan(total) for total, _ in self._sums.values())
 
     def results(self) -> dict[str, float]:
@@ -67,7 +67,7 @@ class _Metric(Trace):
         super().__init__((true_key, pred_key), outputs, mode, ds_id)
         self._channel_axis = None if channel_axis is None else integer(channel_axis, "channel_axis")
         self._means = Means()
-        self._scores = list(outputs)  # A subclass may add outputs that are better when lower.
+        self._scores = list(outputs)  # The outputs for which higher is better. A subclass may add others.
 
     def on_epoch_begin(self, data: Data) -> None:
         self._means = Means()
@@ -103,11 +103,12 @@ class Accuracy(_Metric):
 
     Args:
         true_key: Class numbers, or a one-hot truth, where a target of all zeros is padding and does not count.
-        pred_key: A score for each class; one score for two classes; or integer class numbers. Integers of the
-            truth's shape are class numbers, unless `from_logits` or `channel_axis` shows them to be scores.
+        pred_key: A score for each class; a single score, for two classes; or integer class numbers. Integers of the
+            truth's shape are read as class numbers, unless `from_logits` is set or `channel_axis` names an axis longer
+            than 1.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
-        from_logits: The prediction holds logits. A single one is split at 0 instead of 0.5.
+        from_logits: The prediction holds logits. A single score then has its threshold at 0 instead of 0.5.
         output_name: The key that it writes.
         channel_axis: The axis of the classes. By default it follows the model, as for CrossEntropy.
 
@@ -139,7 +140,7 @@ class Accuracy(_Metric):
         self._lines = np.zeros(3, int)
 
     def _measure(self, truth: np.ndarray, prediction: np.ndarray, axis: int) -> dict[str, tuple[Any, Any]]:
-        """Shapes, dtypes and arguments decide what the arrays hold, so that every batch is read alike."""
+        """Only shapes, dtypes and arguments decide what the arrays mean. Values could mislead from batch to batch."""
         may_be_classes = prediction.dtype.kind in "biu" and not self._from_logits
         has_class_axis = prediction.ndim > max(1, axis) and prediction.shape[axis] > 1
         is_alike = has_class_axis and truth.shape == prediction.shape
@@ -159,7 +160,10 @@ class Accuracy(_Metric):
         return {self.outputs[0]: (is_right.sum(), is_right.size)}
 
     def _note_lines(self, truth: np.ndarray, axis: int) -> None:
-        """Count the lines along the class axis that are empty, that add up to 1, and that are neither."""
+        """Count the truth's vectors along the class axis that are all zeros, that add up to 1, and that do neither.
+
+        `on_epoch_end` uses the counts to refuse a one-hot truth that was read as class numbers.
+        """
         is_empty = ~truth.any(axis)
         is_one = is_share(truth).all(axis) & np.isclose(truth.sum(axis), 1, atol=_SLACK)
         self._lines += is_empty.sum(), is_one.sum(), (~is_empty & ~is_one).sum()
@@ -188,7 +192,7 @@ class Accuracy(_Metric):
 
 
 def _classes(truth: np.ndarray, axis: int) -> tuple[np.ndarray, Any]:
-    """The class numbers of a one-hot truth, and where it has any class."""
+    """The class numbers of a one-hot truth, and a mask that is False for targets of all zeros."""
     has_class = truth.any(axis)
     if not (is_share(truth).all() and np.isclose(truth.sum(axis)[has_class], 1, atol=_SLACK).all()):
         raise SlicingError(
@@ -199,15 +203,15 @@ def _classes(truth: np.ndarray, axis: int) -> tuple[np.ndarray, Any]:
 
 
 class Dice(_Metric):
-    """The mean Dice score over samples and channels. Where both masks are empty, there is none to count.
+    """The mean Dice score over samples and channels. A channel that is empty in both masks is left out.
 
     A NaN in the prediction makes it NaN.
 
     Args:
         true_key: A mask for each channel; or class numbers, with one channel or none. Class 0 counts like any other.
         pred_key: The predicted scores, with a channel axis.
-        threshold: A score above this counts as inside. By default it is 0.5, and the scores must be probabilities;
-            but a truth of class numbers is compared with the class that scores highest.
+        threshold: A cell whose score is above this is in the predicted mask. The default is 0.5, for scores that are
+            probabilities. If the truth has class numbers, the default is to predict the class that scores highest.
         channel_mapping: Names by channel index. Each named channel is also reported, as `Dice_name`.
         mode: The modes in which it is on.
         ds_id: The datasets whose batches it sees.
@@ -282,7 +286,7 @@ class Dice(_Metric):
 
 
 def _suits_a_half(prediction: np.ndarray) -> bool:
-    """Whether it holds probabilities, or a mask of 0 and one other value, such as 255."""
+    """Whether a threshold of 0.5 makes sense: for probabilities, or a mask of 0 and one other value, such as 255."""
     if prediction.dtype.kind == "b" or not is_no_probability(prediction).any():
         return True
     highest = prediction.max()

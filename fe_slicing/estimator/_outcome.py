@@ -30,7 +30,11 @@ def _has_users_code(system: System) -> bool:
 
 
 def _is_meant_to_train(system: System) -> bool:
-    """A Network with no model only drives its traces. So may one whose models are frozen or have no optimizer."""
+    """Whether `fit` is expected to update some weight.
+
+    A Network with no model only feeds its traces. One whose models are all frozen or have no optimizer may also be
+    intended, if a model gathers batch norm statistics or if the run has the user's own ops or traces.
+    """
     ops = ever_scheduled(system.network.ops)
     unfrozen = [
         op.model
@@ -45,7 +49,7 @@ def _is_meant_to_train(system: System) -> bool:
 
 
 def refuse_idle_network(system: System) -> None:
-    """Before the first step, where it is already certain that nothing can be updated."""
+    """Before the first step, refuse a Network that is meant to train but is certain to update nothing."""
     ops = ever_scheduled(system.network.ops)
     has_update = any(isinstance(op, UpdateOp) and (is_on(op, "train", None) or is_on(op, "eval", None)) for op in ops)
     if not has_update and _is_meant_to_train(system) and not _has_users_code(system):
@@ -53,7 +57,7 @@ def refuse_idle_network(system: System) -> None:
 
 
 class Updates:
-    """Sets `system._has_trained` once an UpdateOp has had a loss to step on, or other code has changed a weight."""
+    """Sets `system._has_trained` once an UpdateOp has taken a step, or other code has changed a weight."""
 
     def __init__(self, system: System) -> None:
         self._system, epoch = system, system._epochs_done + 1
@@ -65,7 +69,7 @@ class Updates:
         self._before = None if system._has_trained or has_update else self._checksum()
 
     def _checksum(self) -> str:
-        """Running statistics and dropout's seeds change without any training, and are left out."""
+        """A checksum of the parameters only, since running statistics and dropout seeds change without training."""
         models = [model for trainer, model, _ in self._system._trained() if trainer.is_built(model)]
         return checksum(
             [
@@ -85,7 +89,7 @@ class Updates:
                 self._system._has_trained = True
 
     def note_weights(self) -> None:
-        """After each epoch, and after the traces' `on_end`."""
+        """After each epoch and after the traces' `on_end`, note whether any rank has changed a weight."""
         system = self._system
         has_trained = system._has_trained or (self._before is not None and self._before != self._checksum())
         system._has_trained = any(system._ranks.gather(has_trained))
@@ -97,7 +101,10 @@ class Updates:
 
 
 def refuse_nan_evaluations(system: System) -> None:
-    """For the losses, and the built-in metrics. A class that is never present has a Dice of NaN, which is no error."""
+    """Refuse a run in which a loss or a built-in metric was never finite in evaluation.
+
+    A metric counts only if a prediction held NaN. Dice is also NaN for a class that never occurs, which is no error.
+    """
     metrics = [own for own in ever_scheduled(system.traces) if isinstance(own, Accuracy | Dice) and own._has_met_nan]
     history = system.summary.history.get("eval", {})
     for key in (*loss_keys(system.network), *(metric.outputs[0] for metric in metrics)):

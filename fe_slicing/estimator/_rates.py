@@ -25,11 +25,11 @@ def cosine_decay(
 
     Args:
         time: The step or the epoch, from 1.
-        cycle_length: How many of those it takes from `start` to reach `min_lr`.
+        cycle_length: How many steps or epochs the first cycle takes, from `start`, to reach `min_lr`.
         init_lr: The rate before `start`, and from which each cycle falls.
         min_lr: The rate at the end of each cycle.
         start: The first step or epoch of the first cycle.
-        cycle_multiplier: How many times as long each later cycle is.
+        cycle_multiplier: Each cycle is this many times as long as the one before.
         warmup: Before `start`, rise to `init_lr` in proportion to `time`.
 
     Example:
@@ -59,8 +59,8 @@ class LRScheduler(Trace):
 
     Args:
         model: What `build` returned.
-        lr_fn: Gives the rate. If its argument is named `step`, it is asked before each batch; if `epoch`, before each
-            epoch. Both count from 1.
+        lr_fn: Returns the rate. If its argument is named `step`, it is called before each batch; if `epoch`, before
+            each epoch. Both count from 1.
         ds_id: The datasets for which it is on.
 
     Example:

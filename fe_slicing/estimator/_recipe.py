@@ -39,7 +39,7 @@ def leading_to_updates(ops: Sequence[Op]) -> list[Op]:
 
 
 def wiring(ops: Sequence[Op], models: Sequence[Any]) -> list[str]:
-    """A line for each op, which names what it reads by where that comes from. So keys may be renamed."""
+    """A line of text for each op. An input is named by the op that wrote it, so such keys may be renamed."""
     origins, lines = dict[str, str](), []
     for number, op in enumerate(ops, 1):
         reads = [origins.get(key, repr(key)) for key in op.inputs]
@@ -50,7 +50,10 @@ def wiring(ops: Sequence[Op], models: Sequence[Any]) -> list[str]:
 
 
 def settings_of(op: Op) -> Recipe:
-    """How an UpdateOp merges and clips gradients is left out, since that may change with the size of the pieces."""
+    """The op's settings, as a recipe.
+
+    An UpdateOp has none, since how it merges and clips gradients may need to change with the size of the pieces.
+    """
     if isinstance(op, UpdateOp):
         return {}
     if isinstance(op, ModelOp) and registry.trainer_of(op.model):
@@ -74,7 +77,7 @@ def _is_ours(item: Any) -> bool:
 
 
 def _layers(model: Any) -> Iterator[str]:
-    """The innermost layers' kinds. Wrappers such as torch.compile's and DistributedDataParallel leave them alone."""
+    """The class names of the innermost layers, which torch.compile and DistributedDataParallel do not change."""
     is_torch = not hasattr(model, "trainable_variables")
     found = list(model.children()) if is_torch else getattr(model, "layers", None)
     parts = [part for part in found if registry.of_model(part)] if isinstance(found, list) else []
@@ -86,7 +89,7 @@ def _layers(model: Any) -> Iterator[str]:
 
 
 def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """The numbers and the code in a value. Text and switches are left out: they name devices, files and logs."""
+    """The numbers and code in a value. Strings and bools are left out, as they tend to set devices, files and logs."""
     if isinstance(value, bool | str | type) or not depth:
         return
     if isinstance(value, Real):
@@ -126,11 +129,14 @@ def _of_callable(path: str, fn: Any, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _used_by(fn: FunctionType) -> dict[str, Any]:
-    """A list or dict that a function can see is usually a log or the whole program's settings, and is left out."""
+    """The globals, closure variables and defaults that a function uses.
+
+    A list or dict among the variables is left out, since it is usually a log or the settings of the whole program.
+    """
     names = (step.argval for step in dis.get_instructions(fn) if step.opname == "LOAD_GLOBAL")
     found = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is empty.
+        with contextlib.suppress(ValueError):  # The closure's cell is empty.
             found[name] = cell.cell_contents
     found = {name: value for name, value in found.items() if not isinstance(value, list | dict)}
     return {**found, "defaults": fn.__defaults__, **(fn.__kwdefaults__ or {})}
@@ -138,21 +144,21 @@ def _used_by(fn: FunctionType) -> dict[str, Any]:
 
 def _held_by(item: Any) -> dict[str, Any]:
     found = {name: value for name, value in getattr(item, "__dict__", {}).items() if not name.startswith("_")}
-    if hasattr(type(item), "named_buffers"):  # A torch loss keeps its class weights there.
+    if hasattr(type(item), "named_buffers"):  # A torch loss keeps its class weights in buffers.
         found.update(item.named_buffers(recurse=False))
     methods = {name: getattr(type(item), name, None) for name in ("forward", "call", "__call__")}
     return {**found, **{name: method for name, method in methods.items() if is_users(method)}}
 
 
 def _checksum(code: CodeType) -> str:
-    """It ignores comments, line numbers, text and the names of local variables."""
+    """A checksum of the bytecode. It ignores comments, line numbers, strings and the names of local variables."""
     numbers = [own for own in code.co_consts if isinstance(own, int | float | tuple)]
     inner = [_checksum(own) for own in code.co_consts if isinstance(own, CodeType)]
     return f"{zlib.crc32(repr((code.co_code, code.co_names, numbers, inner)).encode()):08x}"
 
 
 def is_alike(a: Any, b: Any) -> bool:
-    """For two entries, which are text or lists of numbers."""
+    """Whether two entries of a recipe match: strings exactly, and lists of numbers up to rounding."""
     if isinstance(a, str) or isinstance(b, str):
         return bool(a == b)
     pairs = zip(a, b, strict=False)

@@ -16,8 +16,8 @@ _OTHER_CHECKPOINTS = ("checkpoint*", "*.ckpt", "*.pt", "*.pth", "*.pkl", "*.h5",
 class RestoreWizard(Trace):
     """Saves a checkpoint between epochs, and resumes from it when `fit` is run again.
 
-    A checkpoint replaces the last only once it is whole, so the run may be killed at any moment. A checkpoint of
-    other data, another loss or other models is refused.
+    A new checkpoint replaces the previous one only once it is complete, so the run may be killed at any moment. A
+    checkpoint that was made with other data, another loss or other models is refused.
 
     Args:
         directory: Where the checkpoint goes. Give each run its own.
@@ -55,7 +55,7 @@ class RestoreWizard(Trace):
             self._is_new = True
 
     def _after_begin(self) -> None:
-        """A run that is killed in its first epoch keeps its starting weights."""
+        """Save a new run at once, so that it keeps its initial weights even if it is killed in its first epoch."""
         if self._is_new:
             self._is_new = False
             self.system._ranks.from_first(partial(self.system._ledger.keep_copy_in, self._directory))

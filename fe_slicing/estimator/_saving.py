@@ -38,7 +38,11 @@ def _optimizer_and_path(model: Any, weights: Path) -> tuple[Any, Path]:
 
 
 def save_for_run(ledger: Ledger, model: Any, path: Path, is_own: bool, note: Sequence[Any] = ()) -> None:
-    """Write a saver's file. Unless it `is_own`, one that is there is kept under another name, with its optimizer."""
+    """Write the weights for a saver.
+
+    An existing file is kept under another name, unless this run wrote it (`is_own`). An optimizer file beside it is
+    renamed in either case, since it does not match the new weights.
+    """
     trainer = required_trainer(model)
     with ledger.writing(path, note) as partial:
         trainer.save_weights(model, str(partial))
@@ -50,7 +54,7 @@ def save_for_run(ledger: Ledger, model: Any, path: Path, is_own: bool, note: Seq
 
 @contextlib.contextmanager
 def _replacing_as(rank: int, path: Path) -> Iterator[Path]:
-    """Ranks may write one path at the same time, so each has a name of its own until its file is whole."""
+    """Like `replacing`, but with a temporary name for each rank, since several ranks may write one path at once."""
     own = path.with_name(f".rank_{rank}.{path.name}") if rank else path
     with replacing(own) as partial:
         yield partial
@@ -64,15 +68,15 @@ def save_model(
 ) -> str:
     """Write a torch state dict (".pt") or Keras weights (".weights.h5"), and return the file's path.
 
-    Of a model in DistributedDataParallel, any one rank may call it, or all: the file is whole when the call returns.
-    It also loads without that wrapper.
+    For a model in DistributedDataParallel, call it on any one rank or on all. The file is complete when the call
+    returns, and also loads into a model without that wrapper.
 
     Args:
         model: A torch module or a Keras model.
-        save_dir: Where the file goes. One of the same name is replaced once the new one is whole.
+        save_dir: Where the file goes. An existing file of the same name is replaced once the new file is complete.
         model_name: The file's name without its suffix; by default the model's.
-        save_optimizer: Also write the current optimizer's state, as `<name>_opt.pt` or `<name>_opt.npz`. Without
-            it, such a file of the weights that are replaced becomes `<name>_earlier_<n>_opt`.
+        save_optimizer: Also write the current optimizer's state, as `<name>_opt.pt` or `<name>_opt.npz`. If this is
+            False and older weights are replaced, their optimizer file is renamed to `<name>_earlier_<n>_opt`.
 
     Example:
         >>> import os, tempfile, torch
@@ -102,7 +106,7 @@ def load_model(model: Any, weights_path: str | os.PathLike[str], load_optimizer:
     Args:
         model: A model like the one that was saved.
         weights_path: The file of weights.
-        load_optimizer: Also load the current optimizer's state from beside it.
+        load_optimizer: Also load the current optimizer's state, from the `_opt` file beside the weights.
 
     Example:
         >>> import tempfile, torch
@@ -133,7 +137,7 @@ class ModelSaver(Trace):
         model: What `build` returned.
         save_dir: Where the files go.
         frequency: Save after every this many epochs.
-        max_to_keep: Remove the oldest of the files that this run wrote, beyond this many.
+        max_to_keep: Keep at most this many of the files that this run wrote, and delete the oldest.
         weights_name: By default the model's name.
 
     Attributes:

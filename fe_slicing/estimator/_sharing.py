@@ -25,7 +25,11 @@ Batch = dict[str, Any]
 
 
 class Share(NamedTuple):
-    """Which samples one rank takes: its rows of every batch if the ranks step jointly, and else every n-th batch."""
+    """Which samples one rank takes, out of `size` ranks.
+
+    If the ranks step together (`is_joint`), each takes its part of every batch. Otherwise they take whole batches in
+    turn.
+    """
 
     rank: int
     size: int
@@ -71,7 +75,7 @@ def first_rows(batch: Mapping[str, Any], rows: int) -> Batch:
 
 
 def without_repeats(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
-    """For a sampler that fills this rank's share up, after `samples`, with those of other ranks."""
+    """Keep only the first `samples` rows. A DistributedSampler pads a rank's share with other ranks' samples."""
     for batch in batches:
         if samples > 0:
             yield batch if rows_in(batch) <= samples else first_rows(batch, samples)
@@ -79,11 +83,11 @@ def without_repeats(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
 
 
 def in_step(batches: Iterator[Batch], ranks: Ranks, is_joint: bool, owner: object, name: str) -> Iterator[Batch | None]:
-    """A loader's batches. If `is_joint`, a rank whose loader has ended gives None until all have."""
+    """This rank's batches from a loader. If `is_joint`, a rank that runs out yields None until all have run out."""
     batch = next(batches, None)
     sums = ranks.gather(None if batch is None else checksum(batch))
     if len(sums) > len(set(sums)) == 1 and sums[0] not in (None, checksum(None)):
-        warn(  # The result is still that of one process.
+        warn(  # Only a warning, since the result still equals that of a single process.
             owner,
             ("same batch", name),
             f"{name} begins with the same batch on every rank, so they all do the same work. Give the loader a "
@@ -97,7 +101,7 @@ def in_step(batches: Iterator[Batch], ranks: Ranks, is_joint: bool, owner: objec
 
 
 def agree_on_run(system: System, settings: Mapping[str, Any], trains: bool) -> None:
-    """Before the first step. The ranks take rank 0's order of samples."""
+    """Before the first step, check that all ranks have the same settings, and give them rank 0's shuffle seed."""
     ranks = system._ranks
     if not ranks.is_shared:
         if trains and process_rank() is not None and any(optimizers for _, _, optimizers in system._trained()):
@@ -114,7 +118,10 @@ def agree_on_run(system: System, settings: Mapping[str, Any], trains: bool) -> N
 
 
 def refuse_drift(system: System) -> None:
-    """After each epoch's training. Equal gradients keep weights equal only under equal optimizers."""
+    """After each epoch's training, check that all ranks still have the same weights.
+
+    The ranks share their gradients, but their weights drift apart if their optimizers differ.
+    """
     sums = {
         f"the checksum of the weights of {model.model_name}": checksum(trainer.trained_weights(model, optimizer))
         for trainer, model, optimizers in (system._trained() if system.world_size > 1 else ())
@@ -125,9 +132,10 @@ def refuse_drift(system: System) -> None:
 
 
 def agree_on_outputs(system: System, trace: Trace, data: Data, has_gathered: bool) -> None:
-    """What follows a trace must decide alike on every rank, so all take rank 0's outputs.
+    """Give every rank the trace's outputs from rank 0, so that later traces decide the same on all ranks.
 
-    That would be wrong for a trace that has measured only its own rank's samples.
+    That would be wrong for a trace that has measured only its own rank's samples. So if a trace has inputs and has not
+    called `gather`, outputs that differ between ranks are refused.
     """
     if system.world_size == 1 or trace._pools_itself or not trace.outputs:
         return
@@ -150,7 +158,7 @@ def _differ(a: Any, b: Any) -> bool:
 
 
 def means_over(ranks: Ranks, values: Mapping[str, tuple[float, float]]) -> dict[str, float]:
-    """From each rank's values, with their weights."""
+    """The weighted mean of each key over all ranks. `values` holds this rank's (value, weight) for each key."""
     found: dict[str, list[Sequence[float]]] = {}
     for own in ranks.gather(values):
         for key, pair in own.items():

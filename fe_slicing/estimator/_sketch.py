@@ -1,4 +1,4 @@
-"""A few numbers that stand for many samples. They ignore the samples' order and rounding, which a checksum cannot."""
+"""Sketches: a few numbers that summarise many samples. Unlike a checksum, they tolerate reordering and rounding."""
 
 import math
 import zlib
@@ -10,9 +10,9 @@ import numpy as np
 
 _BLOCK = 2**16
 _BUCKETS = 256
-_FLOAT_SLACK, _EXACT_SLACK = 1e-5, 1e-13  # As shares of a typical sample's norm.
+_FLOAT_SLACK, _EXACT_SLACK = 1e-5, 1e-13  # Tolerances, as fractions of a typical sample's norm.
 
-Sketch = list[Any]  # How far rounding may move the numbers, and then the numbers.
+Sketch = list[Any]  # [tolerance for rounding, array of numbers]
 
 
 class Projection(NamedTuple):
@@ -33,7 +33,7 @@ def _weights() -> np.ndarray:
 
 
 def project(samples: np.ndarray) -> Projection:
-    """For an array of numbers or text with a row for each sample."""
+    """Project each sample to one number. `samples` is an array of numbers or text, with a row for each sample."""
     cells = samples.reshape(len(samples), math.prod(samples.shape[1:]))
     if cells.dtype.kind in "OSUT":
         cells = np.array([[zlib.crc32(repr(row.tolist()).encode())] for row in cells])
@@ -59,7 +59,10 @@ def _size(values: np.ndarray) -> float:
 
 
 def sketches(projections: Mapping[str, Projection]) -> dict[str, Sketch]:
-    """One for each key, and one for each key beside the first, which shows labels that have moved to other samples."""
+    """A sketch of each key, and of each later key paired with the first key.
+
+    The pairs reveal labels that have moved to other samples, which the sketch of one key would miss.
+    """
     names = sorted(name for name, own in projections.items() if len(own.sums))
     with np.errstate(all="ignore"):
         found = {name: _sketch(projections[name].sums, _size(projections[name].slacks)) for name in names}

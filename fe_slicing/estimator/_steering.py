@@ -71,7 +71,7 @@ class _Watcher(Trace):
 
     def _start_afresh(self) -> None:
         self.best, self.wait = self._sign * math.inf if self._baseline is None else self._baseline, 0
-        self._watched = [*self.inputs, self._direction]  # What `best` is the best of.
+        self._watched = [*self.inputs, self._direction]  # The key and the direction that `best` refers to.
         self._is_all_nan: bool | None = None
 
     def _find_direction(self) -> None:
@@ -98,7 +98,7 @@ class _Watcher(Trace):
         self._start_afresh()
 
     def _after_begin(self) -> None:
-        if self._watched != [*self.inputs, self._direction]:  # The checkpoint's best is that of something else.
+        if self._watched != [*self.inputs, self._direction]:  # The checkpoint watched another key or direction.
             self._start_afresh()
 
     def _is_better(self, value: float, than: float) -> bool:
@@ -128,8 +128,8 @@ class EarlyStopping(_Watcher):
 
     Args:
         monitor: The key to watch. "loss" stands for the Network's one loss, whatever it is called.
-        min_delta: The smallest change that counts.
-        patience: Stop after this many epochs in a row without one; 0 stops at the first, as 1 does.
+        min_delta: A value must beat the best by more than this to count as an improvement.
+        patience: Stop after this many epochs in a row without an improvement. 0 acts like 1.
         compare: "min" or "max": which way is better. By default, "min" for a built-in loss or a key that an UpdateOp
             minimises, and "max" for a built-in metric. For any other key it must be given.
         baseline: A value that must be beaten from the start.
@@ -227,7 +227,7 @@ class BestModelSaver(_Watcher):
         self._directory = folder(local_path(save_dir), "save_dir")
         self._name = weights_name and file_name(weights_name, "weights_name")
         self._loads_best = bool(load_best_final)
-        self._saved = math.nan  # The value of the weights in `model_path`.
+        self._saved = math.nan  # The metric's value for the weights in `model_path`.
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
@@ -273,12 +273,12 @@ class BestModelSaver(_Watcher):
         self.best, self.wait = self._saved, 0
 
     def _value_in(self, path: Path) -> float | None:
-        """None unless this run has saved the file as its best."""
+        """The metric's value for the weights in this file, or None if this run did not save the file as its best."""
         note = self.system._ledger.note_of(path, self._path().name)
         return note[-1] if note and note[:-1] == self._watched else None
 
     def _own_file(self) -> tuple[str | None, float]:
-        """A resumed run's best file, and its value.
+        """Find the file with a resumed run's best weights. Returns its path and the metric's value for those weights.
 
         The file may be newer than the checkpoint, and another run may have renamed it.
         """
@@ -295,7 +295,10 @@ class BestModelSaver(_Watcher):
         return None, self._sign * math.inf
 
     def _save(self, value: float) -> float:
-        """Returns the value of what the file then holds. A second saver of this run may have done better."""
+        """Save the weights, unless another saver of this run has put better ones in the same file.
+
+        Returns the metric's value for the weights that the file then holds.
+        """
         saved = self._value_in(self._path())
         if saved is not None and self._is_better(saved, value):
             return saved

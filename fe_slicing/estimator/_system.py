@@ -64,7 +64,7 @@ class System:
         pipeline: The Pipeline.
         summary: What has been logged.
         rank: This process's number among those that train together, from 0.
-        world_size: How many those are.
+        world_size: How many processes train together.
     """
 
     stop_training: bool
@@ -74,7 +74,7 @@ class System:
         self._survey: list[Any] = []
         self._logged: list[str] = []  # The losses and the monitored keys.
         self._is_idle = False  # Whether only other ranks have rows of this batch.
-        self._run = uuid.uuid4().hex  # A resumed run takes its checkpoint's.
+        self._run = uuid.uuid4().hex  # The run's id. A resumed run takes the id in its checkpoint.
         self._job: Job | None = None
         self._allows_changes = False
         self._gathers = 0  # How often users' code has called `gather`.
@@ -99,7 +99,7 @@ class System:
         return self._ranks.gather(value, is_users=True)
 
     def _stops(self) -> bool:
-        """A trace may have stopped any one rank."""
+        """Whether to stop. A trace may have set `stop_training` on just one rank, so this shares it with all."""
         self.stop_training = any(self._ranks.gather(bool(self.stop_training)))
         return self.stop_training
 
@@ -112,14 +112,17 @@ class System:
         self._epochs_done = 0
         self._loaded: dict[str, Any] | None = None
         self._loaded_held: dict[str, Any] = {}
-        self._unchecked_job: dict[str, Any] | None = None  # That of a checkpoint which was loaded by hand.
+        self._unchecked_job: dict[str, Any] | None = None  # The job that `load_state` read. `fit` has yet to check it.
         self._has_trained = self._is_resumed = False
         self._ledger = Ledger()
         self._last_held: dict[str, Any] = {}
-        self._remade: set[str] = set()  # The held objects that their owners make anew each epoch.
+        self._remade: set[str] = set()  # Paths of held objects that their owners replace each epoch.
 
     def _stateful(self) -> dict[str, Any]:
-        """Slicers, ops and traces by class and number, so that adding one of another class moves none."""
+        """Slicers, ops and traces, under names such as "Dice 0".
+
+        Each class is numbered separately, so that adding an object of another class changes no name in a checkpoint.
+        """
         found: dict[str, Any] = {}
         network = self.network
         for item in ever_scheduled([*network.slicers, *network.ops, *network.pops, *self.pipeline.ops, *self.traces]):
@@ -133,7 +136,7 @@ class System:
         return [(trainer, model, optimizers_of(model)) for trainer, model in models]
 
     def _held(self) -> dict[str, Any]:
-        """The schedulers, generators and the like that slicers, ops and traces hold, by where they are."""
+        """The schedulers, generators and similar objects that slicers, ops and traces hold, by attribute path."""
         saved = {id(part) for _, model, optimizers in self._trained() for part in (model, *optimizers)}
         attributes = {name: own_attributes(item) for name, item in self._stateful().items()}
         return {path: item for path, item in held.find(attributes) if id(item) not in saved}
@@ -152,7 +155,10 @@ class System:
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
-        """Undo what looking at a batch does to random state, and to slicers and ops that count."""
+        """On exit, restore the random state and the plain attributes, such as counters, of slicers, ops and traces.
+
+        A check can then read batches without affecting the run.
+        """
         randomness = self._random_state()
         attributes = [(item, plain_attributes(item)) for item in self._stateful().values()]
         saved = [(item, copy.deepcopy(values)) for item, values in attributes]
@@ -167,8 +173,8 @@ class System:
     def save_state(self, save_dir: str | os.PathLike[str]) -> None:
         """Write weights, optimizers, progress, random state, and the state of slicers, ops and traces.
 
-        Another run's checkpoint in `save_dir` is kept as `checkpoint_earlier_<n>.zip`, whose path `load_state` also
-        takes. With several ranks, all must call it, and rank 0 writes.
+        Another run's checkpoint in `save_dir` is kept as `checkpoint_earlier_<n>.zip`; to load it, pass its path to
+        `load_state`. With several ranks, all must call this method, and rank 0 writes.
         """
         own = {
             "job": self._current_job().record(self._epochs_done),
@@ -210,8 +216,9 @@ class System:
     def load_state(self, load_dir: str | os.PathLike[str]) -> None:
         """Restore what `save_state` wrote. If it is damaged or from other models, nothing is changed.
 
-        `fit` then goes on from there, provided that the job is the same. With several ranks, all must call it, and
-        rank 0 reads. A rank that the saved run lacked takes up the state of rank 0.
+        `fit` then continues from there, provided that the data, the loss and the layers are the same. With several
+        ranks, all must call this method, and rank 0 reads. If there are more ranks than were saved, the extra ones get
+        the state of rank 0.
         """
         state = self._read(local_path(load_dir))
         self._restore(state)
@@ -221,9 +228,9 @@ class System:
         """Like `load_state`, but the job is compared before anything changes. False if the run is to start afresh."""
         state = self._read(directory)
         if "job" in state and not self._allows_changes:
-            # An Estimator that is fitted again still has the rates that its last steps left behind.
+            # Skip the learning rates if this same Estimator wrote the checkpoint: they are no longer the initial ones.
             difference = self._difference(state["job"], with_rates=checkpoint.run_of(state) != self._run)
-            if difference and not state["job"]["epochs"]:  # It holds no training, so nothing is lost.
+            if difference and not state["job"]["epochs"]:  # The checkpoint has no finished epoch, so nothing is lost.
                 self._run, self._ledger = checkpoint.run_of(state), Ledger(state["files"])
                 return False
             _refuse_other_job(f"The checkpoint in {directory}", difference)
@@ -285,14 +292,18 @@ class System:
             held.restore(self._held(), self._loaded_held)
 
     def _finish_loading(self) -> None:
-        """After the traces' `on_begin`, which is where they reset what has just been loaded."""
+        """Restore the loaded attributes again, since traces reset them in `on_begin`.
+
+        Then check that the run can resume.
+        """
         if self._loaded is None:
             return
         if self._unchecked_job is not None and not self._allows_changes:
             # A rate that was set after `load_state` stays in force, so it may differ.
             _refuse_other_job("The checkpoint that was loaded", self._difference(self._unchecked_job, with_rates=False))
         self._restore_objects()
-        # A stop is lifted if EarlyStopping made it and would no longer, or if the caller allows changes.
+        # A stopped run may go on if EarlyStopping stopped it, or if the caller allows changes. It stays stopped if a
+        # trace would still stop it under its current settings.
         was_patience = any(attributes.get("_has_stopped") for attributes in self._loaded.values())
         if self.stop_training and (was_patience or self._allows_changes):
             self.stop_training = any(trace._still_stops() for trace in ever_scheduled(self.traces))
@@ -307,7 +318,10 @@ class System:
         self._loaded = self._unchecked_job = None
 
     def _note_remade(self) -> None:
-        """After each epoch. An object that has been replaced since the last one needs no restoring."""
+        """After each epoch, note which held objects were replaced since the previous epoch.
+
+        Their owners make them anew, so they need no restoring when the run resumes.
+        """
         now = self._held()
         self._remade.update(path for path, item in now.items() if self._last_held.get(path, item) is not item)
         self._last_held = now

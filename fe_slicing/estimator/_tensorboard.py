@@ -21,13 +21,15 @@ _OUR_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.[0-9a-f]{8}")
 
 
 class TensorBoard(Trace):
-    """Writes the numbers that are logged, by training step, into a folder for each mode. It needs that extra.
+    """Writes the logged numbers for TensorBoard, by training step, into a folder for each mode.
 
-    A resumed run goes on with the same curves. In training, a loss's mean over the epoch is `<key>/epoch`.
+    It needs the `tensorboard` extra. A resumed run continues the same curves. In training, a loss's mean over the epoch
+    is `<key>/epoch`.
 
     Args:
-        log_dir: Where the curves go. Those of an earlier run are moved into the folder `earlier_<n>` there.
-        update_freq: Write the losses of every this many training steps. "batch" means 1, and "epoch" none.
+        log_dir: Where the event files go. An earlier run's files are moved into the subfolder `earlier_<n>`.
+        update_freq: Write the losses every this many training steps. "batch" means every step, and "epoch" writes only
+            at the end of each epoch.
 
     Example:
         >>> import os, tempfile
@@ -55,7 +57,7 @@ class TensorBoard(Trace):
         self._files, self._by_batch = {}, set()
 
     def _after_begin(self) -> None:
-        """TensorBoard shows only the latest run in a folder."""
+        """Move an earlier run's files aside, since TensorBoard shows only the latest run in a folder."""
         system = self.system
         if not system.rank and system.mode == "train" and not system._is_resumed:
             files = (path for mode in ("train", "eval", "test") for path in (self._directory / mode).glob("events.*"))
@@ -74,14 +76,15 @@ class TensorBoard(Trace):
         self._write({f"{key}/epoch" if key in taken else key: value for key, value in data.read_logs().items()})
 
     def _write(self, values: Mapping[str, Any]) -> None:
-        """TensorBoard's own writer keeps a thread, and imports TensorFlow if that is installed."""
+        """Append to the event file. TensorBoard's own writer would keep a thread, and import TensorFlow if it can."""
         system = self.system
         if system.rank:
             return
         protos = require("tensorboard.compat.proto.event_pb2", "tensorboard")
         events: list[dict[str, Any]] = []
         if system.mode not in self._files:
-            # Files are read in the order of their names. The start drops what a killed run wrote from this step on.
+            # TensorBoard reads files in the order of their names, so the name starts with the time. The START event
+            # makes it discard what a killed run wrote from this step on.
             name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
             self._files[system.mode] = self._directory / system.mode / name
             events += [{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}]

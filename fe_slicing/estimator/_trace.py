@@ -58,10 +58,11 @@ class Trace:
     """
 
     system: Any
-    _runs_last = 0  # Higher values go behind lower ones, whatever their keys.
-    _reads_every_batch = True  # Otherwise it reads its inputs' means, at the end of an epoch.
+    _runs_last = 0  # Higher values run later. Within an epoch, a trace still follows those that write its inputs.
+    _reads_every_batch = True  # If False, the trace reads only the means of its inputs, at the end of an epoch.
     _needs_its_mode = False
-    _pools_itself = False  # Whether it talks to the other ranks, so that all must have it, and its outputs agree.
+    # Whether the trace communicates with the other ranks. Then every rank must have it, and its outputs already agree.
+    _pools_itself = False
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Filter = None, ds_id: Filter = None) -> None:
         self.inputs, self.outputs = names(inputs, "inputs"), names(outputs, "outputs")
@@ -74,7 +75,7 @@ class Trace:
         """Runs once the keys have been checked, and before any `on_begin`."""
 
     def _still_stops(self) -> bool:
-        """For a restored run that had been stopped: whether this trace keeps it so."""
+        """Whether this trace would still stop a restored run that had been stopped."""
         return False
 
     def _after_begin(self) -> None:
@@ -110,7 +111,7 @@ def without_ds_id(key: str) -> str:
 
 
 def in_running_order(traces: Sequence[Trace]) -> list[Trace]:
-    """The given order, but with each trace behind those that write what it reads."""
+    """The traces in the given order, except that each comes after the traces that write its inputs."""
     waiting, ordered = sorted(traces, key=lambda trace: trace._runs_last), []
     while waiting:
         for position, trace in enumerate(waiting):

@@ -20,9 +20,9 @@ from fe_slicing.estimator._trace import Data, Trace
 class Traceability(Trace):
     """Writes `traceability.json`, and the same as one self-contained page, `traceability.html`.
 
-    They hold every op, slicer and trace with its arguments, the flow of keys and the piece count in each
-    mode, package versions, and the last logged values. Both are written when a run begins and when it ends.
-    Another run's are kept, with `_earlier_<n>` added to their names.
+    They hold every op, slicer and trace with its arguments, the flow of keys and the piece count in each mode, package
+    versions, and the last logged values. Both are written when a run begins and when it ends. Another run's files are
+    kept, with `_earlier_<n>` added to their names.
 
     Args:
         save_path: The directory to write to.
@@ -86,7 +86,7 @@ class Traceability(Trace):
 
 
 def _part(item: Any, with_config: bool) -> dict[str, Any]:
-    """A Pipeline goes without its config, which would copy small datasets into the record."""
+    """One part's entry. A Pipeline's config is left out, since it would copy small datasets into the record."""
     return {"call": repr(item), "config": item.get_config() if with_config else None}
 
 
