@@ -33,7 +33,7 @@ def seconds(timeout: Any) -> float | None:
 
 
 def parsed_shapes(shapes: Any) -> Any:
-    """The argument `shapes` as dicts and tuples, which hold lengths and None."""
+    """The argument `shapes` as nested dicts and tuples, whose leaves are lengths or None."""
     if isinstance(shapes, Mapping):
         return {name: parsed_shapes(part) for name, part in shapes.items()}
     if shapes is not None and not is_many(shapes):

@@ -34,8 +34,8 @@ PAD_THEM = "Give pad_value to pad them to the largest."
 class Collator:
     """Stacks elements into batches. A row is an element's leaves; a column is one leaf from each element.
 
-    The first element fixes the structure, and the first batch fixes each leaf's kind and dtype. `remedy` is what the
-    user is told to do about elements of different shapes.
+    The first element fixes the structure, and the first batch fixes each leaf's kind and dtype. `remedy` is the advice
+    in the error message for elements of different shapes.
     """
 
     def __init__(self, first: Any, pad_value: Any = None, remedy: str = PAD_THEM) -> None:
@@ -78,14 +78,15 @@ class Collator:
         is_sparse = (kind := registry.kind_of(column[0])) is not None and kind.name == "sparse"
         if self._pads[position] is not None or is_sparse:
             column = self._padded(position, column)
-        if kind is not None and is_sparse:  # Sparse shapes may differ: the batch takes the largest, and stores no more.
+        # Sparse tensors may differ in shape. The batch takes the largest shape, which needs no extra storage.
+        if kind is not None and is_sparse:
             self._check_column(position, column, leading=len(shape_of(column[0])))
             return kind.join(column, True)
         return self._joined(position, column, stack=True)
 
     @staticmethod
     def _plain_column(column: Sequence[Any]) -> np.ndarray | None:
-        """The common case, in a few passes at C speed: numbers, or NumPy arrays that are all alike."""
+        """A fast path for numbers of one type, or NumPy arrays of one shape and dtype. Otherwise returns None."""
         if len(classes := set(map(type, column))) > 1:
             return None
         cls = classes.pop()
@@ -147,7 +148,7 @@ def _whole_numbers(column: Sequence[int]) -> np.ndarray:
 
 
 def _as_arrays(column: Sequence[Any]) -> list[Any]:
-    """Lists as arrays. An empty list has no dtype of its own, and takes that of the others."""
+    """Convert the lists to arrays. An empty list has no dtype, so it takes the dtype of the other arrays."""
     arrays = [as_tensor(leaf) if isinstance(leaf, list) and leaf else leaf for leaf in column]
     like = next((array for array in arrays if isinstance(array, np.ndarray)), np.zeros(0))
     return [np.zeros((0, *like.shape[1:]), like.dtype) if isinstance(array, list) else array for array in arrays]
@@ -155,7 +156,7 @@ def _as_arrays(column: Sequence[Any]) -> list[Any]:
 
 def _pad(x: Any, shape: tuple[int, ...], value: Any) -> Any:
     backend = registry.backend_of(x)
-    x = backend.reshape(x, backend.shape(x))  # A new handle, which is no longer marked as a ragged row.
+    x = backend.reshape(x, backend.shape(x))  # The reshape drops the attribute that marks a row of a ragged tensor.
     for axis, length in enumerate(shape):
         if (have := backend.shape(x))[axis] < length:
             x = backend.concat([x, _padding(x, (*have[:axis], length - have[axis], *have[axis + 1 :]), value)], axis)

@@ -17,11 +17,11 @@ from fe_slicing.errors import QueueClosed, SlicingError
 class BatchQueue:
     """A bounded queue that takes elements in and gives batches out. Any number of threads may share it.
 
-    Calls block until they can be served. They raise TimeoutError after `timeout` seconds, and QueueClosed
-    if the queue is closed and they never could be. A dequeue that fails takes nothing.
+    Calls block until they can be served. They raise TimeoutError after `timeout` seconds, and QueueClosed if closing
+    the queue has made that impossible. A dequeue that fails removes no elements.
 
     Args:
-        capacity: The most elements that it holds, beside those that a waiting dequeue has gathered for its batch.
+        capacity: The most elements that it holds. While a dequeue waits for more than that, the queue grows to fit.
         shuffle: Give elements out in random order, instead of first in, first out.
         min_after_dequeue: How many elements a dequeue must leave behind, until the queue is closed.
         seed: Makes the order repeatable, if the calls come in the same order.
@@ -56,7 +56,8 @@ class BatchQueue:
         self._has_room, self._has_rows = threading.Condition(lock), threading.Condition(lock)
         self._collator: Collator | None = None
         self._is_closed = False
-        self._wanted: list[int] = []  # The sizes that waiting consumers need, so that others are not woken in vain.
+        # How many elements each waiting dequeue needs. Producers wake them only once the smallest need is met.
+        self._wanted: list[int] = []
 
     def size(self) -> int:
         """How many elements it holds."""
@@ -97,7 +98,7 @@ class BatchQueue:
                 self._has_rows.notify_all()
 
     def enqueue_many(self, batch: Any, timeout: float | None = None) -> None:
-        """Add the elements of a batch, in order, as room appears. An error notes how many went in."""
+        """Add the elements of a batch, in order, as room appears. An error gets a note of how many were added."""
         deadline = None if (timeout := checks.seconds(timeout)) is None else time.monotonic() + timeout
         for count, element in enumerate(Rows(batch).elements()):
             try:

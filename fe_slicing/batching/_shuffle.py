@@ -41,7 +41,8 @@ def shuffle_batch(
     Args:
         elements: Any iterable.
         batch_size: The elements in a batch.
-        capacity: The most elements held, beside the batch that is being gathered. It must exceed `min_after_dequeue`.
+        capacity: The most elements that the queue holds, unless a batch and `min_after_dequeue` together need more. It
+            must exceed `min_after_dequeue`.
         min_after_dequeue: How many elements stay behind to be mixed with later ones.
         keep_input: A function that says whether to keep an element, or one bool for all elements. With `enqueue_many`
             it may also be a vector, with a bool for each row of a batch.
@@ -62,7 +63,8 @@ def shuffle_batch(
     threads = checks.count(num_threads, "num_threads", 1, checks.MOST_THREADS)
     keep, flags = (keep_input, True) if keep_input is None or callable(keep_input) else (None, keep_input)
     source = _source(elements, enqueue_many, flags)
-    # Filling the queue in order, and drawing only when it is full, makes the draws independent of the threads' timing.
+    # With a seed, the queue is filled in order and drawn from only when it is full, so that the batches do not depend
+    # on the threads' timing.
     is_repeatable = shuffle and seed is not None
     wait_for = max(size + min_after_dequeue, capacity if is_repeatable else 0)
     producers = _Producers(source, queue, keep, threads, in_order=is_repeatable or not shuffle)
@@ -81,7 +83,8 @@ def _source(elements: Iterable[Any], enqueue_many: bool, keep_input: Any) -> Ite
     if flags.ndim and flags.any():
         return _kept_rows(iterate(elements, "elements"), flags.tolist())
     source = unbatch(elements) if enqueue_many else iterate(elements, "elements")
-    return source if flags.any() else iter(())  # An endless stream would otherwise be read for ever.
+    # If nothing is kept, do not read the source, since an endless source would be read for ever.
+    return source if flags.any() else iter(())
 
 
 def _kept_rows(batches: Iterator[Any], flags: list[bool]) -> Iterator[Any]:
@@ -128,7 +131,7 @@ class _Producers:
     def _pass_one(self) -> bool:
         """Move an element to the queue, or return False at the end of the source."""
         with self._lock:
-            # Copied before the next thread can make the source reuse its buffer.
+            # Copy while holding the lock, since the source may reuse its buffer when the next thread reads.
             element = nest.map_leaves(private, next(self._source, _END))
             if element is _END:
                 return False
@@ -143,7 +146,8 @@ class _Producers:
             if is_kept:
                 self._queue.enqueue(element)
         except BaseException as error:
-            self._fail(error)  # Before the turn passes, or a later element could get in after the gap.
+            # Close the queue before the next thread's turn, or later elements could follow the failed one.
+            self._fail(error)
         if turn is not None:
             turn.set()
         return True

@@ -19,11 +19,12 @@ from fe_slicing.errors import SlicingError
 class Spec:
     """What `spec_of` returns. Specs are immutable, and can be compared, hashed and pickled.
 
-    The spec of a nest is a container of the same kind, holding specs, that also has these members.
+    The spec of a nest is a container of the same kind that holds the specs of its leaves. The container also has the
+    attributes and methods of a Spec.
 
     Attributes:
-        shape: A tuple, with None for a length that is unknown or ragged. None for the value None.
-        dtype: The dtype, as the value's framework has it. None for a dataset and for None.
+        shape: A tuple, with None for a length that is unknown or ragged. For the value None, the shape is None.
+        dtype: The framework's own dtype object. For a dataset and for the value None, the dtype is None.
         element_spec: For a dataset, the spec of its elements.
 
     Example:
@@ -55,7 +56,7 @@ class Spec:
 
 
 def leading_length(shapes: Mapping[str, tuple[Any, ...]]) -> int | None:
-    """The length of the first axis that all the leaves share, if any has a known one."""
+    """The leaves' common length on the first axis, or None if no length is known. Unequal lengths are refused."""
     for path, shape in shapes.items():
         if not shape:
             raise SlicingError(
@@ -133,7 +134,10 @@ def _nest_spec(container: Any, entries: dict[Any, Spec]) -> Spec:
 
 
 def _gathered(value: Any, spec_of_leaf: Callable[[Any], Any] = lambda spec: spec) -> Spec:
-    """A nest as one Spec. By default each leaf, which is then a spec or None, stays as it is."""
+    """Turn a nest into one Spec, applying `spec_of_leaf` to each leaf.
+
+    By default the leaves stay as they are, so they must already be specs or None.
+    """
     if not nest.is_nest(value):
         return spec_of_leaf(value)
     return _nest_spec(type(value), {name: _gathered(part, spec_of_leaf) for name, part in nest.children(value).items()})
@@ -180,7 +184,10 @@ def leaf_spec(leaf: Any) -> LeafSpec:
 
 
 def _object_spec(array: Any, shape: tuple[int, ...]) -> LeafSpec:
-    """Strings have one dtype whatever their length, and an array of datasets is a batch of them."""
+    """The spec of a NumPy array of strings or objects.
+
+    Strings get the same dtype whatever their length. An array of datasets counts as a batch of datasets.
+    """
     item = np.asarray(array).flat[0] if array.dtype.kind == "O" and 0 not in shape else None
     if item is not None and registry.datasets_of(item) is not None:
         return dataclasses.replace(leaf_spec(item), shape=shape)

@@ -29,7 +29,7 @@ def iterate(source: Any, name: str) -> Iterator[Any]:
 
 
 def _with_arrays_of_datasets(value: Any) -> Any:
-    """A list of datasets is a batch of them, as a list of numbers is."""
+    """Turn each list of datasets into an array of objects, so that it counts as a batch, as a list of numbers does."""
     if not nest.is_nest(value):
         return value
     entries = {name: _with_arrays_of_datasets(child) for name, child in nest.children(value).items()}
@@ -81,7 +81,7 @@ class Rows:
 
 
 class Unbatched(Iterator[Any]):
-    """What `unbatch` returns. As a speed path, `batch` takes whole ranges of rows from it, not single elements."""
+    """What `unbatch` returns. For speed, `batch` takes whole ranges of rows from it instead of single elements."""
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches
@@ -115,7 +115,8 @@ def unbatch(batches: Iterable[Any]) -> Iterator[Any]:
         batches: Any iterable of batches: a list, a generator, a `tf.data.Dataset`, a DataLoader.
 
     Raises:
-        SlicingError: For a scalar leaf, or leaves of unequal lengths; at once if the source states its spec.
+        SlicingError: For a scalar leaf, or leaves of unequal lengths. If the source declares its spec, this call raises
+            it. Otherwise it comes when the batch is read.
 
     Example:
         >>> list(fs.unbatch([{"name": ["a", "b"], "x": np.eye(2)}]))
@@ -135,8 +136,8 @@ def batch(elements: Iterable[Any], size: int, *, drop_remainder: bool = False, p
         elements: Any iterable of elements with one structure.
         size: The elements in a batch.
         drop_remainder: Leave out a last batch that is smaller.
-        pad_value: Pad leaves at the end of each axis, to the largest in their batch. It is one value, or a
-            nest of them like an element.
+        pad_value: Pad each leaf with this value at the end of each axis, to the largest shape in its batch. Give one
+            value, or a nest with a value for each leaf of an element.
 
     Example:
         >>> next(fs.batch([[1, 2], [], [3]], 3, pad_value=0))
