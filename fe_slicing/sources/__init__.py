@@ -1,1 +1,1 @@
-"""Lazy arrays: where their bytes lie, and reading them in slabs of their own chunks."""
+"""Lazy arrays: finding where their data is stored, and reading them in slabs that follow their chunks."""

@@ -54,13 +54,13 @@ def slices_lazily(array: Any) -> bool:
 
 def read_box(array: Any, box: Box) -> np.ndarray:
     part = array[tuple(slice(cells.start, cells.stop) for cells in box)]
-    # On a worker, a Dask array would otherwise hand its tasks back to the cluster and wait for them.
+    # On a Dask worker, compute in this thread. Otherwise the worker would submit tasks to the cluster and wait.
     is_on_worker = slices_lazily(part) and _is_on_worker()
     return as_tensor(without_mask(part.compute(scheduler="synchronous") if is_on_worker else part))
 
 
 def strips_of(array: Any, box: Box) -> list[Box]:
-    """The box in parts that can each be read in little more memory than they fill."""
+    """Split the box into parts, so that reading a part needs little memory beyond the part itself."""
     if most := getattr(array, "most_bytes_per_read", None):
         return [strip for _, strip in in_whole_chunks(box, chunks_of(array), array.dtype.itemsize, most, math.inf)]
     if not is_zarr(array):
@@ -72,7 +72,7 @@ def written_chunks(array: Any) -> Chunks:
     """The units in which a Zarr array is written: its shards, or else its chunks."""
     try:
         return array.shards or array.chunks
-    except NotImplementedError:  # They have unequal lengths.
+    except NotImplementedError:  # The chunks have unequal lengths.
         return array.write_chunk_sizes
 
 
@@ -84,7 +84,11 @@ def largest_chunk(chunks: Chunks) -> int:
 def in_whole_chunks(
     box: Sequence[range], chunks: Chunks, itemsize: int, most_bytes: int, at_once: float = 10
 ) -> Iterator[tuple[tuple[slice, ...], tuple[range, ...]]]:
-    """The box in parts of a few chunks, each with its place in the box. A read works on `at_once` chunks together."""
+    """Split the box at chunk edges into parts of up to `most_bytes`, or of one chunk if a chunk is larger.
+
+    Yields each part as slices into the box, and as ranges in the array. A read decodes `at_once` chunks at a time, so
+    the box is not split if that many fit in `most_bytes`.
+    """
     per_axis, chunk_bytes = [[cells] for cells in box], largest_chunk(chunks) * itemsize
     if at_once * chunk_bytes > most_bytes:
         room = max(1, most_bytes // chunk_bytes)
@@ -98,7 +102,7 @@ def in_whole_chunks(
 
 
 def _chunk_starts(cells: range, lengths: int | Sequence[int]) -> list[int]:
-    """The first of the cells in each chunk that they touch."""
+    """Where `cells` starts, followed by the start of each later chunk that it touches."""
     if isinstance(lengths, Sequence):
         return [cells.start, *(edge for edge in itertools.accumulate(lengths) if cells.start < edge < cells.stop)]
     return [cells.start, *range(cells.start - cells.start % lengths + lengths, cells.stop, lengths)]

@@ -1,4 +1,4 @@
-"""What a lazy array knows beyond its values: where its cells lie, and which value means no data."""
+"""A lazy array's metadata: where its cells lie in space, and which value means no data."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from fe_slicing.wrappers._base import space_in
 from fe_slicing.wrappers._registry import wrapper_of
 from fe_slicing.wrappers._space import Dimension, Space
 
-# The attributes under which `store` leaves these with a Zarr array.
+# The names of the Zarr attributes in which `store` saves this metadata.
 SPACE, NODATA = "fe_slicing_space", "fe_slicing_nodata"
 
 
@@ -25,7 +25,7 @@ class Described:
 
 def stored_nodata(x: Any) -> Any:
     if is_zarr(x):
-        return json.loads(x.attrs.get(NODATA, "null"))  # As text, since JSON itself has no NaN.
+        return json.loads(x.attrs.get(NODATA, "null"))  # Saved as a string, since strict JSON has no NaN.
     return x.nodata if isinstance(x, Described) else None
 
 
@@ -40,7 +40,10 @@ def space_of(x: Any, rank: int) -> Space:
 
 
 def _in_pyramid(array: Any) -> Space | None:
-    """The axes of one level of an OME-Zarr image, of version 0.4 or 0.5. The image is one or two groups above it."""
+    """The axes of an array that is one level of an OME-Zarr image (version 0.4 or 0.5), or None.
+
+    The image's metadata is in the array's parent or grandparent group.
+    """
     is_local = is_from(array.store, "zarr.storage", "LocalStore")
     path = array.store.root.absolute() / array.path if is_local else PurePosixPath(array.path)
     for above in path.parents[:2]:

@@ -1,4 +1,4 @@
-"""Where an array's bytes lie, under any wrapper, view or spelling."""
+"""Finding where an array's data is stored, through any wrapper or view, and however its path is written."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from fe_slicing.backend._reachable import bound_values, is_installed
 from fe_slicing.backend._registry import find
 
 _MOST_OBJECTS = 2_000_000
-# Their objects hold no array's data, and lead to everything else in the process.
+# Objects from these packages are not searched. They hold no array data, and refer to everything else in the process.
 _DEAD_ENDS = {"asyncio", "concurrent", "distributed", "fsspec", "logging", "threading", "tornado", "weakref"}
 
 
@@ -45,9 +45,11 @@ class Computed:
 
 
 class Location(NamedTuple):
-    """`names` runs from the outermost folder or store to the thing itself. Equal names mean the same thing.
+    """Where some data is stored.
 
-    If `is_array`, the whole location is read or written. Otherwise, as for a file name, an unknown part of it is.
+    `names` identifies each level, from the outermost folder or store down to the data. Equal names mean the same file,
+    folder or array. If `is_array`, the whole location is read or written. Otherwise, as for a bare file name, an
+    unknown part of it is.
     """
 
     names: tuple[Hashable, ...]
@@ -80,10 +82,10 @@ class Storage:
     """All the data that one object can reach.
 
     Attributes:
-        locations: What it has in files and stores.
-        views: What it has in memory, which may be mapped from a file.
-        has_relative_path: Whether it depends on the working directory.
-        is_known: False if it may well reach data that is not listed.
+        locations: The data in files and stores.
+        views: The data in memory, which may be mapped from a file.
+        has_relative_path: Whether any path depends on the working directory.
+        is_known: False if the object may also reach data that the search could not find.
     """
 
     locations: list[Location] = field(default_factory=list)
@@ -102,11 +104,12 @@ def storage_of(x: Any) -> Storage:
     while waiting and len(seen) < _MOST_OBJECTS:
         item = waiting.pop()
         if id(item) not in seen:
-            seen[id(item)] = item  # Held, or its id could pass to another object.
+            seen[id(item)] = item  # Keep the object alive, so that its id is not reused.
             if not _note(storage, item):
                 waiting += _parts(item)
                 has_foreign_code = has_foreign_code or _is_foreign(item)
-    cells = math.prod(int(length or 0) for length in getattr(x, "shape", ()) if length == length)  # Dask's may be NaN.
+    # Dask gives NaN for an unknown length.
+    cells = math.prod(int(length or 0) for length in getattr(x, "shape", ()) if length == length)
     has_data = storage.locations or sum(view.size for view in storage.views) >= cells
     storage.is_known &= not waiting and bool(has_data or not has_foreign_code)
     return storage
@@ -235,7 +238,10 @@ def pinned(x: Any) -> Any:
 
 
 def _with_pinned_parts(array: Any) -> Any:
-    """A copy of a Dask or xarray array's own objects. Everything else in them is shared, after `pinned`."""
+    """Copy a Dask or xarray array, applying `pinned` to every object of another library inside it.
+
+    Only Dask's and xarray's own objects and plain containers are copied, so the data is shared with the original.
+    """
     shared: list[Any] = []
 
     class Pickler(pickle.Pickler):

@@ -1,4 +1,4 @@
-"""Which cells of an input hold no data, however the input says so: by a mask, by its metadata, or by a given value."""
+"""Finding the cells of an input that hold no data, whether a mask, metadata or a given value marks them."""
 
 import math
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ class Missing(NamedTuple):
     """How one array marks its cells with no data.
 
     Attributes:
-        values: The values that mean it.
-        nodata: The value that a result should declare, if that suits it; or None.
+        values: The values that mean "no data".
+        nodata: The nodata value for a result to declare, if the value suits that result; or None.
         is_masked: Whether what is read from the array has a mask.
-        bands: The axis along which all of a raster's cells belong to one pixel, or None.
+        bands: The axis of a raster's bands (its channels), or None.
     """
 
     values: Sequence[Any] = ()
@@ -37,7 +37,10 @@ class Missing(NamedTuple):
 
 
 def missing_in(x: Any, given: Any = None) -> tuple[Any, Missing | None]:
-    """The array without its declaration, and what that said. A `given` value counts as well."""
+    """Returns the array, less any xarray nodata attributes, and how it marks cells with no data (or None).
+
+    `given` is a further value that means "no data".
+    """
     found, bands = None, None
     if is_from(x, "xarray", "DataArray"):
         bands = x.dims.index("band") if "band" in x.dims else None
@@ -57,7 +60,10 @@ def missing_in(x: Any, given: Any = None) -> tuple[Any, Missing | None]:
 
 
 def holes_in(x: Tensor, values: Sequence[Any]) -> Tensor:
-    """A bool array of the same framework. A value that the dtype cannot hold is nowhere."""
+    """A mask of the cells that have one of `values`, in the framework of `x`.
+
+    A value that the dtype cannot hold matches no cell.
+    """
     backend = backend_of(x)
     dtype, tests = backend.dtype(x), []
     for value in values:
@@ -70,7 +76,10 @@ def holes_in(x: Tensor, values: Sequence[Any]) -> Tensor:
 
 
 def by_value(array: Any, missing: Missing) -> tuple[Any, Sequence[Any]]:
-    """A bare array in which just its values tell the cells with no data; and those values."""
+    """Returns an array whose cells with no data can be found by value alone, and the values that mark them.
+
+    A mask is turned into NaN. So is a nodata value that counts only where all of a pixel's bands have it.
+    """
     dtype = np.dtype(array.dtype if missing.is_masked or missing.bands is not None else "float64")
     is_picture = missing.bands is not None and declared.is_picture_value(missing.nodata, dtype)
     if not missing.is_masked and not is_picture:
@@ -81,7 +90,7 @@ def by_value(array: Any, missing: Missing) -> tuple[Any, Sequence[Any]]:
 
 
 def own_dtype(array: Any) -> str:
-    """The dtype that the model is to get, for what `by_value` has returned."""
+    """The dtype that the model should get, for an array from `by_value`: the dtype before any conversion to NaN."""
     return array.source.dtype.name if isinstance(array, NanCoded) else dtype_when_read(array)
 
 
@@ -113,7 +122,10 @@ class NanCoded:
 
 
 def refusing_holes(x: Any) -> Any:
-    """For a caller that cannot leave cells with no data out. A result of ours that has any is refused as it is read."""
+    """Wrap a stored or lazy result of this library, so that reading a cell with its nodata value raises an error.
+
+    This is for callers that cannot leave such cells out. An array with no such value is returned as it is.
+    """
     return x if (value := stored_nodata(x)) is None else _Refusing(x, value)
 
 

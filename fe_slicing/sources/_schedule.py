@@ -1,7 +1,8 @@
-"""Dividing the reads of a job among slabs, before any is made.
+"""Planning which slabs of a lazy array to load, before anything is read.
 
-A job takes *turns*, usually one for each piece, and each turn reads a box. A slab serves consecutive turns. It is
-made of *units*: the array's own chunks where those fit in memory, and otherwise parts that end where boxes do.
+A job is a sequence of *turns*, usually one for each piece, and each turn reads a box of the array. A *slab* is the part
+of the array that is held in memory for some consecutive turns. It is made of *units*. These are the array's own chunks
+if those fit in memory. Otherwise the array is divided into units at the edges of the boxes.
 """
 
 import itertools
@@ -14,13 +15,16 @@ import numpy as np
 from fe_slicing.backend._base import Shape
 from fe_slicing.sources._chunks import Edges
 
-# A page has a turn for each box, and the boxes' starts and stops by axis. They may lie outside an axis that wraps.
+# Gives the reads in pages. A page is two arrays: each box's turn, and each box's start and stop on each axis. Starts
+# and stops may lie outside the array on an axis that wraps around.
 Pages = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 _Flat = tuple[int, ...]  # A box, as a start and a stop for each axis.
-_WORTH_A_READ = 1 << 20  # Bytes.
+_WORTH_A_READ = 1 << 20  # Bytes. A slab of this size is large enough to be worth a read of its own.
 _LARGEST_WITHOUT_CHUNKS = 1 << 24  # Bytes. A larger read of an array without chunks would save nothing more.
-_FEWEST_SLABS = 16  # So that a small array is not read whole either.
-_MOST_CROWDED = 4  # In sizes of the whole array. See `_divided`; above it, slabs of just the boxes are faster.
+_FEWEST_SLABS = 16  # Aim for at least this many slabs, so that even a small array is not read whole.
+# The limit on the total size of crowded slabs (see `_divided`), in multiples of the array's size. Above it, reading
+# just the boxes is faster than reading whole chunks.
+_MOST_CROWDED = 4
 
 
 class Schedule(NamedTuple):
@@ -40,10 +44,15 @@ class Schedule(NamedTuple):
 def schedule(
     pages: Pages, shape: Shape, chunks: Edges | None, itemsize: int, most_bytes: int, is_masked: bool
 ) -> Schedule:
-    """Choose the slabs. One exceeds `most_bytes` only if a box does. Under a mask, no cell between boxes is read."""
+    """Choose the slabs.
+
+    A slab exceeds `most_bytes` only if a single box does, or if the array is one chunk of up to twice that size. With
+    `is_masked`, a mask skips some pieces, so boxes are not joined and the cells between them are not read.
+    """
     enough = min(_WORTH_A_READ // itemsize, math.prod(shape) // _FEWEST_SLABS)
     if chunks is not None:
-        is_one_chunk = all(len(own) == 2 for own in chunks)  # No second slab is then read ahead.
+        # With one chunk there is no second slab to read ahead, so the only slab may be twice as large.
+        is_one_chunk = all(len(own) == 2 for own in chunks)
         most = most_bytes * (1 + is_one_chunk) // itemsize
         found, crowded = _divided(pages, chunks, enough, most)
         if crowded <= _MOST_CROWDED * math.prod(shape):
@@ -60,7 +69,10 @@ def schedule(
 
 
 def _joined(pages: Pages, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Replace runs of boxes by their bounding box, if it has at most `most` cells and no more than the run has."""
+    """Replace each run of consecutive boxes by its bounding box.
+
+    The bounding box may have at most `most` cells, and no more cells than the run's boxes have together.
+    """
     for turns, boxes in pages():
         while len(turns):
             lows, highs = np.minimum.accumulate(boxes[..., 0]), np.maximum.accumulate(boxes[..., 1])
@@ -82,10 +94,11 @@ def _in_units(turns: np.ndarray, boxes: np.ndarray, edges: Edges) -> tuple[np.nd
 
 
 def _divided(pages: Pages, edges: Edges, enough: int, most: int) -> tuple[Schedule, float]:
-    """A schedule for these units, and the total cells of its *crowded* slabs: those that end in the middle of a row.
+    """A schedule for the units with these edges, and the total number of cells in its crowded slabs.
 
-    A slab ends before it exceeds `most` cells. Once it has `enough`, it also ends at the next row of units. The total
-    is infinite if one turn alone exceeds `most`.
+    A slab ends before it would exceed `most` cells. Once it has `enough` cells, it also ends where the next row of
+    units begins. A slab is *crowded* if the limit ends it in the middle of a row. The total is infinite if a single
+    turn needs more than `most` cells.
     """
     if not (tables := [_in_units(turns, boxes, edges) for turns, boxes in pages() if len(turns)]):
         return Schedule(edges, [], []), 0

@@ -1,4 +1,4 @@
-"""A stand-in for a lazy array, which reads it slab by slab and one slab ahead. Plain calls and `store` share it."""
+"""A stand-in for a lazy array that loads it slab by slab, and prefetches one slab. Plain calls and `store` use it."""
 
 import contextvars
 import itertools
@@ -26,7 +26,7 @@ class Slabs:
     Cells that no slab holds are read from the array itself, so a wrong forecast costs only time.
 
     Attributes:
-        copies: Whether indexing gives copies. A view keeps its whole slab alive.
+        copies: Whether indexing returns copies instead of views. A view would keep its whole slab in memory.
     """
 
     def __init__(self, array: Any) -> None:
@@ -41,7 +41,7 @@ class Slabs:
         self._thread: ThreadPoolExecutor | None = None
 
     def follow(self, pages: Pages, most_bytes: int, owner: object, is_masked: bool = False) -> None:
-        """Begin a sweep whose slabs have up to `most_bytes`. Warnings come once for `owner`."""
+        """Plan slabs of up to `most_bytes` for the reads in `pages`. A warning is issued only once for each `owner`."""
         self.close()
         is_scaled = compressed_file(self._array) and (self._array.slope, self._array.inter) != (1, 0)
         itemsize = 8 if is_scaled else getattr(self._array.dtype, "itemsize", 8)
@@ -65,7 +65,7 @@ class Slabs:
         )
 
     def hold(self, first: int, last: int) -> None:
-        """Have the slabs of these turns in memory, and let earlier ones go."""
+        """Load the slabs for the turns from `first` to `last` inclusive, and release earlier slabs."""
         firsts = self._schedule.firsts
         if (first in self._turns and last in self._turns) or not firsts:
             return
@@ -86,13 +86,13 @@ class Slabs:
         return _Slab(self._array, self._schedule.edges, self._schedule.boxes[number], self._chunks, earlier)
 
     def close(self) -> None:
-        """Stop reading ahead. What is held stays."""
+        """Stop reading ahead, but keep the slabs that are loaded."""
         if self._thread is not None:
             self._thread.shutdown(cancel_futures=True)
         self._thread, self._ahead = None, {}
 
     def drop(self) -> None:
-        """Let go of what is held, too."""
+        """Stop reading ahead, and release the slabs that are loaded."""
         self.close()
         self._held, self._turns, self._latest = {}, range(0), None
 
@@ -137,7 +137,7 @@ class Slabs:
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
-        """A plugin's `cut` may use more of the array than its indexing."""
+        """Forward to the array, since a plugin's `cut` may use its attributes as well as index it."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._array, name)
@@ -151,7 +151,7 @@ class _Slab:
         edges: For each axis, the cell positions at which units start or stop.
         boxes: The boxes to hold, counted in units.
         chunks: The edges of the array's chunks. Within the slab, a chunk is read whole or not at all.
-        earlier: A slab whose cells are copied rather than read again, if it has the same `edges`.
+        earlier: The previous slab. If it has the same `edges`, shared cells are copied from it instead of read again.
     """
 
     def __init__(
