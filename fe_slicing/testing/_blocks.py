@@ -1,7 +1,7 @@
-"""The rule of `check_slicer` for `store` and `memory`: blocks must make up the result of a plain call.
+"""The rule of `check_slicer` for `store` and `memory`: the blocks, put together, must equal a plain call's result.
 
-An unslicer that sets `fills_block` is tried beside the built-in slicers. It need not work beside every slicer, or on
-every axis, so each case counts only if a plain call succeeds.
+An unslicer that sets `fills_block` is tested together with built-in slicers that cut for it. It need not work with
+every slicer or on every axis, so a case is checked only if its plain call succeeds.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ def _check_sizes(
         try:
             blocks = Blocks(Function(_for_key(model, batch, key), slicers), batch, "store")
             blocks.learn(1 << 30)
-        except Unfit:  # `store` refuses it, so it gives no wrong result there.
+        except Unfit:  # `store` refuses this slicer, so it cannot give a wrong result.
             return
         expected = None if plain_call is None else plain_call(model).result
         for everything in _divisions(blocks):
@@ -80,7 +80,8 @@ def _check_sizes(
                 result = _assembled(blocks, everything, key)
                 expected = result if expected is None else expected
                 (compare_ids if blocks.targets[key].renumbers else compare)(result, expected)
-        if blocks.targets[key].renumbers:  # Marks would turn the background into objects.
+        # Skip `_marked`: adding to instance ids would turn the background into objects.
+        if blocks.targets[key].renumbers:
             return
 
 
@@ -94,7 +95,7 @@ def _for_key(model: Model, batch: Data, key: Key) -> Callable[..., dict[Key, Any
 
 
 def _divisions(blocks: Blocks) -> Iterator[list[Owned]]:
-    """One block; two and three along each axis; and the smallest that there can be."""
+    """The divisions into blocks to try: one block, two and three along each axis, and the smallest possible blocks."""
     counts, seen = [split.axis.count for split in blocks.splits], []
     for parts in (1, 2, 3, max(counts, default=1)):
         sizes = [-(-count // parts) for count in counts]
@@ -129,7 +130,10 @@ def _checked_table(table: Any) -> Any:
 
 
 def _check_unslicer(trial: Trial, axes: list[int]) -> None:
-    """Beside built-in slicers that cut these axes. If it gives the example back, it must do so under padding too."""
+    """Check the unslicer with built-in slicers that cut these axes.
+
+    If it gives the example back from pieces without padding, it must also do so from padded pieces.
+    """
     example, window, core = trial.example, _size(trial, axes, 2, 2), _size(trial, axes, 3, 1)
     unpadded = [
         *([_chunks(trial, axes[0])] if len(axes) == 1 else []),
@@ -177,7 +181,10 @@ def _check_beside(trial: Trial, cutter: Slicer) -> np.ndarray | None:
 
 
 def _groups_of_axes(trial: Trial) -> list[list[int]]:
-    """Each axis alone, and then several together. An unslicer that takes no axis alone may still take the last few."""
+    """The sets of axes to cut: each axis alone, and then several together.
+
+    If the unslicer works on no single axis, try the last two and the last three axes together.
+    """
     if axes := _axes_to_cut(trial):
         return [[axis] for axis in axes] + ([axes[-_MOST_AXES_AT_ONCE:]] if len(axes) > 1 else [])
     axes = [axis for axis, length in enumerate(trial.example.shape) if length > 1]
@@ -185,7 +192,11 @@ def _groups_of_axes(trial: Trial) -> list[list[int]]:
 
 
 def _axes_to_cut(trial: Trial) -> list[int]:
-    """The axes that the unslicer's result keeps, except one that it treats as channels, as a softmax does."""
+    """The axes that can be cut singly and that the unslicer's result keeps.
+
+    If the unslicer mixes values along just one of several such axes, as a softmax does, that is taken for the channel
+    axis and left out.
+    """
     shape, out_axes, works = trial.example.shape, {}, False
     for axis in (axis for axis, length in enumerate(shape) if length > 1):
         if (called := _attempt(trial, _chunks(trial, axis))) is None:
@@ -205,7 +216,7 @@ def _axes_to_cut(trial: Trial) -> list[int]:
 
 
 def _mixes(trial: Trial, axis: int, out_axes: Mapping[int, int]) -> bool:
-    """Whether the first cells along an axis change the results of the others."""
+    """Whether changing the input at position 0 of the axis changes the result at other positions."""
     example, cutter = trial.example, _chunks(trial, axis)
     before = _attempt(trial, cutter)
     if before is None or before.merger.renumbers or not 0 <= out_axes[axis] < before.result.ndim:
@@ -231,7 +242,7 @@ def _chunks(trial: Trial, axis: int) -> Slicer:
 
 
 def _check_fill(trial: Trial, axis: int) -> None:
-    """`store` gives the fill to a block whose pieces are all skipped, so the merger must give it to such cells too."""
+    """The merger must write the fill where pieces were skipped, as `store` does for a block that is wholly skipped."""
     size = _size(trial, [axis], 3, 1)
     first = trial.example[tuple(slice(None if length == -1 else length) for length in size)]
     cutter = SlidingSlicer(size, unslice=None, pad_mode="partial", skip=partial(np.array_equal, first), fill=1)

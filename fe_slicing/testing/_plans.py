@@ -1,4 +1,4 @@
-"""The rules of `check_slicer` for a plan: that its pieces lie where it says, and weigh what they should."""
+"""The rules of `check_slicer` for a plan: its pieces must lie where it says, and have valid weights."""
 
 import math
 from collections.abc import Iterable
@@ -12,8 +12,9 @@ from fe_slicing.geometry._piece import Piece, as_range, flipped_axes
 from fe_slicing.geometry._plan import Plan, has_own_piece, input_shape
 from fe_slicing.testing._rules import Broken, abridged
 
-_FIRST_NUMBER = 4099.25  # No padding or arithmetic is likely to give this plus a whole number.
-MOST_CELLS = 4_000_000  # With more, float32 could not tell those numbers apart.
+# Cells are numbered from this unusual value, which padding or arithmetic is unlikely to imitate.
+_FIRST_NUMBER = 4099.25
+MOST_CELLS = 4_000_000  # With more cells, float32 could not hold their numbers exactly.
 
 
 def _located(plan: Plan, indices: Iterable[int]) -> list[Piece]:
@@ -33,7 +34,7 @@ def coverage(plan: Plan, indices: Iterable[int]) -> np.ndarray | None:
 
 
 def check_pieces(plan: Plan, backend: str) -> None:
-    """The plan cuts an array in which each cell holds its own number."""
+    """Check each piece's stated position, by cutting an array in which every cell holds a different number."""
     shape = input_shape(plan)
     cells = (np.arange(math.prod(shape)).reshape(shape) + _FIRST_NUMBER).astype("float32")
     tensor = to_tensor(cells.copy(), backend)
@@ -64,7 +65,10 @@ def check_pieces(plan: Plan, backend: str) -> None:
 
 
 def _is_padded_before(piece: Piece, cut: np.ndarray, cells: np.ndarray) -> bool:
-    """Whether the window's cells lie in the piece as a box, but further in. Edge padding repeats the first of them."""
+    """Whether the piece holds the window's cells as a box, with padding before it.
+
+    Edge padding repeats the window's first cell, so the box starts at the last copy of that cell.
+    """
     window = cells[piece.window]
     if cut.ndim != window.ndim or any(have < need for have, need in zip(cut.shape, window.shape, strict=True)):
         return False
@@ -89,7 +93,7 @@ def _check_fields(plan: Plan, index: int, piece: Any, cells: np.ndarray) -> None
 
 
 def _lies_at_origin(piece: Piece, cut: np.ndarray, cells: np.ndarray) -> bool:
-    """Whether each real cell is as far into the piece as it is from the origin. Axes of length 1 may be dropped."""
+    """Whether each input cell's index in the piece is its offset from the origin. Axes of length 1 may be gone."""
     offsets = []
     for axis, (window, origin) in enumerate(zip(piece.window, piece.origin, strict=True)):
         step = (window.step or 1) * (-1 if axis in flipped_axes(piece) else 1)

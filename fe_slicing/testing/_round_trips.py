@@ -1,4 +1,4 @@
-"""The rules of `check_slicer` for a slicer that gives its example back: it must do so in other cases too.
+"""The rules of `check_slicer` that repeat the round trip: nested, with other lengths, and with other results.
 
 The made-up values stay within the example's range, since a merger may be meant for probabilities or labels only.
 """
@@ -27,7 +27,7 @@ def check_nesting(trial: Trial) -> None:
 
 
 def check_other_lengths(trial: Trial) -> None:
-    """A lost remainder does not show if the pieces happen to divide the example."""
+    """Try shorter examples, since a slicer that drops a remainder passes if its pieces divide the example evenly."""
     if trial.others or trial.has_levels:  # Other keys and masks are made for the example's shape.
         return
     for shorter in _shorter(trial.example, trial.cut()):
@@ -42,7 +42,7 @@ def check_other_lengths(trial: Trial) -> None:
 
 
 def _shorter(example: np.ndarray, cut: Cut) -> Iterator[np.ndarray]:
-    """The example less a few cells on one axis, but still longer than its pieces. Fixed windows then still cover it."""
+    """The example with a few cells removed on one axis. It stays longer than its pieces, so fixed windows still fit."""
     keeps_axes = all(piece.ndim == example.ndim for piece in cut.pieces)
     for axis, length in enumerate(example.shape):
         longest = max(piece.shape[axis] for piece in cut.pieces) if keeps_axes else 1
@@ -51,7 +51,7 @@ def _shorter(example: np.ndarray, cut: Cut) -> Iterator[np.ndarray]:
 
 
 def check_results(trial: Trial) -> None:
-    """What is merged must be the model's results, in their own dtype, and not something kept from the input."""
+    """The merger must use the model's results, in their own dtype, and not values that it kept from the input."""
     example, cut = trial.example, trial.cut()
     if example.dtype.kind not in "iuf" or not np.isfinite(example).all() or not _only_moves_cells(example, cut):
         return
@@ -61,7 +61,8 @@ def check_results(trial: Trial) -> None:
         """The example's lowest value becomes its highest, and so on."""
         return np.asarray(values[::-1][np.searchsorted(values, array).clip(0, len(values) - 1)])
 
-    is_unique = (counts[places] == 1).reshape(example.shape)  # A repeated value may be a background that is left out.
+    # Compare only unique values. A repeated value may be a background that the slicer leaves out.
+    is_unique = (counts[places] == 1).reshape(example.shape)
     with case("for results that differ from the pieces"):
         compare(trial.round_trip(cut._replace(pieces=list(map(mirrored, cut.pieces)))), mirrored(example), is_unique)
     if example.dtype.kind == "f":
@@ -69,7 +70,7 @@ def check_results(trial: Trial) -> None:
 
 
 def _only_moves_cells(example: np.ndarray, cut: Cut) -> bool:
-    """Whether the pieces hold all the example's values, and no others but one for padding."""
+    """Whether the pieces hold all the example's values, and at most one other value, which would be padding."""
     found = np.concatenate([piece.ravel() for piece in cut.pieces])
     if found.dtype != example.dtype:
         return False
@@ -77,7 +78,7 @@ def _only_moves_cells(example: np.ndarray, cut: Cut) -> bool:
 
 
 def _check_integer_input(trial: Trial, cut: Cut) -> None:
-    """As when a model takes integer pixels, and returns scores."""
+    """Float results must stay floats when the input has integers, as when a model turns pixels into scores."""
     scale = 100 / (float(np.abs(trial.example).max()) or 1)
 
     def rounded(array: np.ndarray) -> np.ndarray:

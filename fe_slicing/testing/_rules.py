@@ -33,7 +33,7 @@ def rule(slicer: Slicer, name: str, backend: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def case(description: str) -> Iterator[None]:
-    """Say in which case a failure inside came about."""
+    """Put the description of the case in front of the message of any failure inside."""
     try:
         yield
     except Broken as error:
@@ -47,14 +47,14 @@ def abridged(values: Any) -> str:
 
 
 def as_array(result: Any) -> np.ndarray:
-    """A copy of a merger's result in NumPy. The leaves of a nest are laid end to end."""
+    """A copy of a merger's result in NumPy. The leaves of a nest are flattened and concatenated."""
     if not nest.is_nest(result):
         return np.array(to_number(result))
     return np.concatenate([np.empty(0), *(np.ravel(to_number(leaf)) for leaf in nest.leaves(result))])
 
 
 def agreement(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """For each cell, whether the values are equal but for the rounding of the expected dtype."""
+    """For each cell, whether the values are equal, within a tolerance that suits the expected dtype."""
     if expected.dtype.kind in "OSU":
         return np.asarray(actual == expected)
     tolerance = 1e-2 if expected.itemsize == 2 and expected.dtype.kind not in "iu" else 1e-5

@@ -48,7 +48,7 @@ def check_skipping(trial: Trial, round_trip: bool) -> None:
 
 
 def _check_groups(trial: Trial, cut: Cut) -> None:
-    """With pieces skipped, the indices of a group have gaps."""
+    """Results added in groups must merge as they do singly, although skipping leaves gaps in a group's indices."""
     outcome = partial(trial.outcome, cut, may_skip=True, fill=_FILL)
     singly, together = outcome()[-1], outcome(feed=partial(in_groups, size=3, stacks=True))[-1]
     covered = None if cut.plan is None else coverage(cut.plan, cut.indices)

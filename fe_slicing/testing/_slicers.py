@@ -48,20 +48,22 @@ def check_slicer(
 ) -> None:
     """Check that a slicer keeps the rules that the engine relies on.
 
-    It must leave its inputs unchanged, give the example back from its pieces, and keep nothing from one batch or output
-    to the next. Its merger must be right however it is fed: in groups, from memory that is then reused, with pieces
-    skipped, inside a NestedSlicer, and in the blocks of `store` and `memory`. docs/plugins.md lists every rule.
+    The slicer must leave its inputs unchanged, merge its pieces back into the example (the round trip), and keep no
+    state from one batch or output to the next. Its merger must be right however it gets the results: in groups, in
+    buffers that are then overwritten, with pieces skipped, inside a NestedSlicer, and in the blocks of `store` and
+    `memory`. docs/plugins.md lists every rule.
 
     A slicer that only merges has no round trip, and gets three variants of the example as its pieces. If its merger
     sets `fills_block`, it is also run beside the built-in slicers, whole and in blocks.
 
     Args:
         slicer: The slicer. It is checked on copies of itself.
-        example: One array of up to 4 million cells that it can cut into several pieces. Give it awkward lengths, and
-            distinct values over the whole range that it should handle.
+        example: One array of up to 4 million cells that the slicer can cut into several pieces. Give it lengths that
+            the pieces do not divide evenly, and distinct values over the whole range that the slicer should handle.
         backends: The frameworks that it supports, of "np", "torch", "tf" and "jax"; by default all installed.
         round_trip: Pass False for a slicer that loses or changes values on purpose.
-        weights_by_size: Pass False for a plan whose windows do not overlap, and yet are not to count by their sizes.
+        weights_by_size: If a plan's windows do not overlap, their weights must be proportional to their sizes. Pass
+            False for a plan that weights them differently on purpose.
         batch: Any other keys that its plan reads.
 
     Raises:
@@ -92,7 +94,7 @@ def check_slicer(
         raise TypeError(f"batch must be a dict of the other keys that the plan reads, but got {describe(batch)}.")
     example = _checked_example(example)
     trials = [Trial(slicer, example, batch or {}, name) for name in names]
-    # The made-up cases must not warn the caller, nor move the random state.
+    # The generated test cases must not issue warnings to the caller, or change the caller's random state.
     with collecting_warnings(), np.errstate(all="ignore"), keeping_random_state():
         with rule(slicer, "pickling", names[0]):
             trials[0].fresh()
@@ -107,7 +109,7 @@ def check_slicer(
 
 
 def _checked_example(example: Any) -> np.ndarray:
-    """An array is not converted until its size is known, since it may be lazy."""
+    """The example as a NumPy array. Its size is checked first, since converting a lazy array would load it."""
     array = example if is_array(example) or isinstance(example, str | bytes) else to_number(example)
     if not is_array(array) or not 0 < math.prod(shape_of(array)) <= MOST_CELLS:
         came = f"shape {shape_of(array)}" if is_array(array) else f"a {type(example).__name__}"

@@ -22,7 +22,8 @@ def check_unchanged(trial: Trial) -> None:
             raise Broken("its merger sets `borrows`, and changed the model's results in place")
     if not _same(cut.batch, trial.tensor(trial.example)):
         raise Broken("it changed the batch in place")
-    if hooks.merge_style(cut.slicer) == hooks.PLAIN:  # The engine gave it copies, but a caller by hand would not.
+    # The engine passes copies to a plain hook, but a direct caller may not, so call the hook directly too.
+    if hooks.merge_style(cut.slicer) == hooks.PLAIN:
         slicer, values = copy.deepcopy(cut.slicer), trial.results(cut)
         with memory_of(slicer).holding(batch=trial.batch_of(cut.batch), options=READING):
             if trial.cuts:
@@ -41,14 +42,14 @@ def _other_values(array: np.ndarray) -> np.ndarray:
 
 
 def check_reuse(trial: Trial, used: Slicer, expected: list[np.ndarray]) -> None:
-    """A used slicer must treat each batch as a new one does, and leave its earlier results alone."""
+    """A used slicer must give the same results as a fresh one, and must not change the results it returned earlier."""
     first = trial.cut(used)
     earlier = trial.merged(first, trial.results(first)) if trial.merges else None
     longer = [np.concatenate([trial.example] * 2, axis) for axis in range(trial.example.ndim)]
     for other in (_other_values(trial.example), *longer):
         try:
             from_fresh = trial.outcome(trial.cut(array=other))
-        except Exception:  # A slicer may refuse a batch, so long as a fresh one does.
+        except Exception:  # A fresh slicer refuses this batch, so there is nothing to compare with.
             continue
         compare_all(trial.outcome(trial.cut(used, other)), from_fresh)
         if earlier is not None:
@@ -63,7 +64,7 @@ def check_reuse(trial: Trial, used: Slicer, expected: list[np.ndarray]) -> None:
 
 
 def check_cutting_again(trial: Trial) -> None:
-    """One plan cuts every key, and `store` cuts some pieces twice and out of order."""
+    """A plan must not keep state between cuts: it cuts every key, and `store` cuts pieces twice and out of order."""
     cut, other = trial.cut(), _other_values(trial.example)
     if cut.plan is None or trial.has_levels or hooks.cut_style(trial.slicer) != hooks.STREAMING:
         return
@@ -76,7 +77,7 @@ def check_cutting_again(trial: Trial) -> None:
 
 
 def check_several_outputs(trial: Trial) -> None:
-    """Each output of a model has its own merger, and they take turns."""
+    """Two mergers that are fed alternately must not affect each other, since each output of a model has its own."""
 
     def outputs(cut: Cut) -> list[list[Any]]:
         return [trial.results(cut), trial.results(cut._replace(pieces=list(map(_other_values, cut.pieces))))]
@@ -97,12 +98,12 @@ def check_several_outputs(trial: Trial) -> None:
 
 
 def check_hooks(trial: Trial, expected: list[np.ndarray]) -> None:
-    """The engine prefers the streaming hooks, and calls by hand go to the plain ones."""
+    """The plain hooks, which direct calls use, must agree with the streaming hooks, which the engine prefers."""
     slicer = trial.fresh()
     if hooks.merge_style(slicer) == hooks.PLAIN or hooks.cut_style(slicer) not in (None, hooks.STREAMING):
         return  # Then the engine itself goes through the plain hooks.
     if not trial.cuts and type(slicer)._unslice_batch is Slicer._unslice_batch:
-        return  # It has one hook only, which may need to know where pieces lie.
+        return  # It has only `_merger`, which may need the pieces' positions. A plain hook is not given those.
     cut = trial.cut()
     with memory_of(slicer).holding(batch=trial.batch_of(cut.batch), options=READING):
         found = list(map(to_number, slicer._slice_batch(cut.batch))) if trial.cuts else cut.pieces

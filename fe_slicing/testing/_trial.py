@@ -24,12 +24,12 @@ from fe_slicing.slicer._base import Slicer
 from fe_slicing.slicer._keys import for_one_key
 from fe_slicing.testing._rules import as_array
 
-READING = ReadOptions(gradients=False, skips=False, seed=lambda: (0,))  # A random plan then repeats.
+READING = ReadOptions(gradients=False, skips=False, seed=lambda: (0,))  # The fixed seed makes a random plan repeatable.
 Feed = Callable[[Merger, Sequence[int], Sequence[Any]], None]  # A way in which the engine hands results to a merger.
 
 
 def one_by_one(merger: Merger, indices: Sequence[int], values: Sequence[Any], overwrites: bool = False) -> None:
-    """With `overwrites`, each value is then wiped, as by a model that reuses its output buffer."""
+    """Add the results singly. With `overwrites`, zero each one afterwards, like a model that reuses its buffer."""
     for index, value in zip(indices, values, strict=True):
         merger.add(index, value)
         if overwrites:
@@ -39,7 +39,7 @@ def one_by_one(merger: Merger, indices: Sequence[int], values: Sequence[Any], ov
 def in_groups(
     merger: Merger, indices: Sequence[int], values: Sequence[Any], size: int, stacks: bool, overwrites: bool = False
 ) -> None:
-    """Up to `size` results of one shape at a time, stacked or concatenated."""
+    """Add the results in groups of up to `size` with the same shape, stacked or concatenated."""
     runs = itertools.groupby(range(len(values)), lambda position: (position // size, shape_of(values[position])))
     for (_, shape), run in runs:
         own, alike = zip(*((indices[position], values[position]) for position in run), strict=True)
@@ -60,7 +60,7 @@ def _wipe(value: Any) -> None:
 
 
 class _Variants(Plan):
-    """The pieces of a slicer that only merges: three that each lie over the whole example."""
+    """A stand-in plan for a slicer that only merges: three pieces, each of which covers the whole example."""
 
     def __len__(self) -> int:
         return 3
@@ -131,7 +131,7 @@ class Trial:
         return plain.open_reader(for_one_key(slicer, self.key), self.batch_of(batch), READING)
 
     def cut(self, slicer: Slicer | None = None, array: np.ndarray | None = None) -> Cut:
-        """By default a fresh copy of the slicer cuts the example."""
+        """Cut `array` with `slicer`. The defaults are the example and a fresh copy of the slicer."""
         slicer, array = self.fresh() if slicer is None else slicer, self.example if array is None else array
         batch, plan = self.tensor(array), None
         if self.cuts:
@@ -142,7 +142,10 @@ class Trial:
         return Cut(slicer, batch, plan, list(found), [to_number(piece).copy() for piece in found.values()])
 
     def results(self, cut: Cut, marks: bool = True) -> list[Any]:
-        """The pieces as a model's results. With `marks`, they differ from piece to piece, so that blending shows."""
+        """The pieces as a model's results.
+
+        With `marks`, 0, 1 or 2 is added to each piece, so that overlapping results disagree and wrong blending shows.
+        """
         if not marks or cut.pieces[0].dtype.kind not in "iufc":
             return list(map(self.tensor, cut.pieces))
         pairs = zip(cut.indices, cut.pieces, strict=True)
@@ -163,14 +166,14 @@ class Trial:
         return as_array(self.merged(cut, self.results(cut, marks=False), **options))
 
     def outcome(self, cut: Cut, **options: Any) -> list[np.ndarray]:
-        """The pieces, and then the merge of their marked results, all as NumPy."""
+        """A list of the pieces, followed by the merge of their `results`, all as NumPy."""
         if not self.merges:
             return cut.pieces
         return [*cut.pieces, as_array(self.merged(cut, self.results(cut), **options))]
 
 
 def _moved(piece: Piece) -> Piece:
-    """As if the example were an outer piece that begins one cell into the whole input."""
+    """Shift a piece by one cell on each axis, as if the example were an outer piece of a larger input."""
     window, core = (
         tuple(slice(part.start + 1, part.stop + 1, part.step) for part in parts) for parts in (piece.window, piece.core)
     )
