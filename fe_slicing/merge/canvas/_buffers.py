@@ -31,7 +31,7 @@ class Buffer(ABC):
         """The rows from `start` to `stop` are no longer needed."""
 
     def _blanks(self, shape: Sequence[int | None]) -> Tensor:
-        """An uncut length that is unknown while tracing is taken from the first result, by broadcasting."""
+        """An array of `blank`. An uncut length that is unknown while tracing is broadcast from the first result."""
         workspace, backend, frame = self._workspace, self._backend, self._frame
         known = tuple(1 if length is None else length for length in shape)
         block = backend.full(known, self._blank, self._dtype, workspace.device)
@@ -43,7 +43,7 @@ class Buffer(ABC):
 
 
 class RingBuffer(Buffer):
-    """A ring of `rows` rows along the swept axis, written in place. With all rows, it is the output itself."""
+    """A ring buffer of `rows` rows of the swept axis, written in place. With all the rows, it can be the output."""
 
     def __init__(
         self, workspace: Workspace, frame: Frame, shape: Shape, op: str, blank: Any, dtype: str, rows: int
@@ -76,7 +76,10 @@ class RingBuffer(Buffer):
                 self._backend.combine_into(self._op, windows[phase], own_values[phase], phase_weight)
 
     def boxes(self, slots: Sequence[Slot], run: Run | None = None) -> Iterator[tuple[Window, slice | None]]:
-        """Where a window or run lies in the ring: in one box, or, where it wraps, in two with its rows for each."""
+        """Where a window or run lies in the ring: one box, or two if it wraps around the ring's end.
+
+        Each box comes with the slice of the window's rows that go into it, or with None for all rows.
+        """
         parts = [slot.target for slot in slots]
         if run is not None:
             parts[-1] = slice(parts[-1].start, parts[-1].start + (run.windows - 1) * run.step + run.size)

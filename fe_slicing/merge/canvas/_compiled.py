@@ -44,7 +44,7 @@ def _table(track: Track, variant: Any, shares_of: Any, dtype: str, positions: Se
     table = np.zeros((len(positions), track.size(0)), dtype)
     for row, position in zip(table, positions, strict=True):
         shares = shares_of(variant(track.first + position))
-        row[: len(shares)] = shares  # Only an irregular window's are fewer.
+        row[: len(shares)] = shares  # An irregular window may have fewer shares than the row holds.
     return table
 
 
@@ -54,10 +54,12 @@ class Factors:
     def __init__(self, frame: Frame, taper: Taper, dtype: str) -> None:
         shares = frame.weights(taper)
         self._axes, self._rank, self._dtype = frame.axes, len(frame.shape), dtype
-        self._latest: tuple[Page | None, list[np.ndarray]] = None, []  # One value, since threads may share this.
+        # The latest page and its factors. They are one tuple so that a thread never sees a mismatched pair.
+        self._latest: tuple[Page | None, list[np.ndarray]] = None, []
         self._tracks = [_TrackShares(track, own, dtype) for track, own in zip(frame.tracks, shares, strict=True)]
         self._innermost = frame.axes.index(max(frame.axes))
-        # Repeated over a few channels that come last, the shares let the loop take those as one long row.
+        # If a few channels come last, repeat the shares over them, so that the loop gets one long row of cells and
+        # channels instead of many short ones.
         trailing = frame.shape[max(frame.axes) + 1 :]
         self._trailing = trailing if math.prod(trailing) < _SHORT_ROW else (1,) * len(trailing)
         sizes = [track.size(0) for track in frame.tracks]
@@ -75,7 +77,7 @@ class Factors:
         return latest[1]
 
     def _factors(self, rows: list[np.ndarray]) -> list[np.ndarray]:
-        """From each track's shares, with one row for each window."""
+        """The two factors, from each track's shares. Each array has one row for each window."""
         rank = self._rank
         factors = [
             own.reshape(len(own), *[1] * axis, -1, *[1] * (rank - axis - 1))
@@ -93,12 +95,13 @@ def _whole_start(track: Track, position: int) -> int:
 
 
 class CompiledBlend(Blend):
-    """Adds a stretch of windows in one call, and needs no weights of a window's size."""
+    """Blends a `Stretch` of consecutive windows in one compiled call, with no window-sized array of weights."""
 
     def __init__(self, taper: Taper, frame: Frame, workspace: Workspace, may_skip: bool, may_be_whole: bool) -> None:
         super().__init__(taper, frame, workspace, may_skip, may_be_whole)
         self._team = Place().team(workspace.origin)
-        # `finish` sees a ring's memory and could move it, so only a view of the whole output may be kept.
+        # Keep a view only of the whole output. `finish` gets a ring buffer's memory and could reallocate it, so a ring
+        # is viewed afresh for each call.
         self._whole_memory = None if self.whole is None else self._backend.host_view(self.whole)
         if (name := (workspace.dtype, self.whole is None)) not in frame.memo:
             factors, fixed = Factors(frame, taper, workspace.dtype), frame.sweep + 1 if self.whole is None else 0
@@ -123,7 +126,10 @@ class CompiledBlend(Blend):
             self._count(slots, self._weights.of(slots))
 
     def add_stretch(self, stretch: Stretch, values: Tensor, indices: range) -> bool:
-        """Add a stretch out of `values`, which has the windows `indices`. False if the loops cannot read its memory."""
+        """Add a stretch's windows from `values`, which holds the results of the windows `indices`.
+
+        Returns False if the compiled loops cannot read the memory.
+        """
         if (memories := self._memories(values)) is None:
             return False
         (target, source), (first, second), rows = memories, self._factors.of_page(stretch.page), stretch.rows
@@ -137,7 +143,7 @@ class CompiledBlend(Blend):
         return True
 
     def _blend_in_ring(self, ring: np.ndarray, index: int, corners: np.ndarray, operands: list[np.ndarray]) -> None:
-        """The windows all have the rows that window `index` has."""
+        """Blend windows into the ring. They must all cover the same rows of the swept axis as window `index`."""
         axis, corners = self._frame.swept_axis, corners.copy()
         corners[:, axis] = 0
         for box, rows in self._cells.boxes(self._frame.locate(index)):

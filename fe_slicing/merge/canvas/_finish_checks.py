@@ -15,8 +15,10 @@ from fe_slicing.backend._places import Workspace, shape_of
 from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.errors import SlicingError
 
-_SAMPLED_VALUES = 1 << 16  # About the size of a sample of a region, and the most in a made-up region.
-_SHORTEST_SIDE = 8  # Of a made-up region, however thin the real ones are, and however many channels they have.
+_SAMPLED_VALUES = 1 << 16  # Roughly how many values are sampled from a region, and how many a made-up region has.
+# A made-up region has at least this length on each cut axis, unless the output is shorter. That holds however thin the
+# real regions are, and however many channels they have.
+_SHORTEST_SIDE = 8
 _CELLS_KEPT = 32
 _CELLS_ALONE = 6
 _MOST_TRIES = 4
@@ -61,7 +63,7 @@ class Cells:
         return [int(position[axis]) for axis in self.axes]
 
     def finished(self, cells: np.ndarray, dtype: str) -> np.ndarray | None:
-        """What `finish` makes of a region of these cells. None if it fails, as one may that needs its usual shape."""
+        """Run `finish` on a region of these cells. None if that fails, as when `finish` needs its usual shape."""
         origin, region = self.workspace.origin, np.moveaxis(cells, self._front, self.axes).copy()
         with contextlib.suppress(Exception), np.errstate(all="ignore"), origin.no_gradients():
             result = snapshot(self._finish(origin.cast(origin.from_numpy(region, self.workspace.origin_device), dtype)))
@@ -75,8 +77,8 @@ class CellByCellCheck:
     """Refuses a `finish` under which a cell's result depends on the cells around it.
 
     It keeps some real cells with their results, and runs `finish` on them again with other neighbours: alone, among
-    copies of themselves, shuffled, and beside far larger and smaller values. A blank region proves nothing, so it goes
-    on until the results have varied.
+    copies of themselves, shuffled, and beside far larger and smaller values. A constant region proves nothing, so the
+    check goes on with later regions until it has seen results that differ.
     """
 
     def __init__(self, cells: Cells) -> None:
@@ -86,7 +88,7 @@ class CellByCellCheck:
         self._tries = 0
 
     def before(self, slab: Tensor) -> None:
-        """Take cells from a region that `finish` is about to get, and may overwrite."""
+        """Sample a region's cells before `finish` runs, since `finish` may overwrite them."""
         cells, backend = self._cells, self._cells.workspace.backend
         self._dtype, self._step = backend.dtype(slab), cells.step_for(slab)
         self._sample, self._lengths = cells.sample(slab, self._step), cells.lengths_of(slab)
@@ -99,7 +101,7 @@ class CellByCellCheck:
         self._extremes = [(place, cells.at(slab, place)) for place in places]
 
     def after(self, result: Tensor) -> bool:
-        """Take what that region became. Returns True if no later region needs checking."""
+        """Check the result of the region that `before` sampled. Returns True if no later region needs checking."""
         became = self._cells.sample(result, self._step)
         changes = np.flatnonzero(unequal(became, became[:1]).reshape(len(became), -1).any(1))
         if not self._extremes and not len(changes):
@@ -122,7 +124,7 @@ class CellByCellCheck:
         if not unequal(results, results[:1]).any():
             return False
         self._tries += 1
-        # Scaling by the minimum and maximum may leave two values as they are, so more are waited for.
+        # Min-max scaling may leave a region with only two values unchanged, so wait for a third distinct cell.
         return len(cells) > 2 or self._tries == _MOST_TRIES
 
     def _depends_on_others(self, cells: np.ndarray, results: np.ndarray) -> bool:
@@ -133,7 +135,8 @@ class CellByCellCheck:
         layouts = [np.full([1] * len(box), at) for at in range(min(len(cells), _CELLS_ALONE))]
         layouts += [np.full(box, 0), np.full(box, 1)]
         wrong: set[int] = set()
-        # A threshold that follows the maximum or the mean may keep clear of the real cells. Outliers move it past them.
+        # A threshold that depends on the maximum or the mean may give the real cells the same results in all those
+        # layouts. Adding outliers moves the threshold past the real cells, which exposes it.
         with_outliers = np.concatenate([cells, _outliers(cells)])
         every_other = np.arange(shuffled.size).reshape(box) % 2
         layouts += [np.where(every_other, at, shuffled) for at in range(len(cells), len(with_outliers))]
@@ -145,10 +148,11 @@ class CellByCellCheck:
             expected = results.reshape(len(results), -1)
             if got.shape[1] != expected.shape[1]:
                 return True
-            # All the results go in, so that the allowance for rounding follows their whole range.
+            # Append all the expected results to both sides, since the tolerance depends on the range of the values.
             differs = differing(np.concatenate([expected[layout], expected]), np.concatenate([got, expected]))
             wrong.update(np.unique(layout[differs[: len(got)].any(1)]).tolist())
-        # The first two cells are the extremes. Among many others, rounding may move one across a threshold.
+        # Rounding can move a cell across a threshold, so one wrong cell among many is forgiven. The first two cells are
+        # the extremes, and are never forgiven.
         is_rounding = len(wrong) == 1 and min(wrong) > 1 and len(cells) > _CELLS_ALONE
         return bool(wrong) and not is_rounding and not self._is_random(cells[shuffled])
 
@@ -207,7 +211,7 @@ class NanCheck:
 
 
 def _hides_nan(cells: Cells, cell: np.ndarray, dtype: str) -> bool:
-    """Whether `finish` makes labels, and gives this cell, which has NaN, one that real scores get too."""
+    """Whether `finish` returns labels, and gives this cell with NaN a label that cannot be told from a real one."""
     huge = min(float(np.finfo(cell.dtype).max), 1e38)
     stand_ins = [np.where(np.isnan(cell), cell.dtype.type(value), cell) for value in (-huge, 0, 0.37, 0.73, huge)]
     with keeping_random_state():

@@ -1,4 +1,4 @@
-"""Applying `finish` to one region of an output after another, and passing over cells that no piece reached."""
+"""Applying `finish` to an output region by region, and skipping the cells that no piece reached."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from fe_slicing.merge._base import MergeContext
 from fe_slicing.merge.canvas._finish_checks import CellByCellCheck, Cells, NanCheck
 from fe_slicing.merge.canvas._frame import Frame, Slot
 
-_SMALLEST_GAP = 1 << 14  # In cells. Passing over fewer would cost more than it saves.
+_SMALLEST_GAP = 1 << 14  # In cells. Skipping a smaller gap would cost more than it saves.
 
 
 class Finisher:
@@ -24,8 +24,8 @@ class Finisher:
 
     Args:
         finish: The user's function.
-        owner: Its slicer, which remembers the checks that have passed.
-        workspace: Where the scores are.
+        owner: The slicer that has this `finish`. It remembers the checks that have passed.
+        workspace: The framework, device and dtype of the merged scores.
         lengths: The length of the whole output on each of its cut axes.
         context: The context of the output's merger.
     """
@@ -74,20 +74,24 @@ class Finisher:
         return result
 
     def flush(self) -> None:
-        """Complete the check for NaN, which on a device lags behind."""
+        """Complete the check for NaN. On a device it runs asynchronously, so some results may still be pending."""
         self._nan.flush()
 
     def _applied(self, slab: Tensor) -> Tensor:
         workspace = self._workspace
         if self._laid_out is not None:
             slab = self._laid_out(slab)
-            # The ring is about to be reused, and a tracer or a tape may keep what `finish` is given.
+            # Copy, since the ring buffer is about to be reused, and a tracer or autograd may keep the input of
+            # `finish`.
             if not workspace.origin.mutable or self._context.gradients:
                 slab = workspace.backend.copy(slab)
         return as_tensor(workspace.origin.user_code(self._finish)(workspace.give(slab)))
 
     def _refuse_averaged_labels(self, result: Tensor, before: Sequence[int]) -> None:
-        """A result counts as labels if it has integers, or if it has whole floats and fewer channels than before."""
+        """Refuse a `finish` that returns labels if an outer slicer would average them.
+
+        A result counts as labels if it has an integer dtype, or if it has whole floats and fewer channels than before.
+        """
         context = self._context
         if dtypes.is_exact(backend_of(result).dtype(result)):
             self._may_give_labels = context._averaged_by is not None
@@ -98,7 +102,7 @@ class Finisher:
         else:
             values = self._cells.sample(result)
             self._may_give_labels = bool((values == np.round(values)).all())
-            if (values == values.flat[0]).all():  # A blank region shows nothing.
+            if (values == values.flat[0]).all():  # A constant region proves nothing, so wait for a later one.
                 return
         if self._may_give_labels:
             inner, outer = type(self._owner).__name__, context._averaged_by or context._blended_by
@@ -110,7 +114,10 @@ class Finisher:
 
 
 class Reached:
-    """Divides rows along one other track, whose cells are here called columns."""
+    """Records where pieces were placed, so that the parts of finished rows that no piece reached can be skipped.
+
+    Rows are divided along one track other than the swept one. Positions on that track are called columns here.
+    """
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
@@ -134,7 +141,7 @@ class Reached:
             return
         axis, length = frame.axes[self._across], frame.lengths[self._across]
         cells = math.prod(frame.shape) * (stop - start) // (frame.lengths[frame.sweep] * length)
-        edges = [0]  # Parts that were reached, and parts that were not, take turns.
+        edges = [0]  # The parts between these edges alternate: reached, not reached, reached, and so on.
         reached = 0
         for low, high in [*spans, (length, length)]:
             if (low - reached) * cells >= _SMALLEST_GAP:

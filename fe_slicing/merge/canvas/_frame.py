@@ -16,7 +16,8 @@ from fe_slicing.geometry._tapers import AxisWeights, Taper, taper
 from fe_slicing.geometry._tracks import Track
 from fe_slicing.geometry._windows import WindowAxis, ceil_div
 
-# Above this many cells a window's arithmetic outweighs its overhead, and one at a time suits the cache.
+# Windows with more cells than this are merged one at a time: the overhead of a call is then small beside the
+# arithmetic, and a single window suits the CPU cache better than a run.
 _SMALL_WINDOW = 1 << 16
 _SMALL_ROW = 1 << 21
 _IF_RESIZED = (
@@ -38,7 +39,7 @@ class Slot(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Small windows next to each other on the last track, merged with a few strided operations instead of one each."""
+    """Consecutive small windows on the last track, merged by a few strided operations instead of one by one."""
 
     windows: int
     size: int
@@ -76,10 +77,10 @@ class Frame:
         self.counts = [track.count for track in tracks]
         self.lengths = [track.length for track in tracks]
         self.shape = self._replaced(with_axes(shape, inserted), self.lengths)
-        # The first track along which pieces advance. What lies behind the current piece on it is finished.
+        # The swept track is the first with more than one piece. On it, all rows before the current piece are finished.
         self.sweep = next((number for number, count in enumerate(self.counts) if count > 1), 0)
         self.swept_axis, swept = axes[self.sweep], tracks[self.sweep]
-        self.rows = max(1, min(swept.size(0), swept.length))  # The most rows of it that are unfinished at any time.
+        self.rows = max(1, min(swept.size(0), swept.length))  # The most rows that are unfinished at any one time.
         self._slots = [lru_cache(maxsize=4096)(partial(_slot, track)) for track in tracks]
         self.memo: dict[Any, Any] = {}  # The weights, and their forms for the compiled loops, once they are made.
         self._whole = [slice(None)] * len(self.shape)
@@ -96,7 +97,7 @@ class Frame:
 
     @property
     def layers(self) -> list[Any]:
-        """Pieces of one layer never overlap."""
+        """The ids of the layers. A layer is a set of pieces that do not overlap each other."""
         return list(itertools.product(*(range(track.depth) for track in self.tracks)))
 
     def layer(self, slots: Sequence[Slot]) -> Any:
@@ -121,7 +122,8 @@ class Frame:
         if cells > _SMALL_WINDOW or not isinstance(track, WindowAxis):
             yield from ((index, None) for index in indices)
             return
-        # Windows at a row's ends have weights of their own. They join in if a table of the row's weights is small.
+        # Windows at the ends of a row have their own weights. Runs include them only if a table of the weights of the
+        # whole row is small.
         whole = track.regular[: track.count - (track.last_start + track.window > track.length)]
         regular = whole if track.count * cells <= _SMALL_ROW else track.interior
         for index, many in runs(indices, self.counts, regular):
@@ -160,7 +162,7 @@ class Frame:
 
 
 class BoxFrame(Frame):
-    """The layout for boxes that lie anywhere and come in any order. What each cell receives must be counted."""
+    """The layout for boxes that lie anywhere and come in any order. Each cell's total weight is summed as they come."""
 
     is_grid = False
     tracks: tuple[BoxTrack, ...]

@@ -37,7 +37,7 @@ class FunctionalBuffer(Buffer):
         self._strips[-1].put(slots[-1].target, value, self._filler(len(slots) - 1))
 
     def _close(self, level: int) -> None:
-        """Hand every strip below `level` to the one above it."""
+        """Join each strip deeper than `level` into one segment, and add that to the strip one level out."""
         for inner in range(len(self._strips) - 1, level, -1):
             strip = self._strips[inner]
             whole = strip.take(self._shape[strip.axis], self._filler(inner))

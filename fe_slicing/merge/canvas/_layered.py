@@ -1,6 +1,7 @@
 """Rules that need every window's value for a cell before they can choose one.
 
-Windows that cannot overlap share a layer, so the cost depends on the overlap, and not on the values.
+The values are kept in layers, and windows that cannot overlap share a layer. So the cost depends on the amount of
+overlap, and not on how many distinct values there are.
 """
 
 import math
@@ -20,7 +21,7 @@ class Vote(Rule):
 
     def __init__(self, frame: Frame, workspace: Workspace, may_skip: bool) -> None:
         super().__init__(frame, workspace, may_skip)
-        highest = dtypes.extremes(workspace.dtype)[1]  # Sorts a layer's empty cells behind the real votes.
+        highest = dtypes.extremes(workspace.dtype)[1]  # Empty cells hold this, so they sort after the real votes.
         self._layers = {layer: self._buffer("set", highest, workspace.dtype) for layer in frame.layers}
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
@@ -44,7 +45,7 @@ class Vote(Rule):
         return backend.where(nan_wins, workspace.scalar(math.nan, workspace.dtype), winner)
 
     def _commonest(self, votes: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Each cell's winner among its `counts` lowest votes, and how many it got."""
+        """Each cell's commonest label and its number of votes. Only a cell's `counts` lowest values are votes."""
         backend = self._backend
         votes = backend.sort_first_axis(votes)
         winner = votes[0]
@@ -57,7 +58,7 @@ class Vote(Rule):
 
 
 class Nearest(Rule):
-    """Cropping when windows may be skipped: a cell goes to the nearest centre among those that ran."""
+    """The mode "crop" when windows may be skipped: each cell takes its value from the nearest window that ran."""
 
     def __init__(self, frame: Frame, workspace: Workspace) -> None:
         super().__init__(frame, workspace, may_skip=True)
@@ -75,7 +76,12 @@ class Nearest(Rule):
         self._count(slots)
 
     def _keys(self, slots: Sequence[Slot]) -> np.ndarray:
-        """Whole numbers for the distance, plus a fraction that gives a tie to the earlier window."""
+        """A sort key for each cell of the window. The window with the lowest key gets the cell.
+
+        The key is the squared distance from the window's centre as a whole number, plus a fraction that breaks ties in
+        favour of the earlier window. Cells in a core that the plan sets get negative keys, so they beat any cell
+        outside a core.
+        """
         keys, scale = np.zeros(()), 1.0
         for number, (slot, track) in enumerate(zip(slots, self._frame.tracks, strict=True)):
             scale /= track.windows.count
@@ -94,7 +100,7 @@ class Nearest(Rule):
 
 
 class Earliest(Nearest):
-    """A cell goes to the first window of those that ran."""
+    """The mode "first" when windows may be skipped: each cell takes its value from the earliest window that ran."""
 
     def _keys(self, slots: Sequence[Slot]) -> np.ndarray:
         counts = [track.windows.count for track in self._frame.tracks]

@@ -19,7 +19,8 @@ from fe_slicing.merge.canvas._frame import BoxFrame, Frame, with_axes
 MODES = (*TAPERS, "sum", "max", "min", "vote", "crop", "first", "grid")
 BY_DTYPE = "by dtype"  # The default: "avg" for floats, and "crop" for integers and bools, which may be labels.
 OWNERS = {"crop": CropTrack, "first": FirstTrack}  # The modes that give each cell to one window.
-Extent = tuple[int, int, int, int]  # An axis of the whole output, and the count, step and length of pieces on it.
+# An axis of the whole output, the count and step of the pieces on it, and the axis's length.
+Extent = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Rule(ABC):
     """Keeps the buffers of one output.
 
     Attributes:
-        has_holes: Whether some cells may be reached by no piece.
+        has_holes: Whether there may be cells that no piece covers.
         whole: The output itself, if pieces are written straight into it and nothing is left to do.
     """
 
@@ -32,7 +32,7 @@ class Rule(ABC):
         self._buffers: list[Buffer] = []
         self._cells: Any = None
         self._counts: dict[int, np.ndarray] = {}
-        # With pieces missing, what a cell receives is no longer a product over axes, and must be counted.
+        # If pieces may be missing, a cell's total weight does not factor by axis, so it is summed in a buffer.
         self._tally = self._buffer("add", 0, tally_dtype, frame.cut_shape(frame.lengths)) if may_skip else None
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
@@ -54,10 +54,10 @@ class Rule(ABC):
 
     @abstractmethod
     def values(self, start: int, stop: int, received: Tensor) -> Tensor:
-        """Finished rows, in the output's dtype. `received` is None unless there are holes."""
+        """The finished rows, in the output's dtype. `received` is each cell's total weight, or None without holes."""
 
     def received(self, start: int, stop: int) -> Tensor:
-        """For each cell of those rows, the weight of the pieces that reached it."""
+        """For each cell of the rows from `start` to `stop`, the total weight of the pieces that covered it."""
         if self._tally is not None:
             return self._tally.take(start, stop)
         frame = self._frame
@@ -146,7 +146,7 @@ class Blend(Rule):
 
 
 class BlendWithZeros(Blend):
-    """For a user's weights that may be 0. A value under such a weight adds nothing, even if it is NaN or infinite."""
+    """A blend for a user's weights that may be 0. A value with weight 0 adds nothing, even if it is NaN or infinite."""
 
     def add(self, slots: Sequence[Slot], value: Tensor) -> None:
         zero = self._workspace.scalar(0, self._workspace.dtype)

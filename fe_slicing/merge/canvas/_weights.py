@@ -17,13 +17,13 @@ _Key = tuple[tuple[int, int, int], ...]
 
 
 def outer(frame: Frame, workspace: Workspace, vectors: Sequence[np.ndarray], dtype: str) -> Tensor:
-    """The product of one vector for each track, shaped to broadcast against the output."""
+    """The outer product of one vector for each track, shaped to broadcast against the output."""
     factors = [workspace.constant(frame.along_track(number, vector), dtype) for number, vector in enumerate(vectors)]
     return reduce(lambda a, b: a * b, factors)
 
 
 class WeightMap:
-    """A user's array of weights. It need not be a product over axes, so what each cell receives must be counted."""
+    """A user's array of weights. It need not factor by axis, so each cell's total weight is summed in a buffer."""
 
     def __init__(self, frame: Frame, workspace: Workspace, weights: np.ndarray, dtype: str) -> None:
         self._frame, sizes = frame, [track.windows.size(0) for track in frame.tracks]
@@ -42,7 +42,7 @@ class WeightMap:
 
 
 class Weights:
-    """All windows away from the edges have the same weights, so only a few are ever made."""
+    """The weights of whole windows, cached. Windows away from the edges all have the same weights, so few are made."""
 
     def __init__(self, frame: Frame, workspace: Workspace, taper: Taper, dtype: str) -> None:
         self._frame, self._workspace, self._shares, self._dtype = frame, workspace, frame.weights(taper), dtype
@@ -55,7 +55,7 @@ class Weights:
         key = self._key(slots)
         weight = self._cache.get(key)
         if weight is None:
-            # The sweep never returns to a variant that it has left.
+            # Clear the cache when the weights on the swept axis change, since the sweep does not go back.
             if key[self._frame.sweep] != self._swept or self._cells > _MOST_CACHED_CELLS:
                 self._cache, self._cells, self._swept = {}, 0, key[self._frame.sweep]
             vectors = self._vectors(slots)
@@ -76,7 +76,8 @@ class Weights:
     def _row_table(self, slots: Sequence[Slot]) -> Tensor:
         frame, size = self._frame, slots[-1].size
         rows = (self._shares[-1].of(number) for number in range(frame.tracks[-1].count))
-        table = np.stack([row for row in rows if len(row) == size])  # Only the last can be short, and is in no run.
+        # Only the last window can be short, and it is never part of a run.
+        table = np.stack([row for row in rows if len(row) == size])
         table = table.reshape(len(table), *frame.cut_shape([1] * (len(slots) - 1) + [size]))
         others = outer(frame, self._workspace, [*self._vectors(slots)[:-1], np.ones(1)], self._dtype)
         return others * self._workspace.constant(table, self._dtype)
