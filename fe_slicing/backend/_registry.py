@@ -18,6 +18,7 @@ _MODULES = {"torch": "torch", "tf": "tensorflow", "jax": "jax"}
 _PARTS = {
     "_training": ("torch", "tf"),
     "_loss_maths": ("torch", "tf"),
+    "_taps": ("torch", "tf"),
     "_random": ("torch",),
     "_training_mode": ("torch",),
 }
