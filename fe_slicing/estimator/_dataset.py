@@ -5,13 +5,14 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
 from fe_slicing.backend._functions import to_number
 from fe_slicing.backend._places import shape_of
 from fe_slicing.backend._registry import find
+from fe_slicing.batching._streams import batch
 from fe_slicing.config._arguments import integer, is_many
 from fe_slicing.config._traceable import record_call, traceable
 from fe_slicing.errors import MissingKeyError, SlicingError, blaming
@@ -22,12 +23,20 @@ from fe_slicing.slicer._options import fraction
 class NumpyDataset:
     """A dataset whose samples are the rows of some arrays.
 
+    `dataset[3]` is a sample. `dataset["x"]` is a whole column, as a new array. A column that was given as a list comes
+    back as a new list, unless it holds NumPy arrays of one shape. `dataset["x"] = values` replaces or adds a column.
+    That changes neither the arrays that the dataset was made from, nor any dataset that was split from it.
+
     Args:
         data: Arrays or lists of equal length, by key.
 
     Example:
-        >>> fs.NumpyDataset({"x": np.eye(2), "name": ["a", "b"]})[1]
+        >>> data = fs.NumpyDataset({"x": np.eye(2), "name": ["a", "b"]})
+        >>> data[1]
         {'x': array([0., 1.]), 'name': 'b'}
+        >>> data["x"] = data["x"] - data["x"].mean()
+        >>> data[1]
+        {'x': array([-0.5,  0.5]), 'name': 'b'}
     """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -35,7 +44,7 @@ class NumpyDataset:
             raise TypeError(
                 f"data must be a dict of arrays, such as {{'x': x, 'y': y}}, but got a {type(data).__name__}."
             )
-        lengths = {key: shape_of(list(value) if isinstance(value, tuple) else value)[:1] for key, value in data.items()}
+        lengths = {key: _leading_shape(value) for key, value in data.items()}
         if len(set(lengths.values())) > 1 or () in lengths.values():
             raise SlicingError(f"every key needs one row for each sample, but their leading shapes are {lengths}.")
         self._data, [self._length] = dict(data), next(iter(lengths.values()))
@@ -43,21 +52,44 @@ class NumpyDataset:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        if isinstance(index, str):
-            raise TypeError(f"A NumpyDataset is indexed by sample, not by key. Write dataset[0][{index!r}].")
-        return {key: value[index] for key, value in self._data.items()}
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: str) -> Any: ...
+
+    def __getitem__(self, index: int | str) -> Any:
+        if not isinstance(index, str):
+            return {key: value[index] for key, value in self._data.items()}
+        if index not in self._data:
+            raise MissingKeyError(f"The dataset has no column {index!r}. Its keys are {list(self._data)}.")
+        return _whole_column(self._data[index], len(self))
+
+    def __setitem__(self, key: str, values: Any) -> None:
+        if not isinstance(key, str):
+            raise TypeError(
+                "A NumpyDataset takes whole columns, since assigning one sample would write to your arrays. Read the "
+                "column with dataset['x'], change its row, and assign it back."
+            )
+        if (shape := _leading_shape(values)) != (len(self),):
+            came = f"{shape[0]} rows" if shape else f"a single {type(values).__name__}"
+            raise SlicingError(
+                f"The column {key!r} needs an array or a list with a row for each of the {len(self)} samples, but got "
+                f"{came}."
+            )
+        self._set_columns({**self._data, key: list(values) if isinstance(values, list | range) else values})
 
     def split(
         self, *fractions: float | int | Iterable[int], seed: int | None = None, stratify: str | None = None
     ) -> Self | list[Self]:
-        """Move some samples out of this dataset into new ones. All keep their order, and no array is copied.
+        """Move some samples out of this dataset into new ones. The samples keep their order, and no array is copied.
 
         Args:
-            *fractions: For each new dataset, a share of this one, which is rounded up; a count; or the indices.
-            seed: Of the draw. By default it follows `np.random.seed`. It is needed where a count comes last, after
-                shares, since `split(0.2, 42)` looks like a share and a seed.
-            stratify: A key whose values each new dataset is to have in the same proportions.
+            *fractions: For each new dataset, one of: a share of this dataset, which is rounded up; a count of
+                samples; or their indices.
+            seed: The seed for drawing the samples. By default the draw follows `np.random.seed`. A seed is required
+                when a count follows shares, since `split(0.2, 42)` looks like a share and a seed.
+            stratify: A key, such as a class label. Its values keep their proportions in each new dataset.
 
         Returns:
             The new dataset, or a list if there are several.
@@ -75,10 +107,14 @@ class NumpyDataset:
         return made if len(made) > 1 else made[0]
 
     def _keep(self, rows: np.ndarray) -> Self:
-        self._data, self._length = {key: _Rows(value, rows) for key, value in self._data.items()}, len(rows)
-        if type(self) is NumpyDataset:
-            record_call(self, self._data)
+        self._set_columns({key: _Rows(value, rows) for key, value in self._data.items()})
+        self._length = len(rows)
         return self
+
+    def _set_columns(self, columns: dict[str, Any]) -> None:
+        self._data = columns
+        if type(self) is NumpyDataset:  # Keep repr and get_config true. A subclass may take other arguments.
+            record_call(self, columns)
 
     def _drawn(self, fractions: Sequence[Any], seed: int | None, stratify: str | None) -> list[np.ndarray]:
         if not fractions:
@@ -108,7 +144,8 @@ class NumpyDataset:
         for at, count in counts.items():
             quotas = count * np.array([len(own) for own in strata]) / sum(map(len, strata))
             sizes = quotas.astype(int)
-            sizes[np.argsort(sizes - quotas, kind="stable")[: count - sizes.sum()]] += 1  # The largest remainders.
+            # Rounding down leaves some samples over. They come from the strata with the largest remainders.
+            sizes[np.argsort(sizes - quotas, kind="stable")[: count - sizes.sum()]] += 1
             given[at] = np.sort(np.concatenate([own[:size] for own, size in zip(strata, sizes, strict=True)]))
             strata = [own[size:] for own, size in zip(strata, sizes, strict=True)]
         return [given[at] for at in range(len(fractions))]
@@ -127,6 +164,24 @@ class NumpyDataset:
         return [np.array(own) for own in found.values()]
 
 
+def _leading_shape(column: Any) -> tuple[Any, ...]:
+    """The number of rows in a tuple, or () for a value that has no rows."""
+    return (len(column),) if isinstance(column, tuple | range) else shape_of(column)[:1]
+
+
+def _whole_column(column: Any, length: int) -> Any:
+    """A new array or list with all the rows. A lazy array is read into memory."""
+    whole = column._whole if isinstance(column, _Rows) else column
+    if isinstance(whole, np.ndarray):
+        return whole.copy() if column is whole else column[:]
+    rows = [column[index] for index in range(length)]  # One by one, as not every lazy array takes a list of indices.
+    if len(set(map(shape_of, rows))) != 1:
+        return rows
+    if isinstance(whole, list | tuple | range):
+        return np.stack(rows) if all(type(row) is np.ndarray for row in rows) else rows
+    return next(batch(rows, length))
+
+
 def _count(value: Any, length: int) -> int:
     if isinstance(value, Integral):
         return integer(value, "A count", 1)
@@ -143,7 +198,7 @@ def _indices(values: Iterable[Any], length: int) -> np.ndarray:
 
 
 def arrays_in_memory(dataset: Any) -> dict[str, Any]:
-    """By key, the arrays of numbers that are known to be a NumpyDataset's samples, and are not lazy."""
+    """A NumpyDataset's columns of numbers that are in memory. Empty for any dataset with a `__getitem__` of its own."""
     if not isinstance(dataset, NumpyDataset) or type(dataset).__getitem__ is not NumpyDataset.__getitem__:
         return {}
     found = {}
@@ -159,7 +214,7 @@ def arrays_in_memory(dataset: Any) -> dict[str, Any]:
 
 
 class _Rows:
-    """Some rows of an array or a list, which may be too large to copy."""
+    """A view of some rows of an array or a list. The whole may be too large to copy."""
 
     _whole: Any
     _rows: np.ndarray

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -17,9 +17,9 @@ from fe_slicing.backend._places import is_array, is_lazy, shape_of
 from fe_slicing.batching._streams import iterate, unbatch
 from fe_slicing.estimator._dataset import arrays_in_memory
 from fe_slicing.estimator._sketch import Projection, Sketch, count_sketch, differ, project, sketches
-from fe_slicing.estimator._sources import is_batched, is_indexed
+from fe_slicing.estimator._sources import is_batched, is_indexed, is_list_of_samples
 
-# Checkpoints depend on these: other values would choose other samples, and need a new version of the format.
+# These limits decide which samples are read. Changing one needs a new version of the checkpoint format.
 _MOST_WHOLE, _SOME, _MOST_LISTED = 256, 32, 10_000  # Samples.
 _MOST_IN_ARRAY, _MOST_IN_PASS, _MOST_IN_LEAF = 2**28, 2**24, 2**22  # Cells.
 
@@ -35,20 +35,33 @@ class Reading:
         reseed: Puts every random generator that can be reached into one fixed state.
         keys: The keys that anything reads. If there are none, all keys count.
         text_keys: The keys whose text counts. Other text is usually a path, which changes when the data is moved.
+        opens_lists: Whether an item that is a list of samples is read sample by sample, as a Pipeline reads it.
     """
 
     prepare: Callable[[Any], Any]
     reseed: Callable[[], None]
     keys: Collection[str]
     text_keys: Collection[str]
+    opens_lists: bool = False
+
+    def samples_in(self, item: Any) -> list[Any]:
+        return item if self.opens_lists and is_list_of_samples(item) else [item]
+
+    def prepared(self, item: Any) -> Any:
+        samples = self.samples_in(item)
+        return list(map(self.prepare, samples)) if samples is item else self.prepare(item)
 
 
 def fingerprint(source: Any, reading: Reading, passes: int = 2) -> Fingerprint:
-    """Sketches by name. Samples are read in several passes, and what differs between those is random and left out."""
+    """Sketches of a dataset, by name.
+
+    The samples are read `passes` times. Whatever differs between the passes is random, and is left out.
+    """
     data = getattr(source, "dataset", source) if is_batched(source) else source
+    reading = replace(reading, opens_lists=data is source and is_indexed(data))
     found: Fingerprint = {}
-    # Training reports the errors of data that cannot be read. Here they could be ours: a loader's sampler may have
-    # keys that are no numbers, and the Pipeline's ops may count on the loader's collate function.
+    # Errors are left for training to report, since here they may come from bypassing the loader: its sampler may use
+    # keys that are not integers, and the Pipeline's ops may rely on its collate function.
     with contextlib.suppress(Exception):
         found.update(_of_loader(source))
         if is_indexed(data):
@@ -77,7 +90,7 @@ def _steady(passes: Iterator[Fingerprint]) -> Fingerprint:
 
 
 def _of_loader(source: Any) -> Fingerprint:
-    """The folds of a cross-validation are often one dataset under different samplers."""
+    """A sketch of the sampler's indices, since the folds of a cross-validation often differ in nothing else."""
     sampler = getattr(source, "sampler", None) if is_batched(source) else None
     indices: Any = getattr(sampler, "indices", sampler)
     if not isinstance(indices, list | tuple | range) and not is_array(indices):
@@ -88,7 +101,7 @@ def _of_loader(source: Any) -> Fingerprint:
 
 
 def _stored(data: Any, reading: Reading) -> dict[str, Projection]:
-    """Every sample of what is in memory, before any op."""
+    """Projections of all the samples, before any op, by key. Only data that is in memory is read in full."""
     if type(data) in (list, tuple):
         if len(data) > _MOST_LISTED or any(is_lazy(leaf) for sample in data for leaf in nest.leaves(sample)):
             return {}
@@ -105,14 +118,14 @@ def _stored(data: Any, reading: Reading) -> dict[str, Projection]:
 
 
 def _chosen(length: int, stored: Mapping[str, Projection]) -> tuple[list[int], str]:
-    """Which samples to read, and a name for that choice. Where possible it does not depend on their order."""
+    """Which samples to read, and a name for that choice. Where possible, a shuffled dataset gives the same samples."""
     orders = {
         name: np.argsort(own.sums, kind="stable") for name, own in sorted(stored.items()) if len(own.sums) == length
     }
     if length <= _MOST_WHOLE:
         return next(iter(orders.values()), np.arange(length)).tolist(), "all"
     for name, order in orders.items():
-        # The extremes lie furthest apart. Samples that are tied could change places, and must not be chosen.
+        # Take the lowest sums, since extreme values are the least likely to tie. Tied samples could change places.
         if (np.diff(stored[name].sums[order[: _SOME + 1]]) > stored[name].slacks.max()).all():
             return order[:_SOME].tolist(), f"the lowest in {name}"
     return [index * (length - 1) // (_SOME - 1) for index in range(_SOME)], "evenly spaced"
@@ -122,7 +135,7 @@ def _of_indices(data: Any, indices: list[int], which: str, reading: Reading) -> 
     def samples() -> Iterator[Any]:
         for index in indices:
             reading.reseed()
-            yield reading.prepare(data[index])
+            yield reading.prepared(data[index])
 
     projections, count = _of_samples(samples(), reading, _MOST_IN_PASS)
     return _named(f"{count} samples ({which}), in", projections)
@@ -135,7 +148,7 @@ def _stream(data: Any, reading: Reading) -> Iterator[Any]:
 
 
 def _starts_over(data: Any, reading: Reading) -> bool:
-    """A stream that goes on where it stopped would lose the samples that are read here."""
+    """Whether each pass begins with the same sample. If not, training would miss the samples read here."""
     first, second = (sketches(_of_samples([next(_stream(data, reading))], reading, 0)[0]) for _ in range(2))
     return first_difference(first, second) is None
 
@@ -147,11 +160,11 @@ def _of_stream(data: Any, reading: Reading) -> Fingerprint:
 
 
 def _of_samples(samples: Iterable[Any], reading: Reading, most_cells: int) -> tuple[dict[str, Projection], int]:
-    """Projections by key, and how many samples were read before they had `most_cells`."""
+    """Projections by key, and the number of samples read. Reading stops once the samples have `most_cells` cells."""
     parts, cells, count = defaultdict[str, list[Projection]](list), 0, 0
     for sample in samples:
         count += 1
-        for name, array in _arrays(sample, reading):
+        for name, array in (pair for own in reading.samples_in(sample) for pair in _arrays(own, reading)):
             parts[name].append(project(array[None]))
             cells += array.size
         if cells >= most_cells:
@@ -173,7 +186,7 @@ def _is_text(array: np.ndarray) -> bool:
 
 
 def _as_array(leaf: Any) -> np.ndarray | None:
-    """Of a large array, only the middle. None for what NumPy cannot hold."""
+    """The leaf in NumPy, or None if NumPy cannot hold it. A large array is cropped to its middle."""
     try:
         if not is_array(leaf):
             return np.asarray(leaf) if isinstance(leaf, Number | np.generic | str | bytes | list) else None

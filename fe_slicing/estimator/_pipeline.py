@@ -3,7 +3,7 @@
 import itertools
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from fe_slicing.errors import SlicingError, warn
 from fe_slicing.estimator._dataset import NumpyDataset
 from fe_slicing.estimator._generators import generators_in, with_own_draws
 from fe_slicing.estimator._limits import MOST_SAMPLES, MOST_WORKERS, bounded
+from fe_slicing.estimator._ready_batches import ListLengths, own_samples
 from fe_slicing.estimator._sharing import ALONE, Share, checksum, without_repeats
 from fe_slicing.estimator._sources import is_batched, is_indexed
 from fe_slicing.estimator._workers import prefetched
@@ -31,6 +32,11 @@ from fe_slicing.network._predict import as_numpy
 from fe_slicing.network._ranks import rows_in
 
 _ONE_SHAPE = "Give the Pipeline batch_size=1, or an op that crops or pads each sample to one shape."
+_ONE_SHAPE_IN_LIST = "Each list of samples is one batch. Add an op that crops or pads each sample to one shape."
+_ABOUT_LISTS = (
+    " A list of samples is a batch only in an indexed dataset whose items are all lists. Pass such a dataset itself, "
+    "without a DataLoader."
+)
 
 
 def _now(value: Any, epoch: int) -> Any:
@@ -42,12 +48,13 @@ class Pipeline:
     """Turns datasets into batches. Training data is shuffled anew each epoch.
 
     Args:
-        train_data: Anything with `len` and indexing whose samples are dicts; a DataLoader or
-            `tf.data.Dataset` whose batches are dicts; a dict of those by `ds_id`; or a scheduler.
-        eval_data: Likewise, for evaluating after each epoch.
-        test_data: Likewise, for `Estimator.test`.
-        batch_size: For datasets of samples: a number, a dict by mode, or a scheduler. With several ranks, it counts
-            the rows of them all. Without it, samples come one at a time, as they are, with no batch axis.
+        train_data: Anything with `len` and indexing whose items are samples (dicts), or lists of samples that each
+            make one batch; a DataLoader or `tf.data.Dataset` whose batches are dicts; a dict of such datasets by
+            `ds_id`; or a scheduler.
+        eval_data: The data for evaluating after each epoch, in the same forms.
+        test_data: The data for `Estimator.test`, in the same forms.
+        batch_size: For datasets of single samples: a number, a dict by mode, or a scheduler. With several ranks, it is
+            the total over all ranks. Without it, samples come one at a time, as they are, with no batch axis.
         ops: NumpyOps, which run on each sample.
         num_process: How many workers make batches ahead of time from indexed datasets. By default, none.
 
@@ -85,11 +92,12 @@ class Pipeline:
                 raise _ignored_size(stated)
         if sources and self.num_process and not any(map(is_indexed, sources)):
             warn(self, "num_process", "num_process has no effect: only datasets that can be indexed are shared out.")
+        self._list_lengths = ListLengths()
         self._seed = int(np.random.randint(2**31))  # So np.random.seed makes the shuffles repeatable.
 
-    def _all_sources(self) -> Iterator[Any]:
+    def _all_sources(self, modes: Collection[str] = MODES) -> Iterator[Any]:
         for mode, scheduled in self.data.items():
-            for data in ever(scheduled):
+            for data in ever(scheduled) if mode in modes else ():
                 for ds_id, entry in data.items() if isinstance(data, Mapping) else [("", data)]:
                     if not isinstance(ds_id, str):
                         raise SlicingError(
@@ -136,14 +144,33 @@ class Pipeline:
             raise SlicingError(f"The Pipeline has no batch_size for mode {mode!r} in epoch {epoch}. Give one.")
         return int(size)
 
+    def _items_per_batch(self, source: Any, mode: str, epoch: int, share: Share = ALONE) -> int:
+        return 1 if self._list_lengths.of(source) else self._size(mode, epoch, share)
+
+    def _makes_batches(self, source: Any) -> bool:
+        return is_batched(source) or bool(self._list_lengths.of(source))
+
     def _gives_samples(self, mode: str, epoch: int, ds_id: str) -> bool:
-        return self.batch_size is None and not is_batched(self._source(mode, epoch, ds_id)[1])
+        """Whether the data comes as single samples, with no batch axis."""
+        return self.batch_size is None and not self._makes_batches(self._source(mode, epoch, ds_id)[1])
+
+    def _refuse_unused_size(self, length: int, mode: str, epoch: int) -> None:
+        """For a dataset of lists. `batch_size` must either repeat their length, or be of use to another dataset."""
+        if self._stated_size(mode, epoch) in (None, length):
+            return
+        is_by_mode = isinstance(_now(self.batch_size, epoch), Mapping)
+        if all(map(self._makes_batches, self._all_sources([mode] if is_by_mode else MODES))):
+            raise SlicingError(
+                f"batch_size would have no effect: each item of the {mode} data is a list of samples, which is one "
+                f"batch, and the first has {length}. Leave batch_size out, or have the dataset return single samples."
+            )
 
     def _length(self, mode: str, epoch: int, ds_id: str, steps: int | None = None, share: Share = ALONE) -> int | None:
-        """The batches that `_batches` gives, if that is known."""
+        """How many batches `_batches` gives, or None if that is not known."""
         source = self._source(mode, epoch, ds_id)[1]
         try:
-            total = steps or (len(source) if is_batched(source) else -(-len(source) // self._size(mode, epoch, share)))
+            size = 1 if steps or is_batched(source) else self._items_per_batch(source, mode, epoch, share)
+            total = steps or -(-len(source) // size)
         except TypeError:
             return None
         return len(range(share.rank, total, share.size)) if is_indexed(source) and not share.is_joint else total
@@ -162,15 +189,16 @@ class Pipeline:
         ahead: bool = True,
         share: Share = ALONE,
     ) -> Iterator[Any]:
-        """One pass; or exactly `steps` batches, starting over as often as that takes.
+        """The batches of one pass over the data; or exactly `steps` batches, starting over as often as that takes.
 
-        Of indexed data it gives one rank's `share`, with None for a joint batch of which that rank has no row.
+        Indexed data is divided among the ranks, as `share` says. Where the ranks train on one batch together and this
+        rank gets none of its rows, None stands for the batch. With `ahead`, any workers make the batches.
         """
         ds_id, source = self._source(mode, epoch, ds_id)
         ops, prepare = self._preparer(mode, epoch, ds_id)
         name = f"The {mode} data" + (f" {ds_id!r}" if ds_id else "")
         seed = (self._seed, epoch, zlib.crc32(f"{mode} {ds_id}".encode()))
-        own_seed = (*seed, 1 + share.rank)  # Ranks that were all seeded alike must not all draw alike.
+        own_seed = (*seed, 1 + share.rank)  # Ranks must draw different numbers even if all got the same seed.
         if not is_indexed(source):
             if ops and share.size > 1:
                 prepare = with_own_draws(prepare, own_seed, list(generators_in({"ops": ops}).values()))
@@ -180,8 +208,10 @@ class Pipeline:
                 one_stream = partial(_of_size, one_stream, source, {expected, expected // share.size})
             return _passes(name, one_stream, steps, share.size > 1)
         bounded(len(source), f"The number of samples in {name[0].lower()}{name[1:]}", 0, MOST_SAMPLES)
-        size, shuffler = self._size(mode, epoch, share), np.random.default_rng(seed)
-        if share.is_joint and size < share.size:
+        size, shuffler = self._items_per_batch(source, mode, epoch, share), np.random.default_rng(seed)
+        if list_length := self._list_lengths.of(source):
+            self._refuse_unused_size(list_length, mode, epoch)
+        elif share.is_joint and size < share.size:
             warn(
                 self,
                 "idle ranks",
@@ -195,12 +225,19 @@ class Pipeline:
             return (order[start : start + size].tolist() for start in range(0, len(order), size))
 
         def make(indices: Sequence[int]) -> dict[str, Any] | None:
+            if list_length:
+                rows = own_samples(source[indices[0]], indices[0], share)
+                return next(batched(map(prepare, rows), len(rows), remedy=_ONE_SHAPE_IN_LIST), None)
             samples = (prepare(source[index]) for index in indices)
             if self.batch_size is None or not indices:
                 return next(samples, None)
             return next(batched(samples, len(indices), remedy=_ONE_SHAPE))
 
-        tasks = share.of(_passes(name, one_pass, steps))
+        tasks = _passes(name, one_pass, steps)
+        if not (
+            list_length and share.is_joint
+        ):  # Ranks that train together all read each list, and divide its samples.
+            tasks = share.of(tasks)
         has_workers = ahead and self.num_process
         if not has_workers and share.size == 1:
             return map(make, tasks)
@@ -210,17 +247,18 @@ class Pipeline:
         return map(with_own_draws(make, own_seed, generators), tasks)
 
     def _facts(self, mode: str, epoch: int, ds_id: str) -> dict[str, Any] | None:
-        """For indexed data, what must be alike on ranks that share it out."""
+        """What all ranks must agree on in order to divide an indexed dataset among them. None for other data."""
         if not is_indexed(source := self._source(mode, epoch, ds_id)[1]):
             return None
-        facts: dict[str, Any] = {f"the length of the {mode} data": len(source), "batch_size": self._size(mode, epoch)}
-        if type(source) is NumpyDataset and len(source):  # Any other may be random, or slow.
+        size = self._items_per_batch(source, mode, epoch)
+        facts: dict[str, Any] = {f"the length of the {mode} data": len(source), "batch_size": size}
+        if type(source) is NumpyDataset and len(source):  # Any other dataset may be random, or slow to read.
             samples = [source[index] for index in np.linspace(0, len(source) - 1, 5).astype(int).tolist()]
             facts[f"the checksum of some {mode} samples"] = checksum(samples)
         return facts
 
     def transform(self, data: Mapping[str, Any], mode: str, epoch: int = 1, ds_id: str = "") -> dict[str, Any]:
-        """Run the ops on one sample, and return it as a batch of one, even without `batch_size`. It is not changed.
+        """Run the ops on a copy of one sample, and return the result as a batch of one, even without `batch_size`.
 
         Example:
             >>> fs.Pipeline(ops=[fs.LambdaOp(np.square, "x", "y")]).transform({"x": np.arange(3)}, "infer")["y"]
@@ -232,7 +270,13 @@ class Pipeline:
     def get_results(
         self, mode: str = "train", epoch: int = 1, ds_id: str = "", num_steps: int = 1, shuffle: bool = False
     ) -> Any:
-        """The first batch, or for `num_steps` above 1 a list of up to that many."""
+        """The first batch, or for `num_steps` above 1 a list of up to that many.
+
+        Example:
+            >>> pairs = [[{"x": 1}, {"x": 2}], [{"x": 3}, {"x": 4}]]  # Each list of samples is one batch.
+            >>> fs.Pipeline(pairs).get_results(num_steps=2)
+            [{'x': array([1, 2])}, {'x': array([3, 4])}]
+        """
         steps, epoch = bounded(num_steps, "num_steps", 1, sys.maxsize), integer(epoch, "epoch", 1)
         if shuffle and not is_indexed(self._source(mode, epoch, ds_id)[1]):
             raise SlicingError("shuffle needs a dataset that can be indexed. Have the loader itself shuffle.")
@@ -250,7 +294,7 @@ def _as_dict(value: Any) -> dict[str, Any]:
         is_several = isinstance(value, list) and value and isinstance(value[0], Mapping)
         raise TypeError(
             f"A Pipeline's data must yield dicts, such as {{'x': x, 'y': y}}, but gave a {type(value).__name__}."
-            + " For several crops of a sample, use a PatchSlicer, or a DataLoader that joins them." * bool(is_several)
+            + _ABOUT_LISTS * bool(is_several)
         )
     return dict(value)
 
@@ -286,7 +330,7 @@ def _ignored_size(actual: object) -> SlicingError:
 
 
 def _of_size(one_pass: Callable[[], Iterator[Any]], source: Any, sizes: set[int]) -> Iterator[Any]:
-    """A loader's batches, provided that the Pipeline's `batch_size` only repeats their size. The last may be short."""
+    """A loader's batches. It raises if the Pipeline's `batch_size` contradicts their size. The last may be smaller."""
     if (stated := getattr(source, "batch_size", None)) not in (None, *sizes):
         raise _ignored_size(stated)
     first = 0
@@ -305,7 +349,7 @@ def _passes(name: str, one_pass: Any, steps: int | None, may_be_empty: bool = Fa
         for item in itertools.islice(items, None if steps is None else steps - done):
             done += 1
             yield item
-        if done == before and may_be_empty:  # Other ranks may have all there is.
+        if done == before and may_be_empty:  # This rank has no data, but other ranks may have some.
             return
         if done == before:
             raise SlicingError(f"{name} is empty. Give it at least one sample, or leave it out.")

@@ -160,8 +160,7 @@ def test_a_window_that_counts_on_a_batch_axis_is_told_of_batch_size():
     [
         (lambda: fs.Pipeline(list(Stream()), batch_size=2).get_results(), "another. Give the Pipeline batch_size=1"),
         (lambda: fs.Pipeline(Stream(), batch_size=2).get_results(), "another. Give the Pipeline batch_size=1"),
-        (lambda: fs.Pipeline([[{"x": 1}]], batch_size=2).get_results(), "use a PatchSlicer"),
-        (lambda: numbered()["id"], "indexed by sample"),
+        (lambda: fs.Pipeline(DataLoader([[{"x": 1}]])).get_results(), "Pass such a dataset itself"),
     ],
 )
 def test_errors_name_a_remedy_that_a_pipeline_has(call, message):
