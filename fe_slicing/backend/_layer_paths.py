@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fe_slicing.backend import _keras_layers as keras_layers
+from fe_slicing.backend import _registry as registry
 from fe_slicing.config._arguments import integer
 from fe_slicing.errors import SlicingError
 
@@ -48,6 +49,11 @@ def layers_along(model: Any, path: str) -> list[Any]:
             "after changing the model."
         ) from None
     return found
+
+
+def taps_of(model: Any) -> Any:
+    """The module that reads a layer's output in the model's framework. It has `obstacle`, `tapping` and `as_output`."""
+    return registry.part_of(registry.of_model(model), "_taps")
 
 
 def _unwrapped(model: Any) -> Any:
@@ -116,7 +122,7 @@ def _is_input(layer: Any) -> bool:
 def _direct_layers(layer: Any) -> list[Any]:
     """A Sequential also holds a Functional model of the same layers, which is left out."""
     inner = layer._flatten_layers(include_self=False, recursive=False)
-    return [own for own in inner if own is not getattr(layer, "_functional", None)]
+    return [*filter(_is_input, inner), *layer.layers] if isinstance(layer, sys.modules["keras"].Sequential) else inner
 
 
 def _depth_first(layer: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fe_slicing.backend import _keras_layers as keras_layers
 from fe_slicing.backend import _registry as registry
-from fe_slicing.backend._layer_paths import layers_along, path_of
+from fe_slicing.backend._layer_paths import layers_along, path_of, taps_of
 from fe_slicing.errors import SlicingError
 
 Call = Callable[[list[Any]], Any]
@@ -28,15 +28,11 @@ def paths_of(model: Any, wanted: Any) -> tuple[str, ...]:
     return paths
 
 
-def _taps_of(model: Any) -> Any:
-    return registry.part_of(registry.of_model(model), "_taps")
-
-
 def _named_layer(model: Any, path: str) -> tuple[str, Any]:
     """The layer's name for errors, and the layer. It is refused if its output cannot be read."""
     layers = layers_along(model, path)
     name = f"the layer {layers[-1].name if keras_layers.owns(model) else path!r} of intermediate_layers"
-    if (obstacle := _taps_of(model).obstacle(layers)) is not None:
+    if (obstacle := taps_of(model).obstacle(layers)) is not None:
         raise SlicingError(f"{name} {obstacle}.")
     return name, layers[-1]
 
@@ -46,7 +42,7 @@ def with_intermediates(call: Call, model: Any, paths: Sequence[str], gradients: 
 
     The layers are watched only during a call, and each call keeps its own results, so threads can share the model.
     """
-    taps, layers = _taps_of(model), [_named_layer(model, path) for path in paths]
+    taps, layers = taps_of(model), [_named_layer(model, path) for path in paths]
 
     def tapped(inputs: list[Any]) -> tuple[Any, ...]:
         runs: list[list[Run]] = [[] for _ in layers]

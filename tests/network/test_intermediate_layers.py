@@ -28,7 +28,7 @@ both = pytest.mark.parametrize("kind", ["torch", "keras"])
 def bare(kind):
     if kind == "keras":
         first, last = (keras.layers.Dense(1, use_bias=False, name=name) for name in ("first", "last"))
-        model = keras.Sequential([keras.Input((2,)), first, keras.layers.ReLU(name="act"), last])
+        model = keras.Sequential([keras.Input((2,)), first, keras.layers.ReLU(name="act"), last], name="net")
         model.set_weights([np.array([[1.0], [-2.0]]), np.array([[3.0]])])
         return model
     first, last = torch.nn.Linear(2, 1, bias=False), torch.nn.Linear(1, 1, bias=False)

@@ -40,7 +40,7 @@ def tapping(layer: Any, gradients: bool, note: Callable[[Any, str | None], None]
         return copies[-1][1]
 
     def hook(module: Any, arguments: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
+        if threading.get_ident() == thread and not _is_being_built(layer, output):
             note(nest.map_leaves(copied, output), _fault(output, needs_graph))
 
     with _lock:
@@ -51,6 +51,16 @@ def tapping(layer: Any, gradients: bool, note: Callable[[Any, str | None], None]
         handle.remove()
     for original, copy in copies:  # Keras attaches a mask to a layer's output only after the hook has run.
         keras_layers.attach(copy, keras_layers.attached_to(original))
+
+
+def _is_being_built(layer: Any, output: Any) -> bool:
+    """To build a model, Keras first runs its layers on placeholders."""
+    if not keras_layers.owns(layer):
+        return False
+    from keras import KerasTensor
+    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+    return in_symbolic_scope() or any(isinstance(leaf, KerasTensor) for leaf in nest.leaves(output))
 
 
 def _fault(output: Any, needs_graph: bool) -> str | None:
