@@ -14,7 +14,10 @@ from fe_slicing.network._network import Network, has_channels_first
 
 
 def refuse_missing_batch_axis(network: Network, parts: Iterable[Any], sample: Mapping[str, Any]) -> None:
-    """For a Pipeline without `batch_size`. `parts` are the ops and traces that are on."""
+    """Raise if a loss or metric would take a sample's first axis for the batch axis.
+
+    Call it when the Pipeline has no `batch_size`. `parts` are the ops and traces that are on.
+    """
     for part in parts:
         if not isinstance(part, CrossEntropy | Accuracy | DiceLoss | Dice):
             continue
@@ -32,13 +35,13 @@ def refuse_missing_batch_axis(network: Network, parts: Iterable[Any], sample: Ma
 
 
 def _may_misread_classes(sample: Mapping[str, Any], truth: Any, channels_first: bool) -> bool:
-    if truth is None:  # An op makes it.
+    if truth is None:  # An op computes the truth, so its shape is not known yet.
         return channels_first
     shape = shape_of(truth)
-    if math.prod(shape) == 1:  # One target, which a prediction with the wrong axes does not match.
+    if math.prod(shape) == 1:  # With a single target, a misread prediction fails the shape check anyway.
         return False
     if len(shape) > 1:
         return channels_first
-    # A row of labels beside rows of inputs is a batch. Beside a single row of inputs, it may be one one-hot label.
+    # A vector of n labels is a batch if every input has n rows. Otherwise it may be the one-hot label of one sample.
     tables = [shape_of(leaf) for leaf in nest.leaves(dict(sample)) if is_array(leaf) and len(shape_of(leaf)) > 1]
     return not tables or any(own[0] != shape[0] for own in tables)

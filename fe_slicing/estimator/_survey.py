@@ -19,7 +19,10 @@ from fe_slicing.network._stage import Stage
 
 @dataclass(frozen=True)
 class Setting:
-    """One combination that was checked, with the first epoch that has it and the pieces of its first batch."""
+    """One checked combination of a mode, a dataset and scheduled items.
+
+    `epoch` is the first epoch that has this combination, and `pieces` counts the pieces of its first batch.
+    """
 
     mode: str
     epoch: int
@@ -31,7 +34,7 @@ class Setting:
 
 
 def stage_for(system: System, mode: str, epoch: int, ds_id: str, monitored: Collection[str]) -> Stage:
-    """The Network, set to merge only what is logged or read by a trace."""
+    """The Network's stage, set to merge only the keys that are logged or that a trace reads."""
     network = system.network
     asked = {*monitored, *(key for trace in current(system.traces, mode, epoch, ds_id) for key in trace.inputs)}
     written = {key for op in current([*network.ops, *network.pops], mode, epoch, ds_id) for key in op.outputs}
@@ -84,7 +87,7 @@ def survey(
 
 
 def build_models(system: System) -> None:
-    """All of a survey that cannot be left out."""
+    """Run a batch through any model that has no weights yet. This is needed even when the survey is skipped."""
     pipeline = system.pipeline
     for epoch in distinct_epochs(system):
         for mode in ("train", "eval"):
@@ -95,7 +98,7 @@ def build_models(system: System) -> None:
 
 
 def _first_batch(system: System, mode: str, epoch: int, ds_id: str) -> dict[str, Any]:
-    """A rank whose own loader is empty borrows another's."""
+    """A batch to check with. A rank whose own loader is empty gets the batch of another rank."""
     batch = next(
         system.pipeline._batches(mode, epoch, ds_id, ahead=False, share=Share(0, system.world_size, False)), None
     )
@@ -132,7 +135,10 @@ def _known(setting: Setting, traces: Sequence[Trace]) -> list[str]:
 
 
 def _check_readers(system: System, settings: Sequence[Setting], monitored: Collection[str]) -> None:
-    """What is read at the end of an epoch may come from any of its datasets; what is logged, from any mode."""
+    """Raise if a trace or `monitor_names` asks for a key that nothing writes.
+
+    A key that a trace reads at the end of an epoch may come from any dataset. A logged key may come from any mode.
+    """
     known = [(s, _known(s, current(system.traces, s.mode, s.epoch, s.ds_id))) for s in settings]
     _require("monitor_names has", monitored, [key for _, keys in known for key in keys] or monitored)
     for trace in ever_scheduled(system.traces):

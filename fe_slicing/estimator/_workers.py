@@ -44,7 +44,9 @@ def _run(task: Any, seed: int) -> Any:
 def prefetched(
     work: Callable[[Any], Any], tasks: Iterable[Any], workers: int, seed: Iterable[int], generators: Sequence[Any]
 ) -> Iterator[Any]:
-    """`map(work, tasks)`, with two tasks for each worker under way. `generators` are those that `work` draws from.
+    """Like `map(work, tasks)`, but workers run ahead, by two tasks each.
+
+    `generators` are the random generators that `work` uses. A forked worker reseeds them for each task.
 
     Workers are forked, so that datasets and lambdas need not be pickled. Where forking is unsafe, which is
     everywhere but Linux, they are threads.

@@ -34,7 +34,10 @@ def reading_for(place: Place) -> ReadOptions:
 
 @dataclass(eq=False)
 class BatchRunner:
-    """The `Runner` of one batch. `fn` is the stage's ops, and `owner` remembers that they have been called."""
+    """The `Runner` of one batch.
+
+    `fn` holds the stage's ops. `owner` outlives the batch, and records which one-time checks they have passed.
+    """
 
     fn: Sequence[Op]
     slicers: Sequence[KeyedSlicer]
@@ -62,7 +65,10 @@ class BatchRunner:
 
     @contextlib.contextmanager
     def _in_inference(self) -> Iterator[None]:
-        """Each op would otherwise switch its model's mode itself, and might switch it back under another thread."""
+        """With several workers, put the models in inference mode once, before any thread starts.
+
+        Otherwise each op would switch its model's mode, and might switch it back while another thread runs the model.
+        """
         with contextlib.ExitStack() as stack:
             for op in (op for op in self.fn if isinstance(op, ModelOp) and self.workers > 1):
                 model = op.model.model if isinstance(op.model, Layerwise) else op.model

@@ -33,7 +33,7 @@ def build(
     """Make a model and its optimizer, and return the model.
 
     The model gains the attributes `optimizer`, `current_optimizer`, `model_name` and `mixed_precision`. A
-    DistributedDataParallel keeps its own attribute of that last name.
+    DistributedDataParallel already has a `mixed_precision`, which is left as it is.
 
     Args:
         model_fn: Returns a torch module, a Keras model, or any callable if it is not to be trained. If it
@@ -88,7 +88,7 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
         optimizer = _for_each(recipe, partial(_optimizer, trainer, model, mixed_precision))
     name = name or f"model{next(_unnamed) or ''}"
     with contextlib.suppress(TypeError):  # A built-in function takes no attributes, and needs none.
-        # Written past __setattr__, where Keras would start to track the optimizer as part of the model.
+        # Bypass __setattr__, or Keras would start to track the optimizer as part of the model.
         vars(model).update(optimizer=optimizer, model_name=name)
         if isinstance(vars(model).get("mixed_precision", False), bool):
             vars(model)["mixed_precision"] = bool(mixed_precision)
@@ -97,7 +97,7 @@ def _prepared(model: Any, recipe: Any, weights_path: Any, name: str | None, mixe
 
 
 def _for_each(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """`fn` of an optimizer or a recipe, or of each one in a scheduler."""
+    """Apply `fn` to an optimizer or an `optimizer_fn`. For a scheduler, apply it to each scheduled value."""
     if isinstance(value, EpochScheduler):
         return EpochScheduler({epoch: _for_each(one, fn) for epoch, one in value.epoch_dict.items()})
     if isinstance(value, RepeatScheduler):
@@ -124,7 +124,7 @@ def select_optimizer(model: Any, epoch: int) -> Any:
 
 
 def finish_training(model: Any, epoch: int) -> None:
-    """Let the last optimizer that has trained the model, up to `epoch`, give the weights their final values."""
+    """Have the last optimizer used up to `epoch` finalise the weights, as Keras's `use_ema` requires."""
     schedule = model.optimizer
     used = map(schedule.get_current_value, range(epoch, 0, -1)) if isinstance(schedule, Scheduler) else [schedule]
     if (optimizer := next((own for own in used if own is not None), None)) is not None:
@@ -137,7 +137,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def packed_build(model: Any) -> Any:
-    """What `build` added to a model, where a copy of that model would lose it, as one of a Keras model does."""
+    """What `build` added to a Keras model, which a copy or pickle would lose. None for a model that loses nothing."""
     trainer, optimizers = trainer_of(model), optimizers_of(model)
     if trainer is None or trainer.recipe(optimizers[0]) is None:
         return None

@@ -23,13 +23,13 @@ class StepCall:
     """Hands a group to a step, and its outputs to the engine.
 
     Args:
-        steps: Gives the step to train with, or for True one from which nothing learns.
-        whole: For each uncut key that the ops read, a source of its value.
+        steps: `steps(False)` gives the normal step. `steps(True)` gives a step that trains nothing.
+        whole: For each uncut key that the ops read, a function that returns its value.
         joins: Whether models see the pieces of a group together.
-        owner: Checks are made once for it.
-        lockstep: For a batch that several ranks train on.
+        owner: Records which one-time checks have been made.
+        lockstep: Keeps the ranks in step, if several train on the batch.
         padded_size: If it is not 0, every group is filled up to this many pieces.
-        check: Is shown the outputs of each call.
+        check: A function that checks the outputs of each call.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class StepCall:
         if lockstep is not None:
             self._state["masses"] = lockstep.begin_again()
         ops = self._step.ops
-        # A key that only models read can be cut ready-joined.
+        # If only models read a key, its pieces can be read straight into one joined array.
         self._is_joined = {
             key: joins and key != flow.origin and all(isinstance(op, ModelOp) for op in ops if key in op.inputs)
             for key in flow.reads
@@ -78,7 +78,7 @@ class StepCall:
             self._lockstep.announce(group.job.count, True)
         is_direct = self._is_one_model and not group.is_skipped
         calls = [self._directly(group, grouping) if is_direct else self._through_step(group, grouping)]
-        return Prepared(lambda: calls.pop()(), partial(self._outputs, group))  # The pieces are let go after the call.
+        return Prepared(lambda: calls.pop()(), partial(self._outputs, group))  # `pop` frees the pieces after the call.
 
     def _outputs(self, group: Group, call: Callable[[], Outputs]) -> Outputs:
         outputs, self.is_empty = call(), group.is_skipped
@@ -128,16 +128,17 @@ class StepCall:
             else:
                 inputs.apart[key] = group.copies(key, self._place)
         step, state = self._step, self._state
-        if group.is_skipped:  # It only shows the outputs' shapes, so no weight or statistic may learn from it.
+        if group.is_skipped:  # A skipped group runs only to find the outputs' shapes, so it must not train.
             step = self._steps(True)
             state = step.batch_state(self._epoch)
         sizes = [float(group.weight(position)) for position in range(grouping.pieces)] if self._needs_sizes else None
-        if sizes is not None and self._lockstep is not None:  # A size leaves out the axes that are not cut.
+        if sizes is not None and self._lockstep is not None:
+            # A piece's size counts only the cut axes. To compare across ranks, scale the sizes by this rank's rows.
             share = self._lockstep.rows / (geometry_of(group.job.plans[0]).whole_weight or 1)
             sizes = [size * share for size in sizes]
 
         def call() -> Outputs:
-            inputs.whole.update({key: lend() for key, lend in self._whole.items()})  # Each thread has its own.
+            inputs.whole.update({key: lend() for key, lend in self._whole.items()})  # Each thread gets its own copy.
             return step(inputs, sizes, grouping, state)
 
         return call

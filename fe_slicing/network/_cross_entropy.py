@@ -29,7 +29,7 @@ from fe_slicing.network._losses import (
 from fe_slicing.network._ops import Names
 
 _TINY = 1e-7  # The loss counts a smaller probability as this one.
-_SLACK = 0.05
+_SLACK = 0.05  # How far the sum of the probabilities may be from 1.
 
 
 class CrossEntropy(Loss):
@@ -91,7 +91,7 @@ class CrossEntropy(Loss):
         if self.form is None and not self.from_logits:
             total = backend.sum(prediction, [axis])
             backend.require_all(
-                ~((abs(total - 1) > _SLACK) & (total > _SLACK)),  # Cells that were skipped or padded hold nothing.
+                ~((abs(total - 1) > _SLACK) & (total > _SLACK)),  # Skipped or padded cells sum to 0.
                 f"the prediction does not sum to 1 on axis {axis}, so it holds no probabilities of classes that rule "
                 "each other out. For a sigmoid on each channel, pass form='binary'. For classes on another axis, give "
                 "channel_axis.",
@@ -136,7 +136,7 @@ class CrossEntropy(Loss):
         return self._mean(backend, one_weight * truth * if_one + zero_weight * (1 - truth) * if_zero, valid)
 
     def _categorical(self, backend: Backend, prediction: Tensor, truth: Tensor, counted: Tensor | None) -> Tensor:
-        """Each class's share of each target."""
+        """The probability of each class for each target, which is the truth itself once it is checked."""
         if self.ignore_index is not None:
             raise SlicingError(
                 "ignore_index needs class numbers, but the truth has a value for each class. Pass sparse labels."
@@ -148,7 +148,7 @@ class CrossEntropy(Loss):
     def _sparse(
         self, backend: Backend, prediction: Tensor, truth: Tensor, axis: int, valid: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Each class's share of each target, and which targets count."""
+        """The labels in one-hot form, and a mask of the targets that count."""
         dtype = backend.supported_dtype("int64" if dtypes.is_exact(backend.dtype(truth)) else backend.dtype(prediction))
         labels = backend.cast(matched(truth, prediction, axis), dtype)
         classes = shape_of(prediction)[axis]
@@ -169,16 +169,17 @@ def _both(mask: Tensor | None, other: Tensor) -> Tensor:
 
 
 def _clipped_log(backend: Backend, x: Tensor) -> Tensor:
-    """The value is clipped but not the gradient, or the targets that are most wrong would never be corrected."""
+    """A log whose value is clipped but whose gradient is not. Otherwise the worst predictions would get no gradient."""
     log = loss_maths(backend).log
     true, clipped = (log(backend.maximum(x, backend.xp.zeros_like(x) + low)) for low in (TINIEST, _TINY))
     return backend.stop_gradient(clipped) + (true - backend.stop_gradient(true))
 
 
 def _lost_gradients(backend: Backend, prediction: Tensor, axis: int | None, are_lost: list[Tensor]) -> list[Any]:
-    """Zeros that carry the gradient which the logs lack where the probability of the true class has rounded to 0.
+    """Terms that restore the gradient where the probability of the true class has rounded to 0.
 
-    `are_lost` marks those cells for `log(p)`, and in the binary form also for `log(1 - p)`.
+    The log has no gradient at such a cell. Each term has the value 0 and the missing gradient, which is computed from
+    the logits. `are_lost` marks those cells for `log(p)`, and in the binary form also for `log(1 - p)`.
     """
     is_lost = reduce(operator.or_, are_lost)
     if not backend.is_traced(is_lost) and not backend.sum(backend.cast(is_lost, "int32"), range(len(is_lost.shape))):

@@ -58,8 +58,8 @@ class Flow:
     Attributes:
         is_sliced: Whether any slicer cuts.
         reads: The batch's keys that the ops read.
-        outputs: The keys that a step hands back.
-        owners: The slicer that merges each key, which may also be a key of the batch that no op writes.
+        outputs: The keys that a step returns.
+        owners: For each merged key, the slicer that merges it. This includes keys of the batch that no op writes.
         intermediates: Keys that exist only piece by piece.
         deleted: The batch's keys that a Delete removes.
         available: Every key of the result.
@@ -98,7 +98,10 @@ def trace_flow(
     origin: str | None,
     loss_weights: Collection[str],
 ) -> Flow:
-    """`loss_weights` are the UpdateOps' `weight` keys, which weigh the reported losses in every mode."""
+    """Work out the flow for a batch with the keys `present`, and raise if a key is missing or cannot be merged.
+
+    `loss_weights` are the UpdateOps' `weight` keys. They need no unslicer, as they only weight the reported losses.
+    """
     if origin is not None and (origin in present or any(origin in op.outputs for op in ops)):
         raise SlicingError(f"origin={origin!r} names a key that the batch or an op also gives. Choose another name.")
     reads = needed_inputs([op for op in ops if not isinstance(op, Delete)])
@@ -152,7 +155,7 @@ class Results(dict[str, Any]):
 
     intermediates: frozenset[str] = frozenset()
     means_of_nothing: frozenset[str] = frozenset()  # Means that hold only the fill: every piece was skipped.
-    masses: Mapping[str, float] = MappingProxyType({})  # With several ranks, this rank's total weight by loss.
+    masses: Mapping[str, float] = MappingProxyType({})  # With several ranks: each loss's total weight on this rank.
 
     def __missing__(self, key: str) -> Any:
         if key in self.intermediates:

@@ -1,4 +1,4 @@
-"""Where a key has its channels. That follows the model which the key comes from."""
+"""Finding a key's channel axis, from the model that produced the key."""
 
 from collections.abc import Sequence
 

@@ -1,9 +1,10 @@
 """The check that a weighted mean of the pieces' losses is the loss of the pieces taken together.
 
-It is not for a loss with a denominator of its own, for a sum, or for a loss that compares samples. The check joins the
-outputs of each piece with those of the piece before, and runs the loss's ops on the two apart and together. So no model
-is called again, and no more than two pieces are held. It compares gradients, since the values can agree by chance, as
-they do while a model gives every class the same score.
+The two differ for a sum, for a loss with a denominator of its own, and for a loss that compares samples.
+
+The check takes the model outputs of each piece and of the piece before it. It runs the loss's ops on the two pieces
+separately, and then on the two joined. So no model is called again, and no more than two pieces are held. The check
+compares gradients, since the values can agree by chance, as they do while a model gives every class the same score.
 """
 
 import contextlib
@@ -51,10 +52,10 @@ class _Join(NamedTuple):
     """One way to put two pieces together.
 
     Attributes:
-        axis: Where they are joined. A negative axis serves keys that differ in their leading axes.
-        stacks: Whether the pieces have lost that axis.
-        is_exact: Whether the result is a part of the whole batch, so that a sum over it must not be averaged.
-        is_sure: Whether it is the batch axis. Any other is used only if `LossCheck._takes_a_copy` holds.
+        axis: The axis to join along. A negative axis suits keys that have different numbers of leading axes.
+        stacks: Whether the pieces lack that axis, and so must be stacked.
+        is_exact: Whether the joined pieces are a true part of the batch. A loss that is a sum is then refused.
+        is_sure: Whether `axis` is surely the batch axis. Any other is used only if `LossCheck._takes_a_copy` holds.
     """
 
     axis: int
@@ -66,16 +67,16 @@ class _Join(NamedTuple):
 def loss_check_for(
     op: UpdateOp, ops: Sequence[Op], group: Group, origin: str | None, ranks: Ranks
 ) -> "LossCheck | None":
-    """None if the loss is right by construction, or if there is nothing to compare it with."""
+    """The check for an UpdateOp's loss. None if the loss is known to be right, or there is nothing to compare with."""
     levels = (level.slicer for cutter in group.job.cutters for level in cutter.parts)
     if op.gradients or any(isinstance(slicer, PatchSlicer) for slicer in levels):
-        return None  # Random patches are samples of their own, and make no whole.
+        return None  # Random patches are separate samples, and do not add up to a whole input.
     last = writer_of(ops, ops.index(op), op.loss_name)
     if last < 0 or type(ops[last]) in (CrossEntropy, MeanSquaredError):
         return None
     models = {at: other.model for at in upstream(ops, [last]) if isinstance(other := ops[at], ModelOp)}
     if last in models and len(models) > 1 and not (trainer_of(models[last]) and optimizers_of(models[last])):
-        del models[last]  # A loss in a ModelOp, as torch's are modules.
+        del models[last]  # This ModelOp holds the loss, not a model: torch's losses are modules too.
     positions = sorted(upstream(ops, [last], upstream(ops, models)))
     if not positions or any(origin in ops[at].inputs for at in positions):
         return None
@@ -83,7 +84,7 @@ def loss_check_for(
 
 
 def _joins(group: Group) -> list[_Join]:
-    """The ways to try: along each axis that was cut, and failing that as more samples."""
+    """The ways to join two pieces, best first: along each axis that was cut, and then along the batch axis."""
     job, plan = group.job, group.job.plans[0]
     grids = (grid_of(own) for level in plans_by_level(plan) for own in level)
     if is_known_to_overlap(plan) or any(grid is not None and grid.has_halos for grid in grids):
@@ -107,10 +108,10 @@ class LossCheck:
     Args:
         op: The UpdateOp.
         ops: All the ops of the step.
-        positions: Those of the ops that make the loss from the models' outputs.
+        positions: The positions in `ops` of the ops that compute the loss from the models' outputs.
         loss: The value that `op` reads.
         joins: The ways to put two pieces together, best first.
-        ranks: Those that a refusal must reach.
+        ranks: The ranks, all of which must raise if one refuses the loss.
     """
 
     def __init__(
@@ -132,7 +133,7 @@ class LossCheck:
         self._layouts: dict[int, bool | None] = {}
 
     def note(self, position: int, values: Values, state: Mapping[str, Any]) -> None:
-        """Before each op of a step. Copies are kept, since an op may work in place."""
+        """Call before each op of a step, to record the loss's inputs. They are copied, as an op may work in place."""
         self._layouts[position] = state["channels_first"]
         if position == next(iter(self._reads)):
             self._columns = {}
@@ -145,7 +146,7 @@ class LossCheck:
                 self._columns[source] = [nest.map_leaves(_copy, value) for value in values.column(source[1])]
 
     def compare(self, weights: Sequence[Any], state: Mapping[str, Any]) -> None:
-        """Before the op takes in the gradient of the pieces that were noted, which have these weights."""
+        """Check each recorded piece against the piece before. Call before the UpdateOp, with the pieces' weights."""
         self._state = state
         for member, weight in enumerate(weights):
             piece = {source: column[member] for source, column in self._columns.items()}
@@ -167,7 +168,7 @@ class LossCheck:
                 )
 
     def _agrees(self, way: _Join, pieces: Sequence[Piece], weights: Sequence[float]) -> bool | None:
-        """None if the pieces cannot be judged when they are joined in this way."""
+        """Whether the weighted mean of the gradients is the joined gradient. None if this join cannot tell."""
         try:
             lengths = [1 if way.stacks else _length(piece, way.axis) for piece in pieces]
             gradients = self._gradients(way, pieces)
@@ -177,18 +178,18 @@ class LossCheck:
                 return None
             if not way.is_sure and not all(self._takes_a_copy(way, piece, tolerance) for piece in pieces):
                 return None
-            # Padding and halos that were asked for by name count for nothing in a weight, so lengths may agree instead.
+            # A piece's weight leaves out padding and halos. The user may have chosen those, so try the lengths too.
             for shares in (weights, lengths):
                 mean = np.concatenate([n / (sum(shares) or 1) * own for n, own in zip(shares, apart, strict=True)])
                 if _is_near(mean, together, tolerance):
                     return True
             repeats = (np.concatenate(self._gradients(way, pieces)) for _ in range(_REPEATS))
             return False if all(_is_near(own, np.concatenate(gradients), tolerance / 10) for own in repeats) else None
-        except Exception:  # The ops are the user's, and need not take anything but a piece.
+        except Exception:  # The user's ops may accept only the shape of a single piece.
             return None
 
     def _gradients(self, way: _Join, pieces: Sequence[Piece]) -> list[np.ndarray]:
-        """Those of each piece alone, and then that of the two together."""
+        """The gradient of each piece alone, and then the gradient of the two joined."""
         return [*(self._evaluate(way, [piece], [0])[1] for piece in pieces), self._evaluate(way, pieces, [0, 1])[1]]
 
     def _takes_a_copy(self, way: _Join, piece: Piece, tolerance: float) -> bool:

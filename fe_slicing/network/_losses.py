@@ -1,4 +1,7 @@
-"""The base of the losses, and the short ones. Each reports its denominator, so that pieces are weighted exactly."""
+"""The base class of the losses, MeanSquaredError and DiceLoss.
+
+Each loss reports the denominator of its mean, so that pieces can be weighted exactly.
+"""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -20,7 +23,7 @@ from fe_slicing.network._ops import Names, NumpyOp, State, TensorOp
 
 
 def channel_axis_of(declared: int | None, x: Tensor, channels_first: bool | None = None) -> int:
-    """`channels_first` is the layout of the model that made `x`. With no model, the framework of `x` decides."""
+    """The channel axis of `x`: `declared` if given, else by the model's layout, else by the framework of `x`."""
     rank = len(shape_of(x))
     if declared is not None:
         return resolve_axis(declared, rank)
@@ -79,7 +82,7 @@ def check_shares(truth: Tensor) -> None:
 
 
 def is_no_probability(x: Tensor) -> Tensor:
-    """NaN is left to show in the result."""
+    """Where `x` lies outside 0 to 1. NaN is not flagged, so that it shows up in the loss."""
     return (x < -1e-3) | (x > 1.001)
 
 
@@ -163,7 +166,7 @@ class Loss(TensorOp, NumpyOp):
         total = backend.sum(backend.where(valid, terms, backend.xp.zeros_like(terms)), axes)
         valid = backend.cast(valid, "int64")
         count = backend.cast(backend.sum(valid, axes), backend.dtype(terms))
-        # Whoever averages the samples' losses counts every sample, even one with no valid target.
+        # Per-sample losses are averaged later over all samples, including those with no valid target.
         denominator = backend.sum(valid, axes) if self.average_loss else float(np.prod(shape))
         return total / backend.maximum(count, backend.xp.ones_like(count)), denominator
 

@@ -19,7 +19,7 @@ from fe_slicing.slicer._concat import AxisSlicer, ConcatSlicer
 from fe_slicing.slicer._keys import KeyedSlicer
 from fe_slicing.slicer._unslicers import ConcatUnslicer
 
-_PREFIX = "mask: "  # No key of the user's can hold a colon.
+_PREFIX = "mask: "  # A user's key cannot contain a colon, so these keys never clash with one.
 
 
 def mask_key(key: str) -> str:
@@ -35,7 +35,7 @@ def mask_for_merging(x: Any) -> Tensor | None:
 
 
 def mask_owners(owners: Mapping[Any, KeyedSlicer]) -> dict[str, KeyedSlicer]:
-    """The slicers that also merge the masks of their keys: those that only put pieces end to end."""
+    """For each mask's key, the slicer that merges it. Only slicers that put pieces end to end can merge masks."""
     return {mask_key(key): owner for key, owner in owners.items() if all(map(_only_joins, owner.cutters))}
 
 
@@ -44,7 +44,7 @@ def _only_joins(level: KeyedSlicer) -> bool:
 
 
 def masks_attached(outputs: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The outputs without the masks' keys. Each mask is on its tensor again, in the shape that Keras gives it."""
+    """Remove the masks from the outputs, and attach each to its tensor again, in the shape that Keras uses."""
     results = {key: value for key, value in outputs.items() if not str(key).startswith(_PREFIX)}
     for key, value in results.items() if len(results) < len(outputs) else ():
         if (mask := outputs.get(mask_key(key))) is not None:

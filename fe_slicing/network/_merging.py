@@ -25,10 +25,11 @@ _CHOICE = (
 
 
 def periods_of(ops: Sequence[Op], has_cutters: bool) -> Periods:
-    """By default an op steps at the end of the batch.
+    """For each UpdateOp, after how many pieces it steps, or BATCH.
 
-    It steps at once where nothing is cut, which saves a copy of the gradients. It also does so where a later op needs
-    the new weights, and `MergeGuard` then lets only a batch of one piece through.
+    By default an op steps at the end of the batch. It steps at once if nothing is cut, which saves a copy of the
+    gradients. It also steps at once if a later op needs the new weights. `MergeGuard` then refuses any batch that has
+    more than one piece.
     """
     return {
         op: op.merge_grad or (BATCH if (has_cutters or op.weight) and not _is_used_again(op, ops) else 1)
@@ -46,13 +47,13 @@ class MergeGuard:
     """Checks one attempt at a sliced batch. Each refusal comes before the update that would be wrong.
 
     Args:
-        ops: Those that are on.
+        ops: The ops that are on.
         periods: How often each UpdateOp among them steps.
-        mode: The Network's.
+        mode: The Network's mode.
         origin: The key of the pieces' origins.
-        slicers: Those that are on. A loss that suits one way of cutting may not suit another.
+        slicers: The slicers that are on. A loss that suits one way of cutting may not suit another.
         owner: Remembers which losses have passed their check.
-        ranks: A refusal reaches them all, since only some may have pieces that show the cause.
+        ranks: All the ranks raise together, since only some may have pieces that show the cause.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class MergeGuard:
             loss_checks.reset(token)
 
     def _begin(self, group: Group) -> dict[Any, LossCheck]:
-        """Check what the plans show, and return the checks that need the pieces' values."""
+        """Make the checks that need only the plans, and return the checks that need the pieces' values."""
         job, updates = group.job, [op for op in self._periods if op.model.current_optimizer is not None]
         self._by_default = [op for op in updates if op.merge_grad is None]
         if job.count > 1 and (early := [op for op in self._by_default if self._periods[op] == 1]):
@@ -118,12 +119,15 @@ class MergeGuard:
         return None
 
     def finish(self) -> None:
-        """After the batch's last piece."""
+        """Call after the batch's last piece, to remember the checks that have passed."""
         self._passed.update(name for name, check in (self._checks or {}).items() if check.has_seen_a_pair)
 
 
 def _refuse_unasked_cells(job: Job, must_be_exact: bool, ranks: Ranks) -> None:
-    """A SlidingSlicer's default pads a short axis, and moves the last window back over cells that another one has."""
+    """Refuse to train on padded or repeated cells that the user did not ask for.
+
+    By default a SlidingSlicer pads a short axis, and moves its last window back so that it overlaps the one before.
+    """
     for level, surplus in surpluses_of(list(zip(job.cutters, job.plans, strict=True))):
         if isinstance(level.slicer, SlidingSlicer) and surplus.is_padding:
             ranks.refuse(

@@ -33,7 +33,7 @@ def shrinking(
             return attempt([_resized(keyed, sizes) for keyed in slicers])
         except Exception as error:
             tried = {_piece_size(keyed, batch, sizes) for keyed in cutters} if is_out_of_memory(error) else set()
-            # Side by side, slicers of different sizes might no longer agree on their counts.
+            # Halving slicers of different sizes could leave them with different numbers of pieces.
             if len(tried) != 1 or (size := tried.pop()) == 1:
                 raise
         logger.warning("Out of memory with pieces of %d. Redoing the batch with pieces of %d.", size, size // 2)

@@ -43,7 +43,11 @@ def checked_items(items: Any, kind: type, argument: str, hint: str = "") -> list
 
 @singledispatch
 def pass_over(data: Any, mode: str, epoch: int, ds_id: str) -> tuple[str, Iterable[dict[str, Any]]] | None:
-    """A Pipeline's dataset id (found if `ds_id` is empty) and batches; None for other data. Pipeline registers here."""
+    """For a Pipeline, the id of the dataset and its batches. For any other data, None.
+
+    Pipeline registers its own implementation, since this module cannot import it. An empty `ds_id` stands for the
+    Pipeline's only dataset.
+    """
     return None
 
 
@@ -62,9 +66,10 @@ class Network:
             one row of zeros.
         workers: How many threads run the ops, which must then be thread-safe.
         memory: A bound on the working memory for one batch.
-        pad_calls: Fill a call up to `slices_per_call` pieces with copies of its last. Every op sees those copies.
+        pad_calls: Fill a call up to `slices_per_call` pieces with copies of its last piece. Every op sees those copies.
 
-    The last three are as in `sliced`. They need slicers, and apply outside "train" mode, wherever no UpdateOp is on.
+    `workers`, `memory` and `pad_calls` work as in `sliced`, and need slicers. They do not apply in "train" mode, or
+    while an UpdateOp is on.
 
     Example:
         >>> network = fs.Network(
@@ -205,7 +210,7 @@ def place_of(network: Network) -> Place:
 
 
 def finish_models(network: Network, epoch: int) -> None:
-    """For the end of a run whose last epoch was `epoch`. Keras's `use_ema` then puts its averages in the weights."""
+    """Finalise the weights after a run's last epoch. With Keras's `use_ema`, they become their moving averages."""
     for model in {id(op.model): op.model for op in network._learned.updates}.values():
         finish_training(model, epoch)
 

@@ -73,7 +73,7 @@ class TensorOp(Op):
         inputs: The key or keys to read.
         outputs: The key or keys to write.
         mode: The modes in which it is on, such as "eval" or "!infer". None means all.
-        ds_id: The datasets for which it is on, written likewise.
+        ds_id: The datasets for which it is on, such as "ct" or "!ct". None means all.
 
     Example:
         >>> class Double(fs.TensorOp):
@@ -92,7 +92,7 @@ class TensorOp(Op):
 
 
 def build_op(op: TensorOp, framework: str, device: Any) -> None:
-    """An op may have a `build` that means something else, as one that is also a Keras layer does."""
+    """Call the op's `build` if it takes a framework. An op that is also a Keras layer has an unrelated `build`."""
     names = list(inspect.signature(op.build).parameters) if inspect.ismethod(op.build) else []
     if names[:1] == ["framework"]:
         op.build(framework, device) if names[1:] else op.build(framework)

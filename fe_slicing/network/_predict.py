@@ -27,7 +27,7 @@ def as_batch(x: Any, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _inputs_of(batch: Any, keys: Sequence[str]) -> Any:
-    """A dataset for training yields (inputs, targets) or (inputs, targets, weights), as in Keras."""
+    """The inputs in a dataset's batch, which may be (inputs, targets) or (inputs, targets, weights), as in Keras."""
     if batch is None:
         raise SlicingError("predict_on_batch got an empty dataset. Pass one that has a batch.")
     is_tuple = isinstance(batch, list | tuple) and 1 <= len(batch) <= 3

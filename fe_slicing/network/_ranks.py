@@ -27,24 +27,26 @@ def ranks_for(models: Sequence[Any], updates: Sequence[UpdateOp]) -> Ranks:
 
 
 def rows_in(batch: Mapping[str, Any], keys: Sequence[Any] = ()) -> int:
-    """The length of the first array, among `keys` if any is."""
+    """The batch's number of rows: the length of its first array, looking at `keys` first. With no array it is 1."""
     leaves = nest.leaves([*(batch[key] for key in keys if key in batch), dict(batch)])
     return next((shape[0] for leaf in leaves if is_tensor_like(leaf) and (shape := shape_of(leaf))), 1)
 
 
 class Lockstep:
-    """For one batch. Every step is an exchange, so a rank that has fewer pieces adds empty ones.
+    """Keeps the ranks in step during one batch.
+
+    Every optimizer step exchanges gradients among all ranks, so a rank that has fewer pieces adds empty ones.
 
     Args:
-        ranks: Those of the Network.
+        ranks: The Network's ranks.
         periods: The UpdateOps that are on, and how often each steps.
         has_slicers: Whether a batch may have more than one piece.
-        rows: Those of this rank's batch.
+        rows: The number of rows in this rank's batch.
 
     Attributes:
         done: How many of this rank's pieces have been trained on.
-        is_sliced: Whether any rank's batch is cut, as far as that matters.
-        masses: For each UpdateOp, the total weight of those pieces.
+        is_sliced: Whether any rank's batch is cut. It is only worked out if some op steps before the batch ends.
+        masses: For each UpdateOp, the total weight of the pieces that this rank has trained on.
     """
 
     def __init__(self, ranks: Ranks, periods: Periods, has_slicers: bool, rows: int) -> None:
@@ -56,12 +58,12 @@ class Lockstep:
         self.masses: dict[UpdateOp, float] = {}
 
     def begin_again(self) -> dict[UpdateOp, float]:
-        """For an attempt at the batch, of which there are several if memory runs out."""
+        """Reset the counts for a new attempt at the batch. A batch is tried again if memory runs out."""
         self.done, self.masses = 0, {}
         return self.masses
 
     def announce(self, pieces: int, is_sliced: bool) -> None:
-        """Before this rank's first step. Later calls do nothing."""
+        """Tell the other ranks how many pieces this one has. Call before the first step. Later calls do nothing."""
         if self._most is None:
             counts, are_sliced = zip(*self._ranks.gather((pieces, is_sliced)), strict=True)
             self._most, self.is_sliced = max(counts), any(are_sliced)

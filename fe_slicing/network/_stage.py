@@ -40,14 +40,14 @@ from fe_slicing.slicer._unslicers import MeanUnslicer
 
 @dataclass
 class Learned:
-    """What a Network keeps from one stage to the next. Its checks and warnings come once for each of these.
+    """What a Network keeps from one stage to the next. One-time checks and warnings are recorded on it.
 
     Attributes:
         updates: Every UpdateOp of the Network, in any mode or epoch.
         ranks: The processes that train its models together.
         steps: The steps, with whatever has been traced for them.
         sizes: By the id of a ConcatSlicer, the smaller size that running out of memory has forced on it.
-        fitted: By mode, what it has forced on `slices_per_call="auto"`.
+        fitted: By mode, the limits that running out of memory has put on `slices_per_call="auto"`.
     """
 
     updates: Sequence[UpdateOp] = ()
@@ -73,7 +73,7 @@ class Stage:
         sliced_keys: Sequence[Any],
         resources: Resources,
     ) -> None:
-        """`sliced_keys` are the keys cut in any mode. Where nothing is cut, they give an origin's rank."""
+        """`sliced_keys` are the keys cut in any mode. If nothing is cut, the origin takes its axes from them."""
         check_side_by_side(slicers)
         ids = [key for keyed in slicers if keyed.declared.follows_scale for key in keyed.merges]
         for keyed in slicers:
@@ -120,7 +120,7 @@ class Stage:
         return results
 
     def _run_pops(self, results: Results) -> None:
-        """They get NumPy, so a loss among them is told the model's layout and the prediction's Keras mask."""
+        """Run the pops. They get NumPy, so the model's layout and any Keras mask reach a loss through `state`."""
         state = dict(self._state)
         for op, layout in zip(self.pops, self._layouts_of_pops, strict=True):
             state["channels_first"] = layout
@@ -139,7 +139,7 @@ class Stage:
 
     @contextlib.contextmanager
     def _stepping(self, lockstep: Lockstep | None, is_sliced: bool) -> Iterator[None]:
-        """Around the pieces of one batch. What they have merged is then stepped on, or after an error dropped."""
+        """Wraps the pieces of one batch. At the end, step on the merged gradients, or discard them after an error."""
         try:
             with self._learned.ranks.apart():
                 yield
@@ -161,7 +161,7 @@ class Stage:
             op._flush()
 
     def _step(self, flow: Flow, is_inert: bool = False) -> Step:
-        """An inert step updates nothing, and has its models in inference mode."""
+        """The cached step for this flow. An inert step updates nothing, and runs its models in inference mode."""
         ops = [op for op in self.ops if not (is_inert and isinstance(op, UpdateOp))]
         optimizers = [op._prepare(self._state["epoch"], self._periods[op]) for op in ops if isinstance(op, UpdateOp)]
         scales = {key: keyed.row_scale(key) for key, keyed in flow.owners.items() if key in flow.outputs}
@@ -204,7 +204,7 @@ class Stage:
 
     @property
     def is_built(self) -> bool:
-        """A model may get its weights on its first call, and a checkpoint cannot be loaded before that."""
+        """Whether all models have weights. Some get them on their first call, and cannot load a checkpoint before."""
         models = [op.model for op in self.ops if isinstance(op, ModelOp)]
         return all(trainer.is_built(model) for model in models if (trainer := trainer_of(model)))
 
@@ -233,7 +233,7 @@ class Stage:
         slicers: Sequence[KeyedSlicer],
         halving: Halving,
     ) -> Results:
-        """`slicers` stand in for the stage's own, one for one."""
+        """One attempt at a sliced batch. `slicers` replace the stage's own, and may cut smaller pieces."""
         data, place = dict[Any, Any](batch), self._place
         stand_ins = dict(zip(self.slicers, slicers, strict=True))
         owners = {key: stand_ins[keyed] for key, keyed in flow.owners.items()}

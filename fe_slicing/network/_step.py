@@ -128,7 +128,7 @@ class Step:
                     self._one_by_one(op, values, state)
         for step in state["deferred"]:
             step()
-        # A loss is reported with the weights that it is trained with, in evaluation too.
+        # The reported loss weights its pieces as training does, in evaluation too.
         for op in self._weighted:
             if op.loss_name not in values.weights and op.weight in values:
                 values.weights[op.loss_name] = _weights(op, values, None)
@@ -174,7 +174,7 @@ class Step:
         return Outputs(apart, outputs, {})
 
     def _holds_records(self, key: str, value: Any) -> bool:
-        """A list of dicts is taken for records too, as later ops may filter those before they are merged."""
+        """Whether an output holds records. Any list of dicts does, as an op may filter it before it is merged."""
         return key in self._records or (isinstance(value, list) and all(isinstance(item, Mapping) for item in value))
 
 

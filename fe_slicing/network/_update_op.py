@@ -23,9 +23,10 @@ Periods = Mapping["UpdateOp", int | str]  # For each op that is on, after how ma
 class UpdateOp(TensorOp):
     """Steps a model's optimizer on the gradient of a loss.
 
-    When gradients are merged, each piece's is weighted by its `weight` key; else, for a built-in loss, by
-    its number of valid targets; else by its unpadded size. Without `weight`, the first batch checks that this gives
-    the gradient of the pieces taken together, and a loss for which it does not is refused.
+    With slicers, the pieces' gradients are merged as a weighted mean. A piece's weight is the value of the `weight`
+    key. Without `weight`, it is the piece's number of valid targets for a built-in loss, and its unpadded size for any
+    other loss. The first batch then checks that this mean is the gradient of the pieces taken together, and refuses
+    the loss if it is not.
 
     Args:
         model: What `build` returned.
@@ -130,7 +131,7 @@ class UpdateOp(TensorOp):
         return gradients
 
     def _stage(self, optimizer: Any, gradients: Gradients, state: State) -> Callable[[], None]:
-        """Take the gradients in, and return what is left to do for this piece."""
+        """Accumulate a piece's gradients if they are merged. Return a function that takes any step that is due."""
         after = state["periods"][self]
         if after == 1 and not self._is_shared:
             step: Any = partial(self._trainer.step, self.model, optimizer, clip_norm=self._clip_norm)
@@ -145,7 +146,7 @@ class UpdateOp(TensorOp):
         return (lambda: None) if isinstance(after, str) else (lambda: accumulator.step(after))
 
     def _prepare(self, epoch: int, period: int | str) -> Any:
-        """Switch to the epoch's optimizer, and return it. `period` is what `merge_grad` comes to in this stage."""
+        """Switch to the epoch's optimizer, and return it. `period` is how often the op steps in this stage."""
         optimizer = select_optimizer(self.model, epoch)
         if optimizer is not None and id(optimizer) not in self._accumulators:
             self._trainer.prepare(self.model, optimizer)

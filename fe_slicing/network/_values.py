@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """What a traced step may know of its group.
+    """The facts about a group of pieces that a step needs. TensorFlow traces the step again when they change.
 
     Attributes:
         pieces: How many pieces the group has.
@@ -45,7 +45,7 @@ def _copy(leaf: Any) -> Any:
 
 
 class Values:
-    """The values of one step, by key. Each stays as it was made (whole, apart or joined), and is converted on reading.
+    """The values of one step, by key. Each is stored in one of the forms of `Inputs`, and is converted when read.
 
     With `has_keras`, a tensor that is copied, split or joined keeps the mask that Keras attached to it.
     """
