@@ -34,6 +34,7 @@ from fe_slicing.slicer._flip import FlipSlicer
 from fe_slicing.slicer._halo import HaloSlicer
 from fe_slicing.slicer._nested import ChainSlicer, MaskedSlicer, NestedSlicer
 from fe_slicing.slicer._sliding import SlidingSlicer
+from fe_slicing.slicer._sources import SourceUnslicer
 from fe_slicing.slicer._unslicers import (
     ConcatUnslicer,
     DropUnslicer,
@@ -175,6 +176,7 @@ __all__ = [
     "SlicingError",
     "SlicingWarning",
     "SlidingSlicer",
+    "SourceUnslicer",
     "Spec",
     "StackUnslicer",
     "SumUnslicer",

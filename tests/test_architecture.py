@@ -16,12 +16,12 @@ FLOORS = [  # Within a floor, a room may import those before it.
     ["merge", "batching", "plot", "probing"],
     ["slicer"],
     ["engine"],
-    ["store", "layers", "network", "testing"],
+    ["store", "streams", "layers", "network", "testing"],
     ["estimator"],
 ]
 ROOMS = [room for floor in FLOORS for room in floor]
 # The one exception, for which docs/architecture.md gives the reason.
-UPWARD = {("fe_slicing.engine._sliced", "fe_slicing.store")}
+UPWARD = {("fe_slicing.engine._sliced", f"fe_slicing.{room}") for room in ("store", "streams")}
 # Members of torch, Keras, xarray and fsspec that happen to share a name with one of ours.
 FOREIGN = {
     "layers": {"_buffers", "_functional", "_ops"},

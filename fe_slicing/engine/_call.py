@@ -12,6 +12,7 @@ from fe_slicing.backend._gradients import differentiable, recomputed
 from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place, is_tensor_like, shape_of
 from fe_slicing.config._arguments import Key
+from fe_slicing.engine._carry import Carried
 from fe_slicing.engine._devices import sending
 from fe_slicing.engine._group import Group, Prepared
 from fe_slicing.engine._job import Job
@@ -94,6 +95,7 @@ class Call:
         self._gaps: dict[Key, Any] = dict.fromkeys([*data, *([] if function.origin is None else [function.origin])])
         self._cut = [key for key in self._gaps if key not in uncut]
         self._appliers = list(map(self._applier, sites))
+        self._carried = Carried(function.carry, self._place) if job.carries else None
         self._state = ModelState(sites[0].fn) if sites[1:] and _STATELESS not in settled(function) else None
         self.owners: dict[Key, KeyedSlicer] = {}
         self._records: list[Key] = []
@@ -150,7 +152,11 @@ class Call:
             is_repeated = self._joins and key in self._function.per_sample
             arguments[key] = _repeated(key, lend(), group) if is_repeated else lend()
         try:
-            return self._appliers[lane](arguments)
+            if self._carried is None:
+                return self._appliers[lane](arguments)
+            # A skipped piece runs only to show the shapes, so it must not change the state.
+            carried = Carried(self._function.carry, self._place) if group.is_skipped else self._carried
+            return carried.run(self._appliers[lane], arguments)
         except Exception as error:
             self._note_device(error, self._sites[lane])
             raise

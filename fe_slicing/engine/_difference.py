@@ -15,6 +15,7 @@ from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._places import in_memory, shape_of
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._call import Call, apply
+from fe_slicing.engine._carry import Carried
 from fe_slicing.engine._function import Function
 from fe_slicing.engine._job import Job
 from fe_slicing.engine._outputs import joined, split, split_records
@@ -45,7 +46,8 @@ def run_whole(function: Function, job: Job, call: Call, in_pieces: Mapping[Key, 
         if stacks:
             data.update({key: joined([data[key]] * copies, True) for key in (*job.cut_by, *function.per_sample)})
             data.update({key: joined([data[key]] * copies, False) for key in data.keys() & {function.origin}})
-        whole = call.keys.of(apply(call.fn, data))
+        run = partial(apply, call.fn)
+        whole = call.keys.of(Carried(function.carry, place).run(run, data) if job.carries else run(data))
         for key, owner in call.owners.items():
             if stacks and owner.takes_records:
                 whole[key] = split_records(whole[key], copies, None, None, f"{owner.name}: the output {key!r}")[0]

@@ -12,6 +12,7 @@ from fe_slicing.backend._left_in_training import TrainingMode
 from fe_slicing.backend._places import Place
 from fe_slicing.config._arguments import Key
 from fe_slicing.engine._call import Call, Site
+from fe_slicing.engine._carry import check_order
 from fe_slicing.engine._devices import NO_GRADIENTS, copy_on, places_for
 from fe_slicing.engine._job import Job, resolve
 from fe_slicing.engine._joining import JoinCheck
@@ -59,6 +60,7 @@ class Function:
     workers: int = 1
     memory: int | None = None
     nodata: ByKey = field(default_factory=partial(ByKey, "nodata", None, {}))
+    carry: Any = None
     blenders: Blenders | None = None  # Set on a copy that is the model of another sliced function.
     # The last arguments' signature, and their job without its data. A call with the same signature reuses its plans.
     _last: tuple[Any, Any] = field(default=(None, None), init=False, repr=False)
@@ -75,6 +77,8 @@ class Function:
         if signature is not None and signature == earlier:
             return job.with_data(data, options)
         job = resolve(with_arguments(self.slicers, data), data, options, self.join, self.origin, self.nodata)
+        if self.carry is not None:
+            check_order(job := replace(job, carries=True))
         if signature is not None and all(cutter.plans_by_shape for cutter in job.cutters) and job.data is data:
             job = replace(job, memo={})
             self._last = signature, replace(job, given={}, data={}, readers=(), reading=None)  # type: ignore[arg-type]

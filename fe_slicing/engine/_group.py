@@ -125,7 +125,9 @@ class Group:
 
     def _origins(self, indices: Sequence[int]) -> Any:
         plan = self.job.plans[0]
-        return self.job.place.put(np.array([plan.piece(index).origin for index in indices], np.int64), ours=True)
+        origins, (axis, offset) = np.array([plan.piece(index).origin for index in indices], np.int64), self.job.offset
+        origins[:, axis] += offset
+        return self.job.place.put(origins, ours=True)
 
     def shape(self, key: Key) -> tuple[int, ...]:
         """The shape of a piece's first array."""

@@ -45,6 +45,8 @@ class Job:
         origin: The key under which the model gets its pieces' origins.
         nodata: What becomes of cells with no data, if an input may have any.
         memo: If later calls will reuse these plans, a dict for what else follows from the plans and shapes alone.
+        carries: Whether the model's state is carried from piece to piece.
+        offset: For a part of a stream, the stream's axis and the number of cells that came before the part.
     """
 
     slicers: Sequence[KeyedSlicer]
@@ -62,6 +64,13 @@ class Job:
     origin: str | None
     nodata: NoData | None = None
     memo: dict[Any, Any] | None = None
+    carries: bool = False
+    offset: tuple[int, int] = (0, 0)
+
+    @property
+    def ordered_by(self) -> str | None:
+        """The name of whatever makes each piece's result depend on the piece before it, if anything does."""
+        return "carry" if self.carries else next((o.name for own in self.cutters for o in own.reorderers), None)
 
     @property
     def may_skip(self) -> bool:

@@ -17,7 +17,7 @@ from fe_slicing.engine._outputs import Outputs, rows_each
 from fe_slicing.engine._reducing import LooseRows, ValueCheck, check_reduction
 from fe_slicing.errors import MissingKeyError
 from fe_slicing.geometry._parts import Placement, Region
-from fe_slicing.merge._base import MergeContext, Merger, in_run
+from fe_slicing.merge._base import MergeContext, Merger, StreamView, in_run
 from fe_slicing.merge._nested import blended
 from fe_slicing.slicer._keys import KeyedSlicer, skipped_fill
 from fe_slicing.slicer._plain import make_merger
@@ -36,6 +36,7 @@ class Mergers:
         region: The cells to merge.
         home: Where the values go, if not where the first cut input is.
         blenders: If this job is the model of another, names the slicers there that go on to mix each output.
+        orders: What SourceUnslicers have chosen in other regions of the same sweep.
 
     Attributes:
         by_key: Each output's merger. It is empty until a result has been added.
@@ -49,17 +50,28 @@ class Mergers:
         region: Region = (),
         home: Place | None = None,
         blenders: Blenders | None = None,
+        orders: dict[KeyPath, Any] | None = None,
     ) -> None:
         self._job, self._owners, self._region, self._blenders = job, owners, region, blenders
-        self._home = home or job.place
+        self._home, self._orders = home or job.place, orders
         self.by_key: dict[Key, Merger] = {}
         self.holes: dict[int, Any] = {}
         self._checks: dict[Key, ValueCheck] = {}
         self._loose: LooseRows | None = None
         self._in_hand: list[Any] = []  # The group being merged and its outputs, for the weights of a mean.
 
-    def open(self, key: Key, note: Callable[[KeyPath, Placement], Any] | None = None, may_skip: bool = False) -> Merger:
-        """A new merger for one output. `note` is for a trial merge, which learns how the output is laid out."""
+    def open(
+        self,
+        key: Key,
+        note: Callable[[KeyPath, Placement], Any] | None = None,
+        may_skip: bool = False,
+        view: StreamView | None = None,
+    ) -> Merger:
+        """A new merger for one output.
+
+        `note` is for a trial merge, which learns how the output is laid out. `view` is for a merger that lasts through
+        a whole stream.
+        """
         job, owner = self._job, self._owners[key]
         context = MergeContext(
             key=key,
@@ -72,6 +84,7 @@ class Mergers:
         resizing = partial(job.cutters[0].resizing, job.plans[0])
         memo = job.memo if owner.streams and not owner.has_own_merger and not self._region else None
         known = {"home": self._home, "region": self._region, "note": note, "resizing": resizing, "memo": memo}
+        known |= {"orders": self._orders, "offset": job.offset[1], "view": view}
         context = in_run(
             context, job.plans[0], has_nodata=job.nodata is not None, has_skippers=bool(job.skippers), **known
         )
@@ -119,7 +132,7 @@ class Mergers:
         """Each output's values; or nothing, if no piece of the region has run."""
         results = {
             key: nest.map_leaves(
-                self._entry_at_home if self._owners[key].takes_records else self.at_home, merger.result()
+                self.entry_at_home if self._owners[key].takes_records else self.at_home, merger.result()
             )
             for key, merger in self.by_key.items()
         }
@@ -127,7 +140,7 @@ class Mergers:
             self._loose.check(results)
         return results
 
-    def _entry_at_home(self, leaf: Any) -> Any:
+    def entry_at_home(self, leaf: Any) -> Any:
         """`at_home` for an entry of a record. An empty array of masks stays NumPy: TensorFlow would make it text."""
         return leaf if isinstance(leaf, np.ndarray) and leaf.dtype == object and not leaf.size else self.at_home(leaf)
 

@@ -1,6 +1,6 @@
 """`sliced`: a model and its slicers as one plain callable."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from fe_slicing.backend._gradients import differentiable, wants_gradients
 from fe_slicing.config._arguments import Key, keys, listed, parse_memory
 from fe_slicing.engine._auto import parse_pad_calls, parse_slices_per_call
 from fe_slicing.engine._call import Call
+from fe_slicing.engine._carry import check_options
 from fe_slicing.engine._devices import NO_GRADIENTS, parse_devices
 from fe_slicing.engine._difference import difference, run_whole
 from fe_slicing.engine._function import Function, as_data
@@ -29,7 +30,7 @@ _NO_BOUND_ON_GRADIENTS = (
 
 
 def _store_room() -> Any:
-    """The one import that goes up a floor: the sinks of `store` are built on the engine, but reached from here."""
+    """This import goes up a floor: the sinks of `store` are built on the engine, but reached from here."""
     from fe_slicing import store
 
     return store
@@ -157,6 +158,35 @@ class Sliced:
         """
         return _store_room().lazy(self._function, as_data(args, kwargs), self._budget)
 
+    def stream(self, chunks: Iterable[Any], axis: int = -1) -> Iterator[Any]:
+        """Run on an input that arrives in chunks, and yield each part of the result as soon as it is final.
+
+        Joined, the parts equal the call on the joined chunks. The memory does not grow with the stream, and no chunk is
+        read before it is needed.
+
+        Args:
+            chunks: Arrays of any lengths along `axis`, which may never end. For a model with several inputs, each chunk
+                is a tuple of arrays, or a dict by the keywords that `slice` names.
+            axis: The axis of the input along which the chunks follow one another. A slicer must cut it.
+
+        Yields:
+            The model's structure of outputs, with the next cells of each. Boxes and points come as records, in the
+            coordinates of the whole stream.
+
+        Example:
+            >>> def change(x): return np.diff(x, prepend=0)
+            >>> changes = fs.sliced(change, fs.HaloSlicer((2,), halo=((1, 0),)))
+            >>> list(changes.stream([np.array([1, 4, 9]), np.array([16, 25])]))
+            [array([1, 3]), array([5, 7]), array([9])]
+        """
+        from fe_slicing import streams  # Like `store`, it is built on the engine.
+
+        if self._gradients or wants_gradients.get():
+            raise SlicingError(
+                "stream gives no gradients, whose graph would keep every piece. Call the function itself."
+            )
+        return streams.stream(self._function, self, chunks, axis)
+
     @property
     def _budget(self) -> int:
         return _STORE_MEMORY if self._function.memory is None else self._function.memory
@@ -184,6 +214,7 @@ def sliced(
     workers: int = 1,
     memory: int | str | None = None,
     nodata: float | Mapping[Key, float] | None = None,
+    carry: Any = None,
 ) -> Sliced:
     """Wrap a model so that it runs piece by piece.
 
@@ -220,6 +251,9 @@ def sliced(
         nodata: The value, NaN included, that marks cells with no data in the cut arrays; or a dict of those by key. A
             masked array's mask and a raster's own nodata count without it. The model gets `pad_val` for such cells,
             and a piece with only such cells is not run. They come back masked, as the result's nodata, or as `fill`.
+        carry: The first state of a model that has one, such as an RNN: any nest of arrays or other objects. `fn` then
+            takes the state as its last positional argument, and returns `(output, state)`. Each call starts from a
+            copy of `carry`. The pieces must follow one another along one axis, without overlap.
 
     Example:
         >>> segment = fs.sliced(np.tanh, fs.SlidingSlicer((-1, -1, 32, 32), overlap=0.5), slices_per_call=4)
@@ -246,7 +280,10 @@ def sliced(
         parse_workers(workers),
         None if memory is None else parse_memory(memory),
         ByKey.parse(nodata, "nodata", lambda value: None if value is None else number(value, "nodata"), None),
+        carry,
     )
+    if carry is not None:
+        check_options(function.slices_per_call, function.thread_count)
     if gradients and isinstance(function.device, tuple):
         raise SlicingError(NO_GRADIENTS)
     if recompute and workers != 1:

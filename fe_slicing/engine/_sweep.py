@@ -7,13 +7,13 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import is_out_of_memory
-from fe_slicing.config._arguments import Key
+from fe_slicing.config._arguments import Key, KeyPath
 from fe_slicing.engine._auto import Halving
 from fe_slicing.engine._group import Group, Prepared
 from fe_slicing.engine._job import Job
@@ -26,6 +26,7 @@ from fe_slicing.engine._workers import Workers
 from fe_slicing.engine._wrapping import wrapped
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._grid import consecutive
+from fe_slicing.geometry._parts import Region
 from fe_slicing.kernels._pages import Reserve
 from fe_slicing.slicer._keys import KeyedSlicer
 
@@ -47,6 +48,7 @@ class Model:
         blenders: If this job is the model of another, names the slicers there that go on to mix each output.
         memory: The sweep's budget in bytes, which limits the room that is kept for the model in the heap.
         holder: The object from which any state of the model can be reached; or None if calls train it.
+        orders: What SourceUnslicers have chosen so far, by output.
     """
 
     call: Any
@@ -59,6 +61,10 @@ class Model:
     blenders: Blenders | None = None
     memory: float = math.inf
     holder: Any = None
+    orders: dict[KeyPath, Any] = field(default_factory=dict)
+
+    def mergers(self, job: Job, region: Region) -> Mergers:
+        return Mergers(job, self.owners, region, self.home, self.blenders, self.orders)
 
 
 def sweep_into_memory(job: Job, model: Model, workers: Workers | None = None, progress: bool = False) -> dict[Key, Any]:
@@ -212,9 +218,8 @@ class Sweep:
 
     def _open_blocks(self, index: float) -> None:
         """Open the blocks whose first piece is this one, or an earlier one."""
-        job, model = self._pieces.job, self._model
         while (block := self._next_block) is not None and (not block.indices or block.indices[0] <= index):
-            self._open.append((block, Mergers(job, model.owners, block.region, model.home, model.blenders)))
+            self._open.append((block, self._model.mergers(self._pieces.job, block.region)))
             self._next_block = next(self._blocks, None)
 
     def _hand_on(self, index: float) -> None:

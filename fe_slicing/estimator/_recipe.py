@@ -57,7 +57,8 @@ def settings_of(op: Op) -> Recipe:
     if isinstance(op, UpdateOp):
         return {}
     if isinstance(op, ModelOp) and registry.trainer_of(op.model):
-        return {"layers": " ".join(_layers(op.model)), "trainable": str(op.trainable and op.gradients)}
+        tapped = {f"intermediate_layers[{at}]": path for at, path in enumerate(op.layer_paths)}
+        return {"layers": " ".join(_layers(op.model)), "trainable": str(op.trainable and op.gradients), **tapped}
     found = dict(_entries("forward", type(op).forward, _DEPTH)) if not _is_ours(type(op).forward) else {}
     with contextlib.suppress(TypeError):  # A copy of an op may not have the arguments that made it.
         for name, value in arguments_of(op).items():

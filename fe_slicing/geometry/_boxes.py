@@ -183,11 +183,11 @@ class Boxes:
     def checksum(self) -> int:
         return zlib.crc32(np.stack([self.starts, self.stops, self.origins, *self.cores]).astype("<i8").tobytes())
 
-    def track(self, at: int, scale: Fraction, margin: int, cells: tuple[int, int] | None) -> "BoxTrack":
+    def track(self, at: int, scale: Fraction, margin: tuple[int, int], cells: tuple[int, int] | None) -> "BoxTrack":
         """Where the results go on one axis of an output, or of the region with these input `cells`.
 
-        `margin` cells are left out of each box, except at the input's edges. If there is a margin and the plan has
-        its own cores, only the cores are kept.
+        `margin` cells are left out at each box's start and end, except at the input's edges. If there is a margin and
+        the plan has its own cores, only the cores are kept.
         """
         length, unit = self.shape[at], scale.denominator
         if len(odd := np.flatnonzero((self.origins[:, at] % unit != 0) | (self.sizes[:, at] % unit != 0))):
@@ -197,8 +197,8 @@ class Boxes:
             )
         columns = (x[self.indices, at] for x in (self.starts, self.stops, self.origins, self.sizes, *self.cores))
         starts, stops, origins, sizes, *cores = columns
-        if margin:
-            inner = starts + margin * (starts > 0), stops - margin * (stops < length)
+        if any(margin):
+            inner = starts + margin[0] * (starts > 0), stops - margin[1] * (stops < length)
             starts, stops = cores if self.has_own_cores else inner
         low, high = (ceil_div(edge * scale.numerator, unit) for edge in cells or (0, length))
         scaled = (-(-x * scale.numerator // unit) for x in (starts, stops, origins, sizes, *cores))

@@ -14,55 +14,68 @@ from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._tracks import Span, Track, owned_cells
 from fe_slicing.geometry._windows import ceil_div
 
+Halo = tuple[int, int]  # The cells before a tile's core, and after it.
+
+
+def rounded_halo(halo: Halo, align: int) -> Halo:
+    return ceil_div(halo[0], align) * align, ceil_div(halo[1], align) * align
+
+
+def halo_as_written(halo: Halo) -> int | Halo:
+    return halo[0] if halo[0] == halo[1] else halo
+
 
 @dataclass(frozen=True)
 class HaloAxis:
-    """The input counts as padded by `pad` cells at both ends, and by `extra` more at its end, to reach a multiple."""
+    """The input counts as padded by `pad` cells at its ends, and by `extra` more at its end, to reach a multiple."""
 
     length: int
     step: int
-    halo: int
+    halo: Halo
     align: int
     valid: bool
-    pad: int
+    pad: Halo
     window: int
     count: int
     extra: int
 
     @classmethod
     def place(
-        cls, length: int, tile: int, halo: int, align: int, valid: bool, padded: bool, multiple: int
+        cls, length: int, tile: int, halo: Halo, align: int, valid: bool, padded: bool, multiple: int
     ) -> "HaloAxis":
         tile = ceil_div(tile, align) * align
-        halo = halo if valid else ceil_div(halo, align) * align
-        pad = halo if padded else 0
-        covered = length - 2 * halo if valid and not padded else length
+        halo = halo if valid else rounded_halo(halo, align)
+        pad = halo if padded else (0, 0)
+        covered = length - sum(halo) if valid and not padded else length
         if covered < 1:
             raise SlicingError(
-                f"a valid model with a halo of {halo} leaves nothing of a length of {length}. "
+                f"a valid model with a halo of {halo_as_written(halo)} leaves nothing of a length of {length}. "
                 "Give a pad_mode, or a longer input."
             )
-        extra = -(length + 2 * pad) % multiple
-        covered, whole = covered + extra, length + extra + 2 * pad
-        window = min(tile + 2 * halo + covered % align, whole)
+        extra = -(length + sum(pad)) % multiple
+        covered, whole = covered + extra, length + extra + sum(pad)
+        window = min(tile + sum(halo) + covered % align, whole)
         count = 1 if window == whole else ceil_div(covered - covered % align, tile)
         return cls(length, tile, halo, align, valid, pad, window, count, extra)
 
     @property
-    def lost(self) -> int:
-        """The cells at each end of the input that have no output."""
-        return self.halo if self.valid and not self.pad else 0
+    def lost(self) -> Halo:
+        """The cells at the two ends of the input that have no output."""
+        return self.halo if self.valid and not any(self.pad) else (0, 0)
+
+    def ideal_start(self, index: int) -> int:
+        """Where a piece would start if it were not moved inward."""
+        return index * self.step + self.lost[0] - self.halo[0]
 
     def start(self, index: int) -> int:
-        ideal = index * self.step + self.lost - self.halo
-        return max(-self.pad, min(ideal, self.length + self.extra + self.pad - self.window))
+        return max(-self.pad[0], min(self.ideal_start(index), self.length + self.extra + self.pad[1] - self.window))
 
     def size(self, index: int) -> int:
         return self.window
 
     def core(self, index: int) -> tuple[int, int]:
-        start = index * self.step + self.lost
-        return start, self.length - self.lost if index == self.count - 1 else start + self.step
+        start = index * self.step + self.lost[0]
+        return start, self.length - self.lost[1] if index == self.count - 1 else start + self.step
 
     counted = core
 
@@ -79,11 +92,11 @@ class HaloTrack(Track):
     def __init__(self, axis: HaloAxis, scale: Fraction, returned: int) -> None:
         self._axis, self._scale, self._returned = axis, scale, returned
         self.count, self.step = axis.count, int(axis.step * scale)
-        overhang = 0 if axis.valid else int(axis.pad * scale)
+        overhang = 0 if axis.valid else int(axis.pad[1] * scale)
         self.length = self._origin(axis.count - 1) + returned - overhang
         if axis.extra:
-            self.length = min(self.length, math.ceil((axis.length - 2 * axis.lost) * scale))
-        expected = (axis.window - 2 * axis.halo * axis.valid) * scale
+            self.length = min(self.length, math.ceil((axis.length - sum(axis.lost)) * scale))
+        expected = (axis.window - sum(axis.halo) * axis.valid) * scale
         if not self._is_rounding_of(expected) or not self._supplies_cores():
             raise SlicingError(
                 f"a piece of length {axis.window} should come back with length {float(expected):g}, but came "
@@ -92,7 +105,7 @@ class HaloTrack(Track):
 
     def _remedy(self) -> str:
         """Advice for the error. A strided model is not told to use `valid`, which would leave it no context."""
-        if self._scale < 1 or 2 * self._returned < self._axis.window - 2 * self._axis.halo:
+        if self._scale < 1 or 2 * self._returned < self._axis.window - sum(self._axis.halo):
             return (
                 "Give the model's scale, and its total stride as align. If it has no padding, as a speech encoder has "
                 "none, leave valid and pad_mode out, and give a halo as long as the context that it needs."
@@ -105,19 +118,19 @@ class HaloTrack(Track):
     def _is_rounding_of(self, expected: Fraction) -> bool:
         """A strided model may round a length up or down, but by less than one stride."""
         axis, returned, stride = self._axis, self._returned, self._axis.align * self._scale
-        if axis.valid and axis.halo and self._scale >= 1 and returned == axis.window * self._scale:
+        if axis.valid and any(axis.halo) and self._scale >= 1 and returned == axis.window * self._scale:
             return False
         # Here cores are placed by what the model is said to take off, so a length of whole strides has no slack.
-        if axis.valid or (axis.pad and self._scale == 1):
+        if axis.valid or (any(axis.pad) and self._scale == 1):
             return expected // stride <= returned / stride <= -(-expected // stride)
         # Strided layers without padding also lose their kernels' ends, which lie within the halo.
-        is_unpadded = axis.align > 1 and not axis.pad and 0 < expected - returned <= axis.halo * self._scale
+        is_unpadded = axis.align > 1 and not any(axis.pad) and 0 < expected - returned <= max(axis.halo) * self._scale
         return is_unpadded or abs(returned - expected) < stride
 
     def _origin(self, index: int) -> int:
         """The output cell at which the piece's result begins."""
         axis = self._axis
-        return int((axis.start(index) + (axis.pad if axis.valid else 0)) * self._scale)
+        return int((axis.start(index) + (axis.pad[0] if axis.valid else 0)) * self._scale)
 
     def _last_unmoved(self) -> int:
         """Of the tiles that have not been moved inward at the end, the last, whose result has the least to spare."""

@@ -293,7 +293,7 @@ def halos_of(plan: Plan) -> dict[int, int]:
     for level, _, input_axes in cutting_levels(plan, 0):
         if (grid := grid_of(level)) is not None and grid.has_halos:
             for at, axis in zip(grid.axes, grid.whole_axes, strict=True):
-                halos[input_axes[at]] = min(axis.halo, halos.get(input_axes[at], axis.halo))
+                halos[input_axes[at]] = min(size := max(axis.halo), halos.get(input_axes[at], size))
     return halos
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from fe_slicing import nest
 from fe_slicing.backend._places import Place
 from fe_slicing.backend._registry import refuse_under_tracing
+from fe_slicing.config._arguments import KeyPath
 from fe_slicing.engine._auto import logger
 from fe_slicing.engine._sweep import progress_bar
 from fe_slicing.errors import SlicingError, blaming, warn
@@ -77,13 +78,7 @@ class Job:
 
     def _find_outputs(self, in_order: bool) -> None:
         fitted, finish = self._fitted, self.options.finish
-        pairs = zip(fitted.reading.structure.steps(), fitted.reading.leaves, strict=True)
-        if not (paths := [path or (0,) for path, leaf in pairs if isinstance(leaf, Layer)]):
-            raise SlicingError("the model gives no tensor. Have it return its result, alone or in a tuple or dict.")
-        finish.check_keys(path[0] for path in paths)
-        for key in {path[0] for path in paths}:
-            finish.check_paths([path for path in paths if path[0] == key])
-        ends = list(map(_cropped, fitted.reading.outputs, fitted.ends))
+        paths, ends = ends_of(fitted, finish)
         self._layers = needed_by(ends)
         self._tracks = Tracks(self._layers, fitted.usual, in_order)
         self.outputs: dict[Layer, Output] = {}
@@ -188,8 +183,18 @@ class Job:
 
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         """The model's own structure, with one of these for each output."""
-        rest, reading = iter(arrays), self._fitted.reading
-        return reading.structure.build(next(rest) if isinstance(leaf, Layer) else leaf for leaf in reading.leaves)
+        return self._fitted.reading.rebuilt(arrays)
+
+
+def ends_of(fitted: Fitted, finish: ByKey) -> tuple[list[KeyPath], list[Layer]]:
+    """For each tensor of the model's output, its path, and a layer that gives it without any padding."""
+    pairs = zip(fitted.reading.structure.steps(), fitted.reading.leaves, strict=True)
+    if not (paths := [path or (0,) for path, leaf in pairs if isinstance(leaf, Layer)]):
+        raise SlicingError("the model gives no tensor. Have it return its result, alone or in a tuple or dict.")
+    finish.check_keys(path[0] for path in paths)
+    for key in {path[0] for path in paths}:
+        finish.check_paths([path for path in paths if path[0] == key])
+    return paths, list(map(_cropped, fitted.reading.outputs, fitted.ends))
 
 
 def _cropped(layer: Layer, cells: dict[int, range]) -> Layer:

@@ -1,6 +1,6 @@
 """`layerwise`: a model as a callable that gives the whole call's result within a budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from fe_slicing.config._arguments import parse_memory
 from fe_slicing.engine._devices import one_device
 from fe_slicing.engine._function import as_data
 from fe_slicing.errors import SlicingError, blaming
-from fe_slicing.layers import _lazy, _sinks
+from fe_slicing.layers import _lazy, _sinks, _stream
 from fe_slicing.layers._job import Options
 from fe_slicing.slicer._options import ByKey, function
 
@@ -71,6 +71,25 @@ class Layerwise:
         """
         return self._run(_lazy.lazy, as_data(args, kwargs), self._memory)
 
+    def stream(self, chunks: Iterable[Any], axis: int = -1) -> Iterator[Any]:
+        """Run on an input that arrives in chunks, as `Sliced.stream` does. Each cell is yielded as soon as it is final.
+
+        Each layer keeps just the cells that it still needs, so a chunk costs the same however far the model reaches.
+        A layer that reduces along the stream, such as an instance norm, is refused.
+
+        Args:
+            chunks: Arrays of any lengths along `axis`, which may never end. For a model with several inputs, each chunk
+                is a tuple or a dict of arrays.
+            axis: The axis of the input along which the chunks follow one another.
+
+        Example:
+            >>> import torch
+            >>> model = torch.nn.Sequential(torch.nn.ZeroPad1d((8, 0)), torch.nn.Conv1d(1, 4, 3, dilation=4)).eval()
+            >>> [part.shape[-1] for part in fs.layerwise(model).stream(torch.rand(1, 1, n) for n in (1, 5, 2))]
+            [1, 5, 2]
+        """
+        return self._run(_stream.stream, chunks, axis, self._memory)
+
     def _run(self, sink: Callable[..., Any], *arguments: Any) -> Any:
         if wants_gradients.get():
             raise SlicingError(NO_GRADIENTS)
@@ -94,7 +113,7 @@ def layerwise(
 
     It reads the network's layers, and moves bands of rows through them. So it needs no window and no overlap, there
     are no seams, and an instance or group norm sees the statistics of the whole input. Call the result as you would
-    the model, or use its `store` or `lazy`.
+    the model, or use its `store`, `lazy` or `stream`.
 
     Args:
         model: A torch module, or a method or function that calls some, such as `vae.decode`; or a functional Keras

@@ -33,6 +33,11 @@ class Reading(NamedTuple):
     def outputs(self) -> list[Layer]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Layer)]
 
+    def rebuilt(self, arrays: Sequence[Any]) -> Any:
+        """The model's own structure, with one of these for each output."""
+        rest = iter(arrays)
+        return self.structure.build(next(rest) if isinstance(leaf, Layer) else leaf for leaf in self.leaves)
+
 
 class Fitted:
     """Reads a model. If it fails at the inputs' own lengths, they are padded to multiples of its strides.

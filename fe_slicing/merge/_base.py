@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,48 @@ class _SharingPiece(Piece):
         return repr(copy.copy(self))
 
 
+class Blending(NamedTuple):
+    """What the slicer beside a SourceUnslicer lends to it.
+
+    Attributes:
+        merger: Makes the merger that the slicer would use for the output.
+        locate: For a cut axis of the input and a result's shape, gives the result's axis and its scale there.
+    """
+
+    merger: Callable[["MergeContext"], "Merger"]
+    locate: Callable[["MergeContext", int, Shape], tuple[int, Fraction]]
+
+
+@dataclass
+class StreamView:
+    """What a merger that lasts through a whole stream can see of it. It changes as the stream goes on.
+
+    Attributes:
+        plan: The plan of the latest stretch of the stream.
+        offset: The stream's axis, and the number of cells that came before that stretch.
+        indices: The pieces in that stretch, numbered from the start of the stream.
+        local: Takes such a number, and gives the piece's index in `plan`.
+    """
+
+    plan: Plan
+    offset: tuple[int, int]
+    indices: range
+    local: Callable[[int], int]
+
+    def piece(self, index: int) -> Piece:
+        piece, (axis, offset) = self.plan.piece(self.local(index)), self.offset
+        window, origin, core = list(piece.window), list(piece.origin), list(piece.core)
+        for parts in (window, core):
+            parts[axis] = slice(parts[axis].start + offset, parts[axis].stop + offset, parts[axis].step)
+        origin[axis] += offset
+        return Piece(index, piece.axes, tuple(window), tuple(origin), tuple(core))
+
+    @property
+    def shape(self) -> Shape:
+        axis, offset = self.offset
+        return tuple(length + offset * (at == axis) for at, length in enumerate(input_shape(self.plan)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class MergeContext:
     """The argument of `Slicer._merger`. Later versions may add attributes.
@@ -63,7 +106,8 @@ class MergeContext:
         block: The cells of the plan's input that the result stands for: all of them, or one block of `store`.
         shape: The shape of that input.
         indices: The pieces that may be added: all of them, or those that a block needs.
-        halos: For each axis of that input which a HaloSlicer cuts, its halo. In a nesting, the smallest.
+        halos: For each axis of that input which a HaloSlicer cuts, its halo, or the longer side of that. In a
+            nesting, the smallest.
 
     Example:
         >>> fs.MergeContext(key="loss", count=3).weight(0)
@@ -90,6 +134,10 @@ class MergeContext:
     _has_skippers: bool = field(default=False, repr=False)  # Whether a `skip` or a mask may leave pieces out.
     _memo: dict[Any, Any] | None = field(default=None, repr=False)  # Kept for later calls with the same plan.
     _region: Region = field(default=(), repr=False)  # The block to merge, at this level and each level inside it.
+    _blending: Blending | None = field(default=None, repr=False)  # Set for a SourceUnslicer.
+    _orders: dict[KeyPath, Any] | None = field(default=None, repr=False)  # Its choices, which all blocks share.
+    _offset: int = field(default=0, repr=False)  # In a stream, the cells that came before the plan's input.
+    _view: StreamView | None = field(default=None, repr=False)  # If set, it stands in for the plan.
     # Set only in a trial merge, which learns how the whole output is laid out.
     _note: Callable[[KeyPath, Placement], Any] | None = field(default=None, repr=False)
 
@@ -98,25 +146,29 @@ class MergeContext:
 
         Inside a nesting, a merger's result stands for one outer piece. `plan.piece` says where a piece lies in that.
         """
+        if self._view is not None:
+            return self._view.piece(index)
         piece = (plan := self._known_plan()).piece(index)
         piece = piece if self._to_whole is None else self._to_whole(piece)
         return _SharingPiece(**vars(piece)) if shares_cores(plan, index) else piece
 
     @property
     def block(self) -> Window:
+        if self._view is not None:
+            return tuple(slice(0, length) for length in self.shape)
         return cells_in(self._known_plan(), self._region)
 
     @property
     def shape(self) -> Shape:
-        return input_shape(self._known_plan())
+        return input_shape(self._known_plan()) if self._view is None else self._view.shape
 
     @property
     def indices(self) -> Sequence[int]:
-        return touching(self._known_plan(), self._region)
+        return touching(self._known_plan(), self._region) if self._view is None else self._view.indices
 
     def piece_shape(self, index: int) -> Shape:
         """How long a piece is on each axis of the plan's input, with its padding. An axis that it lacks counts as 1."""
-        return geometry_of(self._known_plan()).padded_shape(index)
+        return geometry_of(self._known_plan()).padded_shape(self._local(index))
 
     @property
     def halos(self) -> dict[int, int]:
@@ -124,7 +176,7 @@ class MergeContext:
 
     def links(self, index: int) -> tuple[int, ...]:
         """For each ChainSlicer that a piece comes from, which of its slicers cut the piece, counted from 0."""
-        return links_of(self._known_plan(), index)
+        return links_of(self._known_plan(), self._local(index))
 
     def wrapped(self, index: int, axes: Collection[int]) -> dict[int, range]:
         """The cells that a piece holds on each of `axes` that has pad_mode="wrap". The range may run past both ends.
@@ -132,9 +184,14 @@ class MergeContext:
         So -1 stands for the last cell. Flips are not followed. An inner level that wraps an outer piece is refused,
         since the two ends of that piece are not neighbours.
         """
-        return wrapped_cells(self._known_plan(), index, axes)
+        return wrapped_cells(self._known_plan(), self._local(index), axes)
+
+    def _local(self, index: int) -> int:
+        return index if self._view is None else self._view.local(index)
 
     def _known_plan(self) -> Plan:
+        if self._view is not None:
+            return self._view.plan
         if (plan := self._first_plan if self.plan is None else self.plan) is None:
             raise SlicingError(
                 "there is no telling where the pieces lie, since nothing has been cut. By hand, cut with "
@@ -159,6 +216,10 @@ class MergeContext:
 def in_run(context: MergeContext, first_plan: Plan | None, **known: Any) -> MergeContext:
     """A copy with the private fields that only the engine can fill in. `known` names them without the underscore."""
     return replace(context, _first_plan=first_plan, **{"_" + name: value for name, value in known.items()})
+
+
+def lent(context: MergeContext, blending: Blending) -> MergeContext:
+    return replace(context, _blending=blending)
 
 
 def inside(context: MergeContext, to_whole: Callable[[Piece], Piece]) -> MergeContext:
@@ -230,6 +291,15 @@ class Merger(ABC):
     def all_skipped(self, index: int, sample: Tensor) -> None:
         """Every piece was skipped, so nothing is added. `sample`, of piece `index`, shows the shape and dtype."""
         vars(self)["_fe_got_nothing"] = True
+
+    def take_final(self, axis: int, stop: int | None) -> Any:
+        """For a slicer that `takes_records`, in a stream: give the objects that are final, and forget them.
+
+        It is called in place of `result`. No later piece starts before the cell `stop` on the input's `axis`; with
+        None, the stream has ended. Return None if there is no object to give. The context follows the stream: its
+        `shape` grows, and `piece` knows only the latest pieces, which `indices` lists.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no take_final, so it cannot be used in a stream.")
 
     def table(self) -> dict[str, np.ndarray]:
         """With `renumbers`, arrays of numbers that link this block's ids to other blocks'. Called after `result`."""

@@ -18,7 +18,7 @@ class ResizedContext(MergeContext):
     @property
     def shape(self) -> Shape:
         pairs = ((self.resizing.get(at), length) for at, length in enumerate(super().shape))
-        return tuple(length if own is None else own.cell(length - own.lost) for own, length in pairs)
+        return tuple(length if own is None else own.whole(length) for own, length in pairs)
 
     @property
     def block(self) -> Window:
@@ -33,7 +33,7 @@ class ResizedContext(MergeContext):
         window, origin, core = list(piece.window), list(piece.origin), list(piece.core)
         for at, own in self.resizing.items():
             is_flipped, size = at in flipped_axes(piece), own.size(lengths[at])
-            start = own.cell(origin[at] - (lengths[at] - 1) * is_flipped + own.cropped)
+            start = own.cell(origin[at] - (lengths[at] - 1) * is_flipped + own.cropped[is_flipped])
             origin[at], window[at] = start + (size - 1) * is_flipped, slice(max(0, start), min(start + size, whole[at]))
             core[at] = slice(own.cell(core[at].start), own.cell(core[at].stop))
         return replace(piece, window=tuple(window), origin=tuple(origin), core=tuple(core))

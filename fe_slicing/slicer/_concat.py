@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fe_slicing.config._arguments import KeyPath, integer
 from fe_slicing.config._filters import Filter
 from fe_slicing.geometry._grid import ChunkPlan, grid_of
+from fe_slicing.geometry._pace import Pace
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.merge._base import MergeContext, Merger
 from fe_slicing.merge._joins import ChunkMerger, JoinMerger
@@ -34,6 +35,9 @@ class Chunks(Join):
 
     def cut_sizes(self) -> dict[int, int]:
         return {self.axis: 1}
+
+    def pace(self, axis: int, sees_all: bool) -> Pace:
+        return Pace(self.size, self.size, self.size)
 
     def result_axes(self, plan: Plan, path: KeyPath, shape: Shape) -> dict[int, ResultAxis] | None:
         return super().result_axes(plan, path, shape) or {}

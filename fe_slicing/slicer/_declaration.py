@@ -6,7 +6,9 @@ from fractions import Fraction
 from typing import Any
 
 from fe_slicing.config._arguments import Key, KeyPath
+from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import is_known_to_overlap
+from fe_slicing.geometry._pace import Pace
 from fe_slicing.geometry._plan import Plan, Shape
 from fe_slicing.geometry._resizing import Resizing
 from fe_slicing.slicer._surplus import Surplus
@@ -27,7 +29,8 @@ class Declaration:
         reduction: For an unslicer: "sum", "mean", "maximum", "minimum" or "concat".
         stacks: Whether it is an unslicer that stacks whole pieces.
         weight_key: The key that holds each piece's weight in a mean.
-        axis: The axis along which results are joined.
+        reorders: Whether it is an unslicer that only reorders results, which the slicer beside it then merges.
+        axis: The axis along which results are joined, or reordered.
         plans_by_shape: Whether its own `_plan` looks at nothing but shapes.
         needs_plan: Whether its merger needs to know what was cut.
         follows_scale: Whether it is an unslicer to which the `scale` of the slicer beside it applies.
@@ -47,6 +50,7 @@ class Declaration:
     reduction: str | None = None
     stacks: bool = False
     weight_key: Key | None = None
+    reorders: bool = False
     axis: int = 0
     plans_by_shape: bool = False
     needs_plan: bool = True
@@ -60,6 +64,13 @@ class Declaration:
     def cut_sizes(self) -> dict[int, int]:
         """A piece's length on each axis that the slicer is known to cut."""
         return {}
+
+    def pace(self, axis: int, sees_all: bool) -> Pace:
+        """How pieces follow one another in a stream, along one of the axes in `cut_sizes`.
+
+        `sees_all` says that more than the cells which a piece keeps may affect the result.
+        """
+        raise SlicingError("it needs the whole input to place its pieces, so it cannot cut a stream.")
 
     def piece_dims(self, dims: Sequence[Any]) -> tuple[Any, ...]:
         """The names of a piece's axes, given the names of the input's."""

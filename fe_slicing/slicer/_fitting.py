@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from fe_slicing.backend._registry import refuse_under_tracing, trainer_of
 from fe_slicing.config._arguments import KeyPath
 from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError, warn
+from fe_slicing.geometry._halos import Halo
 from fe_slicing.geometry._windows import ceil_div
 from fe_slicing.probing._lengths import MOST_CELLS, Lengths, lengths_on, thin_sizes
 from fe_slicing.probing._probe import ModelFailed, Outputs, Probe, Sizes, arguments_in, named
@@ -99,12 +100,13 @@ def _as_given(found: dict[str, Any], given: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Fit:
-    """Arguments to try, by cut axis."""
+    """Arguments to try, by cut axis. `sides` replaces `halo` on the axes where one side needs far less."""
 
     halo: Sizes
     align: Sizes
     multiple: Sizes
     valid: bool = False
+    sides: Mapping[int, Halo] = field(default_factory=dict)
 
     def grown(self, axes: Collection[int], times: int) -> "_Fit":
         return replace(self, halo={at: n + times * self.align[at] * (at in axes) for at, n in self.halo.items()})
@@ -131,7 +133,7 @@ class _Check:
     def by_axis(self, fit: _Fit) -> dict[str, Any]:
         size = self._given.size
         multiple = None if set(fit.multiple.values()) == {1} else written_out(fit.multiple, size, 1)
-        halo, align = written_out(fit.halo, size, 0), written_out(fit.align, size, 1)
+        halo, align = written_out({**fit.halo, **fit.sides}, size, 0), written_out(fit.align, size, 1)
         return {"halo": halo, "align": align, "multiple": multiple, "valid": fit.valid}
 
     def by_output(self, path: KeyPath) -> dict[str, Any]:
@@ -244,6 +246,7 @@ class _Fitting:
         found = self._check.by_axis(fit := self._exact())
         self._refuse_stretching(fit, found)
         self._refuse_moving_reach(fit, found)
+        found = self._check.by_axis(fit := self._narrowed(fit))
         self._warn_of_waste(fit, found)
         each = {path: self._check.by_output(path) for path in self._probe.ranks}
         return found | {
@@ -302,9 +305,21 @@ class _Fitting:
             fit = next((own for own in smaller if self._check.fault(own) is None), fit)
         return fit
 
+    def _narrowed(self, fit: _Fit) -> _Fit:
+        """Shorten one side of a halo if the reach there is shorter by over a stride, as a causal model's is."""
+        for at, reach in () if fit.valid else self._reach.items():
+            halo, short = fit.halo[at], fit.aligned(min(reach.forward, reach.back), at)
+            if halo - short <= fit.align[at] or halo > fit.aligned(reach.furthest, at):
+                continue  # A halo that had to grow shows that the measured reach is too short.
+            own = replace(fit, sides={**fit.sides, at: (halo, short) if reach.forward > reach.back else (short, halo)})
+            if self._check.fault(own) is None and (reach.is_proven or self._check.holds_on_more_inputs(own, at)):
+                fit = own
+        return fit
+
     def _warn_of_waste(self, fit: _Fit, found: Mapping[str, Any]) -> None:
         tiles = {at: fit.aligned(n, at) for at, n in self._given.cut_sizes().items()}
-        if (work := math.prod(1 + 2 * fit.halo[at] / tile for at, tile in tiles.items())) > max(4, 2 ** len(tiles)):
+        both = {at: sum(fit.sides.get(at, (halo, halo))) for at, halo in fit.halo.items()}
+        if (work := math.prod(1 + both[at] / tile for at, tile in tiles.items())) > max(4, 2 ** len(tiles)):
             _warn(
                 f"with halo={found['halo']}, tiles of {tuple(tiles.values())} do {work:.3g} times the work of one "
                 f"whole call. Tiles of {tuple(max(n, 8 * fit.halo[at]) for at, n in tiles.items())} would waste "

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from fe_slicing.config._arguments import KeyPath, choice, integer
+from fe_slicing.config._arguments import KeyPath, choice, integer, is_many
 from fe_slicing.config._filters import Filter
+from fe_slicing.config._traceable import describe
 from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.geometry._boxes import tiling_of
 from fe_slicing.geometry._grid import GridPlan, grid_of
-from fe_slicing.geometry._halos import HaloAxis
+from fe_slicing.geometry._halos import Halo, HaloAxis, halo_as_written, rounded_halo
+from fe_slicing.geometry._pace import Pace
 from fe_slicing.geometry._plan import Plan, PlanContext
 from fe_slicing.geometry._resizing import Resizing
 from fe_slicing.geometry._windows import PADDINGS, ceil_div
@@ -38,7 +40,8 @@ class HaloSlicer(Slicer):
     Args:
         tile_size: The core: one entry for each input axis; -1 for an axis that is not cut, and `...` for any number
             of those. Or a dict by the dimensions of a DataArray, and the result is then one too.
-        halo: How far the model's receptive field reaches on each side, in input cells.
+        halo: How far the model's receptive field reaches on each side, in input cells. An axis's entry may be a pair
+            `(before, after)`, as in `halo=(0, (30, 0))` for a causal model.
         slice: The keys to cut.
         unslice: The keys to merge.
         mode: The modes in which it is on.
@@ -70,7 +73,7 @@ class HaloSlicer(Slicer):
     def __init__(
         self,
         tile_size: Sequence[Any] | Mapping[str, int],
-        halo: PerAxis,
+        halo: int | Sequence[Any] | Mapping[str, Any],
         slice: Keys = None,
         unslice: Keys = (),
         mode: Filter = None,
@@ -137,7 +140,8 @@ class HaloSlicer(Slicer):
 
     @property
     def halo(self) -> Any:
-        return self._fe_declared.as_argument(self._fe_declared.halo, 0)
+        own = self._fe_declared
+        return own.as_argument({at: halo_as_written(halo) for at, halo in own.halo.items()}, 0)
 
     @property
     def align(self) -> Any:
@@ -175,7 +179,7 @@ class HaloSlicer(Slicer):
         own = self._fe_declared
         if context.plan is not None and grid_of(context.plan) is None:
             own.check_boxes(tiling_of(context.plan))
-        margins = {at: ceil_div(halo, own.align[at]) * own.align[at] for at, halo in own.halo.items()}
+        margins = {at: rounded_halo(halo, own.align[at]) for at, halo in own.halo.items()}
         rank = 1 if context.plan is None else len(tiling_of(context.plan).shape)
         return own.canvas(self, context.plan, context, "crop", margins=from_start(margins, rank))
 
@@ -185,7 +189,7 @@ class _Tiles(Tiling):
     """HaloSlicer's arguments, by cut axis. `pad_modes` has only the axes that are padded."""
 
     size_name = "tile_size"
-    halo: dict[int, int]
+    halo: dict[int, Halo]
     align: dict[int, int]
     multiple: dict[int, int]
     pad_modes: dict[int, str]
@@ -196,12 +200,12 @@ class _Tiles(Tiling):
         size = sizes(size, "tile_size")
         shared = cls.shared(size, cut := [axis for axis, length in numbered(size).items() if length != -1], (), given)
 
-        def by_axis(value: Any, name: str, least: int) -> dict[int, int]:
-            return per_axis(value, name, size, cut, partial(integer, name=name, minimum=least), None)
+        def by_axis(value: Any, name: str) -> dict[int, int]:
+            return per_axis(value, name, size, cut, partial(integer, name=name, minimum=1), None)
 
-        halo = by_axis(given["halo"], "halo", 0)
-        multiple = by_axis(1 if given["multiple"] is None else given["multiple"], "multiple", 1)
-        align = {at: math.lcm(n, multiple[at]) for at, n in by_axis(given["align"], "align", 1).items()}
+        halo = _halos(given["halo"], size, cut)
+        multiple = by_axis(1 if given["multiple"] is None else given["multiple"], "multiple")
+        align = {at: math.lcm(n, multiple[at]) for at, n in by_axis(given["align"], "align").items()}
         modes = per_axis(given["pad_mode"], "pad_mode", size, cut, lambda mode: mode, None)
         pad_modes = {at: choice(mode, "pad_mode", PADDINGS) for at, mode in modes.items() if mode is not None}
         return cls(**shared, halo=halo, align=align, multiple=multiple, pad_modes=pad_modes, valid=given["valid"])
@@ -220,8 +224,26 @@ class _Tiles(Tiling):
         return with_names(value, self.layout) if self.layout else value
 
     def resizing_on(self, axis: int, path: KeyPath) -> tuple[Resizing, int]:
-        cropped = self.halo[axis] * self.valid
-        return Resizing(self.scale[path][axis], cropped, 0 if axis in self.pad_modes else cropped), self.align[axis]
+        cropped = self.halo[axis] if self.valid else (0, 0)
+        return Resizing(self.scale[path][axis], cropped, (0, 0) if axis in self.pad_modes else cropped), self.align[
+            axis
+        ]
+
+    def pace(self, axis: int, sees_all: bool) -> Pace:
+        if (mode := self.pad_modes.get(axis)) == "wrap":
+            raise SlicingError("pad_mode='wrap' needs the input's end first, so it cannot be used on a stream's axis.")
+        align, multiple, is_padded = self.align[axis], self.multiple[axis], mode is not None
+        before, after = self.halo[axis] if self.valid else rounded_halo(self.halo[axis], align)
+        step = ceil_div(self.size[axis], align) * align
+        unit = step + (ceil_div(before + after, align) * align if is_padded else before + after)
+        tiles = HaloAxis.place(unit + 2 * step, step, (before, after), align, self.valid, is_padded, multiple)
+        # The first tiles are moved inward, and so hold more cells after their cores than `after`. A causal model does
+        # not wait for those. Any other does, so that even a model that sees beyond its halo gets a call's very pieces.
+        is_causal = before > after and not sees_all
+        least = before + 1 if mode == "mirror" else 0 if is_padded or is_causal else tiles.window
+        spare = align if sees_all and align > 1 and (self.valid or not after) else 0  # The last tile may grow.
+        first, remainder = tiles.ideal_start(0), align if multiple < align else 1
+        return Pace(step, tiles.window, unit, first, least, spare, moves_back=True, align=remainder)
 
     def surpluses(self, plan: Plan) -> Iterable[Surplus]:
         if (grid := grid_of(plan)) is None or not grid.has_halos:
@@ -242,8 +264,24 @@ class _Tiles(Tiling):
                 )
 
     def check_joinable(self, rank: int) -> None:
-        if self.halo.get(0) or self.halo.get(-rank):
+        if any(any(self.halo.get(at, ())) for at in (0, -rank)):
             raise SlicingError(
                 "HaloSlicer: slices_per_call joins pieces along axis 0, where this slicer has a halo, so the "
                 "model would see across the joins. Add a batch axis, or use join='stack' or slices_per_call=1."
             )
+
+
+def _halos(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, Halo]:
+    def sides(entry: Any) -> Halo:
+        pair = list(entry) if is_many(entry) else [entry, entry]
+        if len(pair) != 2:
+            raise SlicingError(f"an axis's halo must be a number or a pair (before, after), but got {entry!r}.")
+        return integer(pair[0], "halo", 0), integer(pair[1], "halo", 0)
+
+    try:
+        return per_axis(value, "halo", size, cut, sides, None)
+    except SlicingError as error:
+        if len(cut) == 1 and isinstance(value, tuple) and len(value) == 2 != len(size):
+            pair = describe(written_out({cut[0]: value}, size, 0))
+            error.args = (f"{error} For the two sides of the cut axis, give halo={pair}.",)
+        raise

@@ -32,6 +32,7 @@ class KeyedSlicer:
         levels: The slicers that are nested within it, and are on.
         links: The slicers that it runs one after the other, and are on. Together they count as one level.
         mask: Stands in for the slicer's own mask, if that had to be matched to the input by name.
+        reorderers: The SourceUnslicers beside it. It merges their keys, after they have reordered the results.
         declared: What the slicer declares about itself.
         cut_style: Which hook it cuts through, or None; and `merge_style`, likewise.
         takes_the_rest: Whether, in `sliced`, it merges the outputs that no slicer names.
@@ -47,6 +48,7 @@ class KeyedSlicer:
     levels: tuple["KeyedSlicer", ...] = ()
     links: tuple["KeyedSlicer", ...] = ()
     mask: Any = field(default=None, repr=False)
+    reorderers: tuple["KeyedSlicer", ...] = ()
 
     def __post_init__(self) -> None:
         slicer = self.slicer
@@ -56,7 +58,7 @@ class KeyedSlicer:
         self.has_own_merger = is_overridden(slicer, "_merger")
         self.can_cut = self.cut_style is not None
         self.streams = self.cut_style == self.merge_style == STREAMING
-        self.takes_the_rest: bool = slicer._fe_takes_the_rest
+        self.takes_the_rest: bool = slicer._fe_takes_the_rest or any(o.takes_the_rest for o in self.reorderers)
         self.needs_places = self.declared.needs_plan and not self.can_cut
         self.skips, self.masks = self.declared.skip is not None, self.declared.mask is not None
         self.mask_key = self.declared.mask if isinstance(self.declared.mask, Key) else None
@@ -238,7 +240,25 @@ def with_keys(slicers: Iterable[Any], mode: str | None = None, ds_id: str | None
             is_needed = keyed.masks or not keyed.streams or is_overridden(slicer, "_plan", "_merger")
             keyed = replace(keyed, cuts=level.cuts, levels=(level,)) if is_needed else level
         found.append(keyed)
-    return found
+    return _with_reorderers(found)
+
+
+def _with_reorderers(slicers: list[KeyedSlicer]) -> list[KeyedSlicer]:
+    """Hand each SourceUnslicer and its keys to the first slicer that cuts, which is the one that blends them."""
+    reorderers = tuple(own for own in slicers if own.declared.reorders and own.merge_style == STREAMING)
+    if not reorderers or (cutter := next((own for own in slicers if own.can_cut), None)) is None:
+        return slicers
+    if len(cutter.cutters) > 1 or not all(own.declared.is_tiling and own.streams for own in cutter.cutters):
+        raise SlicingError(
+            f"{reorderers[0].name} needs a SlidingSlicer or a HaloSlicer as the first slicer beside it, but got "
+            f"{cutter.name}. Put any other level into an outer sliced(...), with this function as its model."
+        )
+    merges = tuple(dict.fromkeys([*cutter.merges, *(key for own in reorderers for key in own.merges)]))
+
+    def joined(level: KeyedSlicer) -> KeyedSlicer:
+        return level.within(joined, merges=merges, reorderers=reorderers)
+
+    return [joined(own) if own is cutter else own for own in slicers if own not in reorderers]
 
 
 def for_one_key(slicer: Any, key: Key) -> KeyedSlicer:

@@ -180,7 +180,7 @@ class InstanceUnslicer(Slicer):
 
     def _merger(self, context: MergeContext) -> Merger:
         other = resized(context)
-        cropped = [at for at, own in other.resizing.items() if own.cropped] if other else []
+        cropped = [at for at, own in other.resizing.items() if any(own.cropped)] if other else []
         return InstanceMerger(context, *self._fe_options, other, cropped)
 
 

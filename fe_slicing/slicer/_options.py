@@ -141,8 +141,8 @@ def from_start(by_axis: Mapping[int, Any], rank: int) -> dict[int, Any]:
 
 
 def written_out(by_axis: Mapping[int, Any], size: Sequence[Any], neutral: Any) -> Any:
-    """The reverse of `per_axis`: one value if the cut axes agree."""
-    if len(values := set(by_axis.values())) == 1:
+    """The reverse of `per_axis`: one value if the cut axes agree, unless that is a pair and would be misread."""
+    if len(values := set(by_axis.values())) == 1 and not is_many(next(iter(values))):
         return values.pop()
     axes = iter(numbered(size))
     return tuple(entry if entry is ... else by_axis.get(next(axes), neutral) for entry in size)

@@ -29,7 +29,7 @@ from fe_slicing.geometry._grid_reader import reader_for
 from fe_slicing.geometry._nested import NestedReader
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape, geometry_of, levels_of
 from fe_slicing.geometry._reader import Data, Reader, ReadOptions, first_leaf, labelled_leaves, make_plan
-from fe_slicing.merge._base import MergeContext, Merger
+from fe_slicing.merge._base import Blending, MergeContext, Merger, lent
 from fe_slicing.merge._chain import ChainMerger
 from fe_slicing.merge._keyed import KeyMerger
 from fe_slicing.merge._nested import NestedMerger
@@ -94,12 +94,22 @@ def make_merger(keyed: KeyedSlicer, plan: Plan | None, context: MergeContext) ->
 def _streaming_merger(keyed: KeyedSlicer, context: MergeContext) -> Merger:
     """The merger of one key, through `_merger`."""
     context = replace(context, fill=keyed.declared.resolve_fill(context.key, context.fill))
+    hook = keyed.slicer._merger
+    if keyed.reorderers and not keyed.levels:
+        hook = _reordering(keyed, context.key) or hook
     if keyed.has_own_merger:
-        return subclass_merger(keyed, keyed.slicer._merger, context)
+        return subclass_merger(keyed, hook, context)
     note_built_in(context)
     if keyed.levels or keyed.links:
         return merger_of_levels(keyed, context)
-    return KeyMerger(keyed.slicer, keyed.slicer._merger, context, keyed.declared.check_paths)
+    return KeyMerger(keyed.slicer, hook, context, keyed.declared.check_paths)
+
+
+def _reordering(keyed: KeyedSlicer, key: Key) -> Callable[[MergeContext], Merger] | None:
+    """The `_merger` of the SourceUnslicer that has this key, if one has, with the slicer's own merger lent to it."""
+    owners = [own for own in keyed.reorderers if key in own.merges] or [o for o in keyed.reorderers if not o.merges]
+    blending = Blending(keyed.slicer._merger, keyed.declared.locate)  # type: ignore[attr-defined]
+    return (lambda context: owners[0].slicer._merger(lent(context, blending))) if owners else None
 
 
 def merger_of_levels(keyed: KeyedSlicer, context: MergeContext) -> Merger:

@@ -13,6 +13,7 @@ from fe_slicing.config._filters import Filter
 from fe_slicing.errors import SlicingError
 from fe_slicing.geometry._boxes import may_overlap
 from fe_slicing.geometry._grid import GridPlan, grid_of
+from fe_slicing.geometry._pace import Pace
 from fe_slicing.geometry._plan import Plan, PlanContext, Shape
 from fe_slicing.geometry._reader import ReadOptions, make_plan
 from fe_slicing.geometry._tapers import BLENDS, OWN_WEIGHTS, checked_weights
@@ -190,6 +191,15 @@ class _Windows(Tiling):
         if self.pad_mode is not None or (grid := grid_of(plan)) is None or grid.has_halos:
             return ()
         return window_surpluses(grid.axes, any(value != 0 for value in self.pad_val.values()))
+
+    def pace(self, axis: int, sees_all: bool) -> Pace:
+        if self.pad_mode in ("spread", "spread_end", "wrap"):
+            raise SlicingError(
+                f"pad_mode={self.pad_mode!r} needs the whole input, so it cannot be used in a stream. Leave it out, or "
+                "use 'partial' or 'constant'."
+            )
+        moves_back, window = self.pad_mode in (None, "cover", "nopad"), self.size[axis]
+        return Pace(self.strides[axis], window, window, moves_back=moves_back, blends=True)
 
     def input_shape_for(self, path: KeyPath) -> list[int] | None:
         """The shape of an input that would give `unslice_shape`, for a merge by hand when nothing was cut."""

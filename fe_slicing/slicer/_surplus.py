@@ -57,5 +57,5 @@ def tile_surpluses(axes: Mapping[int, Any], padded_axes: Collection[int]) -> Ite
 
 
 def _has_even_halos(axis: Any) -> bool:
-    first, last = axis.lost - axis.halo, (axis.count - 1) * axis.step + axis.lost - axis.halo
-    return (axis.start(0), axis.start(axis.count - 1), axis.window) == (first, last, axis.step + 2 * axis.halo)
+    ends = (0, axis.count - 1)
+    return all(axis.start(n) == axis.ideal_start(n) for n in ends) and axis.window == axis.step + sum(axis.halo)

@@ -118,6 +118,12 @@ class Tiling(Sized):
             )
         return [moved[axis] for axis in cut], [at for axis, at in places.items() if axis in self.dropped_axes]
 
+    def locate(self, context: MergeContext, axis: int, shape: Shape) -> tuple[int, Fraction]:
+        """Where a cut axis of the input lies in a result of this shape, and the result's scale on it."""
+        path, rank = (context.key, *context.path), len(context.shape)
+        [at], inserted = self.output_axes(path, rank, [axis], shape)
+        return at - sum(own < at for own in inserted), from_start(self.scale[path], rank)[axis]
+
     def canvas(self, slicer: Any, plan: Plan | None, context: MergeContext, mode: str, **options: Any) -> Merger:
         if plan is None:
             raise SlicingError(
@@ -167,18 +173,18 @@ class Tiling(Sized):
             return {}
         for axis, source, at in zip(self.cut, cut, places, strict=True):
             (scale, _, lost), slack = self.resizing_on(axis, path)
-            is_placed = abs(shape[at] - (whole[source] - 2 * lost) * scale) < max(Fraction(1), slack * scale)
-            grid = (float(lost + (1 / scale - 1) / 2), float(1 / scale)) if is_placed else ()
+            is_placed = abs(shape[at] - (whole[source] - sum(lost)) * scale) < max(Fraction(1), slack * scale)
+            grid = (float(lost[0] + (1 / scale - 1) / 2), float(1 / scale)) if is_placed else ()
             found[at] = ResultAxis(shape[at], source, *grid)
         return found
 
     def resizing_on(self, axis: int, path: KeyPath) -> tuple[Resizing, int]:
         """How an output is scaled and cropped on one cut axis, and by how many cells a model may round the length."""
-        return Resizing(self.scale[path][axis], cropped=0, lost=0), 0
+        return Resizing(self.scale[path][axis]), 0
 
     def resizing(self, path: KeyPath) -> dict[int, Resizing]:
         found = {at: self.resizing_on(at, path)[0] for at in self.cut}
-        return {at: own for at, own in found.items() if (own.scale != 1 or own.cropped) and self.out_axes[path] is None}
+        return {at: own for at, own in found.items() if own != Resizing(Fraction(1)) and self.out_axes[path] is None}
 
     def moved_axes(self, path: KeyPath, rank: int, axes: Sequence[int], shape: Shape) -> Sequence[int] | None:
         if self.out_axes[path] is None and len(shape) == rank:

@@ -225,6 +225,10 @@ class Blocks:
 
     def check_any_order(self, cause: str, remedy: str) -> None:
         """Call this before pieces run out of order. Only a model that has changed since `learn` gets extra calls."""
+        if name := self.job.ordered_by:
+            raise SlicingError(
+                f"With {name}, the pieces must run once and in order from the first, but {cause}. {remedy}"
+            )
         if self._state is None or self._state.has_changed:
             job = self.job.reopened(self.job.data, self.job.reading)  # An unpickled job has no readers.
             model = self.function.model_for(job)
@@ -316,6 +320,8 @@ class Blocks:
 
     def compute(self, owned: Owned, is_afresh: bool = False) -> Results:
         """One block on its own. Threads may call it at once on a worker. `is_afresh` makes no use of the first call."""
+        if self.job.ordered_by:
+            self.check_any_order("a resume computes some parts again", "Start again with overwrite=True.")
         # A copy, like a pickle, lacks the first call.
         own, block, sink = copy.copy(self) if is_afresh else self, self.block(owned), InMemory()
         with differentiable(False), self.function.threads(self.job) as workers:

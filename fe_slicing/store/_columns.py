@@ -37,6 +37,9 @@ class Columns:
         self.blocks, self._memory, self._sizes, splits = blocks, memory, sizes, blocks.splits
         along = next((n for n, split in enumerate(splits) if split.overlaps), 0)
         self._along = along if splits and splits[along].is_ordered else -1  # With -1, a column is one block.
+        if blocks.job.skips_by_value and blocks.job.ordered_by:
+            cause = "with skip or nodata, a lazy result cannot tell whether it is read in order"
+            blocks.check_any_order(cause, "Use store, and read its result.")
         self._kept: list[_Column] = []
         self._lock, self._modes = threading.Lock(), thread_modes()
         # The piece that comes next if the model is called in order; or None, once any order is known to do.

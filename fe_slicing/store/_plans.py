@@ -41,6 +41,8 @@ def plan_record(blocks: Blocks, labels: Mapping[Name, Any]) -> dict[str, str]:
     for number, own in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
         if sums := [boxes_of(plan).checksum() for plan in own.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
+    for keyed in (keyed for cutter in blocks.job.cutters for keyed in cutter.reorderers):
+        record[f"the axis of {keyed.name} for the keys {list(keyed.merges)}"] = str(keyed.declared.axis)
     if blocks.job.kept is not None:
         record["the checksum of the pieces that the mask keeps"] = f"{checksum(blocks.job.kept):08x}"
     for name, _, leaf in named_leaves(blocks.job.data, blocks.cut_keys):

@@ -115,7 +115,7 @@ class TrialMerge:
                 placement = placements.get((path, outer))
                 axis += any(at <= axis for at in (placement.inserted if placement else levels[outer].tiling.dropped))
             if (own := resizing.get(axis)) is not None:
-                step, length = int(step * own.scale), own.cell(length - own.lost)
+                step, length = int(step * own.scale), own.whole(length)
             axis = ((merger and merger.out_axes) or {}).get(axis, axis)
             if axis >= len(shape):
                 raise SlicingError(

@@ -45,7 +45,7 @@ class CanvasOptions:
     fill: Any
     scales: Mapping[int, Fraction]
     output_axes: Callable[[Sequence[int], Shape], tuple[Sequence[int], Sequence[int]]]
-    margins: Mapping[int, int] = field(default_factory=dict)
+    margins: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     finish: Callable[[Tensor], Tensor] | None = None
     shape: Shape | None = None
     weights: Any = None
@@ -85,7 +85,7 @@ def box_frame(
     for number, (at, axis) in enumerate(zip(cut, axes, strict=True)):
         scale, steps = options.scales.get(at, Fraction(1)), boxes.axes.get(at)
         cells = block.cells(number, steps) if block and steps else None
-        tracks.append(boxes.track(at, scale, options.margins.get(at, 0), cells))
+        tracks.append(boxes.track(at, scale, options.margins.get(at, (0, 0)), cells))
         length = ceil_div(boxes.shape[at] * scale.numerator, scale.denominator)
         extents.append((axis, steps.count if steps else 1, tracks[-1].step, length))
     return BoxFrame(boxes, tracks, axes, shape, inserted), extents

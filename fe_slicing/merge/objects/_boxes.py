@@ -15,7 +15,7 @@ from fe_slicing.merge.objects._crops import Masks, cropped
 from fe_slicing.merge.objects._entries import entry_of, kinds_of, scores_of, texts_of
 from fe_slicing.merge.objects._found import Found, Part, widened
 from fe_slicing.merge.objects._graphs import meeting
-from fe_slicing.merge.objects._matching import Objects, objects_among
+from fe_slicing.merge.objects._matching import Objects, objects_among, reaches_of
 from fe_slicing.merge.objects._placing import Placed
 from fe_slicing.merge.objects._records import Columns
 from fe_slicing.merge.objects._rule import Sightings
@@ -72,15 +72,25 @@ class BoxMerger(RecordMerger):
         crops = cropped(self.masks, columns[self.masks], self._upright(coordinates), part, self.axes)
         return {**columns, self.masks: crops}
 
-    def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
-        boxes = self._upright(coordinates)
-        if self.check:
-            self._refuse_mistakes(found, coordinates, boxes)
-        points = keypoints.shifted_points(found, self._options.points, self._taken)
+    def _placed(self, found: Found, coordinates: np.ndarray) -> tuple[Placed, Masks | None]:
+        boxes, points = self._upright(coordinates), keypoints.shifted_points(found, self._options.points, self._taken)
         placed = Placed.of(found, boxes, coordinates if self._is_rotated else None, points, self.whole, self._shapely)
-        masks = None
-        if self.masks is not None and (self.masks in found.columns or self.masks != "masks"):
-            masks = Masks(placed.boxes, self.axes, self.masks, entry_of(found, "masks", self.masks)[placed.rows])
+        if self.masks is None or (self.masks == "masks" and self.masks not in found.columns):
+            return placed, None
+        return placed, Masks(placed.boxes, self.axes, self.masks, entry_of(found, "masks", self.masks)[placed.rows])
+
+    def reaches(self, found: Found, coordinates: np.ndarray, column: int) -> np.ndarray:
+        (placed, masks), reaches = self._placed(found, coordinates), np.full(len(coordinates), -np.inf)
+        if self._options.threshold is None:  # Only the stream's end could change a box, by clipping it.
+            overhangs = placed.unclipped.high[:, column] > found.windows[1][placed.rows, column]
+            reaches[placed.rows[overhangs]] = placed.unclipped.high[overhangs, column]
+        elif len(placed.rows):
+            seen, shapes = self._sightings(found, placed), masks or placed.outlines or Shapes(placed.boxes)
+            reaches[placed.rows] = reaches_of(seen, shapes, self.whole, self._options.threshold, column)
+        return reaches
+
+    def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
+        placed, masks = self._placed(found, coordinates)
         objects = self._objects(found, placed, masks or placed.outlines or Shapes(placed.boxes))
         rotated, changed = placed.united(objects, found.columns, self.whole.max())
         coordinates = self._formatted(objects.boxes) if rotated is None else rotated
@@ -90,7 +100,8 @@ class BoxMerger(RecordMerger):
             changed[self.masks] = masks.united(objects.members, spans)
         return placed.rows[objects.kept], coordinates, changed
 
-    def _refuse_mistakes(self, found: Found, coordinates: np.ndarray, boxes: Bounds) -> None:
+    def refuse_mistakes(self, found: Found, coordinates: np.ndarray) -> None:
+        boxes = self._upright(coordinates)
         mistakes.refuse_normalised_boxes(found, *boxes)
         if self._options.threshold is not None:
             mistakes.refuse_seconds(found, boxes.high)
@@ -105,13 +116,16 @@ class BoxMerger(RecordMerger):
         options, rows = self._options, placed.rows
         if options.threshold is None or not len(rows):
             return Objects(np.arange(len(rows)), placed.boxes, np.arange(len(rows)))
+        return objects_among(self._sightings(found, placed), shapes, self.whole, options.threshold)
+
+    def _sightings(self, found: Found, placed: Placed) -> Sightings:
+        options, rows = self._options, placed.rows
         kinds, scores = kinds_of(found, options.labels, self._taken), scores_of(found, options.scores, self._taken)
         for axis in self.wrapping:
             _refuse_crossing(*placed.unclipped, kinds[rows], axis, self.axes.index(axis), self.whole)
         texts = texts_of(found, options.labels, self._taken)
         columns = (*found.windows, found.part_numbers, found.samples, kinds, texts, scores, *self._passes(found))
-        seen = Sightings(*placed.boxes, *(column[rows] for column in columns))
-        return objects_among(seen, shapes, self.whole, options.threshold)
+        return Sightings(*placed.boxes, *(column[rows] for column in columns))
 
     def _passes(self, found: Found) -> tuple[np.ndarray, np.ndarray]:
         """For each box, the rank by size of the slicer that cut its piece; and that size, relative to the smallest."""

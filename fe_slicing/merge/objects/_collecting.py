@@ -1,5 +1,6 @@
 """What the mergers of boxes and of points share: gathering the records, and giving the chosen rows back."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +17,11 @@ from fe_slicing.merge.objects._records import Columns, title
 from fe_slicing.merge.objects._seams import is_empty
 
 _MOST_CHANNELS = 4
+_CHECKED_IN_A_STREAM = 100  # The checks judge objects together, so in a stream they see all of the first so many.
 
 
 class RecordMerger(Merger):
-    """Keeps every piece's rows until the end, since any later piece may have seen an object better.
+    """Keeps each piece's rows until no later piece can have seen an object better. In a call, that is the end.
 
     Args:
         context: The key's context.
@@ -31,7 +33,6 @@ class RecordMerger(Merger):
 
     Attributes:
         axes: The input's axes, in the order of the coordinates.
-        whole: The input's lengths on those axes.
         wrapping: Those of the axes that wrap around. `check_plan` sets it.
         masks: The entry that may have a mask for each object, or None.
         sample_span: The field of a Piece, "window" or "core", that holds the samples whose records are kept.
@@ -48,6 +49,14 @@ class RecordMerger(Merger):
         self._template: Any = None  # A record whose form the result takes.
         self._parts: list[Part] = []
         self._columns: list[Columns] = []
+        self._first_parts: list[tuple[Part, Columns]] = []
+        self._checked = 0  # How many of those a stream has checked.
+        self._due = -math.inf  # In a stream, no object is final before the frontier has reached this cell.
+
+    @property
+    def whole(self) -> np.ndarray:
+        """The input's lengths on `axes`."""
+        return np.array(self.context.shape)[self.axes]
 
     @property
     def width(self) -> int:
@@ -61,6 +70,14 @@ class RecordMerger(Merger):
     @abstractmethod
     def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
         """The rows to keep, in order; their coordinates in the whole input; and any other entries that changed."""
+
+    @abstractmethod
+    def refuse_mistakes(self, found: Found, coordinates: np.ndarray) -> None:
+        """Look for the common mistakes that show in the values."""
+
+    @abstractmethod
+    def reaches(self, found: Found, coordinates: np.ndarray, column: int) -> np.ndarray:
+        """For each row, the cell on one of `axes` from which on a new piece can change nothing about its object."""
 
     @abstractmethod
     def check_plan(self) -> None:
@@ -77,7 +94,9 @@ class RecordMerger(Merger):
                 columns = self.kept_of(columns, part)
                 if self.check and len(columns) > 1:
                     mistakes.refuse_masks(columns, part, self.axes, self.context.shape)
-                self._template = self._template if self._parts else record
+                self._template, self._due = self._template if self._first_parts else record, -math.inf
+                if sum(own.objects for own, _ in self._first_parts) < _CHECKED_IN_A_STREAM:
+                    self._first_parts.append((part, columns))
                 self._parts.append(part)
                 self._columns.append(columns)
 
@@ -102,7 +121,6 @@ class RecordMerger(Merger):
                 f"even if it is the whole length{'; or use a format of i and j' * is_xy}."
             )
         self.axes = axes[:-3:-1] if is_xy else axes
-        self.whole = np.array([whole[at] for at in self.axes])
         self._cuts_samples = 0 in piece.axes and 0 not in self.axes and shape[0] == (self._listed or 1)
         if self.check:
             mistakes.refuse_missing_samples(shape, self.axes, self._listed)
@@ -166,8 +184,68 @@ class RecordMerger(Merger):
         return counts[name]
 
     def result(self) -> Any:
-        if self._parts:
-            found = Found(records.stacked(self._columns), self._parts, self.axes, self.width)
+        return self._records(self._found(self._parts, self._columns), self.check)
+
+    def take_final(self, axis: int, stop: int | None) -> Any:
+        if axis not in self.axes:
+            raise SlicingError(
+                f"the stream runs along axis {axis}, for which format={self.format!r} has no coordinate. If that axis "
+                "holds samples, such as frames, call the function on each chunk."
+            )
+        if self.check and self._checked < len(self._first_parts):
+            self._checked = len(self._first_parts)
+            self._refuse_mistakes(self._found(*zip(*self._first_parts, strict=True)))
+        if not self._parts or (stop is not None and stop < self._due):
+            return None
+        # The stream's end may have changed the latest cores. And a call takes pieces in the order of their places.
+        latest, piece = self.context.indices, self.context.piece
+        parts = [
+            own._replace(piece=piece(own.piece.index)) if own.piece.index in latest else own for own in self._parts
+        ]
+        order = sorted(range(len(parts)), key=lambda at: [own.start for own in parts[at].piece.window])
+        found = self._found([parts[at] for at in order], [self._columns[at] for at in order])
+        if found is not None and stop is not None:
+            reaches = self.reaches(found, self._coordinates(found), self.axes.index(axis))
+            found, later = found.only(reaches <= stop), found.only(reaches > stop)
+            self._parts, self._columns = list(later.parts), later.columns_by_part()
+            self._due = reaches[reaches > stop].min(initial=math.inf)
+        else:
+            self._parts, self._columns = [], []
+        if found is None or not found.parts:
+            return None
+        final = self._records(found, check=False)
+        tables = map(records.columns_of, records.per_sample(final) or [final])
+        return final if any(len(column) for table in tables for column in table.values()) else None
+
+    def _found(self, parts: Sequence[Part], columns: Sequence[Columns]) -> Found | None:
+        """These parts as one table, without the rows that only pad a record; or None if no row is left."""
+        if not parts:
+            return None
+        found = Found(records.stacked(columns), parts, self.axes, self.width)
+        found.refuse_nan(title(self.name_in(found.columns)), coordinates := self._coordinates(found))
+        corners = self._corners * len(self.axes)
+        if self.check and not (is_real := ~mistakes.are_padding(found, coordinates[:, :corners])).all():
+            found = found.only(is_real)
+        return found if found.parts else None
+
+    def _table(self, found: Found) -> np.ndarray:
+        column = found.columns[self.name_in(found.columns)]
+        return column.reshape(len(column), -1)
+
+    def _coordinates(self, found: Found) -> np.ndarray:
+        return self._table(found)[:, : self.width].astype(float)
+
+    def _refuse_mistakes(self, found: Found | None) -> None:
+        if found is not None:
+            if None in found.columns and self.format.startswith("ij"):
+                mistakes.refuse_uncut_axes(self._table(found), self.axes, self.context.shape, self._corners)
+            self.refuse_mistakes(found, self._coordinates(found))
+
+    def _records(self, found: Found | None, check: bool) -> Any:
+        """The merged objects, as one record or as a record for each sample."""
+        if check:
+            self._refuse_mistakes(found)
+        if found is not None:
             samples, columns = self._merged_columns(found)
         else:
             samples, columns = np.zeros(0, int), {n: c[:0] for n, c in records.columns_of(self._template).items()}
@@ -181,20 +259,11 @@ class RecordMerger(Merger):
         return made[0] if count is None else records.like_samples(self._first, made)
 
     def _merged_columns(self, found: Found) -> tuple[np.ndarray, Columns]:
-        name, width = self.name_in(found.columns), self.width
-        shape, corners = found.columns[name].shape, self._corners * len(self.axes)
-        table = found.columns[name].reshape(shape[0], -1)
-        found.refuse_nan(title(name), coordinates := table[:, :width].astype(float))
-        if self.check and not (is_real := ~mistakes.are_padding(found, coordinates[:, :corners])).all():
-            found, table, coordinates = found.only(is_real), table[is_real], coordinates[is_real]
-            if not found.parts:
-                return np.zeros(0, int), found.columns
-        if self.check and name is None and self.format.startswith("ij"):
-            mistakes.refuse_uncut_axes(table, self.axes, self.context.shape, self._corners)
-        rows, coordinates, changed = self.merged(found, coordinates)
+        name, table = self.name_in(found.columns), self._table(found)
+        rows, coordinates, changed = self.merged(found, self._coordinates(found))
         table = table[rows].astype(widened(table.dtype, coordinates, self.whole.max()))
-        table[:, :width] = coordinates
-        changed[name] = table.reshape(-1, *shape[1:])
+        table[:, : self.width] = coordinates
+        changed[name] = table.reshape(-1, *found.columns[name].shape[1:])
         return found.samples[rows], {n: changed[n] if n in changed else c[rows] for n, c in found.columns.items()}
 
     def _record(self, columns: Columns) -> Any:

@@ -1,5 +1,6 @@
 """The objects that the pieces found, as one table."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,10 @@ class Found:
         counts = np.bincount(self.part_numbers[is_kept], minlength=len(self.parts)).tolist()
         parts = [part._replace(objects=count) for part, count in zip(self.parts, counts, strict=True) if count]
         return Found({name: column[is_kept] for name, column in self.columns.items()}, parts, self.axes, self.width)
+
+    def columns_by_part(self) -> list[Columns]:
+        edges = itertools.pairwise(itertools.accumulate((part.objects for part in self.parts), initial=0))
+        return [{name: column[start:stop] for name, column in self.columns.items()} for start, stop in edges]
 
     @property
     def part_numbers(self) -> np.ndarray:

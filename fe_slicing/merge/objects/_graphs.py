@@ -72,6 +72,13 @@ def connected(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return roots
 
 
+def largest_in_sets(values: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """For each item, the largest value among the items that have the same root."""
+    largest = np.full(len(roots), -np.inf)
+    np.maximum.at(largest, roots, values)
+    return largest[roots]
+
+
 def repeated(roots: np.ndarray, values: np.ndarray) -> np.ndarray:
     """At least one thing of each set in which two things have the same value."""
     order = np.lexsort((values, roots))

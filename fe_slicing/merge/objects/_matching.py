@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from fe_slicing.merge.objects._crowds import Crowd, is_crowded
-from fe_slicing.merge.objects._graphs import connected, meeting, rejoined, repeated
+from fe_slicing.merge.objects._graphs import connected, largest_in_sets, meeting, rejoined, repeated
 from fe_slicing.merge.objects._passes import across_passes
 from fe_slicing.merge.objects._rule import Rule, Sightings
 from fe_slicing.merge.objects._shapes import Bounds, Shapes
@@ -61,17 +61,32 @@ def objects_among(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold:
     return Objects(kept, Bounds(*corners), owners)
 
 
+def reaches_of(seen: Sightings, shapes: Shapes, whole: np.ndarray, threshold: float, column: int) -> np.ndarray:
+    """For each box, the cell on one axis from which on no new piece can match it, or any box that it matches."""
+    rule = Rule(seen, shapes, whole, threshold)
+    if shapes.are_boxes and is_crowded(rule):
+        sets = Crowd(rule).roots()
+    else:
+        sets = connected(len(seen.pieces), *_matches(rule)[:2])
+    return largest_in_sets(seen.high[:, column] + 2 * (rule.margins[:, column] + rule.blur), sets)
+
+
+def _matches(rule: Rule) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of boxes that match, and how well. It lists all pairs of boxes that overlap."""
+    a, b = meeting(rule.wide_low, rule.wide_high, rule.seen.kinds)
+    a, b = a[differ := rule.seen.pieces[a] != rule.seen.pieces[b]], b[differ]
+    matches, strengths = rule.matches(a, b)
+    return a[matches], b[matches], strengths[matches]
+
+
 def _roots(rule: Rule) -> np.ndarray:
     return Crowd(rule).roots() if rule.shapes.are_boxes and is_crowded(rule) else _joined(rule)
 
 
 def _joined(rule: Rule) -> np.ndarray:
-    """For each box, one box that stands for its object. It lists all pairs of boxes that overlap."""
+    """For each box, one box that stands for its object."""
     seen, is_cut, is_clear = rule.seen, rule.is_cut, rule.is_clear
-    a, b = meeting(rule.wide_low, rule.wide_high, seen.kinds)
-    a, b = a[differ := seen.pieces[a] != seen.pieces[b]], b[differ]
-    matches, strengths = rule.matches(a, b)
-    a, b, strengths = a[matches], b[matches], strengths[matches]
+    a, b, strengths = _matches(rule)
     roots = connected(len(is_cut), a, b)
     doubtful = _in_conflict(roots, seen.pieces, is_cut, a[is_whole := ~is_cut[a] & ~is_cut[b]])
     # A fragment that is far too long can lead from one object to the next, which would then be lost.

@@ -11,7 +11,7 @@ from fe_slicing.merge.objects import _mistakes as mistakes
 from fe_slicing.merge.objects._collecting import RecordMerger
 from fe_slicing.merge.objects._flips import SAME_POINT, agreed_points, flipped_in
 from fe_slicing.merge.objects._found import Found
-from fe_slicing.merge.objects._graphs import connected, meeting, rejoined, repeated
+from fe_slicing.merge.objects._graphs import connected, largest_in_sets, meeting, rejoined, repeated
 from fe_slicing.merge.objects._keypoints import as_given, shifted_points
 from fe_slicing.merge.objects._records import Columns
 from fe_slicing.merge.objects._seams import axis_with_bare_cores, bare_ends, refuse_chain, wrapping_axes
@@ -40,12 +40,23 @@ class PointMerger(RecordMerger):
             )
         self.wrapping = wrapping_axes(self.context, axes, needs_both_ends=True)
 
+    def refuse_mistakes(self, found: Found, coordinates: np.ndarray) -> None:
+        mistakes.refuse_normalised_points(found, coordinates)
+        mistakes.refuse_resized(found, coordinates, coordinates, self.format)
+        mistakes.refuse_boxes_beside_points(found, self.name_in(found.columns))
+
+    def reaches(self, found: Found, coordinates: np.ndarray, column: int) -> np.ndarray:
+        """Points that may be matched wait for each other: those near a core's border, and under flips any."""
+        points, (low, high) = _in_whole(found, coordinates), found.bounds("core")
+        is_near = np.abs(np.minimum(points - low, high - points).min(1)) <= _BAND + _ERROR
+        has_flips = any(flipped_in(self.context.piece(index)) for index in self.context.indices)
+        rows, near = np.flatnonzero(is_near | has_flips), SAME_POINT if has_flips else 2 * _ERROR
+        a, b = (rows[own] for own in meeting(points[rows], points[rows] + near, found.samples[rows]))
+        differ = found.part_numbers[a] != found.part_numbers[b]
+        return largest_in_sets(points[:, column] + near + _BAND, connected(len(points), a[differ], b[differ]))
+
     def merged(self, found: Found, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, Columns]:
-        if self.check:
-            mistakes.refuse_normalised_points(found, coordinates)
-            mistakes.refuse_resized(found, coordinates, coordinates, self.format)
-            mistakes.refuse_boxes_beside_points(found, self.name_in(found.columns))
-        points, whole = found.origins + np.where(found.is_flipped, -coordinates, coordinates), self.whole
+        points, whole = _in_whole(found, coordinates), self.whole
         views = list(dict.fromkeys(flipped_in(self.context.piece(index)) for index in self.context.indices))
         numbers = found.each([views.index(flipped_in(part.piece)) for part in found.parts])
         rows = self._once_each(found, points, self._real(found, points), numbers)
@@ -118,6 +129,10 @@ class PointMerger(RecordMerger):
                 "agree on, pass check=False."
             )
         return rows[kept]
+
+
+def _in_whole(found: Found, coordinates: np.ndarray) -> np.ndarray:
+    return found.origins + np.where(found.is_flipped, -coordinates, coordinates)
 
 
 def _same_points(

@@ -1,0 +1,225 @@
+"""Pushing the rows of a stream through a graph. Each layer computes every row as soon as its inputs allow."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from fe_slicing.backend._base import Backend, Tensor
+from fe_slicing.backend._places import along
+from fe_slicing.errors import SlicingError
+from fe_slicing.layers._graph import Box, Layer, Operand, cropped, with_cells
+from fe_slicing.layers._reach import SAME, Reach, Window, Wrapped
+
+_TO_SLICERS = "To run the model on a stream, blend windows with sliced(model, SlidingSlicer(...)).stream."
+
+
+class Course(NamedTuple):
+    """The stream's axis in one layer, and how many cells of the stream make one cell there."""
+
+    axis: int
+    step: Fraction
+
+
+def courses_of(layers: Sequence[Layer], inputs: Mapping[Layer, int]) -> dict[Layer, Course]:
+    """The layers that depend on the stream, in order. One that cannot work on a part of the stream is refused."""
+    found = {layer: Course(axis, Fraction(1)) for layer, axis in inputs.items()}
+    length = next(layer.shape[axis] for layer, axis in inputs.items())
+    for layer in layers:
+        links = [(found[x], own.get(found[x].axis)) for x, own in layer.operands if x in found]
+        if not links:
+            continue
+        if layer.reduction and any(link is None for _, link in links):
+            raise SlicingError(
+                f"{layer.name} reduces along the stream, so its first cell depends on the stream's last. {_TO_SLICERS}"
+            )
+        ways = {
+            link and not isinstance(link[1], Wrapped) and Course(link[0], x.step * link[1].step) for x, link in links
+        }
+        course = ways.pop()
+        # The graph is read at a huge length. A layer that keeps just a part of that goes by the stream's end.
+        if (
+            ways
+            or not course
+            or course.axis not in layer.free
+            or abs(layer.shape[course.axis] * course.step / length - 1) > 0.01
+        ):
+            raise SlicingError(
+                f"{layer.name} is not known to work on a part of the stream, so it would need all of it. A recurrent "
+                f"layer or a cache can run under sliced(..., carry=). {_TO_SLICERS}"
+            )
+        found[layer] = course
+    return found
+
+
+class _Node:
+    """One layer, and the rows of it that a later layer still needs."""
+
+    def __init__(self, layer: Layer, course: Course) -> None:
+        self.layer, self.axis, self.step = layer, course.axis, course.step
+        self.sources: list[tuple[_Node, Reach]] = []  # The operands that follow the stream, and how.
+        self.users: list[tuple[_Node, Reach]] = []
+        self.reads: list[Callable[[range], Tensor]] = []  # For each operand, what gives its cells for some rows.
+        self.crops_end = False
+        self.first = self.done = 0
+        self.rows: Tensor = None  # Those from `first` to `done`.
+
+    def part(self, rows: range) -> Tensor:
+        if (rows.start, rows.stop) == (self.first, self.done):
+            return self.rows
+        return self.rows[along(self.axis, slice(rows.start - self.first, rows.stop - self.first))]
+
+    def needed_from(self) -> int:
+        """The first row that any user will read again."""
+        starts = (
+            reach.cells(range(user.done, user.done + 1 + _turn(reach, user.done))).start for user, reach in self.users
+        )
+        return min(self.done, min(starts, default=self.done))
+
+
+def _turn(reach: Reach, row: int) -> int:
+    """Mirrored padding reads backward at first. This many more rows take it past the point where it turns."""
+    return 0 if reach is SAME or isinstance(reach, Window) else max(0, getattr(reach, "before", 0) - row)
+
+
+class Rolling:
+    """The state of one stream in a graph that was read at a length which the stream never reaches.
+
+    Args:
+        courses: From `courses_of`.
+        inputs: The layers that stand for the chunks' arrays.
+        outputs: The layers whose rows are handed on. No layer reads them.
+        backend: The model's.
+        memory: The most bytes that a layer which does not depend on the stream may take.
+    """
+
+    def __init__(
+        self,
+        courses: Mapping[Layer, Course],
+        inputs: Sequence[Layer],
+        outputs: Sequence[Layer],
+        backend: Backend,
+        memory: int,
+    ) -> None:
+        self._backend, self._memory = backend, memory
+        nodes = {layer: _Node(layer, course) for layer, course in courses.items()}
+        self._inputs, self._outputs = ([nodes[layer] for layer in own] for own in (inputs, outputs))
+        self._nodes = [node for node in nodes.values() if node.layer.operands]
+        self._length = self._inputs[0].layer.shape[self._inputs[0].axis]
+        self._fixed: dict[Layer, Tensor] = {}
+        for node in self._nodes:
+            for operand in node.layer.operands:
+                self._connect(node, operand, nodes.get(operand.layer))
+
+    def _connect(self, node: _Node, operand: Operand, source: _Node | None) -> None:
+        layer, axis = node.layer, node.axis
+        if source is None and all(out != axis for out, _ in operand.links.values()):
+            value = self._constant(operand.layer, operand.box_for(layer.box))
+            node.reads.append(lambda rows: value)
+        elif source is None:
+            node.reads.append(
+                lambda rows: self._constant(operand.layer, operand.box_for(with_cells(layer.box, axis, rows)))
+            )
+        else:
+            reach, box, last = operand.links[source.axis][1], operand.box_for(layer.box), layer.box[axis][-1:]
+            node.sources.append((source, reach))
+            source.users.append((node, reach))
+            node.crops_end |= source.layer.shape[source.axis] - reach.cells(last).stop >= reach.step
+            if with_cells(box, source.axis, last) == with_cells(source.layer.box, source.axis, last):
+                node.reads.append(lambda rows: source.part(reach.cells(rows)))
+            else:
+                node.reads.append(lambda rows: self._across(source, box, source.part(reach.cells(rows))))
+
+    def _across(self, source: _Node, box: Box, x: Tensor) -> Tensor:
+        """The cells of `box` on the other axes. Under circular padding, those run past the ends."""
+        for axis, (cells, length) in enumerate(zip(box, source.layer.shape, strict=True)):
+            if axis != source.axis and cells != range(length):
+                x = self._backend.take(x, np.array(cells) % length, axis)
+        return x
+
+    def _constant(self, layer: Layer, box: Box) -> Tensor:
+        """A box of a layer that does not depend on the stream. It may be as long as the stream, as zeros can be."""
+        if layer.value is not None:
+            return cropped(layer.value, layer.box, box)
+        is_small = layer.nbytes <= self._memory
+        if layer not in self._fixed:
+            if not is_small and any(box[at] != own for at, own in enumerate(layer.box) if at not in layer.free):
+                raise SlicingError(
+                    f"{layer.name} makes an array as long as the whole stream, such as a table of positions. "
+                    + _TO_SLICERS
+                )
+            wanted = layer.box if is_small else box
+            values = layer.run([self._constant(own.layer, own.box_for(wanted)) for own in layer.operands], wanted)  # type: ignore[misc]
+            if not is_small:
+                return values
+            self._fixed[layer] = values
+        return cropped(self._fixed[layer], layer.box, box) if layer.is_array else self._fixed[layer]
+
+    def push(self, arrays: Sequence[Tensor]) -> list[Tensor | None]:
+        """Take the next rows of each input. Returns the new rows of each output, or None."""
+        for node, values in zip(self._inputs, arrays, strict=True):
+            self._append(node, values, node.done + values.shape[node.axis])
+        for node in self._nodes:
+            if (stop := self._stop(node)) > node.done:
+                rows, layer = range(node.done, stop), node.layer
+                values = layer.run([read(rows) for read in node.reads], with_cells(layer.box, node.axis, rows))  # type: ignore[misc]
+                self._append(node, values, stop)
+                for source, _ in node.sources:
+                    self._drop(source)
+        found = [node.rows for node in self._outputs]
+        for node in (*self._outputs, *self._inputs):
+            self._drop(node)
+        return found
+
+    def _stop(self, node: _Node) -> int:
+        """How far a layer can get with the rows that its operands have."""
+        stop = node.layer.shape[node.axis]
+        if node.crops_end:  # It must not give rows that it would crop if the stream ended now.
+            stop -= math.ceil((self._length - self._inputs[0].done) / node.step)
+        for source, reach in node.sources:
+            if reach is SAME:
+                stop = min(stop, source.done)
+            elif not source.done:
+                return 0
+            elif isinstance(reach, Window):
+                stop = min(stop, (source.done + reach.before - reach.size) // reach.stride + 1)
+            else:
+                missing = source.layer.shape[source.axis] - source.done
+                stops = range(node.done + 1, min(stop, node.layer.shape[node.axis] - int(missing / reach.step)) + 1)
+                stop = node.done + bisect_right(
+                    stops, source.done, key=lambda end: reach.cells(range(node.done, end)).stop
+                )
+        return stop
+
+    def _append(self, node: _Node, values: Tensor, stop: int) -> None:
+        node.rows = values if node.rows is None else self._backend.concat([node.rows, values], node.axis)
+        node.done = stop
+
+    def _drop(self, node: _Node) -> None:
+        if (first := node.needed_from()) > node.first:
+            rest = node.part(range(first, node.done)) if first < node.done else None
+            # A view would keep all the rows. Copying is left to the next join, unless most of them are dropped.
+            is_mostly_dropped = rest is not None and first - node.first > node.done - first
+            node.rows, node.first = self._backend.copy(rest) if is_mostly_dropped else rest, first
+
+    @property
+    def given(self) -> list[int]:
+        """How many rows each output has given."""
+        return [node.done for node in self._outputs]
+
+    @property
+    def bytes_held(self) -> int:
+        nodes = (*self._inputs, *self._nodes)
+        return sum((own.done - own.first) * own.layer.nbytes // own.layer.shape[own.axis] for own in nodes)
+
+    def first_read(self) -> int:
+        """The first cell of the stream that the last row given, or any later one, depends on."""
+        firsts = {node: max(0, node.done - 1) for node in self._outputs}
+        for node in reversed(self._nodes):
+            for source, reach in node.sources:
+                start = reach.cells(range(firsts[node], firsts[node] + 1 + _turn(reach, firsts[node]))).start
+                firsts[source] = min(start, firsts.get(source, start))
+        return min(firsts[node] for node in self._inputs if node in firsts)
