@@ -4,6 +4,7 @@ import sys
 SUITES = (
     "layers",
     "decoding",
+    "streams",
     "patches",
     "windows",
     "tiles",

@@ -40,13 +40,25 @@ def _sliding(given: Arguments) -> dict[str, Any]:
     return {**modes, **_fill_from_pad_val(given)}
 
 
+def _halo(given: Arguments) -> dict[str, Any]:
+    """In version 1, a halo on an axis that is not cut had no effect."""
+    halo, size = given.get("halo"), given.get("tile_size")
+    if not all(is_many(own) and len(listed(own)) == 2 for own in (halo, size)):
+        return _fill_from_pad_val(given)
+    pairs = zip(listed(halo), listed(size), strict=True)
+    return {
+        "halo": tuple(0 if n in (-1, ...) and own is not ... else own for own, n in pairs),
+        **_fill_from_pad_val(given),
+    }
+
+
 def _defaults(**old: Any) -> Callable[[Arguments], dict[str, Any]]:
     return lambda given: {name: value for name, value in old.items() if name not in given}
 
 
 _STEPS: dict[str, Callable[[Arguments], dict[str, Any]]] = {
     "SlidingSlicer": _sliding,
-    "HaloSlicer": _fill_from_pad_val,
+    "HaloSlicer": _halo,
     "FlipSlicer": _defaults(unslice_mode="avg"),
     "BoxUnslicer": _defaults(masks=None),
     # Version 1 configs already hold the arguments below, unless they come from a subclass that takes **kwargs.

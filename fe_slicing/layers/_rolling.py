@@ -12,7 +12,7 @@ from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._places import along
 from fe_slicing.errors import SlicingError
 from fe_slicing.layers._graph import Box, Layer, Operand, cropped, with_cells
-from fe_slicing.layers._reach import SAME, Reach, Window, Wrapped
+from fe_slicing.layers._reach import SAME, Mirrored, Reach, Window, Wrapped
 
 _TO_SLICERS = "To run the model on a stream, blend windows with sliced(model, SlidingSlicer(...)).stream."
 
@@ -82,7 +82,7 @@ class _Node:
 
 def _turn(reach: Reach, row: int) -> int:
     """Mirrored padding reads backward at first. This many more rows take it past the point where it turns."""
-    return 0 if reach is SAME or isinstance(reach, Window) else max(0, getattr(reach, "before", 0) - row)
+    return max(0, reach.before - row) if isinstance(reach, Mirrored) else 0
 
 
 class Rolling:
@@ -221,5 +221,8 @@ class Rolling:
         for node in reversed(self._nodes):
             for source, reach in node.sources:
                 start = reach.cells(range(firsts[node], firsts[node] + 1 + _turn(reach, firsts[node]))).start
+                if isinstance(reach, Mirrored):  # The padding at the stream's end reads backward from there.
+                    after = node.layer.shape[node.axis] - reach.length - reach.before
+                    start = min(start, max(0, source.done - after - 1))
                 firsts[source] = min(start, firsts.get(source, start))
         return min(firsts[node] for node in self._inputs if node in firsts)

@@ -31,6 +31,10 @@ _MOST_VALUES, _ODD_FACTORS = 1 << 43, 3 * 3 * 5 * 5 * 7
 _BAND_BYTES = 1 << 23  # A long chunk goes through in bands, of which the largest layer's has this size.
 _LEAST_HISTORY = 1 << 12  # Old cells of the input are let go of once this many more have come.
 _CHECKED_STRIDES = 8
+_FOR_ANY_LENGTH = (
+    "For a stream, it is read at that huge length. Check `axis` and the chunks' other axes. Attention, a cumulative "
+    "sum and a fixed input length cannot run layer by layer on a stream."
+)
 
 
 def stream(options: Options, chunks: Any, axis: int, memory: int) -> Iterator[Any]:
@@ -77,7 +81,7 @@ class _Run:
         axes, options = self._feed.axes, self._options
         shapes = ((*row.shape[:at], length, *row.shape[at + 1 :]) for row, at in zip(rows, axes, strict=True))
         self._inputs = [replace(row, shape=shape, run=None) for row, shape in zip(rows, shapes, strict=True)]
-        self._fitted, self._length = Fitted(self._reader, self._inputs), length
+        self._fitted, self._length = Fitted(self._reader, self._inputs, _FOR_ANY_LENGTH), length
         paths, ends = ends_of(self._fitted, options.finish)
         self._layers = needed_by(ends)
         self._courses = courses = courses_of(self._layers, dict(zip(self._inputs, axes, strict=True)))
@@ -171,8 +175,8 @@ class _Run:
         rolling, parts = self._started(), list[Any]()
         for start in range(0, shape_of(tail[0])[self._feed.axes[0]], self.band):
             parts.append(rolling.push(self._placed(self._feed.cut(tail, start, start + self.band))))
-        for output, values, streamed in zip(self._outputs, called, zip(*parts, strict=True), strict=True):
-            axis, streamed = self._courses[output.layer].axis, [own for own in streamed if own is not None]
+        for output, values, bands in zip(self._outputs, called, zip(*parts, strict=True), strict=True):
+            axis, streamed = self._courses[output.layer].axis, [own for own in bands if own is not None]
             if streamed and disagree(
                 first := snapshot(joined(axis, streamed)), snapshot(values[along(axis, slice(first.shape[axis]))])
             ):

@@ -278,10 +278,13 @@ def _halos(value: Any, size: Sequence[Any], cut: Sequence[int]) -> dict[int, Hal
             raise SlicingError(f"an axis's halo must be a number or a pair (before, after), but got {entry!r}.")
         return integer(pair[0], "halo", 0), integer(pair[1], "halo", 0)
 
-    try:
-        return per_axis(value, "halo", size, cut, sides, None)
-    except SlicingError as error:
-        if len(cut) == 1 and isinstance(value, tuple) and len(value) == 2 != len(size):
-            pair = describe(written_out({cut[0]: value}, size, 0))
-            error.args = (f"{error} For the two sides of the cut axis, give halo={pair}.",)
-        raise
+    # Two numbers for one cut axis are probably its two sides. Taken as two axes, one of them would be lost.
+    if len(cut) == 1 and is_many(value) and len(pair := tuple(value)) == 2 and not any(map(is_many, pair)):
+        other = pair[1 - cut[0] % 2] if len(size) == 2 else None
+        if ... not in pair and (len(size) != 2 or other not in (0, -1, None, pair[cut[0]])):
+            sided = describe(written_out({cut[0]: pair}, size, 0))
+            raise SlicingError(
+                f"halo={pair} must be one number, or have one entry for each input axis, with 0 for an axis that is "
+                f"not cut. For the two sides of the cut axis, give halo={sided}."
+            )
+    return per_axis(value, "halo", size, cut, sides, None)

@@ -85,7 +85,8 @@ class Cells:
         """Merge the cells that these steps own. They replace any that wait from the same steps."""
         job, region = segment.job, segment.region(steps, self._overlaps)
         mergers, needed = self._model.mergers(job, region), set(touching(job.plans[0], region))
-        near = range(max(segment.steps.start, steps.start - self._pace.lead), steps.stop)
+        lead = self._pace.lead * self._overlaps[segment.route.level]
+        near = range(max(segment.steps.start, steps.start - lead), steps.stop)
         groups = (result.as_group(segment) for result in self._results.of(near))
         by_index = {group.indices[0]: (group, outputs) for group, outputs in groups if group.indices[0] in needed}
         for group, outputs in map(by_index.__getitem__, sorted(by_index)):

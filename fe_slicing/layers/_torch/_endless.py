@@ -1,0 +1,42 @@
+"""Refusing a model that steps through its input, when it is exported for a stream's length and would never finish."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fe_slicing.errors import SlicingError
+
+_ENDLESS = 1 << 36  # A tensor with this many values counts as endless.
+_MOST_STEPS = 2000
+_RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+_STEPPING = (*_RECURRENT, "unbind", "split", "select", "__getitem__")
+
+
+class NoSteps(TorchFunctionMode):
+    """Counts the parts that are taken of endless tensors, and refuses at the limit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _STEPPING and args and isinstance(args[0], torch.Tensor) and args[0].numel() >= _ENDLESS:
+            self._steps += _steps_in(name, *args, **(kwargs or {}))
+            if self._steps > _MOST_STEPS:
+                raise SlicingError(
+                    f"the model steps through its input with {name}, as a recurrent layer does, so it has no graph for "
+                    "an endless input. Run it on a stream with sliced(..., carry=), which passes its state along."
+                )
+        return func(*args, **(kwargs or {}))
+
+
+def _steps_in(name: str, x: Any, /, *args: Any, **kwargs: Any) -> float:
+    if name in _RECURRENT:
+        return max(x.shape)
+    if name == "unbind":
+        return x.shape[kwargs.get("dim", args[0] if args else 0)]
+    if name == "split" and args and isinstance(args[0], int):
+        return x.shape[kwargs.get("dim", args[1] if args[1:] else 0)] / max(1, args[0])
+    return 1
