@@ -36,7 +36,7 @@ def boxes_of(plan: Plan) -> "Boxes":
 
 
 def may_overlap(plan: Plan) -> bool:
-    """Whether the results of several pieces may count for one cell."""
+    """Whether several pieces may contribute to one output cell. True if the plan does not say where they lie."""
     try:
         return tiling_of(plan).depth > 1
     except SlicingError:
@@ -55,13 +55,16 @@ def is_known_to_overlap(plan: Plan) -> bool:
 
 
 def shares_cores(plan: Plan, index: int) -> bool:
-    """Whether, at some level of a piece, a chain or a plugin gives one cell to the cores of different windows."""
+    """Whether, at any nesting level of this piece, a chain or a plugin's plan has cores that overlap."""
     levels = (level for level, _ in levels_of(plan, index) if grid_of(level) is None)
     return any(geometry_of(level).links[1:] or boxes_of(level).has_shared_cores for level in levels)
 
 
 class _Steps(WindowAxis):
-    """An axis in steps of its longest box. Boxes lie in no order, so a region owns a range of these steps instead."""
+    """An axis divided into equal steps, each as long as the longest box.
+
+    A region of a grid owns a range of pieces. Boxes come in any order, so a region owns a range of steps instead.
+    """
 
     def needed(self, owned: range) -> range:
         return range(max(0, owned.start - 1), min(self.count, owned.stop + 1))
@@ -77,7 +80,7 @@ class Boxes:
         has_own_cores: Whether the plan overrides `piece` to give other cores than the default.
         indices: The pieces' indices in the plan. After `restricted`, only the pieces that a region needs.
         rank: The rank of a piece's array.
-        misfit: What is wrong with a piece that is not simply a box, if there is one.
+        misfit: For an error message, why some piece is not a plain box, such as a flip. None if every piece is one.
     """
 
     chunks, has_halos, dropped = None, False, ()
@@ -107,7 +110,7 @@ class Boxes:
         self.whole_axes, self.largest_shape = list(self.axes.values()), tuple(longest)
 
     def _measure(self, plan: Plan, cut: Sequence[int]) -> None:
-        """Find `rank` and the padding at the far end, which a Piece does not give, by cutting an array of zeros."""
+        """Cut an array of zeros to find `rank` and any padding after the input's end. A Piece records neither."""
         zeros = np.broadcast_to(0.0, [length or 1 for length in self.shape])
         at_end = self.stops == np.array(zeros.shape)
         for index in {0, *(np.flatnonzero(at_end[:, cut].any(1)).tolist() if has_own_cut(plan) else ())}:
@@ -127,7 +130,10 @@ class Boxes:
                     )
 
     def _is_moved(self, plan: Plan, index: int, at: int) -> bool:
-        """Whether `cut` reorders cells that are marked with their positions. False if it also changes the marks."""
+        """Whether `cut` reorders cells along axis `at`, tested on an array whose values encode their positions.
+
+        If `cut` changes the values too, the test cannot tell, and returns False.
+        """
         marks = np.arange(self.shape[at]) + 4099.25
         whole = np.broadcast_to(marks.reshape(-1, *[1] * (len(self.shape) - at - 1)), [n or 1 for n in self.shape])
         piece, start, stop = np.asarray(plan.cut(whole, index)), self.starts[index], self.stops[index]
@@ -160,7 +166,7 @@ class Boxes:
 
     @cached_property
     def layers(self) -> np.ndarray:
-        """For each piece of the plan, a number that it shares with no piece that it overlaps."""
+        """A layer number for each piece of the plan. Pieces that overlap are in different layers."""
         return _layers(self.starts, self.stops)
 
     @cached_property
@@ -184,7 +190,7 @@ class Boxes:
         return zlib.crc32(np.stack([self.starts, self.stops, self.origins, *self.cores]).astype("<i8").tobytes())
 
     def track(self, at: int, scale: Fraction, margin: tuple[int, int], cells: tuple[int, int] | None) -> "BoxTrack":
-        """Where the results go on one axis of an output, or of the region with these input `cells`.
+        """Where the results go on one axis of an output. With `cells`, only in that range of the input.
 
         `margin` cells are left out at each box's start and end, except at the input's edges. If there is a margin and
         the plan has its own cores, only the cores are kept.
@@ -222,7 +228,7 @@ def _misfit(piece: Piece) -> str | None:
 
 
 def _layers(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """For each box, a number that it shares with no box that it overlaps."""
+    """A layer number for each box. Boxes that overlap are in different layers."""
     longest = (stops - starts).max(0).clip(1)
     at = int(np.argmax(stops.max(0) / longest))
     order = np.argsort(starts[:, at], kind="stable")

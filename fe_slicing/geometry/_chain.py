@@ -51,7 +51,7 @@ class ChainPlan(BuiltInPlan):
         return replace(link.piece(own), index=range(len(self))[index], axes=self.cut_axes)
 
     def weight(self, index: int) -> float:
-        """Each link counts equally."""
+        """The piece's weight, rescaled so that every link of the chain has the same total."""
         link, own = self.in_link(index)
         return link.weight(own) / (geometry_of(link).whole_weight or 1) * self.whole_weight / len(self.links)
 
@@ -86,7 +86,7 @@ def links_of(plan: Plan, index: int) -> tuple[int, ...]:
 
 
 class ChainReader(Reader):
-    """Gives the pieces of each link's reader in turn. `plan` is one that was made earlier for this batch, or None."""
+    """Gives the pieces of each link's reader in turn. Pass `plan` to reuse an earlier plan of this batch."""
 
     plan: ChainPlan
 

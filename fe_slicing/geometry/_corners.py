@@ -1,4 +1,8 @@
-"""Where many pieces of a grid start, as arrays, so that a group of small ones needs no Python for each."""
+"""The start positions of a grid's pieces as arrays, so that many small pieces are handled without a Python loop.
+
+They are computed one *page* of consecutive pieces at a time. A *regular* piece can go through the compiled loops. An
+*irregular* piece, such as one that needs padding, is handled separately.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,13 +41,14 @@ class Stretch(NamedTuple):
 
 
 class Corners:
-    """Works out one page of pieces at a time.
+    """Computes the pieces' start positions one page at a time, and keeps the latest page.
 
     Args:
         rank: The array's rank.
-        counts: The pieces along each axis of the grid.
-        starts: By the array's axis, in the grid's order, a function from a position to a start or `IRREGULAR`.
-        fixed_axes: How many leading axes of the grid a stretch must not advance on.
+        counts: The number of pieces along each axis of the grid.
+        starts: For each cut axis of the array, in the grid's order, a function that takes a position on the grid and
+            returns that piece's start, or `IRREGULAR`.
+        fixed_axes: All pieces of a stretch have the same position on this many leading axes of the grid.
         page: The most pieces to a page, unless more are asked for at once.
     """
 

@@ -30,22 +30,22 @@ class SubsetPlan(BuiltInPlan):
 
 
 class UnplacedPlan(BuiltInPlan):
-    """Pieces from a plain hook, which does not say where they lie.
+    """The plan of pieces that were cut by the plain hook, `_slice_batch`, which does not say where they lie.
 
     Args:
         name: The name of the slicer that cut them.
         shape: The input's shape.
-        like: A plan with the same number and shapes of pieces, from which they take their places.
-        is_reordered: Whether they are known to come in another order than the pieces of `like`.
+        like: A plan with the same number and shapes of pieces, whose positions are used for these pieces; or None.
+        is_reordered: Whether the pieces are known to come in another order than the pieces of `like`.
         sizes: How many cells each piece has.
     """
 
     def __init__(self, name: str, shape: Shape, like: Plan | None, is_reordered: bool, sizes: Sequence[float]) -> None:
         self._name, self._like, self._is_reordered = name, like, is_reordered
-        # Pieces that make up the input weigh as their sizes. Others, such as rescaled copies of it, weigh the same.
+        # Pieces that partition the input are weighted by size. Others, such as rescaled copies, get equal weights.
         is_partition = len(set(sizes)) > 1 and None not in shape and sum(sizes) == math.prod(shape)
         self._weights = sizes if is_partition else [1.0] * len(sizes)
-        # The weights of `like` hold only if each piece is known to be its piece of the same index, with no nesting.
+        # Use the weights of `like` only if its pieces come in the same order and it is not nested.
         self._weighs_like = like if like is not None and not is_reordered and len(levels_of(like)) == 1 else None
         self.shape, self.grid = shape, grid_of(like)
 

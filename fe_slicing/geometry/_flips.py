@@ -14,7 +14,7 @@ class FlipPlan(BuiltInPlan):
     """The whole input, under every combination of flips of `axes`.
 
     With `turns`, the same pieces then come again with the last two of those axes swapped, which gives the quarter
-    turns. A Piece cannot say that it is swapped, so `swapped` does.
+    turns. A Piece has no field for swapped axes, so the method `swapped` reports them.
     """
 
     cuts_any_framework = True

@@ -17,7 +17,7 @@ _Level = tuple[Sequence[Plan], np.ndarray, np.ndarray]
 def footprints(
     plan: Plan, indices: np.ndarray, shape: Shape, cuts: Sequence[bool], inner: Sequence[_Level] = ()
 ) -> np.ndarray:
-    """For each piece and axis, the start and the stop of the cells read. They lie outside an axis only if it wraps.
+    """For each piece and axis, the start and stop of the cells read. Only with wrap padding can they be out of bounds.
 
     Args:
         plan: Any plan whose windows are slices.
@@ -59,7 +59,10 @@ def _chain_footprints(
 
 
 def _inner_footprints(levels: Sequence[_Level], rows: np.ndarray, shape: Shape, cuts: Sequence[bool]) -> np.ndarray:
-    """What the levels read of outer pieces that all have this shape. `rows` selects among the wanted pieces."""
+    """The footprints of inner pieces within their outer pieces, which all have `shape`.
+
+    `rows` says which of the requested pieces to compute them for.
+    """
     (plans, outers, inners), *deeper = levels
     distinct, choice = np.unique(outers[rows], return_inverse=True)
     boxes = np.empty((len(rows), len(shape), 2), np.int64)
@@ -79,11 +82,14 @@ def _alike(rows: np.ndarray) -> list[np.ndarray]:
 def grid_boxes(
     grid: GridPlan, indices: np.ndarray, columns: int, bounds: Callable[[Axis, int], tuple[int, ...]]
 ) -> np.ndarray:
-    """For each piece and axis, the `columns` numbers from `bounds`. An uncut axis has 0, its length, and then zeros."""
+    """An array of shape (pieces, axes, columns), filled on each cut axis by `bounds(axis, position)`.
+
+    An uncut axis gets 0, the axis's length, and then zeros.
+    """
     boxes = np.zeros((len(indices), len(grid.shape), columns), np.int64)
     boxes[..., 1] = grid.shape
     for (at, axis), numbers in zip(grid.axes.items(), np.unravel_index(indices, grid.counts), strict=True):
-        if (high := numbers.max()) - (low := numbers.min()) < len(numbers):  # Close together, so sorting is spared.
+        if (high := numbers.max()) - (low := numbers.min()) < len(numbers):  # A narrow range needs no sort.
             distinct, choice = np.arange(low, high + 1), numbers - low
         else:
             distinct, choice = np.unique(numbers, return_inverse=True)

@@ -34,7 +34,8 @@ from fe_slicing.geometry._windows import WindowAxis
 
 Axis = WindowAxis | HaloAxis
 
-# `Plan.cut` is not told its key. A plugin's plan may hand the call on to a grid, whose `pad_val` depends on it.
+# `Plan.cut` has no argument for the key, but `pad_val` may differ by key. A context variable carries the key, so that
+# it reaches a grid even when a plugin's plan delegates to that grid.
 key_being_cut: ContextVar[Key | None] = ContextVar("key_being_cut", default=None)
 
 
@@ -47,7 +48,10 @@ def unravel(index: int, counts: Sequence[int]) -> list[int]:
 
 
 def runs(indices: range, counts: Sequence[int], regular: range) -> Iterator[tuple[int, int]]:
-    """Split consecutive pieces into (first, how many), joining neighbours within `regular` on the last axis."""
+    """Split consecutive pieces into runs, each given as (first index, count).
+
+    Neighbours on the last axis form one run if their positions are in `regular`. Any other piece is a run by itself.
+    """
     index, row = indices.start, counts[-1]
     while index < indices.stop:
         column = index % row
@@ -80,7 +84,7 @@ class GridPlan(BuiltInPlan):
     """
 
     misfit = None  # Unlike in Boxes, every piece is a plain box.
-    chunks: WindowAxis | None = None  # Its one axis, if it cuts consecutive chunks.
+    chunks: WindowAxis | None = None  # The cut axis, if this is a ChunkPlan.
 
     def __init__(
         self,
@@ -142,7 +146,7 @@ class GridPlan(BuiltInPlan):
         return {at: (start := axis.start(i), start + axis.size(i)) for at, axis, i in self._located(index)}
 
     def counted(self, index: int) -> dict[int, tuple[int, int]]:
-        """The cells for which the piece's result counts: a tile's core, or all of a window."""
+        """The cells that the piece's result contributes to: a tile's core, or all of a window."""
         return {at: axis.counted(i) for at, axis, i in self._located(index)}
 
     def piece_shape(self, shape: Shape, index: int) -> Shape:
@@ -169,7 +173,7 @@ class GridPlan(BuiltInPlan):
 
     @property
     def depth(self) -> int:
-        """How many layers it takes so that no two results in a layer count for one cell."""
+        """The number of layers that the results need, if results in the same layer must not overlap."""
         return 1 if self.has_halos else math.prod(axis.depth for axis in self.whole_axes)
 
     @property
@@ -187,7 +191,7 @@ class GridPlan(BuiltInPlan):
         return own
 
     def for_array(self, key: Key | None, array: Any) -> "GridPlan":
-        """This plan, with the axes that one array has and the padding that it gets."""
+        """This plan, adapted to one array's rank and to the `pad_val` of its key."""
         if not is_array(array):
             raise TypeError(f"windows are cut from dense arrays, but got {type(array).__name__}. Convert it to one.")
         shape, padded = shape_of(array), (mode for at, mode in self.padding.modes.items() if _overhangs(self.axes[at]))
@@ -205,7 +209,7 @@ class GridPlan(BuiltInPlan):
         return [axis.extra for axis in self.whole_axes]
 
     def padded_whole(self, key: Key, axes: Sequence[int], rank: int, array: Any) -> Any:
-        """The whole array, padded by `extras`. `axes` are the cut axes in the outermost input, which has `rank`."""
+        """The whole array, padded by `extras`. `axes` and `rank` are the cut axes and rank of the outermost input."""
         shape = shape_of(array)
         axes = [at + len(shape) - rank if own < 0 else at for at, own in zip(axes, self._modes, strict=True)]
         modes = dict(zip(axes, self._modes.values(), strict=True))

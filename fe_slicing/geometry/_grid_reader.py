@@ -1,4 +1,4 @@
-"""Reading a grid, which can cut the pieces of a whole call in one go and send its input ahead to a device."""
+"""The reader of a grid. It can cut all pieces of a model call at once, and send the input to a device early."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -47,7 +47,7 @@ class GridReader(Reader):
         return first.grid.piece_shape(first.shape, index)
 
     def joined(self, key: Key, indices: Sequence[int], stacks: bool, place: Place) -> Any:
-        """Equal-shaped pieces, joined in memory of their own; or None if they must be cut one by one."""
+        """Pieces of equal shape, copied into one new array; or None if they must be cut one by one."""
         first = self._arrays[key][0]
         return first.group(indices, stacks, place) if first.cuts_groups and not nest.is_nest(self.data[key]) else None
 
@@ -75,7 +75,7 @@ def _start_inside(axis: Axis, index: int) -> int:
 
 
 def _gather_from(slabs: Slabs, pieces: np.ndarray, corners: np.ndarray, team: compiled.Team) -> None:
-    """Fill `pieces` from slabs. If no one slab holds them all, each half of the group is tried in turn."""
+    """Fill `pieces` from slabs. If no single slab holds them all, split the group in half and try again."""
     columns = np.ascontiguousarray(corners.T)  # NumPy reduces a long first axis slowly.
     starts, stops = columns.min(1), columns.max(1) + pieces.shape[1:]
     box = list(map(range, starts.tolist(), stops.tolist()))
@@ -89,12 +89,13 @@ def _gather_from(slabs: Slabs, pieces: np.ndarray, corners: np.ndarray, team: co
 
 
 class _GridArray:
-    """One array under a grid. TensorFlow and JAX arrays in host memory are cut through NumPy, which is far faster."""
+    """An array that a grid cuts. TensorFlow and JAX arrays on the host are cut through NumPy, which is far faster."""
 
     def __init__(self, grid: GridPlan, array: Any, options: ReadOptions) -> None:
         self.grid, self.shape, self._array = grid, shape_of(array), array
         self._stays_lazy = options.lazily and is_lazy(array)
-        self._home: Place | None = None  # Where pieces go back to, if they are cut through NumPy.
+        # The framework and device to convert pieces back to, if they are cut through NumPy.
+        self._home: Place | None = None
         backend: Any = find(array)
         is_constant = backend is not None and not backend.mutable and not backend.is_live(array, options.gradients)
         if is_constant and backend.is_on_host(array):

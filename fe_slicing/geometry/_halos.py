@@ -1,8 +1,9 @@
 """Tiles with halos along one axis.
 
-A model with pooling sees a piece as it sees the whole only if the piece starts on a multiple of the total
-stride and has the same remainder as the whole: "same" padding and rounding depend on that remainder. So
-every piece has one length, and pieces at the borders move inward.
+A model with pooling gives the same values on a piece as on the whole input only under two conditions. The piece must
+start on a multiple of the model's total stride. And its length must equal the input's modulo that stride, since "same"
+padding and rounding depend on the remainder. So all pieces have the same length, and pieces at the borders are moved
+inward.
 """
 
 import math
@@ -27,7 +28,11 @@ def halo_as_written(halo: Halo) -> int | Halo:
 
 @dataclass(frozen=True)
 class HaloAxis:
-    """The input counts as padded by `pad` cells at its ends, and by `extra` more at its end, to reach a multiple."""
+    """The tiles along one axis.
+
+    The input is treated as padded by `pad` cells at its two ends. `extra` more cells at the far end bring its length to
+    a multiple that the model accepts.
+    """
 
     length: int
     step: int
@@ -80,7 +85,7 @@ class HaloAxis:
     counted = core
 
     def needed(self, owned: range) -> range:
-        """The owned tiles, and the neighbours whose halos reach into them."""
+        """The tiles that a region owns, and the neighbours whose halos reach into the region."""
         (start, stop), tiles = owned_cells(owned, self.count, self.step, self.length), range(self.count)
         first = bisect_right(tiles, start, key=lambda index: self.start(index) + self.window)
         return range(min(first, owned.start), max(bisect_left(tiles, stop, key=self.start), owned.stop))
@@ -120,10 +125,11 @@ class HaloTrack(Track):
         axis, returned, stride = self._axis, self._returned, self._axis.align * self._scale
         if axis.valid and any(axis.halo) and self._scale >= 1 and returned == axis.window * self._scale:
             return False
-        # Here cores are placed by what the model is said to take off, so a length of whole strides has no slack.
+        # Here cores are placed by the declared crop. So if the expected length is a multiple of the stride, the
+        # returned length must match it exactly.
         if axis.valid or (any(axis.pad) and self._scale == 1):
             return expected // stride <= returned / stride <= -(-expected // stride)
-        # Strided layers without padding also lose their kernels' ends, which lie within the halo.
+        # Strided layers without padding also lose some cells at the ends, which the halo must be long enough to cover.
         is_unpadded = axis.align > 1 and not any(axis.pad) and 0 < expected - returned <= max(axis.halo) * self._scale
         return is_unpadded or abs(returned - expected) < stride
 
@@ -133,7 +139,7 @@ class HaloTrack(Track):
         return int((axis.start(index) + (axis.pad[0] if axis.valid else 0)) * self._scale)
 
     def _last_unmoved(self) -> int:
-        """Of the tiles that have not been moved inward at the end, the last, whose result has the least to spare."""
+        """The last tile that is not moved inward at the far end. It has the fewest spare cells after its core."""
         axis = self._axis
         return max(0, bisect_left(range(self.count), axis.start(self.count - 1), key=axis.start) - 1)
 
@@ -145,7 +151,7 @@ class HaloTrack(Track):
         return self._returned
 
     def span(self, index: int) -> Span:
-        """A model without padding may leave nothing for the last few cores."""
+        """The last few spans may be empty, since a model without padding gives a shorter output."""
         start = min(index * self.step, self.length)
         stop = self.length if index == self.count - 1 else min(start + self.step, self.length)
         return Span(start, stop, start - self._origin(index))

@@ -17,17 +17,17 @@ from fe_slicing.geometry._nested import NestedPlan
 from fe_slicing.geometry._plan import Plan, Shape, geometry_of, input_shape, levels_of
 
 _SLAB_CELLS = 1 << 24
-_PAGE = 1 << 15  # The pieces that are judged at once. Each takes about 200 bytes meanwhile.
+_PAGE = 1 << 15  # How many pieces are tested at once. Each needs about 200 bytes of temporaries.
 
 
 class Counted(NamedTuple):
-    """The cells for which some pieces of a plan count.
+    """The input cells that some pieces of a plan contribute to.
 
     Attributes:
         boxes: For each piece and input axis, the start, the stop, and where the piece's array begins.
         axes: The input axes that the pieces' arrays have.
         cut: For each level, the input axes that it cuts.
-        misfit: Why no further level can be placed inside these pieces, or None if one can.
+        misfit: Why the positions of inner pieces within these pieces cannot be worked out, or None if they can.
     """
 
     boxes: np.ndarray
@@ -37,9 +37,9 @@ class Counted(NamedTuple):
 
 
 def counted(plan: Plan, depth: int, pieces: range = range(1)) -> Counted:
-    """The cells that the results of some consecutive pieces count for. By default, only the first piece.
+    """The input cells that some consecutive pieces contribute to. By default, only the first piece.
 
-    Only the first `depth` levels of a nesting are looked at: a deeper piece counts as its outer one does.
+    Only the first `depth` levels of a nesting are used. A piece at a deeper level gets the box of its outer piece.
     """
     if not isinstance(plan, NestedPlan):
         return _counted_in_one_level(plan, pieces)
@@ -79,7 +79,7 @@ def _counted_in_one_level(plan: Plan, pieces: range) -> Counted:
 
 
 def mask_axes(mask: Shape, shape: Shape, choices: Sequence[Sequence[int]]) -> list[int]:
-    """The input axis that each axis of the mask spans. `choices` are sets of cut axes."""
+    """The input axis for each axis of the mask: all axes, or the first of `choices` that has the mask's rank."""
     for axes in (range(len(shape)), *choices):
         if len(axes) == len(mask):
             return sorted(axes)
@@ -90,7 +90,7 @@ def mask_axes(mask: Shape, shape: Shape, choices: Sequence[Sequence[int]]) -> li
 
 
 def stretch(sizes: Shape, lengths: Shape) -> float:
-    """How unevenly the axes are scaled, beyond what rounding explains: 1 for a copy to scale."""
+    """The ratio of the largest to the smallest scale among the axes, allowing for rounding. 1 means equal scales."""
     pairs = [pair for pair in zip(sizes, lengths, strict=True) if pair[0] > 1]
     low = max(((size - 1) / length for size, length in pairs), default=1)
     return max(1, low / min(((size + 1) / length for size, length in pairs), default=1))
@@ -132,7 +132,7 @@ def _touched(mask: Any, boxes: np.ndarray, lengths: Shape, min_share: float) -> 
 
 
 def _summed(mask: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
-    """A summed-area table: for each crossing of the edges, the mask's true cells between it and the first crossing.
+    """A summed-area table of the mask's true cells, with entries only at `edges`, counted from the first edges.
 
     Only the part of the mask that the edges enclose is read, slab by slab.
     """

@@ -1,4 +1,4 @@
-"""The plan of one slicer inside another, and what a piece needs and sees through all the levels."""
+"""The plan and the reader of one slicer inside another, and functions that follow a piece through all the levels."""
 
 import itertools
 from bisect import bisect_left, bisect_right
@@ -147,7 +147,7 @@ class NestedReader(Reader):
             self._outer = open_outer(batch, options, self.plan.outer)
 
     def _sends_outer_pieces(self) -> bool:
-        """Where outer pieces overlap, the outer level sends the input to the device, so that it goes up only once."""
+        """Whether the outer level should upload the input to the device, so that overlapping cells are sent once."""
         options, plan = self._options, self.plan
         if options.lazily or not self._is_planned or not options.sends_to_device(self.data):
             return False
@@ -220,7 +220,7 @@ class NestedReader(Reader):
         return inner
 
     def must_merge_after(self, index: int) -> bool:
-        """A plugin without `_plan` may remember only its last cut, so those pieces must be merged before the next."""
+        """A plugin without `_plan` may remember only its latest cut, so merge those pieces before it cuts again."""
         outer, inner = self.plan.split(index)
         is_last = inner == len(self.plan.inner[outer]) - 1
         if self._is_planned:
@@ -238,7 +238,7 @@ def _inner_seed(options: ReadOptions, outer: int) -> tuple[int, ...]:
 def cutting_levels(plan: Plan, index: int) -> Iterator[tuple[Plan, Piece, Sequence[int]]]:
     """The levels that cut a piece out of the first key, outermost first.
 
-    Each comes with its own piece, and with the input's axis for each axis of the array that it cuts.
+    Yields the level's plan, its piece, and the input axis that matches each axis of the array that the level cuts.
     """
     if isinstance(plan, ChainPlan):
         yield from cutting_levels(*plan.in_link(index))
@@ -273,7 +273,7 @@ def touching(plan: Plan, region: Region) -> Sequence[int]:
 
 
 def cells_in(plan: Plan, region: Region) -> Window:
-    """The cells of the plan's input that a region stands for. An inner level is divided only inside chunks."""
+    """The input cells that a region covers. A region divides an inner level only if the outer levels cut chunks."""
     window = [slice(0, length) for length in input_shape(plan)]
     axes = list(range(len(window)))
     for depth, (level, _) in enumerate(levels_of(plan)):

@@ -23,7 +23,7 @@ class Padding:
 
 
 def read_box(array: Any, shape: Shape, extents: Extents, padding: Padding) -> Tensor:
-    """The cells within `extents`, of which only the real ones are read. Without padding it may be a view."""
+    """The cells within `extents`, padded where they lie outside the array. Without padding the result may be a view."""
     index = [slice(None)] * len(shape)
     sources: dict[int, np.ndarray] = {}
     for axis, (start, stop) in extents.items():
@@ -98,5 +98,5 @@ class LazyBox:
 
 
 def unboxed(array: Any) -> Any:
-    """The piece of an array in memory as a tensor again, for code that may do more than index it."""
+    """Turn a LazyBox over an array in memory into a real tensor, for code that may do more than index it."""
     return array[()] if isinstance(array, LazyBox) and array.is_in_memory else array

@@ -22,8 +22,9 @@ class LevelRegion:
 
     Attributes:
         level: The level's depth.
-        owned: By the number of a cut axis, the pieces along it that the region owns. Other axes are whole.
-        overlaps: Whether neighbouring pieces may count for its cells.
+        owned: The range of pieces that the region owns along each cut axis, keyed by the axis's position among the cut
+            axes. On an axis with no entry, the region owns every piece.
+        overlaps: Whether pieces of neighbouring regions may contribute to this region's cells.
     """
 
     level: int
@@ -42,7 +43,7 @@ Region = tuple[LevelRegion, ...]  # A box of output cells, with an entry for eac
 
 
 class TrackPart(Track):
-    """A region's pieces on an output axis, counted from the region's start. Their weights do not change."""
+    """The part of a track that a region needs, counted from the region's start. Weights are the whole track's."""
 
     def __init__(self, whole: Track, part: Part) -> None:
         self.whole, self.first = whole, part.needed.start

@@ -18,13 +18,14 @@ from fe_slicing.geometry._plan import BuiltInPlan, Shape
 def random_starts(
     rng: np.random.Generator, lengths: Shape, sizes: Shape, count: int, classes: Sequence[np.ndarray], share: float
 ) -> np.ndarray:
-    """A row for each window. `share` of them hold a random cell of one of the `classes`, which take equal shares.
+    """The starts of `count` random windows, one row each.
 
-    Each class is the flat indices of its cells. One that has none is passed over.
+    A fraction `share` of the windows each contain a random cell of a class, and are divided evenly among the `classes`.
+    A class is given as the flat indices of its cells. Empty classes are ignored.
     """
     lows, highs = np.zeros((count, len(sizes)), np.int64), np.tile(np.subtract(lengths, sizes).clip(0), (count, 1))
     if classes := [cells for cells in classes if len(cells)]:
-        # Rounded at random, so that the shares hold over many batches, even with one window in each.
+        # Round at random, so that the fractions hold on average over batches, even with one window per batch.
         chosen = rng.permutation(count)[: math.floor(round(count * share, 9) + rng.random())]
         order = rng.permutation(len(classes)) if len(classes) > 1 else [0]
         for turn, number in enumerate(order):
@@ -37,7 +38,7 @@ def random_starts(
 class PatchPlan(BuiltInPlan):
     """Windows of one size, padded where an axis is shorter. A negative axis counts from each array's end.
 
-    `pad_vals` has the padding of any key that is not padded with zeros.
+    `pad_vals` gives the padding value by key. A key with no entry is padded with zeros.
     """
 
     cuts_any_framework = True

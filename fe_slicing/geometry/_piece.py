@@ -16,11 +16,12 @@ class Piece:
     `window`, `origin` and `core` have one entry for each axis of the input.
 
     Attributes:
-        index: Its number in its plan.
+        index: The piece's index in its plan.
         axes: The axes that are cut.
-        window: The real cells that it holds, as ascending slices.
-        origin: Where its first cell lies. That is before the window under padding, and at its far end under a flip.
-        core: The cells that it owns: a halo tile's core, or the cells nearest to a window's centre.
+        window: The input cells that the piece holds, without padding, as ascending slices.
+        origin: The input position of the piece's first cell. It lies before the window if the piece starts with
+            padding, and at the window's last cell if the piece is flipped.
+        core: The cells that the piece owns: a tile without its halo, or the cells nearest to a window's centre.
 
     Example:
         >>> piece = fs.sliced(np.abs, fs.HaloSlicer((4,), halo=1, pad_mode="edge")).plan(np.ones(8)).piece(0)
@@ -51,7 +52,7 @@ def flipped_axes(piece: Piece) -> list[int]:
 
 
 def border(one: tuple[int, int], following: tuple[int, int]) -> int:
-    """The first cell that is nearer to the centre of the following window. A window is a start and a stop."""
+    """The first cell that is nearer to the centre of `following` than of `one`. Each is a window's start and stop."""
     middle = (sum(one) + sum(following) + 2) // 4
     return min(max(middle, following[0]), one[1])
 

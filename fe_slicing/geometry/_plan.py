@@ -22,7 +22,7 @@ _MOST_PADDING = 500_000_000
 
 
 def check_count(count: int, estimate: int = 0) -> None:
-    """While pieces are still being counted, an `estimate` of them all is enough to refuse if it is far too high."""
+    """Refuse too many pieces. While counting, pass an `estimate` of the total: over twice the limit refuses early."""
     count = estimate if estimate > 2 * _MOST_PIECES else count
     if count > _MOST_PIECES:
         raise SlicingError(
@@ -52,8 +52,8 @@ class PlanContext:
         shapes: The shape of every array to cut, under a label that names its key.
         shape: The shape of the first array.
         keys: The keys to cut.
-        rng: A NumPy generator for a random plan. It follows `np.random.seed`, is new for each batch, and starts
-            alike for slicers that run side by side.
+        rng: A NumPy generator for a random plan. It is seeded from NumPy's global state, anew for each batch. Slicers
+            that run side by side get the same seed.
 
     Example:
         >>> fs.PlanContext({"'image'": (3, 8, 8), "'mask'": (1, 8, 8)}).shape
@@ -75,7 +75,7 @@ class PlanContext:
         return np.random.default_rng(self._seed())
 
     def read(self, key: Key) -> Any:
-        """The whole value of any key of the batch, as read-only NumPy. In a nesting, only the outer piece of it."""
+        """The value of any key of the batch, as read-only NumPy. An inner slicer gets only the current outer piece."""
         if self._read is None:
             raise SlicingError(f"the key {key!r} cannot be read, since there is no batch here. Cut one first.")
         return self._read(key)
@@ -90,7 +90,7 @@ class Plan(ABC):
     """Where the pieces of one batch lie. A plan never changes, and holds no data.
 
     Implement `__len__` and `window`. Override `cut` if a piece is more than `array[window]`, and then also `piece`
-    if its first cell is not the window's.
+    if the piece does not start at the window's first cell.
 
     Example:
         >>> class Halves(fs.Plan):
@@ -113,7 +113,7 @@ class Plan(ABC):
         """Piece `index` of `array`. It may be a view."""
         window, shape = self.window(index), self._fe_geometry.shape
         if shape is not None and shape_of(array) != shape and _are_slices(window):
-            # An axis that no window cuts stays whole in every array, though another may have more channels.
+            # The window was made for the first array. Take uncut axes whole, as this array may have more channels.
             uncut = {at for at, length in enumerate(shape) if window[at : at + 1] == (slice(0, length),)}
             uncut = uncut and uncut - set(self._fe_geometry.cut_axes)
             window = tuple(slice(None) if at in uncut else part for at, part in enumerate(window))
@@ -122,9 +122,9 @@ class Plan(ABC):
     def piece(self, index: int) -> Piece:
         """Where piece `index` lies.
 
-        By default its origin is its window's first cell. If the windows form a grid, its core is the cells nearest
-        to its centre. Otherwise its core is its whole window, and a merger cannot read the core if windows overlap.
-        Raise SlicingError here if a Piece cannot describe the cells, as for a permutation.
+        By default the origin is the window's first cell. If the windows form a grid, the core is the cells nearest to
+        the window's centre. Otherwise the core is the whole window, and if windows overlap, a merger that reads `core`
+        gets an error. Raise SlicingError here if a Piece cannot describe the cells, as for a permutation.
         """
         index, geometry = range(len(self))[index], self._fe_geometry
         cells = geometry.cells(index)
@@ -144,7 +144,7 @@ class Plan(ABC):
 
     @property
     def kept(self) -> Sequence[int]:
-        """The indices of the pieces that no mask leaves out."""
+        """The indices of the pieces that the masks keep. Without a mask, all of them."""
         flags = self._fe_geometry.kept_flags
         return range(len(self)) if flags is None else np.flatnonzero(flags).tolist()
 
@@ -234,7 +234,7 @@ class Geometry:
 
     @cached_property
     def whole_weight(self) -> float:
-        """The weight that one piece would have if it were the whole input."""
+        """The weight of the whole input, on the scale of `Plan.weight`."""
         return sum(map(self.plan.weight, range(len(self.plan))))
 
     def kept_axes(self, piece: Piece, rank: int) -> list[int]:
@@ -300,7 +300,7 @@ def geometry_of(plan: Plan) -> Geometry:
 
 
 def for_shape(plan: Plan, shape: Shape) -> Plan:
-    """The plan with its input's shape recorded. If a user's slicer reuses it for another shape, it is copied."""
+    """Record the input's shape on the plan. A user's plan that already has another shape is copied first."""
     if isinstance(plan, BuiltInPlan):
         return plan
     own = plan if plan._fe_geometry.shape in (None, shape) else copy.copy(plan)

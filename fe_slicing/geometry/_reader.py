@@ -32,7 +32,7 @@ class ReadOptions:
         gradients: Whether pieces must stay connected to their arrays for differentiation.
         lazily: Leave the pieces of lazy arrays lazy, because they will be cut again.
         skips: Whether to ask a slicer's `skip` about each piece.
-        for_skip: Makes a piece of a key into what `skip` is to see, if that is not the piece itself.
+        for_skip: If set, it takes a key and a piece, and returns what `skip` is given in place of the piece.
         masks: Whether a MaskedSlicer leaves pieces out.
         bound_for: The device that the pieces will go to, so that their arrays can be sent there slab by slab.
         framework: The framework in which a plugin's own cutting code gets whole arrays. None keeps the input's.
@@ -61,7 +61,7 @@ class ReadOptions:
         return not Place(self.bound_for.backend or find(first_leaf(dict(data))), self.bound_for.device).is_on_host
 
     def sent_ahead(self, array: Any, axis: int, box: tuple[slice, ...]) -> Any:
-        """A stand-in that gives parts of `box` on the pieces' device, if they are read in order along `axis`."""
+        """A stand-in for the array that uploads `box` to the device ahead of time. Read it in order along `axis`."""
         if self.bound_for is None or self.lazily or dtypes.kind(dtype_of(array)) == "O":
             return array
         return self.bound_for.uploader(array, axis, box)
@@ -138,7 +138,7 @@ def _cuttable_shape(label: str, leaf: Any) -> tuple[int, ...]:
 
 
 class Reader:
-    """Cuts the pieces of any plan, through `Plan.cut`. What it gives may be views of the caller's arrays.
+    """Cuts the pieces of any plan, through `Plan.cut`. The pieces may be views of the caller's arrays.
 
     Args:
         name: The slicer's name, for errors.
@@ -153,7 +153,7 @@ class Reader:
     """
 
     knows_shapes = False
-    _sample = 0  # The index of a piece that may be read.
+    _sample = 0  # The piece that was read last, which `loses_first_axis` reads again to see its shape.
 
     def __init__(
         self, name: str, plan: Plan, data: Data, options: ReadOptions, skip: Callable[[Any], bool] | None = None
@@ -216,14 +216,14 @@ class Reader:
         return False
 
     def loses_first_axis(self, key: Key) -> bool:
-        """Whether the pieces of this key are rows of axis 0. Shapes and windows decide that, and never values."""
+        """Whether this key's pieces are single rows with axis 0 dropped. It goes by shapes and windows, not values."""
         shape = shape_of(first_leaf(self.data[key]))
         if not shape or shape_of(first_leaf(self.read(key, self._sample))) != shape[1:]:
             return False
         return len(shape) == 1 or shape[0] != shape[1] or shape[0] == 1 or not self.keeps_first_axis(key)
 
     def keeps_first_axis(self, key: Key) -> bool:
-        """Decides from the window when a piece would have one shape whether it lost axis 0 or a later axis."""
+        """Whether pieces keep axis 0, judged by the window, for when dropping axis 0 or 1 gives the same shape."""
         try:
             lengths = list(map(len, geometry_of(self.plan).cells(0)))
         except SlicingError:

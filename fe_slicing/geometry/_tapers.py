@@ -1,4 +1,4 @@
-"""Blending weights along one axis, divided ahead of time by what each cell receives in total.
+"""Blending weights along one axis, normalised in advance by the total weight that each cell receives.
 
 A window's weight is a product over axes, and so is a cell's total. Dividing on each axis separately
 therefore normalises the blend, with no weight map and no final pass.
@@ -18,7 +18,7 @@ OWN_WEIGHTS = "weights"
 TAPERS = ("avg", "gaussian", "hann")
 BLENDS = (*TAPERS, OWN_WEIGHTS)
 Taper = str | Callable[[int], Any]
-# Positive weights are raised to this share of the largest, so that float32 holds their product over three axes.
+# The floor for positive weights, as a fraction of the largest. A product over three axes then still fits in float32.
 _LEAST_WEIGHT = 1e-10
 
 
@@ -49,13 +49,13 @@ def taper(mode: Taper, size: int) -> np.ndarray:
 
 
 class AxisWeights:
-    """Each window's share of the cells that it covers."""
+    """Each window's normalised weights along one axis. At every covered cell, the windows' weights sum to 1."""
 
     def __init__(self, axis: WindowAxis, mode: Taper) -> None:
         self._axis, self._taper, self._interior = axis, taper(mode, axis.window), axis.interior
 
     def variant(self, index: int) -> int:
-        """The first window that has the same shares as this one."""
+        """The first window that has the same normalised weights as this one."""
         return self._interior.start if index in self._interior else index
 
     def of(self, index: int) -> np.ndarray:

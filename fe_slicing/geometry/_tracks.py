@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Span(NamedTuple):
-    """A piece supplies the output cells `start` to `stop`, from its own cell `offset` on."""
+    """A piece fills the output cells from `start` to `stop`, with its result's cells from `offset` on."""
 
     start: int
     stop: int
@@ -16,7 +16,7 @@ class Span(NamedTuple):
 
 
 def owned_cells(owned: range, count: int, step: int, length: int) -> tuple[int, int]:
-    """The start and stop of a region that owns some pieces, on an axis of `count` pieces that lie `step` apart."""
+    """The start and stop cell of a region that owns the pieces `owned`, out of `count` that lie `step` apart."""
     return min(owned.start * step, length), length if owned.stop == count else min(owned.stop * step, length)
 
 
@@ -36,7 +36,7 @@ class Track(ABC):
     step: int
     has_gaps = False
     depth = 1
-    first = 0  # The number that piece 0 has in the whole plan.
+    first = 0  # The index in the whole plan of this track's first piece.
 
     @abstractmethod
     def size(self, index: int) -> int:

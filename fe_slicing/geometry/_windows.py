@@ -1,4 +1,4 @@
-"""Sliding windows along one axis. An axis is a few integers, however many windows it has."""
+"""Sliding windows along one axis. An axis is stored as a few integers, however many windows it has."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class WindowAxis(Track):
 
     @classmethod
     def place(cls, length: int, window: int, stride: int, pad_mode: str, unit: int = 1) -> "WindowAxis":
-        """Any padding before the first cell is a multiple of `unit`, so that it is whole cells of a scaled output."""
+        """Lay out the windows. Padding at the start is a multiple of `unit`, so it scales to whole output cells."""
         if window > length and pad_mode in ("drop", "nopad"):
             raise SlicingError(
                 f"a window of {window} does not fit a length of {length} with pad_mode={pad_mode!r}. "
@@ -133,9 +133,10 @@ class CentredAxis(WindowAxis):
 
 @dataclass(frozen=True)
 class SpreadAxis(WindowAxis):
-    """Windows spread evenly from edge to edge. Each lies less than a step before its place under "cover"."""
+    """Windows spread evenly from edge to edge. Each starts less than one step earlier than with pad_mode="cover"."""
 
-    scale: Fraction = Fraction(1)  # Starts are rounded to cells of the input, whatever cells they are counted in.
+    # This axis's cells per input cell. Starts are rounded to input cells and then scaled.
+    scale: Fraction = Fraction(1)
 
     def start(self, index: int) -> int:
         cells, unit = self.scale.numerator, self.scale.denominator
@@ -195,7 +196,7 @@ class CropTrack(Track):
 
 
 class FirstTrack(CropTrack):
-    """Each window supplies only the cells that no earlier one has."""
+    """Each window supplies only the cells that no earlier window covers."""
 
     def span(self, index: int) -> Span:
         start, stop, offset = self._windows.span(index)
