@@ -1,4 +1,4 @@
-"""Which lengths a model takes, and which it gives back."""
+"""Which input lengths a model accepts, and the lengths of its outputs."""
 
 import math
 from bisect import bisect_right
@@ -11,7 +11,7 @@ from fe_slicing.config._arguments import KeyPath
 from fe_slicing.errors import SlicingError
 from fe_slicing.probing._probe import ModelFailed, Probe, Sizes, named
 
-MOST_CELLS = 1 << 23  # On the cut axes of one input.
+MOST_CELLS = 1 << 23  # The limit for a test input, on the product of its cut axes' lengths.
 _LONG_WAY = 1 << 18
 _Shapes = dict[KeyPath, tuple[int, ...]]
 
@@ -21,12 +21,12 @@ class Lengths:
     """A model's lengths on one cut axis.
 
     Attributes:
-        axis: That axis.
-        thin: A small size that the model takes, on all cut axes.
-        step: The model takes every length that is `thin` plus a multiple of this.
+        axis: The cut axis.
+        thin: A small length for each cut axis, at which the model runs.
+        step: On `axis`, the model accepts the length in `thin` plus any multiple of this.
         out_axes: Where the axis lies in each output.
         scales: Output cells for each input cell, for each output.
-        loss: How many input cells have no output, at a length where none is lost to rounding.
+        loss: How many input cells the model crops off, measured at a length where rounding loses no further cells.
     """
 
     axis: int
@@ -42,11 +42,11 @@ class Lengths:
 
     @property
     def unit(self) -> int:
-        """Every tile must start on a multiple of this, as far as lengths can tell."""
+        """Every tile must start on a multiple of this, judging by lengths alone. The total stride may be larger."""
         return math.lcm(self.step, *(scale.denominator for scale in self.scales.values()))
 
     def at_least(self, length: int) -> int:
-        """The next length that the model takes."""
+        """The smallest length from `length` on that the model is known to accept."""
         length = max(length, self.thin[self.axis])
         return length + (self.thin[self.axis] - length) % self.step
 
@@ -99,7 +99,7 @@ def lengths_on(probe: Probe, thin: Sizes, axis: int) -> Lengths:
 
         low, high = (_next_jump(returned, start, step) for start in (first, far))
         scale = Fraction(returned(high) - returned(low), high - low)
-        if 1 not in scale.as_integer_ratio():  # Uneven jumps, as for 160/441, need a long input to show.
+        if 1 not in scale.as_integer_ratio():  # A ratio such as 160/441 can only be measured on a long input.
             far = max(far, first + _LONG_WAY * first // math.prod(thin.values()) // step * step)
             high = _next_jump(returned, far, step)
             scale = _simplest(returned(high) - returned(low), high - low)
@@ -109,7 +109,7 @@ def lengths_on(probe: Probe, thin: Sizes, axis: int) -> Lengths:
 
 
 def _step(shapes: Callable[[int], _Shapes], first: int, axis: int) -> int:
-    """The least step between lengths that the model takes. Several are tried, since one may work by chance."""
+    """The smallest step between accepted lengths. Each is tested on several lengths, since one may pass by chance."""
     divisors = {n for n in range(1, min(first, 4096) + 1) if first % n == 0}
     for step in sorted(divisors | {2**n for n in range(8)}):
         try:
@@ -154,7 +154,7 @@ def _next_jump(returned: Callable[[int], int], start: int, step: int) -> int:
 
 
 def _simplest(gained: int, added: int) -> Fraction:
-    """The simplest scale that is right to within a cell, of the input or of the output."""
+    """The simplest fraction near `gained / added` whose error is under one input cell or one output cell."""
     exact = Fraction(gained, added)
     near = map(exact.limit_denominator, range(1, 1025))
     return next((scale for scale in near if scale and abs(scale * added - gained) < max(1, float(scale))), exact)

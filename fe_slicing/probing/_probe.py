@@ -1,4 +1,4 @@
-"""A model that is called on made-up inputs like an example, and answers in NumPy."""
+"""Calling a model on synthetic inputs that resemble an example, and getting its outputs as NumPy."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ _SAMPLED_CELLS = 1 << 18
 _MOST_UNCUT_CELLS = 1 << 16
 _MOST_CUT_AXES = 6
 _GRAIN = 7
-# What rounding explains, as a share of the largest value, by the bits of a float. An accelerator may use TF32.
+# Rounding tolerance as a fraction of the largest value, by float width. It is looser on an accelerator, for TF32.
 _ROUNDING = {64: 1e-11, 32: 3e-5, 16: 2e-2}
 _ROUNDING_OFF_HOST = 5e-3
 
@@ -38,7 +38,7 @@ class ModelFailed(SlicingError):
 
 
 class _Input:
-    """One cut array of the example. Its values are made from levels, which run from 0 to 1 over its range."""
+    """One cut array of the example. Test values are given as *levels*: 0 is the example's minimum, 1 its maximum."""
 
     def __init__(self, array: Any, axes: Sequence[int], place: Place) -> None:
         self.shape, side = shape_of(array), math.ceil(_SAMPLED_CELLS ** (1 / len(axes)))
@@ -68,7 +68,7 @@ class _Input:
 
 
 class Probe:
-    """Calls a model with no gradients, and leaves it as it was.
+    """Calls a model without gradients and on copies of its inputs, leaving the model unchanged.
 
     Args:
         model: Any callable.
@@ -125,7 +125,7 @@ class Probe:
         return self.made(sizes, levels)
 
     def blobs(self, sizes: Sizes, grain: int) -> list[np.ndarray]:
-        """Boxes of one value each, whose sides vary around `grain`."""
+        """Random inputs made of constant patches, whose sides are about `grain` cells long."""
 
         def levels(shape: tuple[int, ...]) -> np.ndarray:
             layers = self._rng.random((2, *shape))
@@ -139,7 +139,7 @@ class Probe:
         return self.inputs[0].sample.shape[axis]
 
     def real(self, sizes: Sizes) -> list[np.ndarray]:
-        """The example's own values from a random place on, mirrored where they run out."""
+        """A random crop of the example, padded by mirroring if the example is too short."""
         arrays = [own.sample for own in self.inputs]
         for at, length in sizes.items():
             start = int(self._rng.integers(max(1, self.sampled(at) - length + 1)))
@@ -179,7 +179,7 @@ class Probe:
         return None
 
     def _leaves(self, output: Any) -> dict[KeyPath, Any]:
-        """`merges` choose among the output's entries; or, as in a Network, give them their names."""
+        """The output's arrays by path. `merges` selects entries by name, or else names them as a Network does."""
         entries, names = nest.children(output) if nest.is_nest(output) else {0: output}, self._merges
         if any(name in entries for name in names):
             entries = {name: entries[name] for name in names if name in entries}
@@ -208,7 +208,7 @@ class Probe:
 
 
 def _check_shape(shape: Sequence[int], axes: Sequence[int]) -> None:
-    """Every made-up input has the example's uncut axes in full, and several cells on each cut axis."""
+    """Refuse an example that is empty or too costly: test inputs keep its uncut axes at full length."""
     if 0 in shape or any(not -len(shape) <= at < len(shape) for at in axes):
         raise SlicingError(f"example has shape {shape}. Give it cells on every axis that tile_size has.")
     if len(axes) > _MOST_CUT_AXES:

@@ -1,9 +1,12 @@
-"""How far a model reaches along one axis, and its total stride there.
+"""Measuring a model's receptive field (its *reach*) and its total stride along one axis.
 
-One end of a long, thin input is overwritten, and the outputs that change are noted. *Mild* values, from the example's
-range, are safe for any model, but a faint path loses them to rounding. *Wild* ones get through it: NaN, and huge
-numbers for the layers that swallow NaN. A running sum or a Fourier transform carries those along the whole axis,
-though, so where they come out everywhere the mild ones decide, provided that their effect ends sharply.
+One end of a long, thin input is overwritten, and the outputs that change are noted. Two kinds of value are written.
+
+*Mild* values come from the example's range. Any model accepts them, but a weak effect is lost to rounding.
+
+*Wild* values survive even small weights. They are NaN, and huge numbers for the layers that swallow NaN. But a running
+sum or a Fourier transform spreads them along the whole axis. In that case the reach is taken from the mild values,
+provided that their effect ends sharply.
 """
 
 import contextlib
@@ -31,15 +34,15 @@ _MOST_TRIED = 48
 
 
 class Reach(NamedTuple):
-    """A receptive field on one axis, in input cells, from a border that is a multiple of the given unit.
+    """A receptive field on one axis, in input cells. It is measured from a border at a multiple of the given unit.
 
     Attributes:
-        forward: How far the cells before that border are felt after it.
-        back: The reverse.
-        border: Where the first such border lay.
+        forward: How far after the border the outputs depend on cells before it.
+        back: How far before the border the outputs depend on cells after it.
+        border: The position of the border that `forward` was measured from.
         length: A length that the model takes, at least five times the reach.
-        is_proven: Whether a wild value came all that way undiminished, as it does through the layers of a network.
-        wraps: Whether one end is also felt at the other.
+        is_proven: Whether a wild value was still NaN or huge at the full reach, as it is in a neural network.
+        wraps: Whether a change at one end of the input also changes the output at the other end.
         wild: The wild values whose effect stayed within the reach.
     """
 
@@ -57,14 +60,15 @@ class Reach(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """What one change did. Distances are from the border, and to the furthest such output."""
+    """The effect of overwriting one end of the input. Distances count from the border of the overwritten cells."""
 
     is_forward: bool
     value: float  # A level from 0 to 1, NaN, or an infinity for a huge number.
     changed: float
-    clearly: float  # Changed by more than rounding.
+    # The distance to the furthest output that changed by more than rounding; `changed` counts any change.
+    clearly: float
     has_cliff: bool  # The clear change ends sharply.
-    comes_round: bool  # It came out at the far end, and not on the way there.
+    comes_round: bool  # Outputs changed at the far end of the axis, but not in between.
     is_undiminished: bool  # The furthest change is NaN, or huge.
 
     @property
@@ -82,7 +86,7 @@ def _overwritten(probe: Probe, arrays: Sequence[np.ndarray], axis: int, cells: s
 
 
 class _Line:
-    """Experiments on inputs of one length. Only at the last, longest length is wrapping told from a long reach."""
+    """Experiments on inputs of one length. Wrap-around is told apart from a long reach only at the longest length."""
 
     def __init__(self, probe: Probe, lengths: Lengths, length: int, unit: int, is_last: bool) -> None:
         self._probe, self._lengths, self._is_last, self._sizes = probe, lengths, is_last, lengths.sizes(length)
@@ -93,7 +97,7 @@ class _Line:
         return self._changes(self._probe.noise(self._sizes), values)
 
     def on_plains(self) -> Iterator[_Change]:
-        """A rank filter or a distance shows its full reach only on a level or sloping background."""
+        """Try flat and sloping backgrounds. A rank filter or a distance transform shows its full reach only there."""
         at = self._lengths.axis
         ramp = np.linspace(0.1, 0.9, self.length)
         for levels in (np.zeros(1), np.ones(1), ramp, ramp[::-1]):
@@ -119,7 +123,7 @@ class _Line:
             except ModelFailed:
                 if math.isfinite(value):
                     raise
-                continue  # It checks that its input is finite.
+                continue  # The model may reject NaN and huge values.
             yield self._compared(before, after, border, is_forward, value)
 
     def _compared(self, before: Outputs, after: Outputs, border: int, is_forward: bool, value: float) -> _Change:
@@ -160,7 +164,7 @@ class _Line:
 
 
 def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
-    """The input is doubled until it is long enough. The tile's size says how long a reach could still be of use."""
+    """Measure the reach, doubling the input's length until the reach fits. A larger `tile` allows longer inputs."""
     ample, longest = _AMPLE[min(3, len(probe.axes))]
     room = MOST_CELLS * lengths.thin[lengths.axis] // math.prod(lengths.thin.values())
     longest, target, before = min(max(longest, 8 * tile), room), 64, math.inf
@@ -174,7 +178,7 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
             changes += _in_full(probe, line, changes, is_last)
             if all(map(line.holds, changes)):
                 break
-        # Attention's time and memory grow with the square of the length, so it would not survive the longest.
+        # Stop early if time grows about quadratically, as with attention, which could not run at the longest length.
         is_slowing = line.seconds > max(_SLOW_SECONDS, 3.2 * before)
         if is_last or (is_slowing and not changes[-1].is_wild and not line.holds(changes[-1])):
             _refuse_unless_sharp(line, changes, lengths.axis)
@@ -188,7 +192,7 @@ def reach_on(probe: Probe, lengths: Lengths, unit: int, tile: int) -> Reach:
             "values have the range of real data"
         )
     forward, back = (math.ceil(max(extent, 0)) for extent in extents)
-    # Attention over shifted windows masks what comes round, and only a wild value gets through that.
+    # Ignore wild values here. Shifted-window attention masks the cells that wrap around, but wild values pass the mask.
     wraps = any(change.comes_round and not change.is_wild for change in changes)
     escaped = {change.value for change in changes if not line.holds(change)}  # A set finds math.nan by identity.
     wild = dict.fromkeys(change.value for change in changes if change.is_wild and change.value not in escaped)
@@ -246,7 +250,7 @@ def _refuse_unless_sharp(line: _Line, changes: Sequence[_Change], axis: int) -> 
 def stride_on(probe: Probe, lengths: Lengths, reach: Reach) -> int:
     """The model's total stride: the least shift of its input that only shifts its outputs.
 
-    A deep path may be too faint for noise to show its stride, so a wild spike is shifted too.
+    The effect of deep layers may be too weak for noise to reveal their stride, so a wild spike is shifted too.
     """
     axis, length, unit = lengths.axis, reach.length, lengths.unit
     noise, spike = probe.noise(lengths.sizes(length)), slice(length // 2 + 1, length // 2 + 2)
