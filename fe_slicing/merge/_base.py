@@ -27,7 +27,7 @@ def equal_weight(index: int) -> float:
 
 
 class _SharingPiece(Piece):
-    """A piece whose core overlaps other cores. That only harms a merger that reads `core`, so that read is refused."""
+    """A piece whose core overlaps other cores. Reading `core` raises, since only mergers that use it would go wrong."""
 
     def __getattribute__(self, name: str) -> Any:
         if name == "core":
@@ -49,7 +49,7 @@ class _SharingPiece(Piece):
 
 
 class Blending(NamedTuple):
-    """What the slicer beside a SourceUnslicer lends to it.
+    """What a SourceUnslicer needs from the slicer that cuts its input.
 
     Attributes:
         merger: Makes the merger that the slicer would use for the output.
@@ -68,7 +68,7 @@ class StreamView:
         plan: The plan of the latest stretch of the stream.
         offset: The stream's axis, and the number of cells that came before that stretch.
         indices: The pieces in that stretch, numbered from the start of the stream.
-        local: Takes such a number, and gives the piece's index in `plan`.
+        local: Converts a piece's number in the stream to its index in `plan`.
     """
 
     plan: Plan
@@ -103,11 +103,11 @@ class MergeContext:
         weight: Gives the weight in a mean of the piece being added, from its index.
         fill: The value for cells that no piece covers.
         gradients: Whether the result must stay differentiable.
-        block: The cells of the plan's input that the result stands for: all of them, or one block of `store`.
-        shape: The shape of that input.
+        block: The input cells that the result must cover: all of them, or one block of `store`.
+        shape: The shape of the plan's input.
         indices: The pieces that may be added: all of them, or those that a block needs.
-        halos: For each axis of that input which a HaloSlicer cuts, its halo, or the longer side of that. In a
-            nesting, the smallest.
+        halos: The halo on each input axis that a HaloSlicer cuts. If a halo's two sides differ, it is the longer side.
+            If several nested levels cut the axis, it is the smallest of their halos.
 
     Example:
         >>> fs.MergeContext(key="loss", count=3).weight(0)
@@ -123,19 +123,20 @@ class MergeContext:
     gradients: bool = True
     path: tuple[Any, ...] = ()
     _home: Place | None = field(default=None, repr=False)  # The framework and device where the result ends up.
-    _resting: Place | None = field(default=None, repr=False)  # Where finished parts wait, if an outer level says so.
+    _resting: Place | None = field(default=None, repr=False)  # Where an outer level wants finished parts kept.
     _first_plan: Plan | None = field(default=None, repr=False)  # The plan of the first slicer that cuts.
-    _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Into the whole input's cells.
+    _to_whole: Callable[[Piece], Piece] | None = field(default=None, repr=False)  # Maps to the whole input.
     _averaged_by: str | None = field(default=None, repr=False)  # An outer slicer that averages the result.
-    _blended_by: str | None = field(default=None, repr=False)  # An outer slicer that mixes it with others in any way.
+    _blended_by: str | None = field(default=None, repr=False)  # An outer slicer that combines it with others.
     _axes_to_unflip: Callable[..., Sequence[int] | None] | None = field(default=None, repr=False)  # See NestedMerger.
     _resizing: Callable[[KeyPath], dict[int, Resizing]] | None = field(default=None, repr=False)  # See `resized`.
-    _has_nodata: bool = field(default=False, repr=False)  # If so, what a skipped piece leaves is overwritten.
+    _has_nodata: bool = field(default=False, repr=False)  # If set, nodata later overwrites skipped cells.
     _has_skippers: bool = field(default=False, repr=False)  # Whether a `skip` or a mask may leave pieces out.
     _memo: dict[Any, Any] | None = field(default=None, repr=False)  # Kept for later calls with the same plan.
     _region: Region = field(default=(), repr=False)  # The block to merge, at this level and each level inside it.
     _blending: Blending | None = field(default=None, repr=False)  # Set for a SourceUnslicer.
-    _orders: dict[KeyPath, Any] | None = field(default=None, repr=False)  # Its choices, which all blocks share.
+    # The order of sources that a SourceUnslicer chose for each piece, shared by all blocks.
+    _orders: dict[KeyPath, Any] | None = field(default=None, repr=False)
     _offset: int = field(default=0, repr=False)  # In a stream, the cells that came before the plan's input.
     _view: StreamView | None = field(default=None, repr=False)  # If set, it stands in for the plan.
     # Set only in a trial merge, which learns how the whole output is laid out.
@@ -144,7 +145,7 @@ class MergeContext:
     def piece(self, index: int) -> Piece:
         """Where a piece lies in the whole input, through any nesting. An unslicer gets the first slicer's pieces.
 
-        Inside a nesting, a merger's result stands for one outer piece. `plan.piece` says where a piece lies in that.
+        Inside a nesting, a merger's result covers one outer piece. `plan.piece` gives positions within that piece.
         """
         if self._view is not None:
             return self._view.piece(index)
@@ -167,7 +168,7 @@ class MergeContext:
         return touching(self._known_plan(), self._region) if self._view is None else self._view.indices
 
     def piece_shape(self, index: int) -> Shape:
-        """How long a piece is on each axis of the plan's input, with its padding. An axis that it lacks counts as 1."""
+        """A piece's length on each axis of the plan's input, padding included. A dropped axis has length 1."""
         return geometry_of(self._known_plan()).padded_shape(self._local(index))
 
     @property
@@ -181,8 +182,8 @@ class MergeContext:
     def wrapped(self, index: int, axes: Collection[int]) -> dict[int, range]:
         """The cells that a piece holds on each of `axes` that has pad_mode="wrap". The range may run past both ends.
 
-        So -1 stands for the last cell. Flips are not followed. An inner level that wraps an outer piece is refused,
-        since the two ends of that piece are not neighbours.
+        For example, -1 stands for the last cell. Flips are ignored. It raises if an inner level wraps around an outer
+        piece, since the two ends of that piece are not neighbours in the input.
         """
         return wrapped_cells(self._known_plan(), self._local(index), axes)
 
@@ -256,9 +257,9 @@ class Merger(ABC):
             `store` then adds only the pieces that may reach into the block. Place them by `context.plan.piece`.
         out_axes: If such a result has another rank, set this before `result` returns. It maps each cut axis of the
             input to an axis of the result.
-        renumbers: Set it, beside `fills_block`, if the result holds ids that count within the block only, with 0 for
-            none. `store` then keeps each block aside with its `table`, and writes them all after `renumber`.
-            If the block is the whole input, the ids must be final, and neither is called.
+        renumbers: Set it, with `fills_block`, if the result holds ids that are unique only within the block, with 0 for
+            background. `store` then holds back each block with its `table`, and writes them all after `renumber`. If
+            the block is the whole input, the ids must be final: `table` and `renumber` are not called.
 
     Example:
         >>> class Last(fs.Merger):
@@ -284,20 +285,20 @@ class Merger(ABC):
         """The merged output. It is called once, after the last piece."""
 
     def add_group(self, indices: Sequence[int], values: Tensor, rows: int | None) -> None:
-        """Take the results of one call's pieces: `rows` rows of the first axis each, or stacked on it for None."""
+        """Take the results of one model call. Each piece has `rows` rows of axis 0; with None, pieces are stacked."""
         for position, index in enumerate(indices):
             self.add(index, values[position if rows is None else slice(position * rows, (position + 1) * rows)])
 
     def all_skipped(self, index: int, sample: Tensor) -> None:
-        """Every piece was skipped, so nothing is added. `sample`, of piece `index`, shows the shape and dtype."""
+        """Called in place of `add` if every piece was skipped. `sample` has the shape and dtype of result `index`."""
         vars(self)["_fe_got_nothing"] = True
 
     def take_final(self, axis: int, stop: int | None) -> Any:
         """For a slicer that `takes_records`, in a stream: give the objects that are final, and forget them.
 
-        It is called in place of `result`. No later piece starts before the cell `stop` on the input's `axis`; with
-        None, the stream has ended. Return None if there is no object to give. The context follows the stream: its
-        `shape` grows, and `piece` knows only the latest pieces, which `indices` lists.
+        It is called in place of `result`. No later piece starts before cell `stop` on the input's `axis`. If `stop` is
+        None, the stream has ended. Return None if there is no object to give. The context changes as the stream goes
+        on: its `shape` grows, and `piece` knows only the latest pieces, which `indices` lists.
         """
         raise NotImplementedError(f"{type(self).__name__} has no take_final, so it cannot be used in a stream.")
 
@@ -310,5 +311,5 @@ class Merger(ABC):
         raise NotImplementedError(f"{type(self).__name__} sets renumbers, but has no renumber. Implement it.")
 
     def _fe_needs(self, width: int) -> BlockNeeds:
-        """For values of `width` bytes. The defaults are safe for any merger; a merger of ids buffers no scores."""
+        """Its needs for values of `width` bytes. The defaults are always safe; a merger of ids holds no scores."""
         return BlockNeeds(sweeps=True, copies=0) if self.renumbers else BlockNeeds()

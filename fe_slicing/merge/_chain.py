@@ -15,7 +15,7 @@ from fe_slicing.merge._reductions import mean_or_vote
 
 
 class ChainMerger(Merger):
-    """Each link merges its own pieces. Their results are then averaged, or vote if they are integers.
+    """Each slicer of the chain merges its own pieces. The results are then averaged, or put to a vote if integers.
 
     Args:
         slicer: The chain, for errors.

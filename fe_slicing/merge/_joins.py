@@ -29,7 +29,7 @@ class Output:
     """An array that is written in order along one axis: in place if possible, or else joined once, at the end."""
 
     def __init__(self, workspace: Workspace, shape: Shape, axis: int, home: Place | None, blank: Any = None) -> None:
-        """`blank` is what its cells hold before they are written, if it is written in place."""
+        """`blank` is the initial value of the cells, if the array is written in place."""
         self._workspace, self._axis, self._before = workspace, axis, along(axis, None)[:-1]
         self._parts: list[Tensor] = []
         self._array: Tensor = None
@@ -67,7 +67,7 @@ class Output:
 
 
 class JoinMerger(Merger):
-    """Joins whatever arrives, of any length and any kind of leaf. Skipped pieces are simply absent."""
+    """Concatenates or stacks results of any length and any kind. Skipped pieces are left out."""
 
     borrows = True
 
@@ -91,7 +91,7 @@ class JoinMerger(Merger):
             self._downloads.then(partial(_keep, self._values, self._host), value)
 
     def _goes_to_host(self, value: Tensor) -> bool:
-        """The rows of a ragged tensor stay, since only their own framework can join them."""
+        """Ragged results stay on their device, since only their own framework can join them."""
         is_ragged = self._may_be_ragged or ragged_origin(value) is not None
         return not is_ragged and Workspace(value, self._context.gradients).goes_to_host(self._context._destination)
 
@@ -154,7 +154,7 @@ class ChunkMerger(Merger):
     def _add_other(self, index: int, value: Any) -> None:
         """Values that are not dense tensors, such as lists and sparse matrices, are collected and joined at the end."""
         if not is_tensor_like(value) and datasets_of(value) is None:
-            as_tensor(value)  # Refuses an object that is no kind of array, by name.
+            as_tensor(value)  # Raises an error that names the type, if the value is not an array of any kind.
         self._others = self._others or JoinMerger(self._axis, self._stack, self._context)
         self._check_length(index, shape_of(value))
         return self._others.add(index, value)

@@ -43,7 +43,7 @@ def block_needs(merger: Merger, width: int) -> BlockNeeds:
 
 
 def leaf_merger(merger: Merger) -> Merger:
-    """The merger that a slicer's `_merger` made for a key's first tensor; before any piece, a new one."""
+    """The merger that a slicer's `_merger` made for a key's first tensor. If no piece has come yet, it makes one."""
     if not isinstance(merger, KeyMerger):
         return merger
     return merger._mergers[0] if merger._mergers else merger._make(())
@@ -80,7 +80,7 @@ class KeyMerger(Merger):
     def _start(self, value: Any) -> None:
         self._structure = _OneLeaf(None) if self._slicer.takes_records else nest.Structure(value)
         self._steps, leaves = self._structure.steps(), self._structure.leaves(value)
-        if not self._context.path:  # With a path, a plain hook is passing on one tensor of a key that was checked.
+        if not self._context.path:  # A path means that this is one tensor of a key that is already checked.
             self._check_paths([(self._context.key, *steps) for steps in self._steps])
         self._mergers = [_OF_NONE if leaf is None else self._make(self._steps[n]) for n, leaf in enumerate(leaves)]
         self._places = list(map(Place.of, leaves)) if self._finish else []

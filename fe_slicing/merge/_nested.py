@@ -28,7 +28,7 @@ class NestedMerger(Merger):
 
     `blended_by` names an outer slicer that mixes the inner results, and `averaged_by` one that takes their mean.
     `axes_to_unflip` tells a FlipSlicer at any level where its axes lie in a result, if another level declares that.
-    `has_canvas` says that an outer level merges windows or tiles, which is work for the model's device.
+    `has_canvas` says that an outer level merges windows or tiles, so inner results should stay on the model's device.
     """
 
     borrows = True
@@ -50,7 +50,7 @@ class NestedMerger(Merger):
         self._outer = make_outer(
             plan.outer, replace(context, weight=plan.outer.weight, _region=context._region[:depth])
         )
-        # A large inner result leaves the device as it is made. Small ones stay, or the host would wait for each.
+        # Move large inner results off the device as they are merged. Small ones stay, or the host would wait for each.
         is_large = len(plan) >= len(plan.outer) * min(len(plan.outer), _MANY_PIECES)
         resting = context._destination if is_large and not has_canvas else None
         inner = blended(context, blended_by, averaged_by)

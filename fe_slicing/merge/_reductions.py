@@ -15,7 +15,7 @@ from fe_slicing.backend._rows import shape_mismatch
 from fe_slicing.errors import SlicingError
 from fe_slicing.merge._base import MergeContext, Merger, equal_weight
 
-# Up to this many cells, float64 costs nothing, and a loss may be averaged over millions of pieces.
+# Means of up to this many cells use float64. That is cheap, and keeps a loss accurate over millions of pieces.
 _FEW_CELLS = 4096
 
 
@@ -85,7 +85,7 @@ class ReduceMerger(_Reduction):
 
 
 class MeanMerger(_Reduction):
-    """A weighted mean. A piece of weight 0 adds nothing, and the mean of no weight at all is 0."""
+    """A weighted mean. A piece of weight 0 adds nothing. If all weights are 0, the mean is 0."""
 
     def __init__(self, context: MergeContext) -> None:
         super().__init__(context)

@@ -52,6 +52,6 @@ class ResizedContext(MergeContext):
 
 
 def resized(context: MergeContext) -> ResizedContext | None:
-    """None if the slicer beside this unslicer declares neither `scale` nor `valid` for the output."""
+    """The context in output cells; or None if the slicer that cuts has neither `scale` nor `valid` for this output."""
     found = context._resizing and context._resizing((context.key, *context.path))
     return ResizedContext(**vars(context), resizing=found) if found else None

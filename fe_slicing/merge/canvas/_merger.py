@@ -62,7 +62,7 @@ class CanvasMerger(Merger):
             return "crop"
         if mode == BY_DTYPE:
             mode = "crop" if is_exact else "avg"
-        # The owner of a cell is only known ahead of time if every window of a grid runs.
+        # Which window supplies a cell is known in advance only if the windows form a grid and none is skipped.
         if mode in OWNERS and self._has_holes:
             return "nearest" if mode == "crop" else "earliest"
         return mode
@@ -73,7 +73,8 @@ class CanvasMerger(Merger):
         is_counted = not self._is_grid or is_map or isinstance(rule, BlendWithZeros)
         layers = {"vote": 5, "nearest": 3, "earliest": 3}.get(self._mode)
         copies = layers * tiling.depth if layers else 1 + is_counted
-        # The taper and the totals at both ends in float64, and the shares of each window near an end.
+        # Bytes for blending: the taper and the total weights at both ends of an axis, in float64, and the normalised
+        # weights of each window near an end.
         blended = tiling.whole_axes if self._mode in BLENDS else ()
         tapers = sum(axis.window * (20 + width * min(32, 2 * axis.depth)) for axis in blended)
         return BlockNeeds(
@@ -138,7 +139,7 @@ class CanvasMerger(Merger):
             frame, extents = grid_frame(options, self._mode, self._part, shape)
         else:
             frame, extents = box_frame(options, self._mode, self._part, shape, context._level_region)
-        frame.check(frame.locate(self._part.position_of(index)), shape)  # Before a wrong scale sizes the buffers.
+        frame.check(frame.locate(self._part.position_of(index)), shape)  # Catch a wrong scale before allocating.
         memo[name] = shape, frame, extents
         return frame, extents
 
@@ -259,7 +260,11 @@ class CanvasMerger(Merger):
         return slab if covered is None else _filled(self._out_workspace, slab, covered, self._options.fill)
 
     def _looks_for_gaps(self, covered: Tensor) -> bool:
-        """On a device that would make the host wait. So there it is done only if a gap might be refused."""
+        """Whether to check if every cell is covered.
+
+        On an accelerator the check makes the host wait. So after the first rows it is made there only if a gap could be
+        an error.
+        """
         backend = self._workspace.backend
         if backend.is_traced(covered):
             return False
