@@ -13,7 +13,7 @@ enum { MOST_AXES = 64, CACHE_LINE = 64 };
 typedef struct {
     ptrdiff_t length;
     ptrdiff_t stride[OPERANDS]; /* In bytes. */
-    bool is_apart;              /* Two threads at different positions on it never write to the same cell. */
+    bool is_apart;              /* Different positions on this axis never write to the same cell. */
 } Axis;
 
 typedef struct {
@@ -45,11 +45,11 @@ typedef struct {
     const OpenMp *openmp;
 } Team;
 
-/* Where the windows lie in the one operand that is a whole array. The others hold them along their first axis. */
+/* Where the windows lie. One operand is the whole array; in the others, the windows are stacked on the first axis. */
 typedef struct {
     int operand;
     const int64_t *corners;   /* A row for each window, with its start on each axis of the whole array. */
-    const ptrdiff_t *strides; /* Those of the whole array. */
+    const ptrdiff_t *strides; /* The whole array's strides, in bytes. */
 } Windows;
 
 typedef void Task(const void *context, ptrdiff_t start, ptrdiff_t stop);
@@ -57,7 +57,7 @@ typedef void Task(const void *context, ptrdiff_t start, ptrdiff_t stop);
 Plane *copy_plane(void);
 Plane *multiply_add_plane(ptrdiff_t itemsize);
 
-/* Gives each thread one stretch of `count` items. */
+/* Splits `count` items into one contiguous range for each thread. */
 void share_out(Task *task, const void *context, ptrdiff_t count, Team team);
 
 /* Orders the axes as suits the cache. No axis may be empty. */
@@ -66,7 +66,7 @@ void arrange(Loop *loop);
 /* Visits every row of an arranged loop once. */
 void run(const Loop *loop, Cursor origin, Team team);
 
-/* The same for a loop that is not arranged, and whose first axis is that of the windows. */
+/* Like `run`, for a loop whose first axis counts the windows. Do not call `arrange` on it first. */
 void run_windows(const Loop *loop, Cursor origin, const Windows *windows, Team team);
 
 #endif

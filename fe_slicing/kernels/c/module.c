@@ -1,4 +1,4 @@
-/* The Python module. It checks that the arrays fit one another, so that no loop can leave them. */
+/* The Python module. It checks the arrays' shapes and types, so that no loop can go out of bounds. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -14,7 +14,7 @@ enum { CORNERS = OPERANDS, NO_OPERAND = -1 };
 typedef struct {
     PyObject *arrays[OPERANDS + 1], *openmp;
     Py_buffer views[OPERANDS + 1];
-    int whole; /* The operand in which the corners lie. */
+    int whole; /* The operand that is the whole array, which the windows' corners index. */
     int threads;
 } Call;
 
@@ -33,7 +33,7 @@ static bool open_views(Call *call) {
     return true;
 }
 
-/* NumPy marks the format of an array that is unaligned or byte-swapped, so those have none of these. */
+/* Whether the format is one of `codes`. Unaligned and byte-swapped arrays fail, since NumPy prefixes their formats. */
 static bool has_format(const Py_buffer *view, const char *codes) {
     return view->format[0] && !view->format[1] && strchr(codes, view->format[0]);
 }
@@ -135,7 +135,7 @@ static PyObject *openmp_of(PyObject *Py_UNUSED(module), PyObject *path) {
     if (!library) Py_RETURN_NONE;
     OpenMp found = {dlsym(library, "GOMP_parallel"), dlsym(library, "omp_get_thread_num"),
                     dlsym(library, "omp_get_num_threads")};
-    /* With functions from two runtimes, every thread would take itself for the only one. */
+    /* All three must come from one runtime. Otherwise each thread would see itself as the only thread. */
     const void *home = library_of(found.parallel);
     if (!home || home != library_of(found.thread_number) || home != library_of(found.thread_count)) Py_RETURN_NONE;
     OpenMp *kept = PyMem_Malloc(sizeof found);

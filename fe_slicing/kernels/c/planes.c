@@ -1,4 +1,4 @@
-/* What is done to the rows of one plane.
+/* The inner loops, which copy or blend the rows of one plane.
 
    A window's rows are short and lie far apart in the whole array. The processor's own prefetcher cannot follow
    that, and each row would wait on memory. Asking for rows ahead of time is what makes these loops fast. */
@@ -69,7 +69,7 @@ INLINE void copy(PLANE_ARGUMENTS) {
 }
 
 /* target += source * (first factor * second factor). In the usual row the first factor is constant, and the
-   second is contiguous or constant too. Not unrolled, the loop was measured at half the speed. */
+   second is contiguous or constant too. Without unrolling, the loop was measured at half the speed. */
 #define DEFINE_MULTIPLY_ADD(T)                                                                                         \
     typedef T T##_block __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));                               \
                                                                                                                        \
@@ -107,7 +107,7 @@ INLINE void copy(PLANE_ARGUMENTS) {
 DEFINE_MULTIPLY_ADD(float)
 DEFINE_MULTIPLY_ADD(double)
 
-/* On x86 each plane is compiled twice, and the wide one is used where the processor has AVX2. */
+/* On x86 each loop is compiled with and without AVX2, and one is chosen at run time. */
 #ifdef __x86_64__
 #define WIDE __attribute__((target("avx2")))
 #define CHOSEN(name) (__builtin_cpu_supports("avx2") ? name##_wide : name##_plain)

@@ -21,7 +21,7 @@ static void *do_share(void *argument) {
     return NULL;
 }
 
-/* Torch too gives its nth thread the nth stretch of an array, so each finds the model's data in its own cache. */
+/* Thread n takes the nth range, as in torch, so each thread finds the model's data in its own cache. */
 static void do_share_in_openmp(void *argument) {
     Share share = *(Share *)argument;
     int threads = share.openmp->thread_count();
@@ -30,7 +30,7 @@ static void do_share_in_openmp(void *argument) {
     if (share.part < share.parts) do_share(&share);
 }
 
-/* Threads that live for one call need no care at a fork or at exit. */
+/* The threads last for one call only, so nothing needs cleaning up at a fork or at exit. */
 static void do_shares_on_new_threads(Share share) {
     pthread_t threads[MOST_THREADS];
     Share shares[MOST_THREADS];
@@ -54,7 +54,8 @@ void share_out(Task *task, const void *context, ptrdiff_t count, Team team) {
     if (share.parts < 2)
         task(context, 0, count);
     else if (team.openmp)
-        team.openmp->parallel(do_share_in_openmp, &share, 0, 0); /* Asking for fewer than all would end the others. */
+        /* Ask for all threads (0). If asked for fewer, OpenMP would shut down the rest of its pool. */
+        team.openmp->parallel(do_share_in_openmp, &share, 0, 0);
     else
         do_shares_on_new_threads(share);
 }

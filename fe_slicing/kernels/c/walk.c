@@ -31,8 +31,8 @@ static void drop_single_axes(Loop *loop) {
     loop->rank = kept;
 }
 
-/* The target may be a view of overlapping windows. An axis is apart if one step on it, and on each axis with
-   longer steps, passes all that the axes with shorter steps can reach. */
+/* The target may be a view of overlapping windows, so threads can split only some axes. An axis is "apart" if its
+   stride is at least the extent of all axes with shorter strides, and every axis with a longer stride is apart too. */
 static void mark_apart(Loop *loop) {
     sort_falling(loop->axes, loop->rank, target_step);
     ptrdiff_t reach = loop->itemsize;
@@ -49,7 +49,7 @@ static bool continues(const Axis *outer, const Axis *inner) {
     return true;
 }
 
-/* Channels that come last would otherwise make rows of a few cells. */
+/* Merges contiguous inner axes into longer rows. With channels last, a row would otherwise be only a few cells. */
 static void lengthen_rows(Loop *loop) {
     while (loop->rank > 1) {
         Axis *row = &loop->axes[loop->rank - 1], *outer = row - 1;
@@ -67,8 +67,8 @@ static void swap(Axis *one, Axis *other) {
     *other = kept;
 }
 
-/* When short rows that straddle cache lines follow one another in a page, an EPYC with AVX-512 fetches the gaps
-   too, and gains from crossing pages. An older one was measured to lose a fifth by that. */
+/* An EPYC with AVX-512 also fetches the gaps between short rows that straddle cache lines within one page. It is faster
+   if consecutive rows lie in different pages. On an older EPYC, that order was measured to be 20% slower. */
 static bool fetches_gaps(void) {
 #ifdef __x86_64__
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
@@ -77,7 +77,8 @@ static bool fetches_gaps(void) {
 #endif
 }
 
-/* Only lines that are apart may change their order, or the rounding would depend on the processor. */
+/* Whether to swap `line` with the axis outside it, to avoid fetching gaps. Both axes must be apart. Otherwise the order
+   of additions, and so the rounding, would depend on the processor. */
 static bool invites_waste(const Axis *line, const Axis *row, ptrdiff_t itemsize) {
     ptrdiff_t step = target_step(line), bytes = row->length * itemsize;
     if (!fetches_gaps() || !line->is_apart || !line[-1].is_apart || target_step(row) != itemsize) return false;
@@ -93,7 +94,7 @@ void arrange(Loop *loop) {
         loop->axes[1] = loop->axes[0];
         loop->axes[0] = (Axis){.length = 1, .is_apart = true};
     }
-    /* In a transposition, each array has an innermost axis of its own. The longer makes the better row. */
+    /* In a transposition, source and target have different innermost axes. Use the longer axis as the row. */
     Axis *row = &loop->axes[loop->rank - 1], *line = row - 1;
     if (least_step(line) == least_step(row) && line->length > row->length)
         swap(line, row);
@@ -125,7 +126,7 @@ static void walk(const Loop *loop, Cursor next, ptrdiff_t start, ptrdiff_t stop)
     }
 }
 
-/* Bundles of `rows` rows, of which no two write to the same cell. */
+/* Bundles of `rows` rows each. Different bundles never write to the same cell, so threads can share them out. */
 typedef struct {
     const Loop *loop;
     Cursor origin;

@@ -39,7 +39,7 @@ static Axis evenly_spaced(const Group *group, ptrdiff_t first, ptrdiff_t stop) {
     return axis;
 }
 
-/* With the windows as one more axis, the loop crosses the whole array in long rows. */
+/* Treats evenly spaced windows as one more axis, so that the loop crosses the whole array in long rows. */
 static void run_in_rows(const Group *group, Team team) {
     ptrdiff_t count = group->loop->axes[0].length;
     for (ptrdiff_t first = 0, done; first < count; first += done) {
@@ -51,7 +51,7 @@ static void run_in_rows(const Group *group, Team team) {
     }
 }
 
-/* `loop` is arranged for one window, behind a spare first axis. */
+/* `loop` is arranged for a single window, with an extra first axis that is set here to step from window to window. */
 static void run_one_by_one(const Group *group, Loop *loop, ptrdiff_t first, ptrdiff_t stop) {
     for (; first < stop; first += loop->axes[0].length) {
         loop->axes[0] = evenly_spaced(group, first, stop);
@@ -59,7 +59,7 @@ static void run_one_by_one(const Group *group, Loop *loop, ptrdiff_t first, ptrd
     }
 }
 
-/* Packs of `size` consecutive windows. A window that would write where an earlier pack does waits for the end. */
+/* Packs of `size` consecutive windows. A window that overlaps an earlier pack in the target is run last. */
 typedef struct {
     const Group *group;
     Loop window;
@@ -92,7 +92,7 @@ static void run_packs(const void *context, ptrdiff_t first_pack, ptrdiff_t stop_
     run_one_by_one(group, &loop, first, stop);
 }
 
-/* A group this small lives in the caches of the threads that run the model, so each takes its own windows. */
+/* A small group is still in the caches of the model's threads, so each thread takes whole windows of its own. */
 static void run_in_packs(const Group *group, ptrdiff_t cells, Team team) {
     ptrdiff_t count = group->loop->axes[0].length;
     Packs packs = {group, *group->loop, PACK_CELLS / cells, {false}};
