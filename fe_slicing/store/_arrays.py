@@ -74,7 +74,7 @@ class ArrayWriter:
         return rounding
 
     def working_bytes(self) -> int:
-        """The memory that a write needs, however small the block is."""
+        """The bytes that any write needs, even for the smallest block."""
         if not is_zarr(self._array):
             return 0
         at_once = min(10, self._encoded_bytes // self._chunk_bytes)
@@ -87,7 +87,7 @@ class ArrayWriter:
 
 
 def _period(lengths: int | Sequence[int]) -> int:
-    """A number of cells whose every multiple is a border between chunks, or the axis's end."""
+    """A block length that never splits a chunk: the chunk length if chunks are regular, or else the whole axis."""
     if not isinstance(lengths, Sequence):
         return lengths
     return lengths[0] if len(set(lengths[:-1])) == 1 and lengths[-1] <= lengths[0] else max(1, sum(lengths))
@@ -144,10 +144,13 @@ def _as_bfloat16(values: np.ndarray) -> np.ndarray:
 
 
 def check_rounding(name: Name, blocks: Sequence[Rounding]) -> None:
-    """A narrower float may round the result, but not flatten it. One block may be blank, so all are judged at once."""
+    """Refuse a narrow float dtype whose rounding error is large compared with the output's range.
+
+    The range is taken over all blocks, since a single block may be nearly constant.
+    """
     low, high = min(own.low for own in blocks), max(own.high for own in blocks)
     size, error = max(abs(low), abs(high)), max(own.error for own in blocks)
-    spread = high - low if high - low > 1e-5 * size else size  # Equal values have no range to go by.
+    spread = high - low if high - low > 1e-5 * size else size  # For a constant output, use its magnitude.
     if error > _MOST_ROUNDING * spread:
         raise SlicingError(
             f"The output {name!r} runs from {low:.6g} to {high:.6g}, and its {blocks[0].dtype} array has rounded it by "

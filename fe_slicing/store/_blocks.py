@@ -53,14 +53,14 @@ Watch = Callable[[Group, Outputs], Any]
 
 
 class Results(NamedTuple):
-    """One block of each output, and the tables of those whose ids are still to be renumbered."""
+    """One block of each output. `tables` has the merger's table for each output whose ids still need renumbering."""
 
     values: dict[Name, Any]
     tables: dict[Name, Table]
 
 
 class Blocks:
-    """Call `learn` first. After that it can be pickled and sent to a worker, which may call `compute`.
+    """A job divided into blocks. Call `learn` first; then it can be pickled for a worker, which calls `compute`.
 
     Args:
         function: The sliced function, or a batch of a Network.
@@ -68,15 +68,15 @@ class Blocks:
         caller: Who needs the blocks, for errors: "store", "lazy" or BOUNDED.
 
     Attributes:
-        job: It is resolved once, so that all blocks go by one plan even if that is random.
-        on_read: If it is set, it is shown the index and the data of each piece that is read.
+        job: The job, resolved once so that all blocks use the same plan, even a random one.
+        on_read: If set, it is called with the index and the data of each piece that is read.
         slab_bytes: How much of the lazy inputs a sweep reads at once.
-        most_per_call: The most pieces in a call that the budget allows "auto".
+        most_per_call: The limit that the memory budget puts on slices_per_call="auto".
         trimmer: Keeps the heap within the budget.
-        first: The first group and a copy of its outputs. A sweep can use these in place of a call.
-        levels: The levels of the first slicer that cuts; and `splits`, the axes along which blocks are divided.
+        first: The first call's group of pieces and a copy of its outputs. A sweep reuses them to save that call.
+        levels, splits: The levels of the first slicer that cuts, and the axes along which blocks are divided.
         targets: The output arrays that come in blocks.
-        unblocked: The slicer of each other output. Only a call with `memory` may have such outputs.
+        unblocked: The outputs that cannot come in blocks, each with its slicer. Only a call with `memory` allows them.
     """
 
     def __init__(self, function: Runner, data: Data, caller: str) -> None:
@@ -101,7 +101,7 @@ class Blocks:
         return {**vars(self), **unsent, "job": job}
 
     def with_slabs(self) -> Data:
-        """The data with new Slabs for its lazy arrays. One sweep at a time can read through those."""
+        """The data with each lazy array wrapped in a new Slabs. A Slabs can serve only one sweep at a time."""
         job, stand_in = self.job, lambda leaf: Slabs(leaf) if is_lazy(leaf) else leaf
         return {**job.data, **{key: nest.map_leaves(stand_in, job.data[key]) for key in job.lazy_keys}}
 
@@ -122,8 +122,8 @@ class Blocks:
         """Make the job's first call, and work out from it what the outputs are and how they can be divided."""
         job, size = self.job, self.function.slices_per_call
         self._memory, self.slab_bytes = memory, memory // 4
-        # Read no more than the first call needs. But with `skip` any piece may be first, and a lazy result of an
-        # earlier stage must be read in whole rows, or its pieces would run twice.
+        # Read only the first call's pieces, except in two cases. With `skip`, any piece may be the first to run. And an
+        # input that is an earlier stage's lazy result must be read in whole rows, or its pieces would run twice.
         first, has_stage = None, self.caller != "lazy" and any(isinstance(x, Computed) for x in nest.leaves(job.data))
         if not has_stage and not job.skips_by_value:
             first = job.unmasked(range(len(job.plans[0])))[: size if isinstance(size, int) else 1]
@@ -140,12 +140,13 @@ class Blocks:
 
     def _keep_first(self, group: Group, outputs: Outputs) -> None:
         self.first = held(group, outputs, range(len(group)))
-        self.first[0].indices = group.indices  # A range is merged in one go, and so rounds as in a plain call.
+        # Keep a range as a range: it is then merged in one step, and rounds exactly as in a plain call.
+        self.first[0].indices = group.indices
         arrays = list(filter(is_array, outputs.leaves))
-        self.piece_cells = sum(math.prod(shape_of(x)) for x in arrays) / len(group)  # In the results of one piece.
-        self.cells_read = math.prod(group.shape(self.cut_keys[0]))  # In that piece itself.
+        self.piece_cells = sum(math.prod(shape_of(x)) for x in arrays) / len(group)  # Output cells per piece.
+        self.cells_read = math.prod(group.shape(self.cut_keys[0]))  # Input cells per piece.
         widths = (8 if dtypes.is_exact(dtype_of(x)) else max(4, dtypes.bits(dtype_of(x)) // 8) for x in arrays)
-        self.width = max(widths, default=4)  # The most bytes that merging takes for a cell.
+        self.width = max(widths, default=4)  # The bytes per cell in the widest merge buffer.
 
     def _find_targets(self, group: Group, outputs: Outputs, others: Collection[Key] = ()) -> None:
         """Sort the outputs into `targets` and `unblocked`. `others` are already known not to be arrays of numbers."""
@@ -158,7 +159,7 @@ class Blocks:
         paths = {path_of(name): self.owners[path_of(name)[0]] for name in by_name(samples)}
         self.levels, self.splits = levels_and_splits(job, paths, self.width, self.caller)
         self.targets: dict[Name, Target] = {}
-        self.copies = 0  # The most buffers that a merger of a single level held for each unfinished cell.
+        self.copies = 0  # The most buffers per unfinished cell that any merger needs. Used only without nesting.
         self._markers: dict[Name, tuple[Sequence[ResultAxis], marking.Marker]] = {}
         self._structures: dict[Key, nest.Structure] = {}
         for key, sample in samples.items():
@@ -192,7 +193,7 @@ class Blocks:
         return True
 
     def _described(self, name: Name, target: Target) -> Target:
-        """The target with its place and its nodata. A result in memory gets those from `wrapped`."""
+        """The target with its world coordinates and nodata value. A result in memory gets them from `wrapped`."""
         job, path = self.job, path_of(name)
         owner = self.owners[path[0]]
         if (axes := axes_in_input(job, owner, path, target.shape)) is None:
@@ -206,7 +207,7 @@ class Blocks:
         return replace(target, nodata=marker.declared, fill=marker.value or 0)
 
     def _fills(self, key: Key, samples: Mapping[Key, Any]) -> bool:
-        """Whether an output can be merged block by block. A cutter's merger is asked later, level by level."""
+        """Whether an output can be merged block by block. Mergers of slicers that cut are checked in `_splits.py`."""
         if (owner := self.owners[key]) in self.job.numbers and not owner.takes_records:
             return True
         names = by_name({key: samples[key]}) if owner.needs_places and not owner.takes_records else ()
@@ -217,14 +218,18 @@ class Blocks:
         return False
 
     def rebuilt(self, arrays: Mapping[Name, Any]) -> dict[Key, Any]:
-        """Each output in its own structure, made of one value for each of its targets."""
+        """Put `arrays`, one for each target, back into the nested structure of each output."""
         return {
             key: structure.build(arrays.get(as_written((key, *steps))) for steps in structure.steps())
             for key, structure in self._structures.items()
         }
 
     def check_any_order(self, cause: str, remedy: str) -> None:
-        """Call this before pieces run out of order. Only a model that has changed since `learn` gets extra calls."""
+        """Refuse to run pieces out of order if a slicer needs them in order, or the model keeps state between calls.
+
+        The test for state makes extra model calls, so it is left out if the model is known not to have changed since
+        `learn` began.
+        """
         if name := self.job.ordered_by:
             raise SlicingError(
                 f"With {name}, the pieces must run once and in order from the first, but {cause}. {remedy}"
@@ -240,7 +245,7 @@ class Blocks:
     # Blocks.
 
     def divided(self, sizes: Sequence[int]) -> list[Owned]:
-        """Every block in order, if each owns that many pieces along each split."""
+        """All blocks in order. `sizes` is the number of pieces that a block owns along each split."""
         return list(itertools.product(*(split.blocks(size) for split, size in zip(self.splits, sizes, strict=True))))
 
     def smallest_around(self, numbers: Iterable[int]) -> Owned:
@@ -301,8 +306,11 @@ class Blocks:
         sources: Data | None = None,
         watch: Watch | None = None,
     ) -> tuple[Pieces, Sweep]:
-        """A sweep that is ready to run, and its cursor to close. It has merged the first call, if that is at hand."""
-        # Every piece before the end of that call is in it, or is left out.
+        """The cursor over the pieces, which the caller must close, and a sweep that is ready to run.
+
+        If the outputs of the first call are still kept, the sweep has already merged them.
+        """
+        # Start after the first call. Every earlier piece was either in that call or skipped.
         pieces = self.pieces(indices, sources, start=0 if self.first is None else self.first[0].indices[-1] + 1)
         owners = {key: owner for key, owner in self.owners.items() if key not in self.unblocked}
         halving = Halving(self._fitted, most=self.most_per_call)
@@ -319,10 +327,10 @@ class Blocks:
         self.trimmer.check()
 
     def compute(self, owned: Owned, is_afresh: bool = False) -> Results:
-        """One block on its own. Threads may call it at once on a worker. `is_afresh` makes no use of the first call."""
+        """Compute one block by itself. It is thread-safe on a worker. `is_afresh` avoids reusing the first call."""
         if self.job.ordered_by:
             self.check_any_order("a resume computes some parts again", "Start again with overwrite=True.")
-        # A copy, like a pickle, lacks the first call.
+        # Copying goes through `__getstate__`, which drops the first call.
         own, block, sink = copy.copy(self) if is_afresh else self, self.block(owned), InMemory()
         with differentiable(False), self.function.threads(self.job) as workers:
             pieces, sweep = own.start([block], block.indices, sink, self.with_slabs())
@@ -331,7 +339,7 @@ class Blocks:
         return self.results(block, sink.values, sink.mergers)
 
     def results(self, block: Block, values: Mapping[Key, Any], mergers: Mergers) -> Results:
-        """What a sink was given for a block, by name. Shapes and dtypes that differ from the targets' are refused."""
+        """A merged block's arrays by output name. It raises if a shape or a dtype differs from the target's."""
         owned, found = block.name, by_name(values)
         if not values:
             found = {name: self._filled(target, owned) for name, target in self.targets.items()}
@@ -381,7 +389,7 @@ class Blocks:
 
 
 def held(group: Group, outputs: Outputs, members: Sequence[int]) -> tuple[Group, Outputs]:
-    """Copies of these members' outputs, to be merged later. Of the pieces' data, only a mean's weights are kept."""
+    """Copy the outputs of these group members, to merge later. Of their inputs, keep only the weights for a mean."""
     keys = [key for key in group.job.cut_by if any(own.declared.weight_key == key for own in group.job.slicers)]
     data = ({key: private_copy(group.view(key, member)) for key in keys} for member in members)
     pairs = zip(members, data, strict=True)

@@ -29,10 +29,11 @@ from fe_slicing.store._targets import Name, Owned
 
 
 def in_blocks(function: Runner, data: Data, memory: int) -> tuple[Model, dict[Key, Any]]:
-    """What was called, and each output as `sweep_into_memory` would give it."""
+    """Run the job within `memory`. Returns the model, and the outputs in the form that `sweep_into_memory` gives."""
     blocks = Blocks(function, data, BOUNDED)
     blocks.learn(memory)
-    if all(is_lazy(x) or backend_of(x).is_on_host(x) for x in blocks.cut_leaves):  # A device refuses by itself.
+    # An accelerator raises its own out-of-memory error, so only the host is checked.
+    if all(is_lazy(x) or backend_of(x).is_on_host(x) for x in blocks.cut_leaves):
         check_fits_memory(sum(target.nbytes for target in blocks.targets.values()))
     budget = Budget(blocks, memory)
     budget.adopt(division := budget.choose())
@@ -82,8 +83,9 @@ class _MemorySink:
 class _Unblocked:
     """Merges the outputs that have no blocks, such as boxes or a mean. Their mergers get each piece once, in order.
 
-    Over several sweeps, pieces come twice and out of order. A built-in sum, mean or extreme takes them in any order.
-    The other outputs' results are kept until the end.
+    With several sweeps, pieces may come twice and out of order. Repeats are dropped. A built-in sum, mean, max or min
+    is fed at once, since order does not matter to it. Results for other mergers are held, and added in order at the
+    end.
     """
 
     def __init__(self, blocks: Blocks, is_in_order: bool) -> None:

@@ -20,19 +20,19 @@ Sizes = tuple[int, ...]  # For each split, how many pieces a block owns.
 _MOST_BLOCKS = 1_000_000
 _NEGLIGIBLE = 1 << 18  # In bytes, like the sizes below. Python's own objects take about this much.
 _OPEN_BLOCK = 1 << 14  # The objects of one open block's mergers.
-_BAND_BYTES = 1 << 22  # A thicker band is written no faster.
+_BAND_BYTES = 1 << 22  # Larger bands are not any faster to write.
 _WORTH_A_TRIM = 1 << 22  # Fewer bytes than this are not worth the time that trimming the heap takes.
 _ENCODING = 80 << 20  # The most that Zarr holds while it encodes ten of our chunks side by side.
-_FINISHED_CELLS = 3 << 20  # A region of the canvas as it is finished, and what `finish` makes of it.
-_HELD_BYTES = 2  # For each cell of a piece whose ids wait for its neighbours.
+_FINISHED_CELLS = 3 << 20  # The cells in one slab of finished rows, plus the result of `finish` on that slab.
+_HELD_BYTES = 2  # Per cell of a piece whose instance ids are held until its neighbours have run.
 _PADDING_BYTES = 24  # For each cell of a padded axis: its position, its source, and a temporary.
 
 
 class Division(NamedTuple):
-    """The size of the blocks; and `depth`, the number of leading splits along which one sweep goes on.
+    """The size of the blocks, and `depth`: the number of leading splits that a single sweep runs along.
 
-    With all the splits, the job is one sweep. With fewer it is one for each column of blocks, and with none, one for
-    each block. A piece runs once in each sweep that needs it.
+    If `depth` is the number of splits, the whole job is one sweep. If it is smaller, each column of blocks is a sweep.
+    If it is 0, each block is a sweep. A piece runs once in each sweep that needs it.
     """
 
     sizes: Sizes
@@ -40,7 +40,7 @@ class Division(NamedTuple):
 
 
 def in_words(size: float) -> str:
-    """Rounded up, so that it can be given back as `memory`."""
+    """A size in bytes as text, such as "12MB". It is rounded up, so that passing it as `memory` is enough."""
     unit, name = next(((unit, name) for unit, name in ((1e6, "MB"), (1e3, "kB")) if size >= 10 * unit), (1, "B"))
     return f"{math.ceil(size / unit)}{name}"
 
@@ -50,11 +50,11 @@ def _cells_in(array: Any) -> int:
 
 
 class Budget:
-    """Estimates the memory of a sweep. `writing` is what any write to an array of the caller's takes, in bytes."""
+    """Estimates the memory of a sweep. `writing` is the bytes needed for any write to an array of the caller's."""
 
     def __init__(self, blocks: Blocks, memory: int, writing: int = 0) -> None:
         self._blocks, self._splits, self._memory = blocks, blocks.splits, memory
-        self._aim = memory - min(_NEGLIGIBLE, memory / 5)  # Where it can, it leaves room for Python's own objects.
+        self._aim = memory - min(_NEGLIGIBLE, memory / 5)  # Leave room for Python's own objects.
         self._survey, self._whole = cache(_Survey), tuple(int(split.axis.count) for split in self._splits)
         # A column is swept along the first split on which pieces overlap, and along no later one.
         self._column_depth = next((n + 1 for n, split in enumerate(self._splits) if split.overlaps), len(self._splits))
@@ -65,7 +65,7 @@ class Budget:
         self._lazy_bytes = sum(size for is_read, size in inputs if is_read)
         self._output_bytes = sum(target.nbytes for target in blocks.targets.values())
         cells, piece = _cells_in(blocks.cut_leaves[0]), math.prod(blocks.levels[-1].tiling.largest_shape)
-        # The bytes of the model's results for each input cell, and so for all the input.
+        # `density` is the bytes of model output per input cell. `_scores` is the total for the whole input.
         density = blocks.piece_cells * blocks.width / max(1, min(piece, blocks.cells_read))
         self._scores = density * cells
         piece_bytes = piece * (density + sum(size for _, size in inputs) / max(1, cells))
@@ -80,7 +80,11 @@ class Budget:
         self._count_levels(density, writing)
 
     def _count_levels(self, density: float, writing: int) -> None:
-        """Outer chunks and the first level inside them hold rows of a block. A deeper level holds one outer piece."""
+        """Add up the buffers of a nesting's levels.
+
+        Outer levels that cut chunks, and the first level inside them, buffer rows of a block. Each deeper level buffers
+        one outer piece.
+        """
         levels = self._blocks.levels
         outer = next((n for n, level in enumerate(levels) if level.tiling.chunks is None), len(levels)) + 1
         needs = [own for level in levels[:outer] for own in level.needs]
@@ -108,7 +112,8 @@ class Budget:
             count, is_held = count * many, is_held or found.most_needed > 1
         scores, finishing = rows * self._scores * self._copies, 0.0
         if self._blocks.caller == BOUNDED:
-            output = opened * self._output_bytes * (division.sizes != self._whole)  # A lone block is the result.
+            # A single block is the returned result, which does not count against the budget.
+            output = opened * self._output_bytes * (division.sizes != self._whole)
             finishing = min(1.5 * scores / count, _FINISHED_CELLS * self._blocks.width)
         else:
             output = opened * self._output_bytes + min(block * self._output_bytes, _ENCODING)
@@ -117,7 +122,7 @@ class Budget:
         return output + scores + calls + self._least_slabs + needed * self._held + objects + self._fixed
 
     def _repeated(self, division: Division) -> float:
-        """The pieces that all the sweeps run, for each piece of the plan."""
+        """How many times a piece runs on average, over all sweeps."""
         pairs = list(zip(self._splits, division.sizes, strict=True))[division.depth :]
         return math.prod(self._survey(split, size).all_needed / split.axis.count for split, size in pairs)
 
@@ -132,11 +137,12 @@ class Budget:
         return math.prod(size / whole for whole, size in zip(self._whole, sizes, strict=True))
 
     def choose(self, largest_share: float = 1, units: Sequence[int] | None = None) -> Division:
-        """One sweep if that fits, and otherwise the columns or lone blocks that repeat the fewest pieces.
+        """One sweep if that fits, and otherwise the columns or single blocks that repeat the fewest pieces.
 
         Args:
-            largest_share: How much of the job one block should be, at most.
-            units: For a cluster, whose workers take lone blocks: what each size must be a multiple of.
+            largest_share: The largest fraction of the job that one block should be.
+            units: For a cluster, whose workers run single blocks: along each split, a block's size is a multiple of
+                this.
         """
         depths = dict.fromkeys([len(self._splits), self._column_depth, 0] if units is None else [0])
         found = []
@@ -157,7 +163,7 @@ class Budget:
         )
 
     def _narrowed(self, depth: int, largest_share: float, units: Sequence[int]) -> Division:
-        """Halve the columns, along the split where that costs least, until a sweep of one fits."""
+        """Halve the columns until one column's sweep fits, each time along the split that repeats the fewest pieces."""
         column = self._whole
         while self.need(best := self._bands(column, depth, largest_share)) > self._aim or (
             not depth and self._share(column) > largest_share
@@ -176,7 +182,10 @@ class Budget:
         return self._bands(column, depth, largest_share)
 
     def _bands(self, column: Sizes, depth: int, largest_share: float) -> Division:
-        """The thickest bands that are within the share and leave room for slabs; or else about the smallest."""
+        """Cut a column into blocks (bands): the thickest that are within `largest_share` and leave room for slabs.
+
+        If there are none, choose bands that need at most 20% more memory than the minimum.
+        """
         room, tried = min(3 * self._lazy_bytes, 0.75 * self._aim), []
         for division in (Division(sizes, depth) for sizes in self._thinner(column, depth)):
             if self.need(division) <= self._aim - room and self._is_thin(division.sizes, largest_share):
@@ -187,13 +196,16 @@ class Budget:
         return next((division for division in good if self._is_thin(division.sizes, largest_share)), good[-1])
 
     def _is_thin(self, sizes: Sizes, largest_share: float) -> bool:
-        """Where a share is set, a band also stays small however long the job is, unless it is only one piece thick."""
+        """Whether a band is within `largest_share`, and also within `_BAND_BYTES` or just one piece thick.
+
+        With a share of 1, every band passes.
+        """
         leading = sizes[: self._column_depth if any(split.overlaps for split in self._splits) else 1]
         is_small = self._share(sizes) * self._output_bytes <= _BAND_BYTES or max(leading, default=1) == 1
         return largest_share == 1 or (is_small and self._share(sizes) <= largest_share)
 
     def _thinner(self, sizes: Sizes, depth: int) -> Iterator[Sizes]:
-        """Halved again and again, along each of the first `depth` splits in turn."""
+        """Yield `sizes`, and then ever smaller sizes, by halving each of the first `depth` splits in turn down to 1."""
         yield sizes
         for n in range(depth):
             while sizes[n] > 1:
@@ -227,7 +239,7 @@ class Budget:
         if division.sizes[division.depth :] != self._whole[division.depth :]:
             self._blocks.check_any_order("this budget needs several columns of blocks", "Give it more memory.")
         self._blocks.slab_bytes = int(max(0, self._aim - need) / 3 + self._least_slabs / 2)
-        # Leave room for the next call's results. Look again once the results amount to an eighth of the budget.
+        # Leave room for the next call's results. Check the heap each time that calls have used 1/8 of the budget.
         trimmer, kept = self._blocks.trimmer, self._output_bytes * (self._blocks.caller == BOUNDED)
         trimmer.room = self._memory + kept - self._call_bytes
         trimmer.period = math.ceil(max(self._memory / 8, _WORTH_A_TRIM) / max(1, self._call_bytes))
@@ -241,9 +253,9 @@ class _Survey:
     Attributes:
         count: How many there are.
         most_open: The most that are open at once, as a sweep goes along the split.
-        most_needed: The most pieces that one needs; and `all_needed`, the sum over all.
-        widest: The most cells that one has.
-        all_read: The input cells that each reads, summed over all.
+        most_needed, all_needed: The most pieces that one block needs, and the sum over all blocks.
+        widest: The length in cells of the longest block.
+        all_read: The length of input that each block reads, summed over all blocks.
     """
 
     def __init__(self, split: Split, size: int) -> None:

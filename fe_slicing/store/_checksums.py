@@ -41,7 +41,7 @@ def _object_text(item: Any) -> str:
 
 
 def _canonical(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype to sum in. Long doubles have padding bytes with arbitrary values, and bfloat16 may come as float32."""
+    """The dtype to hash in. Long doubles have padding bytes with arbitrary values, and bfloat16 may come as float32."""
     if dtype.name == "bfloat16":
         return np.dtype("float32")
     if dtype.char in "gG":

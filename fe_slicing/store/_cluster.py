@@ -30,7 +30,7 @@ cloudpickle = require("cloudpickle", "dask")
 
 
 class Cluster:
-    """Has a client's workers compute and write blocks. Inputs and `arrays` that they could not use are refused."""
+    """Runs blocks on a Dask client's workers. It refuses inputs they cannot read and `arrays` they cannot write."""
 
     def __init__(self, client: Any, blocks: Blocks, arrays: Mapping[Name, Any]) -> None:
         if not isinstance(client, distributed.Client):
@@ -159,7 +159,10 @@ def _open_hdf5(filename: str, name: str) -> Any:
 
 
 def _blank_store(kind: type, root: Path) -> Any:
-    """Unpickle a store only if its folder is there. Zarr would read a missing one as empty chunks, or make it anew."""
+    """Make the object to unpickle a store into.
+
+    It raises if the folder is missing, since Zarr would silently read empty chunks or create the folder.
+    """
     if not root.exists():
         raise SlicingError(
             f"The worker on {socket.gethostname()} cannot find {root}. Put the array where every worker reaches it by "

@@ -1,7 +1,7 @@
-"""The sweeps behind a lazy result, which wait between one read and the next.
+"""The sweeps behind a lazy result, which are paused between reads.
 
-A read is divided into *columns*. A column is swept band by band along one split, and its sweep then waits. So a later
-read that goes on from there runs no piece again.
+A read is divided into *columns*. A column is computed one band of rows at a time, along one split. Its sweep pauses
+when the read is served, so a later read that continues from there runs no piece again.
 """
 
 import itertools
@@ -31,7 +31,7 @@ _MOST_COLUMNS = 256
 
 
 class Columns:
-    """The columns of one lazy call, which all its outputs share. The latest are kept, within half of the budget."""
+    """The columns of one lazy call, shared by all its outputs. The most recent are kept, up to half of the budget."""
 
     def __init__(self, blocks: Blocks, memory: int, sizes: Sizes) -> None:
         self.blocks, self._memory, self._sizes, splits = blocks, memory, sizes, blocks.splits
@@ -42,7 +42,7 @@ class Columns:
             blocks.check_any_order(cause, "Use store, and read its result.")
         self._kept: list[_Column] = []
         self._lock, self._modes = threading.Lock(), thread_modes()
-        # The piece that comes next if the model is called in order; or None, once any order is known to do.
+        # The next piece if the model is called in order; or None once a check has shown that order does not matter.
         self._next_piece: int | None = blocks.first[0].indices[-1] + 1 if blocks.first else -1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ class Columns:
         may_have_gaps = job.skips_by_value
         has_gaps = not may_have_gaps and len(job.unmasked(range(max(0, expected), self._next_piece))) != len(group)
         if has_gaps or not 0 <= expected <= group.indices[0]:
-            self._next_piece = -1  # If the check refuses, so will every later one.
+            self._next_piece = -1  # If the check raises, later reads are checked again.
             self.blocks.check_any_order("this lazy result is read out of order", "Use store, and read its result.")
             self._next_piece = None
 
@@ -65,7 +65,7 @@ class Columns:
         blocks, target, used = self.blocks, self.blocks.targets[name], set()
         with self._lock, self._modes(), differentiable(False), blocks.function.threads(blocks.job) as workers:
             for box in itertools.product(*self._parts(target, cells)):
-                column = self._taken(box)  # It is kept again only if all goes well: an error leaves a sweep half done.
+                column = self._taken(box)  # Put back only on success, since an error leaves its sweep half done.
                 for owned, values in column.bands(box, workers):
                     shared = list(map(_shared_cells, cells, target.region(owned)))
                     out[tuple(own for own, _ in shared)] = values[name][tuple(own for _, own in shared)]
@@ -96,7 +96,7 @@ class Columns:
 
 
 def _shared_cells(cells: range, block: slice) -> tuple[slice, slice]:
-    """Along one axis, where the cells that lie in a block are among the `cells`, and where they are in the block."""
+    """The overlap of `cells` and `block` on one axis, as a slice into `cells` and a slice into the block."""
     start, stop = bisect_left(cells, block.start), bisect_left(cells, block.stop)
     inside = cells[start:stop] or range(block.start, block.start)
     return slice(start, stop), slice(inside.start - block.start, inside.stop - block.start, inside.step)
@@ -115,7 +115,7 @@ class _Finished(dict[Owned, dict[Name, np.ndarray]]):
 class _Column:
     """A sweep from the start of a box to the end of the split `along`. If that is -1, the box is its only band.
 
-    Its bands are as thick as that box, so that a small read computes little; or as `sizes` allows, if that is less.
+    Bands are as thick as the box, so that a small read computes little. `sizes` and `band_bytes` limit the thickness.
     """
 
     def __init__(self, blocks: Blocks, box: Owned, along: int, sizes: Sizes, band_bytes: int, watch: Watch) -> None:
@@ -136,7 +136,7 @@ class _Column:
         return tuple(rows if n == self._along else part for n, part in enumerate(self._box))
 
     def _bands_from(self, box: Owned) -> Iterator[Owned]:
-        """From the band in which this box begins, to the last."""
+        """The bands from the one in which `box` begins to the end of the column."""
         if self._along < 0:
             return iter([self._box])
         row = self._rows(box).start
@@ -155,16 +155,16 @@ class _Column:
 
     @property
     def bytes_held(self) -> float:
-        """Its finished bands; and for the open ones, as much as the results of a row of pieces take."""
+        """The bytes of the finished bands, plus one row of pieces' results as an estimate for the open bands."""
         row = 0 if self.has_ended else math.prod(map(len, self._with_rows(range(1))))
         return sum(map(self._bytes_in, self._finished)) + row * self._blocks.piece_cells * self._blocks.width
 
     def is_across(self, box: Owned) -> bool:
-        """Whether the box has this column's own cross-section."""
+        """Whether the box has the same range as this column on every split other than `along`."""
         return self._with_rows(self._rows(box)) == box
 
     def serves(self, box: Owned) -> bool:
-        """Whether it has all of the box at hand, or can go on to give it without computing anything else."""
+        """Whether the column has already computed the box, or can continue into it without computing other cells."""
         around = zip(self._with_rows(self._rows(box)), box, strict=True)
         is_inside = all(ours.start <= own.start and own.stop <= ours.stop for ours, own in around)
         if not is_inside or self._rows(box).start < self._rows(self._box).start:
@@ -173,7 +173,10 @@ class _Column:
         return missing is None or (missing == self._next and self.is_across(box))
 
     def bands(self, box: Owned, workers: Workers | None) -> Iterator[tuple[Owned, dict[Name, np.ndarray]]]:
-        """The bands that hold the box. Earlier ones are let go, and so are these once they add up to much."""
+        """Yield the bands that hold the box, computing them as needed.
+
+        Bands before the box are freed. Bands already yielded are freed too, once they exceed `band_bytes`.
+        """
         first = next(self._bands_holding(box))
         for band in self._bands_holding(box):
             earlier = [own for own in self._finished if self._rows(own).start < self._rows(band).start]

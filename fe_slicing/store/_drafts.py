@@ -17,7 +17,7 @@ _TABLE = "table."
 
 
 class Draft(NamedTuple):
-    """A block's ids in row-major order, as runs of one id. A block in which no piece ran has an empty table."""
+    """A block's ids in row-major order, run-length encoded. A block in which no piece ran has an empty table."""
 
     shape: np.ndarray
     starts: np.ndarray
@@ -52,7 +52,7 @@ class Drafts:
         return io.BytesIO(self._path(number).read_bytes())
 
     def find_earlier(self, count: int) -> int:
-        """Find the drafts that an earlier run left of the `count` blocks. Returns how many are damaged."""
+        """Look for an earlier run's drafts of blocks 0 to `count - 1`. Returns how many are damaged."""
         names = {entry.name for entry in self.folder.glob("*.npz")}
         found = [number for number in range(count) if self._path(number).name in names]
         self.done = set(filter(self._is_intact, found))
@@ -66,7 +66,7 @@ class Drafts:
             self.load(number)
         except SlicingError:
             raise
-        except Exception:  # What zipfile and NumPy raise for broken bytes has no other base.
+        except Exception:  # The errors of zipfile and NumPy for a corrupt file share no narrower base class.
             return False
         return True
 

@@ -34,7 +34,7 @@ class FileWriter:
 
 
 class Report(NamedTuple):
-    """What became of one block. A worker sends it back to the sink.
+    """The outcome of writing one block. A worker sends it back to the sink.
 
     Attributes:
         checksums: The checksum of each output that went to a file.
@@ -55,7 +55,7 @@ class Report(NamedTuple):
 class Work:
     """The part of the sink that can be sent to a worker: all that is needed to compute and write any block.
 
-    An output in `drafted` goes into the report as a draft. An output whose writer is None goes into it unchanged.
+    An output in `drafted` is returned in the report as a draft. An output whose writer is None is returned unwritten.
     """
 
     blocks: Blocks

@@ -1,4 +1,4 @@
-"""What a kind of file must do to hold a result, and the simplest kind. Each keeps the record of the job too."""
+"""The interface of an output file format, and the .npy format. Every format also stores the job's record."""
 
 import errno
 import json
@@ -25,14 +25,14 @@ class Format(ABC):
     """A finished result at a path.
 
     Attributes:
-        work: The format in which the job writes its blocks. Most formats are their own.
+        work: The format in which the job writes its blocks. For most formats it is `self`.
     """
 
     work: "WorkFormat"
 
     @abstractmethod
     def holds_array(self, path: Where) -> bool:
-        """Whether `path` is such an array and nothing more, so that replacing it loses nothing else."""
+        """Whether `path` holds an array of this format and nothing else, so that replacing it loses no other data."""
 
     @abstractmethod
     def record(self, path: Where) -> Any:
@@ -83,7 +83,7 @@ class WorkFormat(Format):
         """Called once every block is written. Keeps `reads`, the checksums of the inputs that each block read."""
 
     def has_all_of(self, path: Where, index: Index) -> bool:
-        """Whether every cell of a region is really stored, and none is made up when it is read."""
+        """Whether every cell of a region is stored. Zarr reads a missing chunk as the fill value, without an error."""
         return True
 
     def remove_unreadable(self, path: Where, regions: Sequence[Index]) -> None:
@@ -95,7 +95,7 @@ class WorkFormat(Format):
 
 
 class Npy(WorkFormat):
-    """The record follows the array's bytes, where NumPy does not look. The inputs' checksums are on the next line.
+    """A .npy file. Two lines follow the array, where NumPy does not look: the record, and the inputs' checksums.
 
     Windows cannot rename or shorten a file that is mapped, so no map outlives the method that opens it.
     """
@@ -163,5 +163,5 @@ def _reserve(file: int, size: int) -> None:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file, 0, size)
     except OSError as error:
-        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):  # Not every file system can.
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):  # Some file systems lack it.
             raise

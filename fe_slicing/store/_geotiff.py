@@ -18,7 +18,7 @@ from fe_slicing.store._views import StoredView
 from fe_slicing.wrappers._space import Space
 
 SUFFIXES = (".tif", ".tiff")
-_DOMAIN = "fe_slicing"  # Of the tags that describe the job.
+_DOMAIN = "fe_slicing"  # The namespace of the GDAL tags that describe the job.
 _TILE, _WRITTEN_BYTES, _CACHE_BYTES = 256, 1 << 21, 1 << 22
 _MOST_BANDS = 65_535
 _STAND_INS = {"bool": "uint8", "float16": "float32"}  # For the dtypes that GDAL lacks.
@@ -116,7 +116,7 @@ class GeoTiff(Format):
         }
         tiles = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band", "bigtiff": "if_safer"}
         codec = {"compress": "deflate", "zlevel": 3, "predictor": 3 if dtype.kind == "f" else 1}
-        # Without a photometric of its own, GDAL would take a fourth band of bytes for transparency.
+        # Set `photometric` explicitly, or GDAL would treat a fourth uint8 band as alpha.
         colours = {"photometric": "rgb" if (layout.count, dtype.name) == (3, "uint8") else "minisblack"}
         with rasterio.open(path, "w", "GTiff", **size, **place, **tiles, **codec, **colours) as dataset:
             record, reads = json.dumps(self.work.record(data)), self.work.reads(data).decode()
@@ -128,7 +128,7 @@ class GeoTiff(Format):
                 dataset.build_overviews([2 << level for level in range(overviews)], method)
 
     def _check_whole(self, path: Path, data: Path, layout: _Layout, overviews: int) -> None:
-        """GDAL raises no error for a write that fails as it closes a file."""
+        """Read the file back, since GDAL raises no error for a write that fails while the file is being closed."""
         size = path.stat().st_size
         for level in range(overviews):
             with self._rasterio.open(path, overview_level=level) as dataset:
@@ -159,7 +159,7 @@ class GeoTiff(Format):
         return self._tags(path).get("reads")
 
     def open(self, path: Path, mode: Literal["r", "r+"] = "r") -> Any:
-        """The raster with the result's shape and dtype. Any other GeoTIFF has bands, rows and columns."""
+        """The raster with the result's shape and dtype. A GeoTIFF without our tags opens as (bands, rows, columns)."""
         with self._rasterio.open(path) as dataset:
             plain = {"shape": [dataset.count, *dataset.shape], "dtype": dataset.dtypes[0], "y": 1, "x": 2}
             own = json.loads(dataset.tags(ns=_DOMAIN).get("layout", "null")) or plain
@@ -178,7 +178,7 @@ class GeoTiff(Format):
         return view
 
     def make_way(self, path: Path) -> None:
-        """GDAL would take an earlier file's statistics, overviews and mask for the new one's."""
+        """Delete an earlier file's sidecars. GDAL would apply their statistics, overviews and mask to the new file."""
         for suffix in _SIDECARS:
             path.with_name(path.name + suffix).unlink(missing_ok=True)
 
@@ -196,7 +196,7 @@ class OpenRaster:
         self._dataset, self.dtype, self.filename = dataset, np.dtype(dataset.dtypes[0]), dataset.name
 
     def fit(self, name: Name, target: Target) -> None:
-        """Refuse a dataset that does not suit the output. One that declares no nodata gets the output's."""
+        """Refuse a dataset that does not suit the output. If it has no nodata value, give it the output's value."""
         dataset, shape, space = self._dataset, target.shape, target.space
         pairs = [(at, at + 1) for at in reversed(range(len(shape) - 1))]
         pairs = [space.axes[::-1]] if space is not None and space.transform is not None else pairs  # type: ignore[list-item]

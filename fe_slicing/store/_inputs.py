@@ -1,7 +1,7 @@
-"""What a job notes of its arguments, and how a resume tells whether they are still the same.
+"""What a job records about its arguments, so that a resume can tell whether they are still the same.
 
-For a cut input, each finished block notes a checksum of the pieces that it needed. Any other argument is noted whole,
-once.
+For an input that is cut, each finished block records a checksum of the pieces that it needed. Any other argument is
+described once, as a whole.
 """
 
 import datetime
@@ -29,7 +29,7 @@ from fe_slicing.geometry._reader import Data
 from fe_slicing.sources._chunks import read_box
 from fe_slicing.store._checksums import array_checksum, checksum
 
-Read = dict[str, str]  # By the name of an input, the checksum of what a block read of it, in hex.
+Read = dict[str, str]  # For each input's name, the hex checksum of the pieces that a block read.
 _SAMPLE_PLACES = (0.2, 0.4, 0.5, 0.6, 0.8)
 _PLAIN = (str, bytes, PurePath, enum.Enum, range, slice, np.dtype, datetime.date, datetime.time, datetime.timedelta)
 
@@ -44,7 +44,7 @@ def named_leaves(data: Mapping[Key, Any], keys: Iterable[Key]) -> Iterator[tuple
 class PieceChecksums:
     """The checksum of each piece of each cut array, taken as the piece is read.
 
-    A plugin's own `cut` may be random, so the arrays that it cuts are left out here, and are noted whole.
+    A plugin's own `cut` may be random, so arrays that it cuts get one checksum as a whole, like uncut arguments.
 
     Attributes:
         keys: The keys of the arrays that get checksums here.
@@ -69,13 +69,13 @@ class PieceChecksums:
 
 @dataclass(frozen=True)
 class Inspector:
-    """Describes arguments, and holds no more than `memory` bytes of one at a time. It warns once per `owner`."""
+    """Describes arguments as text, reading at most `memory` bytes at a time. Warnings are given once per `owner`."""
 
     memory: int
     owner: object
 
     def in_words(self, value: Any) -> str:
-        """Text that is the same for an equal argument in any process. It does not give away a string's contents."""
+        """Text that is the same for an equal argument in any process. Strings are hashed, to keep them private."""
         if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 and value.dtype.kind in "biufcSU":
             value = value.item()
         if value is None or isinstance(value, Number):
@@ -110,7 +110,7 @@ class Inspector:
             return _summed("random key", repr(array))
         try:
             running = array_checksum(array, self.memory, self.owner)
-        except (TypeError, NotImplementedError):  # It is not cut, so it need not take slices, or give NumPy values.
+        except (TypeError, NotImplementedError):  # An uncut array may not support slicing or conversion to NumPy.
             return f"{dtype_of(array)} of shape {shape}"
         return f"{dtype_of(array)} of shape {shape} with checksum {running:08x}"
 
@@ -130,7 +130,7 @@ def cell_in(job: Job, array: Any, place: float) -> list[int]:
 
 
 def has_other_samples(job: Job, array: Any, samples: Sequence[str]) -> bool:
-    """Compare an input with a version 2 journal, which has the least, mean and greatest value of five small boxes."""
+    """Whether an input differs from a version 2 journal, which records the min, mean and max of five small boxes."""
     if dtypes.kind(dtype_of(array)) == "O" or 0 in shape_of(array):
         return False
     then = np.array(samples, float)

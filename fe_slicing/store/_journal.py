@@ -1,7 +1,7 @@
 """One output path and its job: the lock, the journal, and moving the result into place once it is whole.
 
-Until then everything is in `<path>.partial/`: the data, the journal and the lock. Each step below leaves a state
-from which a later run can go on, whenever the process is killed.
+Until then everything is in `<path>.partial/`: the data, the journal and the lock. The process may be killed at any
+moment, so every step leaves a state that a later run can continue from.
 """
 
 import contextlib
@@ -52,12 +52,12 @@ def _is_ours(folder: Where) -> bool:
 
 
 def _placed(target: Target) -> dict[str, str]:
-    """The entry of a record for where the result lies."""
+    """The record's "place" entry: a checksum of the result's world coordinates, if they are known."""
     return {"place": target.space.checksum()} if target.space is not None and target.space.is_known else {}
 
 
 def named(job: Any) -> dict[str, str]:
-    """The entry of a record for the argument `job`."""
+    """The record's "job" entry, if the caller has named the job."""
     if not isinstance(job, str | None):
         raise TypeError(f"job must be a text that names the model and the data, but got {job!r}.")
     return {} if job is None else {"job": job}
@@ -154,7 +154,7 @@ class Journal:
         entries = list(self._folder.iterdir())
         self._lock.release()
         if all(entry.name == "lock" or is_litter(entry) for entry in entries):
-            with contextlib.suppress(OSError):  # The next job may have moved in already.
+            with contextlib.suppress(OSError):  # Another job may already be using the folder.
                 for entry in entries:
                     self._remove(entry)
                 self._folder.rmdir()
@@ -197,7 +197,7 @@ class Journal:
         return [path for path in self._folder.glob("data*") if self._work.holds_array(path)]
 
     def _is_superseded(self, header: Any, lines: Sequence[bytes], has_job: bool) -> bool:
-        """Whether a later job set out to replace the contents, but left nothing to resume. Then start afresh."""
+        """Whether a later job began to overwrite the path, but left nothing to resume. A resume then starts afresh."""
         if self._intent.exists() or has_job:
             return self._intent.exists()
         has_lost_data = isinstance(header, dict) and "data" in header and _WHOLE not in lines
@@ -253,7 +253,7 @@ class Journal:
             )
 
     def check_place(self, target: Target) -> None:
-        """Refuse an earlier job whose result lies elsewhere in the world, as before a header was corrected."""
+        """Refuse to resume if the world coordinates have changed, for example because a file's header was corrected."""
         now = _placed(target).get("place")
         if self.record is not None and now is not None and self.record.get("place", now) != now:
             raise SlicingError(
@@ -304,7 +304,7 @@ class Journal:
         return range(len(self._regions)) if self.is_finished else sorted({*self.done, *self.drafts.done})
 
     def reads(self) -> dict[int, Read]:
-        """What each finished block read of the inputs, by its number among the record's blocks. Version 3 only."""
+        """The input checksums of each finished block, numbered by the block size in the record. Version 3 only."""
         if not self.is_finished:
             return {number: self._reads[number] for number in self.usable()}
         with contextlib.suppress(TypeError, ValueError):
@@ -312,17 +312,17 @@ class Journal:
         raise self._damaged("the result lacks the checksums of its inputs")
 
     def go_on(self) -> None:
-        """Clear away what a crash left half written. Until this, a resume has changed nothing."""
+        """Clear away what a crash left half written. Before this call, a resume has changed nothing."""
         self._drop_torn_line()
         self._work.remove_unreadable(self.data, [own for n, own in enumerate(self._regions) if n not in self.done])
 
     def declare(self) -> None:
-        """Mark any earlier result or journal as to be replaced, so that no resume mistakes it for this job's work."""
+        """Record the intent to replace an earlier result or journal, so that no resume takes it for this job's."""
         if self.record is None and (self.path.exists() or self._file.exists()):
             put(self._intent, b"")
 
     def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
-        """Begin afresh. The journal comes last, so it never vouches for data that is not there."""
+        """Begin afresh. The journal is written last, so it never refers to data that does not exist."""
         self.format.check(self.path, target)
         record, block_shape = {"format": FORMAT, "version": VERSION, **job, **_placed(target)}, list(target.shape)
         for (axis, _, step, _), size in zip(target.tracks, job["block"], strict=True):
@@ -330,7 +330,7 @@ class Journal:
         self.record, self.done, self.drafts.done, self._reads = None, {}, set(), {}
         self.declare()
         self._clear()
-        # A task of an earlier job may still be running, and knows only the name of that job's data.
+        # Use a new name, so that a task of an earlier job that is still running cannot write into this job's data.
         self.data = self._folder / f"data.{uuid.uuid4().hex}"
         try:
             self._work.create(self.data, target, block_shape, record, labels)

@@ -58,7 +58,7 @@ def labels_in_words(labels: Any) -> str:
 def create_group(path: Path, labels: Any, record: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Write the coordinates, and return the arguments with which Zarr is to create the result beside them."""
     coordinates = _plain_coordinates(labels)
-    # As text, since a dict could not be written on to netCDF.
+    # Stored as JSON text, since a dict attribute would stop the group from being exported to netCDF.
     coordinates.attrs = {RECORD: json.dumps(record), VARIABLES: json.dumps([labels.name, *coordinates.variables])}
     with without_format_warnings():
         coordinates.compute().to_zarr(for_zarr(path), mode="w", zarr_format=version, consolidated=False)
@@ -85,7 +85,7 @@ def stored_attributes(labels: Any, version: int) -> dict[str, Any]:
 
 
 def _missing_value(labels: Any) -> Any:
-    """The result's `_FillValue` as a number of its own kind; or None if it has none that a cell could hold."""
+    """The result's `_FillValue`, converted for its dtype; or None if it has none, or the dtype cannot hold it."""
     value = labels.attrs.get("_FillValue", labels.encoding.get("_FillValue"))
     if value is None or np.size(value) != 1 or (value := np.asarray(value)).dtype.kind not in "biufc":
         return None
@@ -117,7 +117,7 @@ def _plain_attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        # As Python's own values, times in nanoseconds would be bare integers.
+        # `tolist` would turn times in nanoseconds into bare integers, so they become text first.
         value = (value.astype(str) if value.dtype.kind in "Mmc" else value).tolist()
     if isinstance(value, Mapping):
         return _plain_attributes(value)
@@ -194,7 +194,7 @@ def check_storable(key: Name, labels: Any) -> None:
 def _are_equal(written: np.ndarray, found: np.ndarray) -> bool:
     if written.dtype.kind in "Mm":
         return found.dtype.kind == written.dtype.kind and np.array_equal(written, found, equal_nan=True)
-    # xarray reads cftime's dates of the standard calendar as NumPy's, for the same moments.
+    # xarray reads cftime dates of the standard calendar back as equal NumPy datetimes, which is no loss.
     is_cftime = all(is_from(value, "cftime", "datetime") for value in written.flat)
     return is_cftime or written.tolist() == found.tolist()
 

@@ -17,7 +17,7 @@ from fe_slicing.store._columns import Columns
 from fe_slicing.store._targets import Target
 from fe_slicing.store._views import LazyArray
 
-_CHUNK_BYTES = 1 << 18  # Readers plan their reads chunk by chunk, so a chunk is not much smaller than this.
+_CHUNK_BYTES = 1 << 18  # The target size of a chunk. Readers plan chunk by chunk, so tiny chunks are slow.
 
 
 def lazy(function: Function, data: Data, memory: int) -> Any:

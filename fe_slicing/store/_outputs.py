@@ -48,7 +48,7 @@ class _Mapped(NamedTuple):
 
 
 class _Side:
-    """An input or an output, with the `locations` that it may use and those that it is `sure` to use."""
+    """An input or an output. `locations` is the storage that it may use, and `sure` the storage it certainly uses."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
@@ -62,7 +62,7 @@ class _Side:
         self.mapped = list(_mappings(self.storage.views))
         self.locations = {*self.storage.locations, *(mapped.file for mapped in self.mapped)}
         self.sure = self.storage.locations
-        # A wrapper may keep a file's name for any purpose. It is sure to read that file only if it has no other data.
+        # A wrapper object may hold a file name without reading that file. Trust the name only if it has no other data.
         shape = getattr(value, "shape", None)
         has_more = len(self.locations) > 1 or any(view.shape == shape for view in self.storage.views)
         if has_more and not is_from(value, "dask.array", "Array") and not hasattr(value, "filename"):
@@ -162,7 +162,10 @@ def _overlap(a: _Side, b: _Side) -> bool:
 
 
 def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
-    """Test for an overlap by writing to the output, if one side hides its storage and the output has data to lose."""
+    """Test for an overlap by writing to the output and reading the other side.
+
+    This is done only if inspecting the two sides leaves doubt, and the output already holds data that could be lost.
+    """
     # The other side may hold the name of the output, or of the group or file that the output lies in.
     has_name = any(x.holds(y) for x, y in itertools.product(other.storage.locations, side.locations))
     if other.storage.is_known:
@@ -180,7 +183,7 @@ def _hidden_overlap(side: _Side, other: _Side, overwrite: bool) -> bool:
         return False
     if not (kind := format_for(out)).holds_array(out) or not _has_cells(kind.open(out)):
         return False
-    if isinstance(kind.open(out), StoredView):  # It cannot be written to, so its name must tell.
+    if isinstance(kind.open(out), StoredView):  # The view is read-only, so go by the file's name.
         return has_name
     # An earlier result should stay untouched until the new one is whole, so test it only if it looks like the input.
     if not has_name:
@@ -218,7 +221,7 @@ def _shows_through(out: Any, source: Any) -> bool:
     finally:
         for index, value in originals:
             out[index] = Place.of(out).put(value)
-    # A source that differs at every read, as a noisy one does, proves nothing.
+    # Read once more: a source that changes at every read, such as random noise, would give a false alarm.
     return bool(unequal(before, marked).any() and not unequal(before, _corner_values(source)).any())
 
 

@@ -41,7 +41,7 @@ class Places:
         check_outputs(self._places, data, overwrite, resume)
 
     def check_spaces(self, space: Space) -> None:
-        """Refuse a GeoTIFF for an input that lies on no map."""
+        """Refuse a GeoTIFF output if the input is not georeferenced."""
         for path in (path for path in self.paths.values() if isinstance(format_for(path), GeoTiff)):
             check_on_a_map(space, path, "the input")
 

@@ -33,12 +33,12 @@ def _levels(blocks: Blocks) -> dict[str, KeyedSlicer]:
 
 
 def plan_record(blocks: Blocks, labels: Mapping[Name, Any]) -> dict[str, str]:
-    """All that decides which values go where, apart from the model and the data, as readable text."""
+    """Everything that determines the result, apart from the model and the data's values, as readable text."""
     record = {}
     for title, level in _levels(blocks).items():
         record[title] = level.name
         record.update({f"{title}'s {name}": _text(name, value) for name, value in arguments_of(level.slicer).items()})
-    for number, own in enumerate(blocks.levels):  # A plugin's plan need not follow from its arguments.
+    for number, own in enumerate(blocks.levels):  # A plugin's windows may change even if its arguments do not.
         if sums := [boxes_of(plan).checksum() for plan in own.plans if grid_of(plan) is None]:
             record[f"the checksum of slicer {number}'s windows"] = f"{checksum(np.array(sums, '<u4')):08x}"
     for keyed in (keyed for cutter in blocks.job.cutters for keyed in cutter.reorderers):
@@ -99,7 +99,7 @@ def changes(record: Mapping[str, Any], now: Mapping[str, str], blocks: Blocks) -
 
 
 def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: KeyedSlicer, blocks: Blocks) -> bool:
-    """Whether an argument's old and new values have one effect. `missing_arguments` judges arguments left unset."""
+    """Whether an argument's old and new values have the same effect. `missing_arguments` checks unset arguments."""
     then, value = record["plan"][f"{title}'s {name}"], arguments_of(level.slicer)[name]
     if name == "unslice_mode" and then == "None":
         return _text(name, value) == "'avg'" and not any(map(dtypes.is_exact, blocks.model_dtypes.values()))
@@ -110,7 +110,8 @@ def _means_the_same(record: Mapping[str, Any], title: str, name: str, level: Key
         return value is None and then == "'avg'"
     if name == "pad_mode" and record["version"] < 3 and (then, value) == ("'spread'", "spread_end"):
         return True
-    if name == "pad_val" and level.declared.is_tiling:  # In older jobs, an output's entry was its fill.
+    # Compare inputs only. In older jobs, `pad_val` also gave an output's fill value.
+    if name == "pad_val" and level.declared.is_tiling:
         return all(_stable(_earlier(then, key) or 0) == _stable(_for_key(value, key) or 0) for key in level.cuts)
     if name == "fill" and level.declared.is_tiling:
         pairs = ((_for_key(value, key), _earlier_fill(record, title, key)) for key in blocks.targets)
@@ -138,7 +139,7 @@ def _for_key(value: Any, key: Name) -> Any:
 
 
 def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str]:
-    """What the slicers must be given by name, so that they go on as the earlier job began.
+    """The arguments that slicers must be given explicitly to match an earlier job, because a default has changed.
 
     Before version 3 of the journal, integers were averaged by default, `fill` defaulted to `pad_val`, and "spread"
     padded a short axis at its end.
@@ -166,7 +167,7 @@ def missing_arguments(record: Mapping[str, Any], blocks: Blocks) -> Iterator[str
 
 
 def _was_averaged(then: Mapping[str, str], key: Name, blends: bool, blocks: Blocks) -> bool:
-    """Whether the earlier job made floats of what are now integers. A `finish` may hide that from the dtype."""
+    """Whether the earlier job averaged an integer output into floats. After a `finish`, the dtype may not show it."""
     was_float = then.get(f"output {key!r}", "").startswith("float")
     is_hidden = blends and dtypes.is_exact(blocks.model_dtypes.get(key, "object"))
     return is_hidden or (was_float and dtypes.is_exact(blocks.targets[key].dtype))

@@ -1,4 +1,4 @@
-"""OME-Zarr: a group with the result at ever coarser levels, and the axes and scales that viewers go by."""
+"""OME-Zarr: a group with the result at ever coarser levels, and the axes and scales that viewers need."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ _UNITS |= {"metre": "meter", "meters": "meter", "km": "kilometer", "cm": "centim
 
 
 class Pyramid(Zarr):
-    """A plain array that was stored under such a name before is still read and resumed as one."""
+    """The OME-Zarr format. If the path already holds a plain Zarr array, it is read and resumed as a plain array."""
 
     def __init__(self) -> None:
         super().__init__(3)
@@ -102,7 +102,7 @@ def _as_stored(target: Target, order: Sequence[int], dimensions: Sequence[Dimens
 
 
 def _axes(target: Target) -> tuple[list[int], list[Dimension]]:
-    """The result's axes in the order that OME-Zarr asks for, which is time, channel and space; and what each is."""
+    """The result's axes in OME-Zarr's order (time, channel, space), and the Dimension of each."""
     rank = len(target.shape)
     own = (target.space or Space.unknown(rank)).dimensions
     spatial = [at for at in range(rank) if own[at].kind == "space"]
@@ -126,7 +126,7 @@ def _axes(target: Target) -> tuple[list[int], list[Dimension]]:
 
 
 def _halvings(shape: Sequence[int], dimensions: Sequence[Dimension]) -> list[list[int]]:
-    """For each coarser level, the axes that are halved. One that is already coarse waits for the others."""
+    """For each coarser level, the axes to halve. An axis with coarse spacing is left until the others catch up."""
     lengths = {at: shape[at] for at, own in enumerate(dimensions) if own.kind == "space"}
     steps, found = {at: dimensions[at].step for at in lengths}, []
     while max(lengths.values()) > _SMALLEST_LEVEL:
@@ -138,12 +138,12 @@ def _halvings(shape: Sequence[int], dimensions: Sequence[Dimension]) -> list[lis
 
 
 def _halved(own: Dimension, dtype: np.dtype[Any]) -> Dimension:
-    """A mean lies between its two cells, and a label where the first of them does."""
+    """A dimension one level coarser. Averaging floats shifts the start by half a cell; subsampling labels does not."""
     return own._replace(step=2 * own.step, start=own.start + own.step / 2 * (dtype.kind in "fc"))
 
 
 def _fill_in(coarser: Any, finer: Any, axes: Sequence[int], nodata: Any) -> None:
-    """Chunk by chunk, so that memory stays at a few of them."""
+    """Downsample `finer` into `coarser` chunk by chunk, so that only a few chunks are in memory."""
     for corner in itertools.product(*map(range, [0] * coarser.ndim, coarser.shape, coarser.chunks)):
         index = tuple(slice(start, start + size) for start, size in zip(corner, coarser.chunks, strict=True))
         is_exact = coarser.dtype.kind not in "fc"
@@ -156,7 +156,7 @@ def _fill_in(coarser: Any, finer: Any, axes: Sequence[int], nodata: Any) -> None
 
 
 def _means(values: np.ndarray, axes: Sequence[int], nodata: Any) -> np.ndarray:
-    """The mean of each box of two cells a side. Cells with no data are left out of it."""
+    """Average pooling by a factor of 2 on `axes`. Cells with no data are left out of each mean."""
     values = values.astype(np.result_type(values.dtype, "float32"), copy=False)
     counts = np.ones([length if at in axes else 1 for at, length in enumerate(values.shape)], "uint8")
     if nodata is not None:

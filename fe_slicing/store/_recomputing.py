@@ -46,9 +46,9 @@ class EarlierOutput:
             return None
         with keeping_random_state():
             then, now = list(map(self._stored, parts)), list(map(self._computed, parts))
-            # A blank part has no scale of its own, so rounding is judged over all the parts together.
+            # Judge rounding over all parts together, since a blank part has no magnitude to base a tolerance on.
             before, after = (np.concatenate([values.ravel() for values in side]) for side in (then, now))
-            # A fill such as -9999 must not set that scale.
+            # Leave out filled cells, or a fill such as -9999 would inflate the tolerance.
             differs = (before != self._target.fill) | (after != self._target.fill)
             differs[differs.copy()] = differing(before[differs], after[differs])
             flips = _FLIPPED_SHARE * max(map(_foreground, [*then, *now]))
@@ -78,7 +78,7 @@ class EarlierOutput:
         return math.prod(max(0, length) for length in self._target.shape_in(owned))
 
     def _comparable(self, values: np.ndarray) -> np.ndarray:
-        """Instance ids depend on the other blocks, so of those only the foreground is compared."""
+        """The values to compare. Instance ids depend on other blocks, so only their foreground mask is compared."""
         return values != 0 if self._target.renumbers else values.astype(self._target.dtype, copy=False)
 
     def _stored(self, part: Owned) -> np.ndarray:
@@ -98,10 +98,10 @@ class EarlierOutput:
         return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in pairs)
 
     def _parts_to_check(self, extremes: Sequence[Cell]) -> list[Owned]:
-        """The parts in which another model is likeliest to show.
+        """The parts that are most likely to reveal a changed model.
 
-        These are where the result varies most, and where the inputs have their `extremes`: a result that is blank
-        throughout would not stay blank there under a lower threshold. A large job gets more parts, evenly spread.
+        These are where the result varies most, and where the inputs have their `extremes`. The extremes matter if the
+        result is all blank: a lower threshold would show there first. A large job gets more parts, evenly spread.
         """
         if not self._done:
             return []

@@ -24,7 +24,7 @@ def journal_for(path: Path | Url, overwrite: bool, resume: bool) -> Journal:
 
 
 def _in_turns(folder: Url) -> list[list[Url]]:
-    """A Zarr's objects in the order in which they may appear: the chunks, and then the metadata from the inside out."""
+    """A Zarr's objects in batches, in a safe order for copying: the chunks, and then the metadata, deepest first."""
 
     def turn(own: Url) -> int:
         return -len(own.key.parts) if own.name in _METADATA else -1_000_000
@@ -33,7 +33,7 @@ def _in_turns(folder: Url) -> list[list[Url]]:
 
 
 class RemoteJournal(Journal):
-    """Each line after the first is an object of its own. The job that began or resumed last owns the path."""
+    """A journal whose notes are separate objects. The job that most recently began or resumed owns the path."""
 
     def __init__(self, path: Url, overwrite: bool, resume: bool) -> None:
         super().__init__(path, overwrite, resume)
@@ -45,7 +45,7 @@ class RemoteJournal(Journal):
         return self._folder / f"notes.{self.data.name}"
 
     def _acquire(self) -> None:
-        """There is no lock to take. An empty object is written, to find out before any work whether that is allowed."""
+        """There is no lock to take. Write an empty object, to test for write access before any work is done."""
         try:
             self._check_folder()
             (probe := self._folder / "lock").write_bytes(b"")
@@ -58,7 +58,7 @@ class RemoteJournal(Journal):
             ) from None
 
     def _is_taken(self) -> bool:
-        """What an unfinished copy has left there does not count. It is removed before the next one."""
+        """Whether the path is in use. Leftovers of an interrupted copy do not count; the next copy removes them."""
         return self.path.exists() and (self._is_array(self.path) or not self._moving.exists())
 
     def __exit__(self, *exception: object) -> None:
@@ -95,7 +95,7 @@ class RemoteJournal(Journal):
         return header, [*in_parallel(Url.read_bytes, notes), *lines] if lines else lines
 
     def _drop_torn_line(self) -> None:
-        """No line is ever torn. This is where a resume takes the path over."""
+        """Objects are written atomically, so there is nothing to drop. A resume takes ownership of the path here."""
         self._take_over()
 
     def start(self, job: Mapping[str, Any], target: Target, labels: Any) -> None:
@@ -116,7 +116,7 @@ class RemoteJournal(Journal):
         for objects in turns:
             whole.copy_to(self.path, objects)
             self._check_owner()  # A job that has taken over may have removed these objects again.
-        whole.delete(turns[-1])  # Without its metadata it is no array any more, as after a rename.
+        whole.delete(turns[-1])  # Delete the source's metadata, so that it is gone as after a rename.
 
     def _clear(self) -> None:
         self._remove(self._owner)

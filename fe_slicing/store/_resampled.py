@@ -51,8 +51,9 @@ def resampled(
 ) -> "Resampled":
     """An array resized to another grid over the same extent, as a lazy array that also has `store`.
 
-    It equals torch's `interpolate` with `align_corners=False`. Over a lazy result, with an argmax as `finish`, it gives
-    labels on a scan's own grid while only a band of the scores exists. Cells with no data do not leak into others.
+    It equals torch's `interpolate` with `align_corners=False`. Given lazy class scores and an argmax as `finish`, it
+    gives labels on a scan's original grid, with only one band of the scores in memory. Cells with no data are left out
+    of the interpolation.
 
     Args:
         source: Any array, lazy or not.
@@ -75,7 +76,7 @@ def resampled(
 
 
 class _Taps(NamedTuple):
-    """For some new cells along one axis: the old cells before and after each, and the share of the one after."""
+    """For new cells along one axis: the old cells on either side, the weight of the later one, and the nearest one."""
 
     low: np.ndarray
     high: np.ndarray
@@ -86,7 +87,7 @@ class _Taps(NamedTuple):
     def of(cls, cells: range, old: int, new: int, mode: str, is_narrow: bool) -> "_Taps":
         centres = np.arange(cells.start, cells.stop, cells.step) + 0.5
         exact = places = centres * old / new
-        if is_narrow and max(old, new) < 1 << 16:  # A centre that lies just between two cells goes by torch's rounding.
+        if is_narrow and max(old, new) < 1 << 16:  # Break ties as torch's float32 arithmetic does.
             before = (centres * float(np.float32(old) / np.float32(new)) - 0.5).astype("float32")
             places = before + np.float32(0.5)
         nearest = np.floor(places).astype(np.intp).clip(0, old - 1)
@@ -115,7 +116,7 @@ class _Taps(NamedTuple):
 
 
 class Resampled(LazyArray, Computed):
-    """What `resampled` returns. Inside, the resized axes come first, so that a cell's channels lie side by side."""
+    """What `resampled` returns. Internally the resized axes come first, so that a cell's channels are contiguous."""
 
     _title = "Resampled array"
 
@@ -180,7 +181,7 @@ class Resampled(LazyArray, Computed):
         is_narrow = self._working != "float64"
         taps = [_Taps.of(cells[at], self._old[at], new, self._modes[at], is_narrow) for at, new in self._new.items()]
         others = [cells[at] for at in self._order[len(taps) :]]
-        # `finish` needs all the channels, whichever of its own are asked for.
+        # `finish` needs all the source's channels, even if only some of its output channels are read.
         spans = [range(self._old[at]) for at in self._order[len(taps) :]] if self._finish else list(map(_span, others))
         chosen: Any = (..., *map(_within, others, [range(0)] * len(others) if self._finish else spans))
         across, into = [*(own.needed for own in taps[1:]), *spans], into.transpose(self._order)
@@ -195,7 +196,7 @@ class Resampled(LazyArray, Computed):
                 into[parts] = self._tile(old, own, places)[chosen]
 
     def _rows(self, box: list[range]) -> np.ndarray:
-        """A box of the source, in our order of axes. Rows that were read last are not read again."""
+        """A box of the source, with the resized axes first. Rows that the previous read still holds are reused."""
         rows, kept = box[0], []
         if self._slab is not None and self._slab[0][1:] == box[1:] and rows.start in (has := self._slab[0][0]):
             kept, rows = [self._slab[1][rows.start - has.start :]], range(has.stop, rows.stop)
@@ -214,7 +215,7 @@ class Resampled(LazyArray, Computed):
         return values[_within(box[0], held[0])]
 
     def _with_whole_chunk(self, rows: range, across: Sequence[range]) -> range:
-        """Read on to the end of a stored chunk, so that it is not decoded again. A lazy result keeps its own rows."""
+        """Extend the rows to the end of a stored chunk, so that it is decoded once. A lazy result has its own cache."""
         if isinstance(self.inputs, Computed) or (edges := chunk_edges(self.inputs)) is None:
             return rows
         own, most = edges[self._order[0]], _SLAB_BYTES // (4 * max(1, math.prod(map(len, across))))
@@ -237,7 +238,7 @@ class Resampled(LazyArray, Computed):
         return marked(values, holes, self._marker)
 
     def _finished(self, values: np.ndarray, places: Sequence[range]) -> np.ndarray:
-        """From our order of axes, to the source's."""
+        """Put the axes back in the source's order, and apply `finish`."""
         values = values.transpose(np.argsort(self._order))
         if self._finish is None:
             return values
@@ -288,7 +289,7 @@ def _within(cells: range, has: range) -> slice:
 
 
 def _tiles(taps: Sequence[_Taps], channels: int) -> Iterator[tuple[slice, ...]]:
-    """The new cells in parts, row by row. A part is small whether it is counted in the new cells or in the old."""
+    """Split the new cells into tiles, in row-major order. Both a tile and the old cells that it reads are small."""
     steps, room = list[int](), _TILE_VALUES / max(1, channels)
     for own in reversed(taps):
         old_per_new = max(1, len(own.needed) / len(own.low))
@@ -301,7 +302,7 @@ def _tiles(taps: Sequence[_Taps], channels: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _interpolated(x: np.ndarray, taps: Sequence[_Taps]) -> np.ndarray:
-    """The second axis comes last. Upsampling then does its largest step on long runs of memory."""
+    """Interpolate axis by axis. Axis 1 goes last, so that upsampling's largest step works on long contiguous runs."""
     for axis in (0, *range(len(taps) - 1, 0, -1)):
         x = taps[axis].applied(x, axis, taps[axis].needed.start)
     return x

@@ -61,7 +61,8 @@ class Recorder:
         # Cut inputs are recorded piece by piece, and a mask by the pieces that it keeps.
         left_out = {*self.sums.keys, *mask_keys(blocks.job.slicers)}
         self._arguments = {f"input {key!r}": value for key, value in blocks.job.data.items() if key not in left_out}
-        # The model may change a list or dict without arrays, such as a log or a cache. It gets copies of the rest.
+        # Describe arguments without arrays now, since the model may change them, as it would a log or a cache.
+        # Arguments with arrays reach the model as copies.
         self._before = {
             name: self._inspector.in_words(value)
             for name, value in self._arguments.items()
@@ -71,7 +72,7 @@ class Recorder:
         self._weights = Weights([blocks.function.fn, slicers, self._arguments])
         self._plans: dict[Name, dict[str, str]] = {}
         self._recomputed: Recomputed = {}
-        self._extremes: dict[str, list[Cell]] = {}  # The results of `_check_inputs`, by what the journal noted.
+        self._extremes: dict[str, list[Cell]] = {}  # Caches `_check_inputs` for each journal's checksums.
 
     def check_plans(self, labels: Mapping[Name, Any]) -> None:
         """Refuse labels that cannot be stored, and an earlier job with another plan."""
@@ -141,7 +142,7 @@ class Recorder:
             )
 
     def _check_no_holes(self, journal: Journal, sizes: Sizes) -> None:
-        """Before version 3 of the journal, cells with no data were taken for data."""
+        """Refuse finished blocks that read nodata cells. Before journal version 3, such cells were treated as data."""
         blocks, everything = self._blocks, self._blocks.divided(sizes)
         with contextlib.closing(blocks.pieces(blocks.needed_by([everything[n] for n in journal.usable()]))) as pieces:
             if any(piece.holes and piece.holes.bits is not None for piece in pieces):

@@ -59,7 +59,7 @@ def store(
             cluster.run(sink)
         else:
             blocks.sweep(sink.missing, division.depth, sink)
-        blocks.drop_slabs()  # The last steps need the room.
+        blocks.drop_slabs()  # Free memory for renumbering and publishing.
         sink.finish()
         for name, journal in journals.items():
             journal.publish(blocks.targets[name], labels.get(name))

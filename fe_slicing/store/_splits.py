@@ -39,7 +39,7 @@ def refusal(slicer: KeyedSlicer, caller: str) -> Unfit:
 
 
 def check_streaming(slicers: Sequence[KeyedSlicer], caller: str) -> None:
-    """Refuse what is known not to work before any data is cut. The plain hooks would need the whole input at once."""
+    """Before cutting any data, refuse slicers that cannot work in blocks. Plain hooks need the whole input at once."""
     for level in (level for slicer in slicers for level in slicer.flattened):
         if level.can_cut:
             merges = level.merge_style == STREAMING or (level.merge_style is None and caller == BOUNDED)
@@ -51,7 +51,7 @@ def check_streaming(slicers: Sequence[KeyedSlicer], caller: str) -> None:
 
 
 def new_merger(job: Job, slicer: KeyedSlicer, plan: Plan | None, path: KeyPath) -> Merger:
-    """What a slicer's `_merger` makes for one output array, so that it can be asked things. An unslicer has no plan."""
+    """A merger for one output array, made to query its settings or call `renumber`. For an unslicer, `plan` is None."""
     context = MergeContext(key=path[0], path=path[1:], count=len(job.plans[0]), may_skip=job.may_skip)
     return leaf_merger(make_merger(slicer, plan, in_run(context, job.plans[0])))
 
@@ -84,7 +84,7 @@ class Split:
 
     Attributes:
         overlaps: Whether a block also needs pieces that its neighbours own.
-        is_ordered: Whether pieces go along this axis without turning back, while the earlier splits stand still.
+        is_ordered: Whether pieces come in ascending order along this axis, for a fixed position on the earlier splits.
     """
 
     level: int
@@ -153,7 +153,10 @@ def _levels(
 
 
 def _splits(slicer: KeyedSlicer, levels: Sequence[Level]) -> Iterator[Split]:
-    """Inside chunks, an axis can be divided too, if every chunk is planned alike on it."""
+    """The axes along which the output can be divided.
+
+    An inner level's axis qualifies if the outer levels cut chunks, and all chunks have the same windows on that axis.
+    """
     is_free, is_ordered = [True] * len(levels[0].tiling.shape), True
     for depth, level in enumerate(levels):
         tiling, grids = level.tiling, [grid_of(plan) for plan in level.plans]

@@ -27,7 +27,7 @@ from fe_slicing.store._splits import Level, Split
 from fe_slicing.wrappers._space import Space
 
 Owned = tuple[range, ...]  # A block, as the pieces that it owns along each split.
-Name = Any  # An output's key; or for a tensor within a nested output, the path to that.
+Name = Any  # An output's key; or, for a tensor within a nested output, its path.
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Target:
     """One whole output array.
 
     Attributes:
-        tracks: For each split, its axis in this array, and the pieces' count, step and length along that.
+        tracks: For each split: its axis in this array, the number of pieces, their step, and the axis's length.
         fill: The value of a block in which no piece runs.
-        renumbers: Whether it holds ids that count within a block until all blocks are done.
-        space: Where its cells lie.
+        renumbers: Whether it holds ids that are unique only within a block, and are renumbered at the end.
+        space: The world coordinates of its cells.
         nodata: The value that it declares for cells with no data, or None.
     """
 

@@ -23,11 +23,13 @@ class Url:
 
     root: str
     key: PurePosixPath
-    _stores: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Shared by related places.
+    # Clients, shared with derived Urls.
+    _stores: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def parse(cls, text: str) -> "Url":
-        parts, shown = urlsplit(text), re.sub(r"//[^/@]*:.*@", "//", text.partition("?")[0])  # Either may hold a key.
+        # Strip the password and the query before showing the URL, since either may hold a secret.
+        parts, shown = urlsplit(text), re.sub(r"//[^/@]*:.*@", "//", text.partition("?")[0])
         if parts.scheme not in _SCHEMES or shown != text or "#" in text:
             raise SlicingError(
                 f"{shown!r} is a URL that store cannot write to. Give a local path, or one like s3://bucket/out.zarr, "
@@ -69,7 +71,7 @@ class Url:
 
     def _client(self, url: str) -> Any:
         if url not in self._stores:
-            # Whoever names an endpoint without TLS, such as a local MinIO, has chosen that.
+            # Allow plain HTTP if the user has configured an http:// endpoint, such as a local MinIO.
             is_plain = any(
                 os.environ.get(name, "").startswith("http://") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")
             )
@@ -126,7 +128,7 @@ class Url:
             self._bucket.delete([str(own.key) for own in objects])
 
     def copy_to(self, target: "Url", objects: Sequence["Url"]) -> None:
-        """Copy these objects from under this prefix to under another. The store does it, and no byte passes here."""
+        """Copy these objects from this prefix to `target`. The copy is made on the server, with no download."""
         keys = [(str(own.key), str(target.key / own.key.relative_to(self.key))) for own in objects]
         in_parallel(lambda pair: self._bucket.copy(*pair), keys)
 

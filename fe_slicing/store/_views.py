@@ -53,7 +53,7 @@ class LazyArray(Described):
 
 
 class StoredView(LazyArray):
-    """A stored result whose file has its axes in another form. `read` reads a box, and `source` is the file."""
+    """A stored result whose file lays out the axes differently. `read` reads a box, and `source` is the file."""
 
     _title = "Stored result"
 
@@ -68,13 +68,13 @@ class StoredView(LazyArray):
 
 
 def _bounded(index: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
-    """Any NumPy index, as ascending cells to compute on each axis, and the index that is then taken of those."""
+    """Split any NumPy index into an ascending range to compute on each axis, and an index into those cells."""
     parts: list[Any] = []
     for given in index if isinstance(index, tuple) else (index,):
         part: Any = given if given is None or given is ... or isinstance(given, slice) else np.asarray(given)
         is_mask = isinstance(part, np.ndarray) and part.dtype == bool and part.ndim
         parts += np.nonzero(part) if is_mask else [part]
-    np.broadcast_to(False, shape)[index]  # NumPy refuses a wrong index in its own words.
+    np.broadcast_to(False, shape)[index]  # Let NumPy raise its usual error for an invalid index.
     cells, rest, axis = list(map(range, shape)), [], 0
     takes_axis = [part is not None and part is not ... and getattr(part, "dtype", None) != np.bool_ for part in parts]
     for part, is_axis in zip(parts, takes_axis, strict=True):

@@ -52,7 +52,7 @@ def _is_small(weight: Any) -> bool:
 
 
 def _checksums(weights: Iterable[Any]) -> Iterator[str]:
-    """float64 is summed as float32, so that a model that was widened to float64 is the same model."""
+    """float64 is hashed as float32, so that a model that was widened to float64 counts as the same model."""
     for weight in weights:
         try:
             values = values_of(weight)
@@ -66,8 +66,8 @@ def _checksums(weights: Iterable[Any]) -> Iterator[str]:
 class _Search:
     """Follows what a function can use: its closure and defaults, and the globals and attributes that it names.
 
-    The code of libraries is not read, so all attributes of their objects are followed. None of the objects' own code
-    runs, as it would for a property.
+    Library code is not inspected, so every attribute of a library's object is followed. Attributes are read statically,
+    so that no property or other code of the objects runs.
     """
 
     def __init__(self, roots: Sequence[Any]) -> None:
@@ -129,7 +129,7 @@ class _Search:
 
 
 def _is_pytree(item: Any) -> bool:
-    """A library may be handed such an object, and use fields that the user's code never names."""
+    """Whether to follow all of an object's fields. A library may use fields that the user's code never names."""
     return nest.is_nest(item) and not callable(item)
 
 

@@ -32,7 +32,7 @@ CHUNK_LOCK = "chunks.lock"
 
 
 class Zarr(WorkFormat):
-    """An array, or for a result with labels a group that holds it. `version` is Zarr's format."""
+    """A Zarr array, or for an xarray result a group with the array and coordinates. `version` is Zarr's format."""
 
     def __init__(self, version: int) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class Zarr(WorkFormat):
     def holds_array(self, path: Where) -> bool:
         try:
             self.open(path)
-        except Exception:  # Zarr's errors for a group, a file and broken metadata share no other base.
+        except Exception:  # Zarr's errors for a group, a file and broken metadata share no narrower base class.
             return False
         variables = map(re.escape, self._variables(path))
         metadata = r"zarr\.json|\.z(array|attrs|group|metadata)|.*\.[0-9a-f]{32}\.partial"  # The last is a temporary.
@@ -78,7 +78,7 @@ class Zarr(WorkFormat):
         options: dict[str, Any] = {"fill_value": 0, "zarr_format": self._zarr_format}
         with contextlib.suppress(SlicingError):  # A fill value need not fit the dtype if no cell gets it.
             options["fill_value"] = dtypes.representable(target.fill, target.dtype, "fill")
-        if self._zarr_format == 2:  # As in format 3, and as OME-Zarr asks.
+        if self._zarr_format == 2:  # Nest chunks in folders, as format 3 does and OME-Zarr requires.
             options["chunk_key_encoding"] = {"name": "v2", "separator": "/"}
         if dtypes.kind(target.dtype) in "fc":  # Zarr's level 3 takes two to seven times as long, and saves little.
             options["compressors"] = {"id": "zstd", "level": 1} if self._zarr_format == 2 else _FAST_ZSTD
@@ -104,7 +104,7 @@ class Zarr(WorkFormat):
 
     def complete(self, path: Where, reads: str, target: Target, labels: Any) -> None:
         self._root(path, "r+").attrs[_READS] = reads
-        if labels is not None:  # A resume need not have the attributes that the job began with.
+        if labels is not None:  # Rewrite the attributes, which may have changed since the job began.
             self.open(path, "r+").attrs.put(stored_attributes(labels, self._zarr_format))
             self._consolidate(path)
 
@@ -178,7 +178,7 @@ def _chunk_files(array: Any, folder: Where, index: Index) -> Iterator[tuple[tupl
 
 
 def _worth_writing(array: Any, folder: Where, index: Index, values: np.ndarray) -> list[tuple[Index, np.ndarray]]:
-    """The parts of a block to write. Zarr stores no chunk that holds only the fill value, but is slow to spot one."""
+    """The parts of a block to write. Chunks of only the fill value are dropped here, since Zarr is slow to do so."""
     if not values.ndim or values.itemsize > 8:
         return [(index, values)]
     unsigned = f"u{values.itemsize}"  # Bits are compared, since NaN differs from itself and -0.0 equals 0.0.
