@@ -74,7 +74,8 @@ class Collator:
             self._check_sort(position, leaf_spec(array).sort)
             return array
         if any(isinstance(leaf, list) for leaf in column):
-            column = _as_arrays(column)
+            with blaming(f"Cannot batch {self._paths[position]}"):
+                column = _as_arrays(column)
         is_sparse = (kind := registry.kind_of(column[0])) is not None and kind.name == "sparse"
         if self._pads[position] is not None or is_sparse:
             column = self._padded(position, column)
@@ -147,9 +148,19 @@ def _whole_numbers(column: Sequence[int]) -> np.ndarray:
     )
 
 
+def _as_array(values: list[Any]) -> Any:
+    try:
+        array = as_tensor(values)
+    except ValueError:
+        raise SlicingError("a list holds rows of different lengths. Pad them to one length, or use a tuple.") from None
+    if array.dtype.kind in "SU" and not all(isinstance(item, str | bytes) for item in np.array(values, object).flat):
+        raise SlicingError("a list holds both numbers and text, and the numbers would become text. Use a tuple.")
+    return array
+
+
 def _as_arrays(column: Sequence[Any]) -> list[Any]:
     """Convert the lists to arrays. An empty list has no dtype, so it takes the dtype of the other arrays."""
-    arrays = [as_tensor(leaf) if isinstance(leaf, list) and leaf else leaf for leaf in column]
+    arrays = [_as_array(leaf) if isinstance(leaf, list) and leaf else leaf for leaf in column]
     like = next((array for array in arrays if isinstance(array, np.ndarray)), np.zeros(0))
     return [np.zeros((0, *like.shape[1:]), like.dtype) if isinstance(array, list) else array for array in arrays]
 

@@ -238,3 +238,12 @@ def test_sparse_elements_grow_to_the_largest_shape_as_in_tf_data():
     for n, row in enumerate(expected, 1):
         queue.enqueue(torch.tensor(row[:n]).to_sparse())
     assert (queue.dequeue_many(4).to_dense().numpy() == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [([1, "a"], "both numbers and text"), ([[1], [2, 3]], "different lengths")]
+)
+def test_a_list_that_makes_no_array_is_refused_and_a_tuple_is_not(value, message):
+    with pytest.raises(fs.SlicingError, match=f"Cannot batch .*'tags'.*{message}"):
+        next(fs.batch([{"tags": value}] * 2, 2))
+    assert next(fs.batch([tuple(value)] * 2, 2))[1].tolist() == [value[1]] * 2

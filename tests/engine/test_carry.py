@@ -185,5 +185,9 @@ def test_the_model_must_return_a_pair(model):
 def test_the_manuals_language_model_equals_its_whole_call():
     [code] = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/streams.md").read_text(), re.DOTALL)
     exec(code, names := {})
-    assert names["ids"].shape[1] > 4 * 64
-    close(names["logits"], names["model"](names["ids"]).logits, 1e-4)
+    ids, model = names["ids"], names["model"]
+    assert ids.shape[1] > 4 * 64
+    same(names["logits"].argmax(-1), model(ids).logits.argmax(-1))
+    model.double()  # In float32, rounding alone moves logits of about 100 by 3e-4.
+    function = fs.sliced(names["step"], fs.ConcatSlicer(64, axis=1), carry=transformers.DynamicCache())
+    close(function(ids), model(ids).logits, 1e-9)

@@ -200,6 +200,19 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
     assert run(2, [fs.RestoreWizard(tmp_path)]) == run(2)
 
 
+@both
+def test_a_resume_with_another_layer_is_refused(kind, tmp_path):
+    def run(layer):
+        pipeline, model = fs.Pipeline(fs.NumpyDataset(BATCH), batch_size=2), built(kind)
+        ops = [fs.ModelOp(model, "x", ("y", "h"), intermediate_layers=layer), fs.MeanSquaredError(("h", "zero"), "l")]
+        network = fs.Network([*ops, fs.UpdateOp(model, "l")])
+        fs.Estimator(pipeline, network, 1, traces=fs.RestoreWizard(tmp_path), log_steps=None).fit()
+
+    run("first")
+    with pytest.raises(fs.SlicingError, match="intermediate_layers"):
+        run("act")
+
+
 class Around(torch.nn.Module):
     def __init__(self, fn):
         super().__init__()
