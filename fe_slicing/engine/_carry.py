@@ -15,6 +15,7 @@ from fe_slicing.geometry._boxes import is_known_to_overlap
 from fe_slicing.geometry._grid import grid_of
 from fe_slicing.geometry._piece import flipped_axes
 from fe_slicing.geometry._plan import Plan, plans_by_level
+from fe_slicing.sources._locations import is_from
 
 _IN_ORDER = "Use ConcatSlicer or AxisSlicer, or a SlidingSlicer with no overlap and pad_mode='partial'."
 
@@ -42,7 +43,12 @@ class Carried:
         return output
 
 
-def check_options(slices_per_call: int | str, thread_count: int) -> None:
+def check_options(fn: Any, slices_per_call: int | str, thread_count: int) -> None:
+    if is_from(fn, "torch.nn", "RNNBase") and fn.bidirectional:
+        raise SlicingError(
+            f"With carry, the state goes forward only, but this {type(fn).__name__} is bidirectional. Leave carry out, "
+            "and blend overlapping windows with a SlidingSlicer."
+        )
     start = "With carry, each piece needs the state that the piece before it gave, so pieces cannot run"
     if slices_per_call != 1:
         raise SlicingError(f"{start} in one call. Use slices_per_call=1.")

@@ -283,7 +283,7 @@ def sliced(
         carry,
     )
     if carry is not None:
-        check_options(function.slices_per_call, function.thread_count)
+        check_options(fn, function.slices_per_call, function.thread_count)
     if gradients and isinstance(function.device, tuple):
         raise SlicingError(NO_GRADIENTS)
     if recompute and workers != 1:

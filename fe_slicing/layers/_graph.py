@@ -91,6 +91,7 @@ class Layer:
         cost: About the multiplications for each output value. It is 0 if the layer is no slower than a copy.
         scratch: The memory that `run` takes meanwhile, as a multiple of its output's.
         space: The axes that this kind of layer shows to be spatial; `batch` and `channels`, likewise.
+        joins: The axis along which it concatenates its operands, if that is what it does.
         value: A constant's tensor.
         is_array: False for a tuple of tensors, whose shape is then its size in bytes.
         number: Every layer's number is above those of its operands.
@@ -110,6 +111,7 @@ class Layer:
     space: Collection[int] = ()
     batch: Collection[int] = ()
     channels: Collection[int] = ()
+    joins: int | None = None
     value: Any = None
     is_array: bool = True
     number: int = field(default_factory=_numbers.__next__)

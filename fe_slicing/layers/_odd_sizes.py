@@ -15,7 +15,6 @@ from fe_slicing.layers._tracks import Tracks
 
 _MOST_MULTIPLE = 1 << 16
 _POWERS_OF_TWO = [1 << n for n in range(1, 9)]
-_CHECK_INPUTS = "Check that the model takes such inputs."
 
 Shapes = tuple[tuple[int, ...], ...]
 # For some axes of an output: the input's axis that it follows, and how many input cells make one output cell.
@@ -43,8 +42,6 @@ class Reading(NamedTuple):
 class Fitted:
     """Reads a model. If it fails at the inputs' own lengths, they are padded to multiples of its strides.
 
-    `remedy` is the advice in the error if the model fails even then, for no cause that can be seen.
-
     Attributes:
         main: The number of the first input of the highest rank. The others are padded in step with it.
         usual: Each input's spatial axes, as far as its rank shows them.
@@ -53,8 +50,8 @@ class Fitted:
         ends: For each output, the cells that do not come from padding, on the axes that have such.
     """
 
-    def __init__(self, reader: Reader, inputs: Sequence[Layer], remedy: str = _CHECK_INPUTS) -> None:
-        self._reader, self._inputs, self._remedy = reader, inputs, remedy
+    def __init__(self, reader: Reader, inputs: Sequence[Layer]) -> None:
+        self._reader, self._inputs = reader, inputs
         self.main = max(range(len(inputs)), key=lambda number: len(inputs[number].shape))
         self.usual = {layer: reader.usual_space(len(layer.shape)) for layer in inputs}
         self._tried: dict[Shapes, Reading | None] = {}
@@ -161,7 +158,7 @@ class Fitted:
 
     def _refusal(self) -> SlicingError:
         main, floats = self._inputs[self.main], self._reader.place.floats
-        remedy = self._remedy
+        remedy = "Check that the model takes such inputs."
         if len(main.shape) < len(self.usual[main]) + 2:
             remedy = "Does the input lack an axis for the batch or the channels?"
         elif floats and dtypes.is_exact(main.dtype):

@@ -3,63 +3,24 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
 from fe_slicing.backend._base import Backend, Tensor
 from fe_slicing.backend._places import along
 from fe_slicing.errors import SlicingError
-from fe_slicing.layers._graph import Box, Layer, Operand, cropped, with_cells
-from fe_slicing.layers._reach import SAME, Mirrored, Reach, Window, Wrapped
-
-_TO_SLICERS = "To run the model on a stream, blend windows with sliced(model, SlidingSlicer(...)).stream."
-
-
-class Course(NamedTuple):
-    """The stream's axis in one layer, and how many cells of the stream make one cell there."""
-
-    axis: int
-    step: Fraction
-
-
-def courses_of(layers: Sequence[Layer], inputs: Mapping[Layer, int]) -> dict[Layer, Course]:
-    """The layers that depend on the stream, in order. One that cannot work on a part of the stream is refused."""
-    found = {layer: Course(axis, Fraction(1)) for layer, axis in inputs.items()}
-    length = next(layer.shape[axis] for layer, axis in inputs.items())
-    for layer in layers:
-        links = [(found[x], own.get(found[x].axis)) for x, own in layer.operands if x in found]
-        if not links:
-            continue
-        if layer.reduction and any(link is None for _, link in links):
-            raise SlicingError(
-                f"{layer.name} reduces along the stream, so its first cell depends on the stream's last. {_TO_SLICERS}"
-            )
-        ways = {
-            link and not isinstance(link[1], Wrapped) and Course(link[0], x.step * link[1].step) for x, link in links
-        }
-        course = ways.pop()
-        # The graph is read at a huge length. A layer that keeps just a part of that goes by the stream's end.
-        if (
-            ways
-            or not course
-            or course.axis not in layer.free
-            or abs(layer.shape[course.axis] * course.step / length - 1) > 0.01
-        ):
-            raise SlicingError(
-                f"{layer.name} is not known to work on a part of the stream, so it would need all of it. A recurrent "
-                f"layer or a cache can run under sliced(..., carry=). {_TO_SLICERS}"
-            )
-        found[layer] = course
-    return found
+from fe_slicing.layers._courses import TO_SLICERS, Course
+from fe_slicing.layers._graph import Box, Layer, Operand, cropped, needed_by, with_cells
+from fe_slicing.layers._reach import SAME, Mirrored, Reach, Window
 
 
 class _Node:
     """One layer, and the rows of it that a later layer still needs."""
 
     def __init__(self, layer: Layer, course: Course) -> None:
-        self.layer, self.axis, self.step = layer, course.axis, course.step
+        self.layer, (self.axis, self.step, self.is_head) = layer, course
+        self.heads: list[_Node] = []  # Those that must be complete before it can start.
         self.sources: list[tuple[_Node, Reach]] = []  # The operands that follow the stream, and how.
         self.users: list[tuple[_Node, Reach]] = []
         self.reads: list[Callable[[range], Tensor]] = []  # For each operand, what gives its cells for some rows.
@@ -74,10 +35,13 @@ class _Node:
 
     def needed_from(self) -> int:
         """The first row that any user will read again."""
-        starts = (
-            reach.cells(range(user.done, user.done + 1 + _turn(reach, user.done))).start for user, reach in self.users
-        )
+        users = ((user.done, reach) for user, reach in self.users if not user.is_complete)
+        starts = (reach.cells(range(row, row + 1 + _turn(reach, row))).start for row, reach in users)
         return min(self.done, min(starts, default=self.done))
+
+    @property
+    def is_complete(self) -> bool:
+        return self.is_head and self.done == self.layer.shape[self.axis]
 
 
 def _turn(reach: Reach, row: int) -> int:
@@ -110,15 +74,17 @@ class Rolling:
         self._nodes = [node for node in nodes.values() if node.layer.operands]
         self._length = self._inputs[0].layer.shape[self._inputs[0].axis]
         self._fixed: dict[Layer, Tensor] = {}
+        self._heads = {layer: node for layer, node in nodes.items() if node.is_head}
         for node in self._nodes:
             for operand in node.layer.operands:
-                self._connect(node, operand, nodes.get(operand.layer))
+                self._connect(node, operand, None if operand.layer in self._heads else nodes.get(operand.layer))
 
     def _connect(self, node: _Node, operand: Operand, source: _Node | None) -> None:
         layer, axis = node.layer, node.axis
         if source is None and all(out != axis for out, _ in operand.links.values()):
-            value = self._constant(operand.layer, operand.box_for(layer.box))
-            node.reads.append(lambda rows: value)
+            node.heads += [self._heads[own] for own in needed_by([operand.layer]) if own in self._heads]
+            value = cache(lambda: self._constant(operand.layer, operand.box_for(layer.box)))
+            node.reads.append(lambda rows: value())
         elif source is None:
             node.reads.append(
                 lambda rows: self._constant(operand.layer, operand.box_for(with_cells(layer.box, axis, rows)))
@@ -127,7 +93,9 @@ class Rolling:
             reach, box, last = operand.links[source.axis][1], operand.box_for(layer.box), layer.box[axis][-1:]
             node.sources.append((source, reach))
             source.users.append((node, reach))
-            node.crops_end |= source.layer.shape[source.axis] - reach.cells(last).stop >= reach.step
+            node.crops_end |= (
+                not node.is_head and source.layer.shape[source.axis] - reach.cells(last).stop >= reach.step
+            )
             if with_cells(box, source.axis, last) == with_cells(source.layer.box, source.axis, last):
                 node.reads.append(lambda rows: source.part(reach.cells(rows)))
             else:
@@ -142,14 +110,14 @@ class Rolling:
 
     def _constant(self, layer: Layer, box: Box) -> Tensor:
         """A box of a layer that does not depend on the stream. It may be as long as the stream, as zeros can be."""
-        if layer.value is not None:
-            return cropped(layer.value, layer.box, box)
+        if (value := self._heads[layer].rows if layer in self._heads else layer.value) is not None:
+            return cropped(value, layer.box, box)
         is_small = layer.nbytes <= self._memory
         if layer not in self._fixed:
             if not is_small and any(box[at] != own for at, own in enumerate(layer.box) if at not in layer.free):
                 raise SlicingError(
                     f"{layer.name} makes an array as long as the whole stream, such as a table of positions. "
-                    + _TO_SLICERS
+                    + TO_SLICERS
                 )
             wanted = layer.box if is_small else box
             values = layer.run([self._constant(own.layer, own.box_for(wanted)) for own in layer.operands], wanted)  # type: ignore[misc]
@@ -177,6 +145,8 @@ class Rolling:
     def _stop(self, node: _Node) -> int:
         """How far a layer can get with the rows that its operands have."""
         stop = node.layer.shape[node.axis]
+        if node.heads and not all(head.is_complete for head in node.heads):
+            return 0
         if node.crops_end:  # It must not give rows that it would crop if the stream ended now.
             stop -= math.ceil((self._length - self._inputs[0].done) / node.step)
         for source, reach in node.sources:
@@ -218,7 +188,7 @@ class Rolling:
     def first_read(self) -> int:
         """The first cell of the stream that the last row given, or any later one, depends on."""
         firsts = {node: max(0, node.done - 1) for node in self._outputs}
-        for node in reversed(self._nodes):
+        for node in filter(firsts.__contains__, reversed(self._nodes)):
             for source, reach in node.sources:
                 start = reach.cells(range(firsts[node], firsts[node] + 1 + _turn(reach, firsts[node]))).start
                 if isinstance(reach, Mirrored):  # The padding at the stream's end reads backward from there.

@@ -13,6 +13,7 @@ from fe_slicing.backend._places import along, shape_of
 from fe_slicing.engine._sweep import progress_bar
 from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.layers import _sinks
+from fe_slicing.layers._courses import TO_SLICERS, courses_of
 from fe_slicing.layers._graph import Layer, needed_by, with_cells
 from fe_slicing.layers._inputs import Arguments, Input
 from fe_slicing.layers._job import Options, ends_of
@@ -20,7 +21,7 @@ from fe_slicing.layers._odd_sizes import Fitted
 from fe_slicing.layers._outputs import Output
 from fe_slicing.layers._plan import whole_call_bytes
 from fe_slicing.layers._readers import reader_for
-from fe_slicing.layers._rolling import Rolling, courses_of
+from fe_slicing.layers._rolling import Rolling
 from fe_slicing.slicer._options import ByKey
 from fe_slicing.store._budget import in_words
 from fe_slicing.streams._feed import Feed, joined, parse_chunks
@@ -31,10 +32,6 @@ _MOST_VALUES, _ODD_FACTORS = 1 << 43, 3 * 3 * 5 * 5 * 7
 _BAND_BYTES = 1 << 23  # A long chunk goes through in bands, of which the largest layer's has this size.
 _LEAST_HISTORY = 1 << 12  # Old cells of the input are let go of once this many more have come.
 _CHECKED_STRIDES = 8
-_FOR_ANY_LENGTH = (
-    "For a stream, it is read at that huge length. Check `axis` and the chunks' other axes. Attention, a cumulative "
-    "sum and a fixed input length cannot run layer by layer on a stream."
-)
 
 
 def stream(options: Options, chunks: Any, axis: int, memory: int) -> Iterator[Any]:
@@ -81,15 +78,28 @@ class _Run:
         axes, options = self._feed.axes, self._options
         shapes = ((*row.shape[:at], length, *row.shape[at + 1 :]) for row, at in zip(rows, axes, strict=True))
         self._inputs = [replace(row, shape=shape, run=None) for row, shape in zip(rows, shapes, strict=True)]
-        self._fitted, self._length = Fitted(self._reader, self._inputs, _FOR_ANY_LENGTH), length
+        try:
+            self._fitted, self._length = Fitted(self._reader, self._inputs), length
+        except SlicingError as error:
+            if str(length) not in str(error):
+                raise
+            shape = str(self._inputs[0].shape).replace(str(length), "n")
+            raise SlicingError(
+                f"the model does not take inputs of shape {shape} for any n. If n is not the time axis, pass that as "
+                "in stream(chunks, axis=1); and check the chunks' other axes and dtype. If those are right, the model "
+                "has attention, a cumulative sum or a fixed input length, which cannot run layer by layer on a stream. "
+                f"It was tried with a huge n, and the error above says how it failed. {TO_SLICERS}"
+            ) from error
         paths, ends = ends_of(self._fitted, options.finish)
         self._layers = needed_by(ends)
-        self._courses = courses = courses_of(self._layers, dict(zip(self._inputs, axes, strict=True)))
+        self._courses = courses = courses_of(
+            self._layers, dict(zip(self._inputs, axes, strict=True)), self._reader.backend
+        )
         self._stride = math.lcm(*(course.step.numerator for course in courses.values()))
         self._outputs = []
         for path, end, steps in zip(paths, ends, self._fitted.steps, strict=True):
-            if end not in courses:
-                raise SlicingError(f"the output {path} does not depend on the stream. Return only outputs that do.")
+            if end not in courses or courses[end].is_head:
+                raise SlicingError(f"the output {path} does not grow with the stream. Return only outputs that do.")
             axes = sorted({*steps, courses[end].axis})
             self._outputs.append(Output(path, end, steps, axes, options.finish[path], options, self._reader))
 
@@ -152,7 +162,7 @@ class _Run:
             self._check(tail, last)
             rest = []
             for output, values, done in zip(self._outputs, last, given, strict=True):
-                axis, step = self._courses[output.layer]
+                axis, step, _ = self._courses[output.layer]
                 values = values[along(axis, slice(done - int(start / step), None))]
                 rest.append(values if values.shape[axis] else None)
             return self._given(rest, given)

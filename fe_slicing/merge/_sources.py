@@ -77,7 +77,7 @@ class SourceMerger(Merger):
         if not -len(shape) <= self._axis < len(shape) or (axis := self._axis % len(shape)) == time:
             raise SlicingError(
                 f"SourceUnslicer has axis={self._axis}, but a result has shape {shape} and is cut on axis {time}. Name "
-                "the axis that holds the sources."
+                "the axis that holds the sources. If they are separate outputs, stack them into one array."
             )
         if shape[axis] == 1 and any(length > 1 for at, length in enumerate(shape) if at != time):
             raise SlicingError(

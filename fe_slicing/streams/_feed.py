@@ -22,7 +22,8 @@ def parse_chunks(chunks: Any) -> Iterator[Any]:
     if is_array(chunks) or isinstance(chunks, str | bytes | Mapping) or not isinstance(chunks, Iterable):
         raise TypeError(
             f"stream takes an iterable of chunks, such as a generator or a list of arrays, but got a "
-            f"{type(chunks).__name__}. For one whole array, call the function itself."
+            f"{type(chunks).__name__}. For one whole array, call the function itself. For a queue that ends with None, "
+            "pass a generator that gets from it until then."
         )
     return iter(chunks)
 

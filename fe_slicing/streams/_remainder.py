@@ -44,7 +44,8 @@ def check_remainder(function: Function, feed: Feed, pace: Pace, cells: Cells) ->
         raise SlicingError(
             f"The stream has ended after {feed.seen:,} cells, and the model places its outputs by the input's length "
             f"modulo {pace.align}, as strided layers with 'same' padding do. So the cells given so far are those of a "
-            f"longer input, and not of this one. Give HaloSlicer multiple={pace.align}, which pads the end to fit."
+            f"longer input, and not of this one. Give HaloSlicer multiple={pace.align}: a stream and a call then both "
+            "give the model's result for the input padded at its end."
         )
 
 

@@ -98,8 +98,8 @@ def _route(cutter: KeyedSlicer, axis: int, rank: int, sees_all: bool) -> Route:
             break
         axes = [own for own in axes if cut.get(own) not in level.declared.dropped_axes]
     raise SlicingError(
-        f"The stream runs along axis {axis} of {rank} (from 0), which {level.name} does not cut. Give that axis a "
-        "window, or pass the stream's axis as in stream(chunks, axis=0)."
+        f"The stream runs along axis {axis} of {rank} (from 0), which {level.name} does not cut. Have it cut that "
+        "axis, by its window or its own `axis`; or pass the stream's axis, as in stream(chunks, axis=0)."
     )
 
 

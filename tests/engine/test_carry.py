@@ -191,3 +191,8 @@ def test_the_manuals_language_model_equals_its_whole_call():
     model.double()  # In float32, rounding alone moves logits of about 100 by 3e-4.
     function = fs.sliced(names["step"], fs.ConcatSlicer(64, axis=1), carry=transformers.DynamicCache())
     close(function(ids), model(ids).logits, 1e-9)
+
+
+def test_a_bidirectional_network_is_refused():
+    with pytest.raises(fs.SlicingError, match="this GRU is bidirectional"):
+        fs.sliced(torch.nn.GRU(3, 5, bidirectional=True), CHUNKS, carry=torch.zeros(2, 1, 5))

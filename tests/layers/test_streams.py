@@ -67,10 +67,13 @@ def test_a_layer_that_reduces_along_the_stream_is_refused(name):
         (lambda x: torch.stack([x[..., n] for n in range(x.shape[-1])], -1), "steps through its input"),
         (lambda x: torch.cat(x.split(4000, -1), -1), "steps through its input with split"),
         (Module(lambda x, layer: layer(x[0].T)[0], nn.GRU(1, 1).double()), "with gru, as a recurrent layer does"),
+        (lambda x: x - x[..., :1], "sub is not known.*HaloSlicer.for_model"),
+        (lambda x: torch.cat([x, x], -1), "cat is not known"),
+        (lambda x: x[..., :5], "does not grow with the stream"),
         (lambda x: x[..., -5:], "is not known"),
         (lambda x: x[..., : x.shape[-1] // 2], "is not known"),
         (lambda x: x + torch.arange(x.shape[-1]), "as long as the whole stream"),
-        (lambda x: (x, torch.ones(3)), "does not depend on the stream"),
+        (lambda x: (x, torch.ones(3)), "does not grow with the stream"),
         (lambda x: x / x.shape[-1], "depend on its input's length"),
     ],
 )
@@ -92,6 +95,39 @@ def test_other_models_that_cannot_stream_are_refused(fn, message):
 def test_layers_may_do_anything_across_the_stream(fn):
     model, x = after_a_convolution(Module(fn)), randn(2, 2, 15, 83)
     equal(streamed(fs.layerwise(model), x), model(x))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.cat([x.new_zeros(2, 4, 15, 6), x], -1),
+        lambda x: torch.cat([torch.ones(2, 4, 15, 1), torch.zeros(2, 4, 15, 2), x], 3),
+        lambda x: torch.cat([x[..., :1], x[..., 1:] - 0.97 * x[..., :-1]], -1),
+        lambda x: torch.cat([x[..., :1].repeat(1, 1, 1, 3), x], -1),
+        lambda x: torch.cat([x[..., 1:9].flip(-1), x], -1),
+    ],
+)
+def test_padding_by_a_join_streams(fn):
+    model = ready(nn.Sequential(after_a_convolution(Module(fn)), nn.Conv2d(4, 2, 3, 2)))
+    for length in (5, 83):
+        equal(streamed(fs.layerwise(model), x := randn(2, 2, 15, length)), model(x))
+
+
+def test_a_recurrent_layer_between_convolutions_runs_as_a_chain_of_streams():
+    before, gru, after, x = causal_net(), nn.GRU(3, 3, batch_first=True).double(), causal_net(), randn(1, 3, 70)
+
+    def step(x, state):
+        y, state = gru(x.mT, state)
+        return y.mT, state
+
+    middle = fs.sliced(step, fs.ConcatSlicer(4, axis=-1), carry=torch.zeros(1, 1, 3).double())
+    parts = fs.layerwise(after).stream(middle.stream(fs.layerwise(before).stream(x.split(3, -1))))
+    equal(torch.cat(list(parts), -1), after(step(before(x), None)[0]))
+
+
+def test_a_forgotten_axis_is_named():
+    with pytest.raises(fs.SlicingError, match=r"shape \(1, 9, n\) for any n.*axis=1"):
+        list(fs.layerwise(keras_net()).stream([noise(1, 9, 2)]))
 
 
 @pytest.mark.parametrize("length", [1, 2, 9, 30, 31, 64, 257])

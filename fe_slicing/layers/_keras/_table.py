@@ -197,7 +197,7 @@ def _join(call: Call) -> Layer | None:
     if len({(*own.shape[:axis], *own.shape[axis + 1 :]) for own in call.layers}) > 1:  # Keras checks this only once.
         raise WrongShape(f"{call.name} would join the shapes {[own.shape for own in call.layers]}.")
     is_all_layers = all(isinstance(own, Layer) for own in keras.tree.flatten(call.args))
-    return kinds.cellwise(call.spec, call.layers, call.fn, [call.op.axis]) if is_all_layers else None
+    return kinds.cellwise(call.spec, call.layers, call.fn, [axis], joins=axis) if is_all_layers else None
 
 
 def _extents(op: Any) -> list[int]:

@@ -27,7 +27,8 @@ class NoSteps(TorchFunctionMode):
             if self._steps > _MOST_STEPS:
                 raise SlicingError(
                     f"the model steps through its input with {name}, as a recurrent layer does, so it has no graph for "
-                    "an endless input. Run it on a stream with sliced(..., carry=), which passes its state along."
+                    "an endless input. Run just that layer with sliced(..., carry=), which passes its state along. Run "
+                    "the convolutions around it with layerwise, and give each stream's parts to the next as chunks."
                 )
         return func(*args, **(kwargs or {}))
 

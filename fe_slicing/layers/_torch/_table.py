@@ -163,7 +163,8 @@ def _repeat_cells(op: Operation) -> Layer | None:
 @_rule("cat concat concatenate")
 def _join(op: Operation) -> Layer | None:
     is_plain = all(len(own.shape) == len(op.spec.shape) for own in op.layers)
-    return kinds.cellwise(op.spec, op.layers, op.fn, [op["dim"]], is_fresh=True) if is_plain else None
+    axis = op["dim"] % len(op.spec.shape)
+    return kinds.cellwise(op.spec, op.layers, op.fn, [axis], is_fresh=True, joins=axis) if is_plain else None
 
 
 @_rule("stack")

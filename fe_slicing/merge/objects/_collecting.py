@@ -119,6 +119,8 @@ class RecordMerger(Merger):
                 f"format={self.format!r} needs {'two cut axes' if is_xy else 'a cut axis'} beside any of samples, but "
                 f"of shape {whole} the axes {list(piece.axes)} are cut. Give every axis of the coordinates a window, "
                 f"even if it is the whole length{'; or use a format of i and j' * is_xy}."
+                + f" On one axis, that is format={'ij' * self._corners!r}."
+                * (is_xy and len(whole) == 1)
             )
         self.axes = axes[:-3:-1] if is_xy else axes
         self._cuts_samples = 0 in piece.axes and 0 not in self.axes and shape[0] == (self._listed or 1)

@@ -56,9 +56,10 @@ def refuse_normalised_points(found: Found, points: np.ndarray) -> None:
 
 def _refuse_normalised(found: Found, coordinates: np.ndarray) -> None:
     if (lengths := found.lengths[found.lengths.max(1).argmax()]).max() >= 4:
+        seconds = "; or if they are seconds, by the sample rate" * (len(lengths) == 1)
         raise SlicingError(
             f"no coordinate is above {coordinates.max():.3g}, in pieces of {lengths.tolist()} cells, so they look "
-            f"normalised. Multiply them by the piece's size in the model. {_IF_MEANT}"
+            f"normalised. Multiply them by the piece's size in the model{seconds}. {_IF_MEANT}"
         )
 
 
