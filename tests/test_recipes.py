@@ -39,7 +39,7 @@ def pointwise(weights, biases, rank=2):
 
 
 def test_each_is_short():
-    assert len(RECIPES) == PAGE.count("```python") == 6
+    assert len(RECIPES) == PAGE.count("```python") == 5
     assert all(len(code.splitlines()) < 15 for code in RECIPES.values())
 
 
@@ -102,37 +102,3 @@ def test_onnx(cook):
     Image.fromarray(skimage.data.astronaut()).save("photo.jpg")
     with Image.open("photo.jpg") as photo:
         close(cook("ONNX")["scores"], np.asarray(photo) / 255 @ kernel[:, :, 1, 1].T)
-
-
-def test_hugging_face_gives_every_window_its_special_tokens(cook):
-    import transformers
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "liver", "is", "normal", "small", "no", "mass", "seen"]
-    folder = "dslim/bert-base-NER"  # A folder of that name is taken before the hub.
-    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.5, **sizes)
-    transformers.BertForTokenClassification(config).save_pretrained(folder)
-    text = np.random.default_rng(0).choice(words[4:], 900).tolist()
-    for length, window, core in (
-        (900, slice(256, 512), slice(64, 192)),
-        (900, slice(768, 900), slice(-20, None)),
-        (9, slice(0, 9), slice(None)),
-    ):
-        Path("report.txt").write_text(" ".join(text[:length]))
-        names = cook("A Hugging Face model")
-        assert names["scores"].shape == (1, length, 2)
-        alone = names["model"](**names["tokenizer"](" ".join(text[window]), return_tensors="pt")).logits[:, 1:-1]
-        close(names["scores"][:, window][:, core], alone[:, core], 1e-4)
-
-
-@pytest.mark.models
-def test_hugging_face_finds_the_names_that_the_whole_text_gives(cook):
-    tutorial = (Path(__file__).parents[1] / "tutorial" / "04_pretrained_models.py").read_text()
-    text = " ".join(tutorial.split('"""')[1].split()[:370])  # It spans several windows, and still fits the model.
-    Path("report.txt").write_text(text)
-    names = cook("A Hugging Face model")
-    whole = names["model"](**names["tokenizer"](text, return_tensors="pt")).logits[0, 1:-1].argmax(-1)
-    is_name = whole != names["model"].config.label2id["O"]
-    assert len(whole) > 400 and is_name.sum() > 80
-    assert (names["scores"][0].argmax(-1) == whole)[is_name].float().mean() > 0.9
