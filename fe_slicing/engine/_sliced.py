@@ -161,8 +161,8 @@ class Sliced:
     def stream(self, chunks: Iterable[Any], axis: int = -1) -> Iterator[Any]:
         """Run on an input that arrives in chunks, and yield each part of the result as soon as it is final.
 
-        Joined, the parts equal the call on the joined chunks. The memory does not grow with the stream, and no chunk is
-        read before it is needed.
+        Joined, the parts equal the call on the joined chunks. Under a HaloSlicer, that needs a model that stays within
+        its halo. The memory does not grow with the stream, and no chunk is read before it is needed.
 
         Args:
             chunks: Arrays of any lengths along `axis`, which may never end. For a model with several inputs, each chunk

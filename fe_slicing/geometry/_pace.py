@@ -11,13 +11,13 @@ class Pace:
 
     Attributes:
         step: The distance between pieces; and `window`, their length.
-        unit: With this length, the input is about one piece, and so it is with any number of steps more.
+        unit: The shortest regular length of input. Any number of steps can be added, and the pieces keep their length.
         first: Below 0 if a halo reaches back from the core.
         least: How many cells must have come before the first piece can run.
         spare: How many cells beyond a piece must have come before it can run.
         moves_back: Whether the last pieces are moved back, so that they end where the input does.
         blends: Whether such a piece also changes the cells of earlier pieces.
-        align: Pieces are longer by the remainder when the input's length, less `unit`, is divided by this.
+        align: The model's stride, if the pieces of an input of length n are longer by `(n - unit) % align`; or else 1.
     """
 
     step: int
@@ -45,7 +45,7 @@ class Pace:
 
     @property
     def displaced(self) -> int:
-        """How many steps at the start of such a part lie otherwise than in the whole, or have another core."""
+        """How many steps at the start of such a part differ from the whole input's, in their place or their core."""
         return max(1, ceil_div(-self.first, self.step))
 
     def frontier(self, done: int, seen: int) -> int:
@@ -53,4 +53,6 @@ class Pace:
         start = self.first + done * self.step
         if not self.moves_back:
             return start
-        return min(start, seen - self.window + ((seen - self.first - self.window) % self.step == 0))
+        # A moved piece ends with the input. If a piece ends at `seen` already, another needs at least one more cell.
+        is_flush = (seen - self.first - self.window) % self.step == 0
+        return min(start, seen + is_flush - self.window)

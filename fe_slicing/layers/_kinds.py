@@ -193,6 +193,8 @@ def reshaped(spec: Spec, x: Layer, reader: Reader) -> Layer:
 
 def sliced(name: str, x: Layer, cells: Mapping[int, range]) -> Layer:
     """Some cells of each axis in `cells`, in ascending order."""
+    if crops := {axis: range(own.stop) for axis, own in cells.items() if own.step > 1 and own.stop < x.shape[axis]}:
+        x = sliced(name, x, crops)  # A stream must see this crop, which the step would hide at some lengths.
     windows = {axis: Window(x.shape[axis], 1, own.step, -own.start) for axis, own in cells.items()}
     index = tuple(slice(None, None, cells[axis].step if axis in cells else None) for axis in range(len(x.shape)))
     shape = tuple(len(cells[axis]) if axis in cells else length for axis, length in enumerate(x.shape))

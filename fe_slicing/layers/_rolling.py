@@ -148,7 +148,7 @@ class Rolling:
         if node.heads and not all(head.is_complete for head in node.heads):
             return 0
         if node.crops_end:  # It must not give rows that it would crop if the stream ended now.
-            stop -= math.ceil((self._length - self._inputs[0].done) / node.step)
+            stop -= math.ceil((self._length - self.pushed) / node.step)
         for source, reach in node.sources:
             if reach is SAME:
                 stop = min(stop, source.done)
@@ -171,9 +171,13 @@ class Rolling:
     def _drop(self, node: _Node) -> None:
         if (first := node.needed_from()) > node.first:
             rest = node.part(range(first, node.done)) if first < node.done else None
-            # A view would keep all the rows. Copying is left to the next join, unless most of them are dropped.
+            # A view keeps the dropped rows in memory until the next `_append`. If they are many, copy the rest now.
             is_mostly_dropped = rest is not None and first - node.first > node.done - first
             node.rows, node.first = self._backend.copy(rest) if is_mostly_dropped else rest, first
+
+    @property
+    def pushed(self) -> int:
+        return self._inputs[0].done
 
     @property
     def given(self) -> list[int]:
@@ -195,4 +199,5 @@ class Rolling:
                     after = node.layer.shape[node.axis] - reach.length - reach.before
                     start = min(start, max(0, source.done - after - 1))
                 firsts[source] = min(start, firsts.get(source, start))
-        return min(firsts[node] for node in self._inputs if node in firsts)
+        # A layer that is read from its first row may also be read in its padding, which only the real start gives.
+        return min(firsts[node] for node in self._inputs if node in firsts) if all(firsts.values()) else 0

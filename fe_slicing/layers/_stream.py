@@ -10,6 +10,7 @@ from fe_slicing.backend._agreement import disagree, snapshot
 from fe_slicing.backend._base import Tensor
 from fe_slicing.backend._gradients import differentiable
 from fe_slicing.backend._places import along, shape_of
+from fe_slicing.backend._random import keeping_random_state
 from fe_slicing.engine._sweep import progress_bar
 from fe_slicing.errors import SlicingError, blaming
 from fe_slicing.layers import _sinks
@@ -26,9 +27,10 @@ from fe_slicing.slicer._options import ByKey
 from fe_slicing.store._budget import in_words
 from fe_slicing.streams._feed import Feed, joined, parse_chunks
 
-# The graph is read for an input of at least this many values, which no stream may exceed. Its layers' sizes in bytes
-# must still fit in 63 bits. Its length is a power of two times the odd factors that strides have.
-_MOST_VALUES, _ODD_FACTORS = 1 << 43, 3 * 3 * 5 * 5 * 7
+# The graph is read at a length of about this many cells, or less if the input would have more than this many values.
+# Its layers' sizes in bytes must fit in 63 bits. If they do not, it is read again at a length that is a share of that.
+_MOST_CELLS, _MOST_VALUES, _SHORTER = 1 << 43, 1 << 51, 64
+_ODD_FACTORS = 3 * 3 * 5 * 5 * 7  # The length has these too, as a model's strides may.
 _BAND_BYTES = 1 << 23  # A long chunk goes through in bands, of which the largest layer's has this size.
 _LEAST_HISTORY = 1 << 12  # Old cells of the input are let go of once this many more have come.
 _CHECKED_STRIDES = 8
@@ -65,8 +67,13 @@ class _Run:
         with differentiable(False), blaming("layerwise"):
             self._reader = reader_for(options.model, options.device, arguments)
             rows = [Input(array, self._reader, f"input {n}").layer for n, array in enumerate(arguments.arrays)]
-            cells = -(-_MOST_VALUES // max(math.prod(row.shape) for row in rows))
-            self._read(rows, _ODD_FACTORS << (cells // _ODD_FACTORS).bit_length())
+            cells = min(_MOST_CELLS, _MOST_VALUES // max(math.prod(row.shape) for row in rows))
+            try:
+                self._read(rows, length := _ODD_FACTORS << (cells // _ODD_FACTORS).bit_length())
+            except SlicingError as error:
+                if "overflow" not in str(error.__cause__):
+                    raise
+                self._read(rows, length // _SHORTER)
             if self._length % self._stride:
                 self._read(rows, self._length + -self._length % self._stride)
             self._rolling = self._started()
@@ -115,8 +122,23 @@ class _Run:
         if self._feed.seen > self._length // 2:
             raise SlicingError(f"layerwise: the stream is longer than the limit of {self._length // 2:,} cells.")
         with differentiable(False):
-            starts = self._rolling.given
-            return self._given(self._rolling.push(self._placed(arrays)), starts)
+            starts, new = self._rolling.given, self._rolling.push(self._placed(arrays))
+            if not any(starts) and any(self._rolling.given):
+                self._check_first()
+            return self._given(new, starts)
+
+    def _check_first(self) -> None:
+        """Before the first cells are given, look for a model that computes with its input's length."""
+        length = self._stride * (_CHECKED_STRIDES + -(-self._rolling.pushed // self._stride))
+        if self._can_call(length):
+            noise = self._feed.noise(length)
+            try:
+                with keeping_random_state():
+                    called = self._tensors_in(self._call(noise))
+            except (RuntimeError, ValueError):  # That may be too short for the model. The check at the end remains.
+                return
+            if self._differs(noise, called):
+                raise SlicingError(f"layerwise: the model's outputs depend on its input's length. {TO_SLICERS}")
 
     def forget(self) -> None:
         """Let go of the cells that the stream's end will not need, and refuse if the rest outgrows the budget."""
@@ -158,8 +180,9 @@ class _Run:
             lead = stride * (_CHECKED_STRIDES + -(-(feed.seen - start) // stride))
             start, tail = start - lead, list(map(joined, feed.axes, zip(feed.noise(lead), tail, strict=True)))
         with differentiable(False):
-            last, given = self._called(tail), self._rolling.given
-            self._check(tail, last)
+            last, given = self._tensors_in(self._call_on_last(tail)), self._rolling.given
+            if self._differs(tail, last):
+                raise self._refusal_of_length()
             rest = []
             for output, values, done in zip(self._outputs, last, given, strict=True):
                 axis, step, _ = self._courses[output.layer]
@@ -167,34 +190,44 @@ class _Run:
                 rest.append(values if values.shape[axis] else None)
             return self._given(rest, given)
 
-    def _called(self, arrays: Sequence[Tensor]) -> list[Tensor]:
-        """The model's outputs for a short input, before `finish`."""
-        length, reader = shape_of(arrays[0])[self._feed.axes[0]], self._reader
+    def _can_call(self, length: int) -> bool:
+        """Whether the model can be called directly at this length, which saves reading it again."""
         fits = whole_call_bytes(self._layers) * length / self._length <= self._memory / 2
         is_unpadded = self._fitted.reading.inputs == self._inputs and not length % self._stride
-        if self._start and fits and is_unpadded and reader.can_call(self._inputs):  # This saves reading it again.
-            result = reader.call([reader.backend.copy(own) for own in self._placed(arrays)])
-        else:
-            plain = replace(self._options, finish=ByKey("finish", None, {}), progress=False)
-            result = _sinks.in_memory(plain, self._feed.as_arguments(arrays), self._memory)
-        pairs = zip(nest.leaves(result), self._fitted.reading.leaves, strict=True)
-        return [replace(reader.place, floats=None).put(values) for values, leaf in pairs if isinstance(leaf, Layer)]
+        return fits and is_unpadded and self._reader.can_call(self._inputs)
 
-    def _check(self, tail: Sequence[Tensor], called: Sequence[Tensor]) -> None:
-        """Refuse if the model's first cells depend on its input's length, which the stream could not know."""
-        rolling, parts = self._started(), list[Any]()
-        for start in range(0, shape_of(tail[0])[self._feed.axes[0]], self.band):
-            parts.append(rolling.push(self._placed(self._feed.cut(tail, start, start + self.band))))
-        for output, values, bands in zip(self._outputs, called, zip(*parts, strict=True), strict=True):
-            axis, streamed = self._courses[output.layer].axis, [own for own in bands if own is not None]
-            if streamed and disagree(
-                first := snapshot(joined(axis, streamed)), snapshot(values[along(axis, slice(first.shape[axis]))])
-            ):
-                remedy = f" Pad the stream to a multiple of {self._stride} cells." * (
-                    self._feed.seen % self._stride > 0
-                )
-                raise SlicingError(
-                    f"layerwise: the stream has ended after {self._feed.seen:,} cells, and the model's first outputs "
-                    "depend on its input's length, as under strided layers with 'same' padding. So the cells given so "
-                    f"far are those of a longer input, and not of this one.{remedy}"
-                )
+    def _call(self, arrays: Sequence[Tensor]) -> Any:
+        return self._reader.call([self._reader.backend.copy(own) for own in self._placed(arrays)])
+
+    def _call_on_last(self, arrays: Sequence[Tensor]) -> Any:
+        """The model's output, before `finish`. A short stream may need padding, which only a layerwise call gives."""
+        if self._start and self._can_call(shape_of(arrays[0])[self._feed.axes[0]]):
+            return self._call(arrays)
+        plain = replace(self._options, finish=ByKey("finish", None, {}), progress=False)
+        return _sinks.in_memory(plain, self._feed.as_arguments(arrays), self._memory)
+
+    def _tensors_in(self, output: Any) -> list[Tensor]:
+        place, pairs = (
+            replace(self._reader.place, floats=None),
+            zip(nest.leaves(output), self._fitted.reading.leaves, strict=True),
+        )
+        return [place.put(values) for values, leaf in pairs if isinstance(leaf, Layer)]
+
+    def _differs(self, arrays: Sequence[Tensor], called: Sequence[Tensor]) -> bool:
+        """Whether a new stream of these arrays gives other cells than the first of those that a call gave."""
+        rolling, starts = self._started(), range(0, shape_of(arrays[0])[self._feed.axes[0]], self.band)
+        bands = [rolling.push(self._placed(self._feed.cut(arrays, start, start + self.band))) for start in starts]
+        for output, values, own in zip(self._outputs, called, zip(*bands, strict=True), strict=True):
+            axis, parts = self._courses[output.layer].axis, [part for part in own if part is not None]
+            first = snapshot(joined(axis, parts)) if parts else None
+            if first is not None and disagree(first, snapshot(values[along(axis, slice(first.shape[axis]))])):
+                return True
+        return False
+
+    def _refusal_of_length(self) -> SlicingError:
+        remedy = f" Pad the stream to a multiple of {self._stride} cells." * (self._feed.seen % self._stride > 0)
+        return SlicingError(
+            f"layerwise: the stream has ended after {self._feed.seen:,} cells, and the model's first outputs depend on "
+            "its input's length, as under strided layers with 'same' padding. So the cells given so far are those of a "
+            f"longer input, and not of this one.{remedy}"
+        )

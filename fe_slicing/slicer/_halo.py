@@ -237,8 +237,8 @@ class _Tiles(Tiling):
         step = ceil_div(self.size[axis], align) * align
         unit = step + (ceil_div(before + after, align) * align if is_padded else before + after)
         tiles = HaloAxis.place(unit + 2 * step, step, (before, after), align, self.valid, is_padded, multiple)
-        # The first tiles are moved inward, and so hold more cells after their cores than `after`. A causal model does
-        # not wait for those. Any other does, so that even a model that sees beyond its halo gets a call's very pieces.
+        # The first tiles are moved inward, so they hold more than `after` cells beyond their cores. With a causal halo,
+        # they do not wait for those cells. Otherwise they do, so that the model gets the same pieces as in a call.
         is_causal = before > after and not sees_all
         least = before + 1 if mode == "mirror" else 0 if is_padded or is_causal else tiles.window
         spare = align if sees_all and align > 1 and (self.valid or not after) else 0  # The last tile may grow.

@@ -198,6 +198,8 @@ class _Windows(Tiling):
                 f"pad_mode={self.pad_mode!r} needs the whole input, so it cannot be used in a stream. Leave it out, or "
                 "use 'partial' or 'constant'."
             )
+        if any(shape is not None and -1 not in shape for shape in self.shape.values()):
+            raise SlicingError("unslice_shape fixes the output's length, which a stream does not have. Give that -1.")
         moves_back, window = self.pad_mode in (None, "cover", "nopad"), self.size[axis]
         return Pace(self.strides[axis], window, window, moves_back=moves_back, blends=True)
 

@@ -131,7 +131,7 @@ class Feed:
             self._parts.popleft()
 
     def arrays(self, start: int, stop: int) -> list[Tensor]:
-        """These cells of each array, in `workable` form. Cells that have not come yet are 0."""
+        """These cells of each array, in `workable` form. The latest cell stands in for any that have not come yet."""
         if len(self._parts) > 1:
             (first, oldest), later = self._parts[0], [arrays for _, arrays in list(self._parts)[1:]]
             kept = self.cut(oldest, self._start - first, None)
@@ -140,7 +140,7 @@ class Feed:
         arrays = self.cut(arrays, start - first, stop - first)
         if stop <= self.seen:
             return arrays
-        return [joined(at, [x, _zeros(x, at, stop - self.seen)]) for x, at in zip(arrays, self.axes, strict=True)]
+        return [_lengthened(x, at, stop - self.seen) for x, at in zip(arrays, self.axes, strict=True)]
 
     def cut(self, arrays: Sequence[Tensor], start: int, stop: int | None) -> list[Tensor]:
         return [array[along(axis, slice(start, stop))] for array, axis in zip(arrays, self.axes, strict=True)]
@@ -166,6 +166,6 @@ def joined(axis: int, parts: Sequence[Tensor]) -> Tensor:
     return backend_of(parts[0]).concat(list(parts), axis)
 
 
-def _zeros(like: Tensor, axis: int, length: int) -> Tensor:
-    backend, shape = backend_of(like), shape_of(like)
-    return backend.full((*shape[:axis], length, *shape[axis + 1 :]), 0, backend.dtype(like), backend.device(like))
+def _lengthened(x: Tensor, axis: int, extra: int) -> Tensor:
+    """With copies of the last cell. Zeros could give NaN, or fail a check in the model."""
+    return joined(axis, [x, backend_of(x).take(x, np.full(extra, shape_of(x)[axis] - 1), axis)])

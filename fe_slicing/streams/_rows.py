@@ -48,7 +48,7 @@ class Rows:
         return segment.job.plans[0], segment.job.offset, indices
 
     def _local(self, index: int) -> int:
-        """The segment's own index for a piece of the stream. For an earlier piece, that of one like it."""
+        """A piece's index in the segment. Earlier pieces count as in its first step, and -1 as in its last."""
         (step, rank), steps = divmod(index, self._per_step), self._segment.steps
         return self._segment.indices(steps[-1] if step < 0 else max(step, steps.start))[rank]
 

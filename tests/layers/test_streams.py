@@ -74,7 +74,7 @@ def test_a_layer_that_reduces_along_the_stream_is_refused(name):
         (lambda x: x[..., : x.shape[-1] // 2], "is not known"),
         (lambda x: x + torch.arange(x.shape[-1]), "as long as the whole stream"),
         (lambda x: (x, torch.ones(3)), "does not grow with the stream"),
-        (lambda x: x / x.shape[-1], "depend on its input's length"),
+        (lambda x: x / x.shape[-1], "the model's outputs depend on its input's length"),
     ],
 )
 def test_other_models_that_cannot_stream_are_refused(fn, message):
@@ -113,6 +113,31 @@ def test_padding_by_a_join_streams(fn):
         equal(streamed(fs.layerwise(model), x := randn(2, 2, 15, length)), model(x))
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [Module(lambda x: x[..., 1:]), nn.Conv1d(1, 1, 3, dilation=32, padding=32)],
+        [Module(lambda x: x[..., 2:]), nn.ConstantPad1d((1, 7), 0)],
+        [Module(lambda x: x[..., :-1:2])],
+        [Module(lambda x: F.pad(x, (12, 0))[..., :-2:3]), nn.Conv1d(1, 1, 3, 3, 3, padding_mode="reflect")],
+        [nn.MaxPool1d(2)],
+        [nn.MaxPool1d(3, 1, 1), nn.MaxPool1d(3, 2, 1, ceil_mode=True)],
+        [nn.Conv1d(1, 2, 6, padding=5), Module(lambda x: x[..., :-5]), nn.ReLU(inplace=True)],
+    ],
+    ids=["crop, conv", "crop, pad", "crop with a step", "step, reflect", "max", "max, rounding up", "crop in place"],
+)
+def test_crops_and_pooling_on_one_axis(layers):
+    model = ready(nn.Sequential(*layers))
+    for length in (3, 50, 64, 65):
+        x = randn(1, 1, length)
+        equal(torch.cat(list(fs.layerwise(model).stream(x.split(1, -1))), -1), model(x))
+
+
+def test_a_model_may_enlarge_its_input_as_a_vocoder_does():
+    model, x = ready(nn.Sequential(nn.ConvTranspose1d(1, 512, 2, 2), nn.Upsample(scale_factor=256))), randn(1, 1, 3)
+    equal(streamed(fs.layerwise(model), x), model(x))
+
+
 def test_a_recurrent_layer_between_convolutions_runs_as_a_chain_of_streams():
     before, gru, after, x = causal_net(), nn.GRU(3, 3, batch_first=True).double(), causal_net(), randn(1, 3, 70)
 
@@ -145,10 +170,11 @@ def test_a_causal_network_has_no_delay_and_computes_each_cell_once(chomps, monke
     model, x = causal_net(chomps=chomps), randn(1, 3, 70)
     equal(streamed(fs.layerwise(model), x), model(x))
     assert max(delays(fs.layerwise(model), x)) == 0
-    computed, append = [], _rolling.Rolling._append
+    computed, append, parts = [], _rolling.Rolling._append, fs.layerwise(model).stream(x.split(5, -1))
+    next(parts)
     monkeypatch.setattr(_rolling.Rolling, "_append", lambda *args: computed.append(args[2].shape[-1]) or append(*args))
-    list(itertools.islice(fs.layerwise(model).stream(x.split(5, -1)), 14))
-    assert set(computed) == {5} if chomps else sorted(set(computed)) == [5, 7, 9, 13, 21]
+    assert len(list(itertools.islice(parts, 13))) == 13
+    assert set(computed) == {5}
 
 
 def test_the_delay_is_the_reach_into_the_future():

@@ -140,6 +140,34 @@ def test_a_model_that_pads_by_its_length_is_refused_only_where_the_stream_was_wr
     close(joined(function.stream(chunks_of(x, 0))), function(x))
 
 
+def pooled_first(x):
+    return same_padding(x[:, : x.shape[1] // 2 * 2].reshape(1, -1, 2).max(-1))
+
+
+def smooth(x):
+    return jax.lax.conv(x[None], np.full((1, 1, 129), 1 / 129, "float32"), (2,), "SAME")[0]
+
+
+@pytest.mark.parametrize(("model", "align", "right", "wrong"), [(pooled_first, 4, 401, 402), (smooth, 2, 400, 401)])
+def test_that_refusal_goes_by_the_real_remainder_and_sees_a_slight_shift(model, align, right, wrong):
+    function, x = fs.sliced(model, fs.HaloSlicer((-1, 32), 66, align=align, scale=1 / align)), noise(1, 402)
+    close(joined(function.stream([x[:, :right]])), model(x[:, :right]))
+    with pytest.raises(fs.SlicingError, match="Give HaloSlicer multiple"):
+        list(function.stream([x[:, :wrong]]))
+
+
+def test_a_model_that_sees_beyond_its_halo_is_not_taken_for_one_that_pads_by_length():
+    function = fs.sliced(lambda x: (x - x.mean())[:, ::8], fs.HaloSlicer((-1, 32), 16, align=8, scale=1 / 8))
+    for length in range(200, 208):
+        assert joined(function.stream([noise(1, length)])).shape == (1, -(-length // 8))
+
+
+def test_the_first_causal_tiles_get_only_values_that_the_stream_has():
+    model = Recorder()
+    list(fs.sliced(model, fs.HaloSlicer((2,), ((6, 0),))).stream(np.split(np.arange(1, 13), 6)))
+    assert model.calls[0].tolist() == [1, 2, 2, 2, 2, 2, 2, 2]
+
+
 class Shifted(fs.SlidingSlicer):
     def _plan(self, context):
         return super()._plan(context)
@@ -152,6 +180,7 @@ class Shifted(fs.SlidingSlicer):
         ([WINDOWS, fs.InstanceUnslicer()], "InstanceUnslicer, whose result is not final"),
         (fs.SlidingSlicer((-1, 8), pad_mode="spread"), "'spread' needs the whole input"),
         (fs.HaloSlicer((-1, 8), 1, pad_mode="wrap"), "'wrap' needs the input's end"),
+        (fs.SlidingSlicer((-1, 8), unslice_shape=(2, 40)), "unslice_shape fixes"),
         (fs.ConcatSlicer(2), "axis 1 of 2 .*, which ConcatSlicer does not cut"),
         (fs.NestedSlicer(fs.FlipSlicer([1]), WINDOWS), "cannot tell where FlipSlicer will cut"),
         (Shifted((-1, 8)), "cannot tell where Shifted will cut"),

@@ -7,6 +7,7 @@ import pytest
 from scipy import ndimage
 
 import fe_slicing as fs
+from fe_slicing.merge.objects._boxes import BoxMerger
 from tests.streams.chunking import chunks_of
 from tests.support import KINDS, every_backend, same
 
@@ -122,6 +123,29 @@ def test_times_in_seconds_are_refused_but_a_lone_point_at_a_corner_is_not():
     x[[5, 100]] = 1
     function = fs.sliced(lambda x: np.argwhere(x) + 0.3, [fs.HaloSlicer((20,), 0), fs.PointUnslicer(format="ij")])
     assert rows_of(*function.stream(np.split(x, 50))) == rows_of(np.array([[5.3], [100.3]]))
+
+
+def spans(piece):
+    return {"boxes": np.flatnonzero(np.diff(piece > 0, prepend=False, append=False)).reshape(-1, 2)}
+
+
+def test_first_objects_that_look_wrong_by_chance_wait_for_more():
+    x = np.zeros(70_000)
+    x[100:900] = x[16_500:16_900] = x[50_000:60_000] = 1
+    function = fs.sliced(spans, [fs.SlidingSlicer((16_000,), strides=15_900), fs.BoxUnslicer(format="ijij")])
+    assert rows_of(*function.stream(np.split(x, 70))) == rows_of(function(x))
+    function = fs.sliced(lambda x: np.argwhere(x) + 0.3, [fs.HaloSlicer((20,), 0), fs.PointUnslicer(format="ij")])
+    x = np.isin(np.arange(200), [0, 40, 110])
+    assert rows_of(*function.stream(np.split(x, 50))) == rows_of(np.array([[0.3], [40.3], [110.3]]))
+
+
+def test_a_very_long_object_comes_whole_and_is_not_matched_again_at_every_step(monkeypatch):
+    matchings, reaches = [], BoxMerger.reaches
+    monkeypatch.setattr(BoxMerger, "reaches", lambda *args: matchings.append(1) or reaches(*args))
+    function = fs.sliced(spans, [fs.SlidingSlicer((100,), overlap=0.5), fs.BoxUnslicer(format="ijij")])
+    parts = function.stream([np.ones(50)] * 800 + [np.zeros(50)] * 3)
+    assert [part["boxes"].tolist() for part in parts] == [[[0, 40_000]]]
+    assert len(matchings) < 300
 
 
 class Starts(fs.Merger):

@@ -1,10 +1,11 @@
-"""Refusing a model that steps through its input, when it is exported for a stream's length and would never finish."""
+"""Exporting a model at the huge length that stands for a stream."""
 
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fe_slicing.config._arguments import listed
 from fe_slicing.errors import SlicingError
 
 _ENDLESS = 1 << 36  # A tensor with this many values counts as endless.
@@ -14,7 +15,7 @@ _STEPPING = (*_RECURRENT, "unbind", "split", "select", "__getitem__")
 
 
 class NoSteps(TorchFunctionMode):
-    """Counts the parts that are taken of endless tensors, and refuses at the limit."""
+    """Refuses a model that steps through an endless tensor, whose export would never finish."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,3 +42,25 @@ def _steps_in(name: str, x: Any, /, *args: Any, **kwargs: Any) -> float:
     if name == "split" and args and isinstance(args[0], int):
         return x.shape[kwargs.get("dim", args[1] if args[1:] else 0)] / max(1, args[0])
     return 1
+
+
+class LongPooling(TorchFunctionMode):
+    """torch's max_pool1d counts its length in 32 bits. max_pool2d does not, so that takes its place."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_long = getattr(func, "__name__", "") == "max_pool1d" and args and args[0].shape[-1] >= 1 << 31
+        return (_max_pool1d if is_long else func)(*args, **(kwargs or {}))
+
+
+def _max_pool1d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    **more: Any,
+) -> Any:
+    lengths = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    pairs = [(first, *listed(own)) for first, own in lengths]
+    return torch.nn.functional.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode=ceil_mode, **more).squeeze(-2)

@@ -16,7 +16,7 @@ from fe_slicing import nest
 from fe_slicing.backend._reachable import reachable
 from fe_slicing.errors import SlicingError
 from fe_slicing.layers._graph import Layer, WrongShape
-from fe_slicing.layers._torch._endless import NoSteps
+from fe_slicing.layers._torch._endless import LongPooling, NoSteps
 from fe_slicing.layers._torch._rewriting import simplified
 from fe_slicing.layers._torch._stand_in import TO_SLICERS
 
@@ -56,7 +56,7 @@ class _Flat(torch.nn.Module):
         self.model, self._call, self._note = getattr(fn, "__self__", fn), call, note
 
     def forward(self, *tensors: Any) -> list[Any]:
-        with _DataIsDetach(), NoSteps():
+        with _DataIsDetach(), NoSteps(), LongPooling():
             self._note(output := self._call(tensors))
         return [leaf for leaf in nest.leaves(output) if isinstance(leaf, torch.Tensor)]
 

@@ -18,6 +18,8 @@ from fe_slicing.merge.objects._seams import is_empty
 
 _MOST_CHANNELS = 4
 _CHECKED_IN_A_STREAM = 100  # The checks judge objects together, so in a stream they see all of the first so many.
+_ENOUGH_TO_REFUSE = 10  # In a stream, the pieces with objects that must fail a check.
+_MANY_PARTS = 64
 
 
 class RecordMerger(Merger):
@@ -50,7 +52,8 @@ class RecordMerger(Merger):
         self._parts: list[Part] = []
         self._columns: list[Columns] = []
         self._first_parts: list[tuple[Part, Columns]] = []
-        self._checked = 0  # How many of those a stream has checked.
+        self._checked, self._is_in_doubt = 0, False  # How many of those a stream has checked, and if they failed.
+        self._waiting = 0  # How many parts a stream kept when it last gave objects.
         self._due = -math.inf  # In a stream, no object is final before the frontier has reached this cell.
 
     @property
@@ -194,10 +197,10 @@ class RecordMerger(Merger):
                 f"the stream runs along axis {axis}, for which format={self.format!r} has no coordinate. If that axis "
                 "holds samples, such as frames, call the function on each chunk."
             )
-        if self.check and self._checked < len(self._first_parts):
-            self._checked = len(self._first_parts)
-            self._refuse_mistakes(self._found(*zip(*self._first_parts, strict=True)))
-        if not self._parts or (stop is not None and stop < self._due):
+        if self._seems_mistaken(has_ended=stop is None) or not self._parts:
+            return None
+        # All parts that wait are matched again each time. While a very long object keeps many waiting, do that seldom.
+        if stop is not None and (stop < self._due or len(self._parts) < self._waiting + self._waiting // _MANY_PARTS):
             return None
         # The stream's end may have changed the latest cores. And a call takes pieces in the order of their places.
         latest, piece = self.context.indices, self.context.piece
@@ -210,14 +213,28 @@ class RecordMerger(Merger):
             reaches = self.reaches(found, self._coordinates(found), self.axes.index(axis))
             found, later = found.only(reaches <= stop), found.only(reaches > stop)
             self._parts, self._columns = list(later.parts), later.columns_by_part()
-            self._due = reaches[reaches > stop].min(initial=math.inf)
+            self._waiting, self._due = len(self._parts), reaches[reaches > stop].min(initial=math.inf)
         else:
-            self._parts, self._columns = [], []
+            self._parts, self._columns, self._waiting = [], [], 0
         if found is None or not found.parts:
             return None
         final = self._records(found, check=False)
         tables = map(records.columns_of, records.per_sample(final) or [final])
         return final if any(len(column) for table in tables for column in table.values()) else None
+
+    def _seems_mistaken(self, has_ended: bool) -> bool:
+        """Check a stream's first objects. A few may look wrong by chance, so they wait until more have come."""
+        parts = self._first_parts
+        if self.check and (self._checked < len(parts) or (has_ended and self._is_in_doubt)):
+            self._checked, self._is_in_doubt = len(parts), False
+            try:
+                self._refuse_mistakes(self._found(*zip(*parts, strict=True)))
+            except SlicingError:
+                is_full = sum(part.objects for part, _ in parts) >= _CHECKED_IN_A_STREAM
+                if has_ended or is_full or len(parts) >= _ENOUGH_TO_REFUSE:
+                    raise
+                self._is_in_doubt = True
+        return self._is_in_doubt
 
     def _found(self, parts: Sequence[Part], columns: Sequence[Columns]) -> Found | None:
         """These parts as one table, without the rows that only pad a record; or None if no row is left."""
