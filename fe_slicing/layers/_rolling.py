@@ -29,24 +29,31 @@ class _Node:
         self.rows: Tensor = None  # Those from `first` to `done`.
 
     def part(self, rows: range) -> Tensor:
-        if (rows.start, rows.stop) == (self.first, self.done):
+        if rows.start == self.first and rows.stop == self.done:
             return self.rows
         return self.rows[along(self.axis, slice(rows.start - self.first, rows.stop - self.first))]
 
     def needed_from(self) -> int:
         """The first row that any user will read again."""
-        users = ((user.done, reach) for user, reach in self.users if not user.is_complete)
-        starts = (reach.cells(range(row, row + 1 + _turn(reach, row))).start for row, reach in users)
-        return min(self.done, min(starts, default=self.done))
+        first = self.done
+        for user, reach in self.users:
+            if not user.is_complete:
+                first = min(first, _first_read(reach, user.done))
+        return first
 
     @property
     def is_complete(self) -> bool:
         return self.is_head and self.done == self.layer.shape[self.axis]
 
 
-def _turn(reach: Reach, row: int) -> int:
-    """Mirrored padding reads backward at first. This many more rows take it past the point where it turns."""
-    return max(0, reach.before - row) if isinstance(reach, Mirrored) else 0
+def _first_read(reach: Reach, row: int) -> int:
+    """The first cell of its operand that a layer reads for this row, or for any later one."""
+    if reach is SAME:
+        return row
+    if isinstance(reach, Window):
+        return max(0, row * reach.stride - reach.before)
+    turn = reach.before if isinstance(reach, Mirrored) else 0  # Mirrored padding reads backward up to there.
+    return reach.cells(range(row, max(row, turn) + 1)).start
 
 
 class Rolling:
@@ -194,7 +201,7 @@ class Rolling:
         firsts = {node: max(0, node.done - 1) for node in self._outputs}
         for node in filter(firsts.__contains__, reversed(self._nodes)):
             for source, reach in node.sources:
-                start = reach.cells(range(firsts[node], firsts[node] + 1 + _turn(reach, firsts[node]))).start
+                start = _first_read(reach, firsts[node])
                 if isinstance(reach, Mirrored):  # The padding at the stream's end reads backward from there.
                     after = node.layer.shape[node.axis] - reach.length - reach.before
                     start = min(start, max(0, source.done - after - 1))

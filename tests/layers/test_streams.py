@@ -133,6 +133,13 @@ def test_crops_and_pooling_on_one_axis(layers):
         equal(torch.cat(list(fs.layerwise(model).stream(x.split(1, -1))), -1), model(x))
 
 
+@pytest.mark.parametrize(("size", "stride", "dilation", "bias"), [(1, 1, 1, True), (3, 1, 7, False), (4, 3, 2, True)])
+def test_short_chunks_of_float32_are_convolved_as_matrices(size, stride, dilation, bias):
+    layers = Module(lambda x: x.mT), nn.Conv1d(3, 4, size, stride, 2, dilation, bias=bias), nn.Conv1d(4, 2, 2)
+    model, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(2, 90, 3)
+    equal(streamed(fs.layerwise(model), x, axis=1, out=-1), model(x), 1e-5)
+
+
 def test_a_model_may_enlarge_its_input_as_a_vocoder_does():
     model, x = ready(nn.Sequential(nn.ConvTranspose1d(1, 512, 2, 2), nn.Upsample(scale_factor=256))), randn(1, 1, 3)
     equal(streamed(fs.layerwise(model), x), model(x))

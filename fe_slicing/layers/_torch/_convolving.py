@@ -8,6 +8,8 @@ import torch
 
 from fe_slicing.backend._base import Tensor
 
+_FEW_TAPS = 1 << 16  # The most input values that a convolution may copy out, to run as a matrix product.
+
 
 def _channels_last(x: Tensor) -> Tensor:
     """oneDNN's fastest layout. Unlike `memory_format`, this marks an input with one channel too, and so its result."""
@@ -51,10 +53,22 @@ def convolve(
         x = pad(x, rest)
     if not with_onednn:
         return getattr(torch, f"conv{rank}d")(x, weight, bias, strides, own, dilations, groups)
+    if rank == groups == 1 and not own[0]:
+        rows = (x.shape[-1] - (weight.shape[-1] - 1) * dilations[0] - 1) // strides[0] + 1
+        if len(x) * rows * weight.shape[1] * weight.shape[2] <= _FEW_TAPS:
+            return _by_matrices(x, weight, bias, rows, strides[0], dilations[0])
     # torch itself takes a path that is ten times slower for a thin input, as a band is.
     return torch.mkldnn_convolution(
         _channels_last(x) if rank > 1 else x.contiguous(), weight, bias, own, strides, dilations, groups
     )
+
+
+def _by_matrices(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, stride: int, dilation: int) -> Tensor:
+    """A 1-D convolution as one matrix product. For a stream's short chunks, oneDNN takes longer just to start."""
+    (samples, channels, _), (*outer, step) = x.shape, x.stride()
+    taps = x.as_strided((samples, channels, weight.shape[-1], rows), (*outer, step * dilation, step * stride))
+    taps, matrix = taps.reshape(samples, -1, rows), weight.reshape(1, len(weight), -1).expand(samples, -1, -1)
+    return torch.bmm(matrix, taps) if bias is None else torch.baddbmm(bias.unsqueeze(1), matrix, taps)
 
 
 def transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Sequence[int]) -> Tensor:
