@@ -70,7 +70,10 @@ def _course(layer: Layer, operands: Sequence[Operand], found: Mapping[Layer, Cou
 
 
 def _refusal(layer: Layer) -> SlicingError:
-    return SlicingError(f"{layer.name} is not known to work on a part of the stream. {TO_SLICERS}")
+    return SlicingError(
+        f"{layer.name} is not known to work on a part of the stream. {TO_SLICERS} A recurrent layer can run on its "
+        "own, with sliced(..., carry=)."
+    )
 
 
 def _join_in_parts(layer: Layer, backend: Backend) -> None:

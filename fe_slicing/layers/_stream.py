@@ -207,10 +207,8 @@ class _Run:
         return _sinks.in_memory(plain, self._feed.as_arguments(arrays), self._memory)
 
     def _tensors_in(self, output: Any) -> list[Tensor]:
-        place, pairs = (
-            replace(self._reader.place, floats=None),
-            zip(nest.leaves(output), self._fitted.reading.leaves, strict=True),
-        )
+        place = replace(self._reader.place, floats=None)
+        pairs = zip(nest.leaves(output), self._fitted.reading.leaves, strict=True)
         return [place.put(values) for values, leaf in pairs if isinstance(leaf, Layer)]
 
     def _differs(self, arrays: Sequence[Tensor], called: Sequence[Tensor]) -> bool:
