@@ -144,8 +144,15 @@ class Pipeline:
             raise SlicingError(f"The Pipeline has no batch_size for mode {mode!r} in epoch {epoch}. Give one.")
         return int(size)
 
+    def _list_length(self, source: Any, mode: str, epoch: int, share: Share) -> int:
+        """With a `batch_size`, a dataset counts as one of single samples until a batch fails, to save an extra read.
+
+        Ranks must agree from the start, so with several of them the dataset is always asked.
+        """
+        return self._list_lengths.of(source, may_read=share.size > 1 or self._stated_size(mode, epoch) is None)
+
     def _items_per_batch(self, source: Any, mode: str, epoch: int, share: Share = ALONE) -> int:
-        return 1 if self._list_lengths.of(source) else self._size(mode, epoch, share)
+        return 1 if self._list_length(source, mode, epoch, share) else self._size(mode, epoch, share)
 
     def _makes_batches(self, source: Any) -> bool:
         return is_batched(source) or bool(self._list_lengths.of(source))
@@ -209,7 +216,7 @@ class Pipeline:
             return _passes(name, one_stream, steps, share.size > 1)
         bounded(len(source), f"The number of samples in {name[0].lower()}{name[1:]}", 0, MOST_SAMPLES)
         size, shuffler = self._items_per_batch(source, mode, epoch, share), np.random.default_rng(seed)
-        if list_length := self._list_lengths.of(source):
+        if list_length := self._list_length(source, mode, epoch, share):
             self._refuse_unused_size(list_length, mode, epoch)
         elif share.is_joint and size < share.size:
             warn(
@@ -234,17 +241,19 @@ class Pipeline:
             return next(batched(samples, len(indices), remedy=_ONE_SHAPE))
 
         tasks = _passes(name, one_pass, steps)
-        if not (
-            list_length and share.is_joint
-        ):  # Ranks that train together all read each list, and divide its samples.
+        # Ranks that train together all read each list, and divide its samples.
+        if not (list_length and share.is_joint):
             tasks = share.of(tasks)
         has_workers = ahead and self.num_process
-        if not has_workers and share.size == 1:
-            return map(make, tasks)
-        generators = list(generators_in({"data": source, "ops": ops}).values())
-        if has_workers:
-            return prefetched(make, tasks, self.num_process, own_seed, generators)
-        return map(with_own_draws(make, own_seed, generators), tasks)
+        batches: Iterator[Any] = map(make, tasks)
+        if has_workers or share.size > 1:
+            generators = list(generators_in({"data": source, "ops": ops}).values())
+            if has_workers:
+                batches = prefetched(make, tasks, self.num_process, own_seed, generators)
+            else:
+                batches = map(with_own_draws(make, own_seed, generators), tasks)
+        again = partial(self._batches, mode, epoch, ds_id, shuffle, steps, ahead, share)
+        return batches if list_length else self._list_lengths.or_else(source, batches, again)
 
     def _facts(self, mode: str, epoch: int, ds_id: str) -> dict[str, Any] | None:
         """What all ranks must agree on in order to divide an indexed dataset among them. None for other data."""

@@ -1,5 +1,6 @@
 """Indexed datasets whose items are lists of samples. Each list is one batch."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fe_slicing.backend._random import keeping_random_state
@@ -12,24 +13,36 @@ from fe_slicing.estimator._sources import is_indexed, is_list_of_samples
 
 
 class ListLengths:
-    """Tells which of a Pipeline's datasets give lists of samples. It reads the first item of each dataset once."""
+    """Tells which of a Pipeline's datasets give lists of samples. It reads a dataset's first item at most once."""
 
     def __init__(self) -> None:
         self._known: list[tuple[Any, int]] = []  # Not by id, which would be wrong in a copy of the Pipeline.
 
-    def of(self, source: Any) -> int:
-        """The length of the dataset's first list, or 0 if it does not give lists of samples."""
+    def of(self, source: Any, may_read: bool = True) -> int:
+        """The length of the dataset's first list; or 0 if it gives no lists, or is not known to and may not be read."""
         if not is_indexed(source) or getattr(type(source), "__getitem__", None) is NumpyDataset.__getitem__:
             return 0
         for known, length in self._known:
             if known is source:
                 return length
+        if not may_read:
+            return 0
         try:
             first = _first_item(source)
         except Exception:  # The Pipeline reports the error when it reads that item for a batch.
             return 0
         self._known.append((source, length := len(first) if is_list_of_samples(first) else 0))
         return length
+
+    def or_else(self, source: Any, batches: Iterator[Any], as_lists: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """The `batches` of single samples; or those of `as_lists`, if they fail because the dataset gives lists."""
+        try:
+            yield from batches
+            return
+        except TypeError:
+            if not self.of(source):
+                raise
+        yield from as_lists()
 
 
 def _first_item(source: Any) -> Any:

@@ -136,3 +136,10 @@ def test_an_op_gets_its_own_copy_of_a_value_that_is_a_list():
     assert batch["ids"].tolist() == [[1, 0, 0], [2, 3, 0]]
     assert [part.shape for part in batch["pair"]] == [(2, 1), (2, 2)]
     assert data["ids"] == [[1], [2, 3]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lists_are_found_at_the_first_batch_when_there_is_a_batch_size(workers):
+    lists = [[{"x": 2 * n}, {"x": 2 * n + 1}] for n in range(3)]
+    pipeline = fs.Pipeline(lists, batch_size=2, num_process=workers)
+    assert [one["x"].tolist() for one in pipeline._batches("train", 1, "")] == [[0, 1], [2, 3], [4, 5]]

@@ -244,8 +244,7 @@ def test_the_same_job_is_resumed(name, tmp_path):
 
 def test_little_of_a_large_dataset_is_read(tmp_path):
     job(tmp_path, data=(data := Indexed(length=10**6)), steps=1).fit()
-    # One read to see whether it gives lists, the check before the first step, two passes, and two steps.
-    assert data.reads == 1 + 4 + 2 * 32 + 2 * 4
+    assert data.reads == 4 + 2 * 32 + 2 * 4  # The check before the first step, two passes, and two steps.
 
 
 @every_trainer
