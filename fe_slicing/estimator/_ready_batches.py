@@ -19,7 +19,7 @@ class ListLengths:
         self._known: list[tuple[Any, int]] = []  # Not by id, which would be wrong in a copy of the Pipeline.
 
     def of(self, source: Any, may_read: bool = True) -> int:
-        """The length of the dataset's first list; or 0 if it gives no lists, or is not known to and may not be read."""
+        """The length of the dataset's first list, or 0 for single samples. Without `may_read`, 0 if not yet known."""
         if not is_indexed(source) or getattr(type(source), "__getitem__", None) is NumpyDataset.__getitem__:
             return 0
         for known, length in self._known:

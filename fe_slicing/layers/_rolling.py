@@ -20,13 +20,13 @@ class _Node:
 
     def __init__(self, layer: Layer, course: Course) -> None:
         self.layer, (self.axis, self.step, self.is_head) = layer, course
-        self.heads: list[_Node] = []  # Those that must be complete before it can start.
+        self.heads: list[_Node] = []  # The heads, such as x[..., :1], that this layer must wait for.
         self.sources: list[tuple[_Node, Reach]] = []  # The operands that follow the stream, and how.
         self.users: list[tuple[_Node, Reach]] = []
         self.reads: list[Callable[[range], Tensor]] = []  # For each operand, what gives its cells for some rows.
         self.crops_end = False
         self.first = self.done = 0
-        self.rows: Tensor = None  # Those from `first` to `done`.
+        self.rows: Tensor = None  # The layer's values for the rows from `first` to `done`.
 
     def part(self, rows: range) -> Tensor:
         if rows.start == self.first and rows.stop == self.done:

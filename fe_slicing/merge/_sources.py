@@ -116,7 +116,7 @@ class SourceMerger(Merger):
 
 
 def _reordered(value: Tensor, orders: np.ndarray, axis: int, time: int) -> Tensor:
-    """It uses the framework's own operations, so that gradients pass through."""
+    """The value with its sources in these orders. The framework's own operations let gradients pass through."""
     backend, shape = backend_of(value), shape_of(value)
     if (orders == orders[0]).all():
         return backend.take(value, orders[0], axis)

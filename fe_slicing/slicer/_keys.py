@@ -253,6 +253,9 @@ def _with_reorderers(slicers: list[KeyedSlicer]) -> list[KeyedSlicer]:
             f"{reorderers[0].name} needs a SlidingSlicer or a HaloSlicer as the first slicer beside it, but got "
             f"{cutter.name}. Put any other level into an outer sliced(...), with this function as its model."
         )
+    claims = [key for own in reorderers for key in own.merges or [None]]  # None stands for all the other outputs.
+    if len(set(claims)) < len(claims):
+        raise SlicingError("Two SourceUnslicers would reorder the same output. Give each its own keys, or remove one.")
     merges = tuple(dict.fromkeys([*cutter.merges, *(key for own in reorderers for key in own.merges)]))
 
     def joined(level: KeyedSlicer) -> KeyedSlicer:

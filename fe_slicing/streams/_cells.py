@@ -48,7 +48,7 @@ class _Array:
 
 
 class Cells:
-    """Make it once the first pieces have run. `owners` has the slicer of each output that is a map."""
+    """Gives the cells of the outputs in `owners` as they become final. Make it once the first pieces have run."""
 
     def __init__(self, segment: Segment, results: Results, owners: Mapping[Key, KeyedSlicer]) -> None:
         job, route, sample = segment.job, segment.route, results.sample

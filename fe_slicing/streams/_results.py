@@ -36,7 +36,7 @@ class Results:
     """The results of the latest steps.
 
     Attributes:
-        sample: The first result, which shows the outputs' forms. If all pieces so far were skipped, one has run for it.
+        sample: The first result, which shows the outputs' forms. If every piece was skipped, one runs to give it.
     """
 
     def __init__(self, model: Model, workers: Workers | None) -> None:

@@ -17,7 +17,7 @@ from fe_slicing.streams._segments import Segment
 
 
 class Rows:
-    """`owners` has unslicers that join the pieces' results, and unslicers of records. Make it with a `sample`."""
+    """Gives the rows of the outputs in `owners` as they become final. `sample` is a result that shows their forms."""
 
     def __init__(self, segment: Segment, sample: Result, owners: Mapping[Key, KeyedSlicer]) -> None:
         self._segment, self._owners = segment, owners
@@ -71,6 +71,5 @@ class Rows:
                 final = leaf_merger(merger).take_final(self._segment.route.axis, stop)
             if final is not None:
                 found[key] = nest.map_leaves(self._mergers.entry_at_home, final)
-        return {key: found[key] if key in found else copy.deepcopy(self._empty[key]) for key in self._owners}, bool(
-            found
-        )
+        rows = {key: found[key] if key in found else copy.deepcopy(self._empty[key]) for key in self._owners}
+        return rows, bool(found)

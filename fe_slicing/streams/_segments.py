@@ -73,7 +73,9 @@ def route_of(function: Function, data: Data, axis: int) -> Route:
         raise SlicingError(f"The chunks have the key {uncut[0]!r}, which no slicer cuts. Add it to `slice`.")
     # Only a tile's core is kept. But `skip` and an unslicer see all of a piece, so then all of it must be real.
     sees_all = any(value is not None for value in function.nodata.values()) or any(
-        part.skips or not (part.can_cut or part.declared.drops) for own in slicers for part in own.parts
+        part.skips or part.reorderers or not (part.can_cut or part.declared.drops)
+        for own in slicers
+        for part in own.parts
     )
     ranks = (len(shape_of(nest.leaves(data[own.cuts[0]])[0])) for own in cutters)
     routes = [_route(own, axis % rank, rank, sees_all) for own, rank in zip(cutters, ranks, strict=True)]

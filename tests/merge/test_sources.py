@@ -43,9 +43,21 @@ def test_the_sources_keep_the_order_of_the_first_window(slicer, backend):
     x, slicers = voices(4, 203), [slicer, fs.SourceUnslicer()]
     assert np.abs(run(shuffled, slicer, x, backend) - x).max() > 1
     close(run(shuffled, slicers, x, backend), x)
-    if isinstance(slicer, fs.SlidingSlicer):
-        function = fs.sliced(in_numpy(shuffled, backend), slicers)
-        close(joined(function.stream(fs.to_tensor(own, backend) for own in chunks_of(x, 0))), x)
+    function = fs.sliced(in_numpy(shuffled, backend), slicers)
+    close(joined(function.stream(fs.to_tensor(own, backend) for own in chunks_of(x, 0))), x)
+
+
+def test_a_stream_orders_its_first_causal_tiles_by_real_cells():
+    turns, x = itertools.count(), np.array([[5.0, 1, -1, -1] + [0] * 20, [0.0, -1, 1, 1] + [1] * 20])
+    slicers = [fs.HaloSlicer((-1, 2), (0, (20, 0))), fs.SourceUnslicer()]
+    function = fs.sliced(lambda piece: np.roll(piece, next(turns), 0), slicers)
+    close(joined(function.stream(np.split(x, 12, -1))), x)
+
+
+@pytest.mark.parametrize("key", [None, 0])
+def test_two_for_one_output_are_refused(key):
+    with pytest.raises(fs.SlicingError, match="would reorder the same output"):
+        fs.sliced(np.copy, [WINDOWS, fs.SourceUnslicer(key), fs.SourceUnslicer(key, axis=1)])
 
 
 @pytest.mark.parametrize("options", [{}, {"slices_per_call": 4, "join": "concat"}, {"workers": 2}], ids=str)
